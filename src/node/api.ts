@@ -1,0 +1,360 @@
+// The contract of a node. Everything here that src/index.ts exports is supported in every later release.
+import type { MessagePort } from 'node:worker_threads'
+import type { PrivateKey, TypedEventTarget } from '@libp2p/interface'
+import type { ErrorCode } from '../errors.js'
+import type { Ack } from '../framing/ack.js'
+import type { MergeStrategy } from '../weights/merge.js'
+import type { Tensors, TensorsInput } from '../weights/tensors.js'
+
+export type Role = 'reader' | 'learner' | 'writer'
+
+/** A training step: a number, or a bigint when it is past 2^53. */
+export type Step = number | bigint
+
+export interface VersionRef {
+  seq: number
+  id: string
+}
+
+/** A `seq` on the current branch, an id or its start, or a version. */
+export type VersionSelector = number | string | VersionRef
+
+export interface Version extends VersionRef {
+  model: string
+  parent: string | null
+  kind: 'publish' | 'merge' | 'rollback'
+  /** The peer that signed it. */
+  author: string
+  /** The peer whose push the author signed. */
+  pushedBy?: string
+  step?: Step
+  /** ISO 8601, by the author's clock. */
+  time: string
+  metadata: Record<string, string>
+  checksum: string
+  /** What an up-to-date follower fetches. */
+  bytes: number
+  /** The size of the weights. */
+  modelBytes: number
+  /** How many elements differ from the parent's, and the L2 norm of the floats' movement. Absent for a whole copy. */
+  changedElements?: number
+  movement?: number
+  /** The names of the companion files. */
+  files: string[]
+  /** The version whose content a rollback restored. */
+  restores?: VersionRef
+  merge?: {
+    strategy: MergeStrategy
+    contributors: { id: string; learner: string; samples: number }[]
+    mergedElements: number
+    norm: number
+  }
+}
+
+export interface Progress {
+  phase: 'read' | 'encode' | 'fetch' | 'rebuild' | 'write' | 'wait'
+  /** Bytes, or members while waiting. */
+  done: number
+  total: number
+}
+
+export interface WaitOptions {
+  signal?: AbortSignal
+}
+
+export interface ProgressOptions extends WaitOptions {
+  onProgress?: (progress: Progress) => void
+}
+
+export interface AckOptions extends ProgressOptions {
+  /** Waits for the model's followers that were online when the call began. */
+  wait?: boolean
+  /** Waits for this many followers, or for these peers. */
+  waitFor?: number | string[]
+  /** Milliseconds, default 5 minutes. Then fails with `timeout`, and `details` of `{ seq, id, bytes, acks, laggards }`. */
+  timeout?: number
+}
+
+export interface PublishOptions extends AckOptions {
+  step?: Step
+  metadata?: Record<string, string>
+  /** Companion files by relative path. Left out, the head's are kept. */
+  files?: ReadonlyMap<string, Uint8Array>
+  /** Fails with `head_moved` unless this is the node's head. 0 expects no version yet. */
+  expect?: VersionSelector
+  /** Allows names, shapes or dtypes that differ from the head's. */
+  newLayout?: boolean
+  /** Updates the tensors that are given and keeps the rest. */
+  partial?: boolean
+  /** Prefixes of names to leave out of `missing` and `unexpected`. */
+  ignore?: string[]
+  /** Casts floats on the way in. */
+  dtype?: 'BF16' | 'F16' | 'F32' | 'bf16' | 'f16' | 'f32'
+  /** Allows NaN or infinity in a tensor that had none. */
+  allowNonFinite?: boolean
+}
+
+/** A follower's report on a version. `from` is the version's author, and `peer` the follower. */
+export type FollowerAck = Ack & { peer: string }
+
+export interface Laggard {
+  peer: string
+  seq: number
+  code: ErrorCode
+  reason: string
+}
+
+export interface Published extends Version {
+  acks: FollowerAck[]
+  /** After a partial publish: the head's tensors that were not given, and the given ones that the head lacks. */
+  missing: string[]
+  unexpected: string[]
+}
+
+export interface View {
+  tensors: Tensors
+  version: Version
+}
+
+/** An immutable version. After `release()`, every member but `version` and `release` throws `released`. */
+export interface Lease extends Readonly<View> {
+  files(): Promise<Map<string, Uint8Array>>
+  release(): void
+}
+
+export interface ContributeOptions extends ProgressOptions, Pick<PublishOptions, 'dtype' | 'partial'> {
+  base: VersionSelector
+  /** Default 1. */
+  samples?: number
+  /** Resolves once merged, and rejects with the writer's reason if refused. */
+  wait?: boolean
+  /** Milliseconds to wait for a writer's ack (default 1 minute), or with `wait` for the merge (default: the round's deadline and 5 minutes). */
+  timeout?: number
+}
+
+export interface Contribution {
+  id: string
+  bytes: number
+  /** `queued`: stored here, and offered until a writer answers. `received`: a writer has stored it. */
+  status: 'queued' | 'received' | 'merged'
+  /** The version that lists it, once merged. */
+  version?: VersionRef
+}
+
+export interface RoundPolicy {
+  /** Distinct learners that close a round. `null` is every learner that is online. */
+  quorum: number | null
+  /** Milliseconds from a round's first contribution to its close. */
+  deadline: number
+  strategy: MergeStrategy
+  /** The share that `trimmed-mean` cuts from each end. */
+  trim: number
+  maxStaleness: number
+  maxNorm: number | null
+  /** Names of tensors that are never merged. `*` matches any run of characters. */
+  exclude: string[]
+  /** Writers in the order in which they merge. Others come after, by peer id. */
+  writers: string[]
+  /** Milliseconds that each writer waits longer than the one before. */
+  takeover: number
+}
+
+export interface Round {
+  policy: RoundPolicy
+  /** The writer that will merge, and whose view this is. `null` when none is online. */
+  writer: string | null
+  base: VersionRef | null
+  quorum: number
+  contributions: { id: string; learner: string; samples: number }[]
+  /** Learners that are online and have not contributed. */
+  missing: string[]
+  /** ISO 8601. `null` before the first contribution. */
+  closesAt: string | null
+}
+
+export interface VersionEvent {
+  version: Version
+  /** The tensors that differ from the version that was live before. */
+  changed: string[]
+  /** Whether the version that was live before is not an ancestor of this one. */
+  forked: boolean
+}
+
+export interface ModelEvents {
+  /** After the lock is released. */
+  version: CustomEvent<VersionEvent>
+  /** Versions that this node signed have lost to another branch. */
+  superseded: CustomEvent<{ lost: Version[]; head: Version }>
+  /** Bytes of a version that is being fetched. */
+  progress: CustomEvent<Progress>
+}
+
+export interface Model extends TypedEventTarget<ModelEvents> {
+  readonly name: string
+  /** The live version, if there is one yet. */
+  readonly version: Version | undefined
+  publish(tensors: TensorsInput, options?: PublishOptions): Promise<Published>
+  rollback(version: VersionSelector, options?: AckOptions & Pick<PublishOptions, 'expect'>): Promise<Published>
+  /** Resolves once the live version is this one or a descendant. A number means at least that `seq`. */
+  waitFor(version: VersionSelector, options?: WaitOptions): Promise<Version>
+  /** Holds the lock until the callback's promise settles. The arrays are read-only, and valid only until then. */
+  read<T>(callback: (view: View) => T | Promise<T>, options?: WaitOptions): Promise<T>
+  /** Fills the caller's arrays, widening to f32 if they are. `keepLocal` skips what the round policy excludes. */
+  copyTo(tensors: TensorsInput, options?: WaitOptions & { keepLocal?: boolean }): Promise<Version>
+  /** A copy to train on. */
+  draft(options?: WaitOptions): Promise<View>
+  /** Leases a retained version; by default the live one. */
+  checkout(version?: VersionSelector, options?: ProgressOptions): Promise<Lease>
+  pin(version: VersionSelector, name: string): Promise<Version>
+  unpin(name: string): Promise<void>
+  /** The current branch, newest first; by default 50 versions. */
+  log(options?: { limit?: number }): Promise<(Version & { retained: boolean; pins: string[] })[]>
+  contribute(tensors: TensorsInput, options: ContributeOptions): Promise<Contribution>
+  /** Changes the given fields of the merge policy, for the whole mesh. */
+  setPolicy(changes: Partial<RoundPolicy>): Promise<RoundPolicy>
+  round(options?: WaitOptions): Promise<Round>
+  /** A port to transfer to a worker thread, for `openSharedModel`. Needs the node's `sharedMemory` option. */
+  share(): MessagePort
+}
+
+export interface Problem {
+  code: ErrorCode
+  message: string
+  /** ISO 8601. */
+  time: string
+  model?: string
+  peer?: string
+}
+
+export interface ModelStatus {
+  /** The live version: 0 and `null` before the first. */
+  seq: number
+  id: string | null
+  checksum: string | null
+  modelBytes: number
+  /** Versions behind the best head that an online member has. */
+  lag: number
+  /** Whether it has caught up, and every local client that follows the model holds it too. */
+  ready: boolean
+  /** Why it is behind. */
+  problem: Problem | null
+  transfer: { seq: number; done: number; total: number } | null
+  pins: Record<string, VersionRef>
+  leases: number
+}
+
+export interface MemberStatus {
+  peer: string
+  role: Role
+  /** The id of the ticket by which it joined. */
+  ticket: string | null
+  online: boolean
+  /** Whether this node has a connection of its own to it. */
+  connected: boolean
+  addresses: string[]
+  models: Record<string, VersionRef & { lag: number }>
+  /** What it last reported about itself, or what this node last held against it as a source. */
+  lastError: Problem | null
+}
+
+export interface NodeStatus {
+  peer: string
+  /** The owner's peer id. */
+  mesh: string
+  role: Role
+  addresses: string[]
+  /** Whether it holds a model, and every model that it follows is ready. */
+  ready: boolean
+  models: Record<string, ModelStatus>
+  /** The other members. */
+  peers: MemberStatus[]
+  memory: { used: number; budget: number }
+  /** Without a data folder, the store is in memory. */
+  disk: { used: number; reserved: number; budget: number }
+  /** Bytes on WeightSync streams since the node started. */
+  traffic: { sent: number; received: number }
+  /** The last 50, newest first. */
+  problems: Problem[]
+}
+
+export interface ReclaimReport {
+  freed: number
+  steps: {
+    model: string | null
+    what: 'orphans' | 'contribution' | 'delta' | 'snapshot'
+    seq: number | null
+    bytes: number
+    versionsLost: number
+  }[]
+}
+
+export interface NodeEvents {
+  /** A version of any model went live. */
+  version: CustomEvent<VersionEvent & { lockMs: number; fetchedBytes: number }>
+  superseded: ModelEvents['superseded']
+  member: CustomEvent<{ peer: string; role: Role; connected: boolean }>
+  /** This node answered a push, or reported on a replicated version. */
+  ack: CustomEvent<Ack>
+  /** Every refusal, and every fault that the node works around. */
+  problem: CustomEvent<Problem>
+}
+
+export interface WeightSync extends TypedEventTarget<NodeEvents> {
+  readonly peer: string
+  readonly mesh: string
+  readonly role: Role
+  /** Multiaddrs that end in this node's peer id. */
+  readonly addresses: string[]
+  model(name: string): Model
+  /** Returns a ticket, which is a secret. `expires` is in milliseconds from now, default 24 hours. */
+  invite(options?: { role?: Role; expires?: number | 'never' }): Promise<string>
+  allow(peer: string | { toString(): string }, options?: Role | { role?: Role }): Promise<void>
+  /** Takes a peer id, a ticket, or a ticket's id. */
+  revoke(peerOrTicket: string | { toString(): string }): Promise<void>
+  /** One frame to one peer. A refusal is an ack too. */
+  push(address: string | { toString(): string }, payload: Uint8Array, options?: ProgressOptions): Promise<Ack>
+  status(): NodeStatus
+  /** Reclaims until the store is within `target` bytes: by default its budget, with orphaned pieces gone. */
+  gc(options?: { dryRun?: boolean; target?: number }): Promise<ReclaimReport>
+}
+
+export interface WeightSyncNode extends WeightSync {
+  /** Leaves no handle open. */
+  stop(): Promise<void>
+}
+
+export interface ServiceOptions {
+  /** The data folder. Without one, everything is in memory. */
+  dir?: string
+  /** A ticket; or a member's address, for a peer that the owner has allowed. Without it, a new node founds a mesh. */
+  join?: string
+  /** Milliseconds for a first join to reach a member, default 30 s. */
+  joinTimeout?: number
+  /** Follows only these models. */
+  models?: string[]
+  /** Bytes. By default three quarters of the machine's memory. */
+  maxMemory?: number
+  /** Bytes. By default six times the models' size, and at least 1 GiB (64 MiB without a folder). */
+  maxDisk?: number
+  /** Default 256 MiB. */
+  maxFrameBytes?: number
+  /** Pieces being sent at once, default 8. */
+  maxUploads?: number
+  /** Bytes a second. */
+  maxUploadRate?: number
+  /** Milliseconds that an update waits for readers before it steps back and reports `pending`, default 5 s. */
+  lockTimeout?: number
+  /** Keeps live tensors in `SharedArrayBuffer`s. */
+  sharedMemory?: boolean
+}
+
+export interface NodeOptions extends ServiceOptions, WaitOptions {
+  /** Multiaddrs. By default a free port on loopback; empty to dial out only. */
+  listen?: string[]
+  /** Multiaddrs to give to others in place of those listened on. */
+  announce?: string[]
+  /** Finds members' current addresses on the local network. */
+  mdns?: boolean
+  /** Ed25519 or secp256k1. By default the folder's key, or a new one. */
+  privateKey?: PrivateKey
+}

@@ -1,0 +1,38 @@
+// What the daemon needs of a node beyond the public API. Not exported from the package.
+import type { Ack } from '../framing/ack.js'
+import type { Change } from '../weights/change.js'
+import type { TensorSource } from '../weights/source.js'
+import type {
+  ContributeOptions,
+  Contribution,
+  Model,
+  ProgressOptions,
+  Published,
+  PublishOptions,
+  VersionRef,
+  WeightSyncNode,
+} from './api.js'
+
+/** A process that keeps its own copy of a model. Until it is closed, the node is only as far along as it is. */
+export interface AttachedClient {
+  holds(version: VersionRef): void
+  close(): void
+}
+
+export interface HostedModel extends Model {
+  /** Reads the source once, in the order of the head's layout. */
+  publishFrom(source: TensorSource, options?: PublishOptions): Promise<Published>
+  contributeFrom(source: TensorSource, options: ContributeOptions): Promise<Contribution>
+  attach(): AttachedClient
+  /**
+   * What differs between two recent live versions, by untied tensor; a tensor that is absent is unchanged.
+   * Remembered only while a client is attached, and `undefined` when it is not known.
+   */
+  changesBetween(fromId: string, toId: string): Map<string, Change> | undefined
+}
+
+export interface HostedNode extends WeightSyncNode {
+  model(name: string): HostedModel
+  /** As `push`, for a payload that is not in memory. */
+  pushFrom(address: string, length: number, chunks: AsyncIterable<Uint8Array>, options?: ProgressOptions): Promise<Ack>
+}
