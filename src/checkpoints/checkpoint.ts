@@ -1,0 +1,38 @@
+import type { TensorSpec } from '../weights/layout.js'
+import type { TensorSource } from '../weights/source.js'
+
+/** Weights in a file or a folder, read from disk a range at a time. A read fails once a file has been rewritten. */
+export interface Checkpoint extends TensorSource {
+  /** `safetensors`, `pytorch`, `pytorch-legacy`, `deepspeed`, `spfc1` or `spfc2`. */
+  format: string
+  step?: bigint
+  /** Also in `metadata.epoch`, which is how it travels. */
+  epoch?: number
+  metadata: Record<string, string>
+  /** The id in an SPFC file, or the model that `writeCheckpoint` was told of. */
+  model?: string
+  /** A folder's companion files by relative POSIX path. Empty for a lone file. */
+  files: Map<string, Uint8Array>
+  /** Sentences for the user, about what was chosen, changed or left out. */
+  notes: string[]
+  close(): Promise<void>
+}
+
+/** As `TensorSource.read`, for one tensor. */
+export type ReadRange = (offset: number, length: number) => Promise<Uint8Array>
+
+export interface StoredTensor extends TensorSpec {
+  readonly read: ReadRange
+  /** The file claims that this tensor repeats another's bytes, and that the two were tied. Not yet checked. */
+  readonly copyOf?: string
+}
+
+/** What the reader of one format finds, before prefixes are stripped and the layout is checked. */
+export interface Contents extends Pick<Checkpoint, 'format' | 'step' | 'metadata' | 'model' | 'notes'> {
+  tensors: StoredTensor[]
+}
+
+/** A step as text, or undefined unless it is a whole number that fits 64 bits. */
+export function parseStep(text: string | undefined): bigint | undefined {
+  return text !== undefined && /^\d{1,20}$/.test(text) && BigInt(text) < 2n ** 64n ? BigInt(text) : undefined
+}

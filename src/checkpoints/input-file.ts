@@ -1,0 +1,127 @@
+import type { BigIntStats } from 'node:fs'
+import { constants, type FileHandle, open } from 'node:fs/promises'
+import { cutShort, refusal } from './refusals.js'
+
+export const READ_AHEAD_BYTES = 4 * 1024 * 1024
+/** One system call reads less than 2 GiB. */
+const MAX_CALL_BYTES = 2 ** 30
+
+/** The one read-ahead buffer of a checkpoint, however many shards it has. */
+interface Window {
+  readonly buffer: Buffer
+  file?: InputFile
+  start: number
+  end: number
+}
+
+/** Remembers the last thing that was made, so that memory holds one of them at a time. */
+class LastMade {
+  #last: { owner: object; index: number; bytes: Uint8Array } | undefined
+
+  async get(owner: object, index: number, make: () => Promise<Uint8Array>): Promise<Uint8Array> {
+    if (this.#last?.owner !== owner || this.#last.index !== index) {
+      this.#last = undefined
+      this.#last = { owner, index, bytes: await make() }
+    }
+    return this.#last.bytes
+  }
+}
+
+/** An open file that must stay as it was. Replacing it by rename is harmless: the old one is read to its end. */
+export class InputFile {
+  readonly size: number
+  readonly #handle: FileHandle
+  readonly #modified: bigint
+  readonly #window: Window
+
+  constructor(
+    readonly path: string,
+    readonly set: FileSet,
+    handle: FileHandle,
+    stats: BigIntStats,
+    window: Window,
+  ) {
+    this.size = Number(stats.size)
+    this.#handle = handle
+    this.#modified = stats.mtimeNs
+    this.#window = window
+  }
+
+  /** Fails unless the file reaches `end`. */
+  require(end: number): void {
+    if (end > this.size) throw cutShort(`it has ${this.size} bytes and needs ${end}`)
+  }
+
+  /** Bytes that the caller may keep. */
+  async copy(position: number, length: number): Promise<Buffer> {
+    this.require(position + length)
+    return this.#fill(Buffer.allocUnsafeSlow(length), position)
+  }
+
+  /** Bytes that are valid until the next `view` of any file in the set. Reads ahead when reading goes forward. */
+  async view(position: number, length: number): Promise<Buffer> {
+    if (length > READ_AHEAD_BYTES) return this.copy(position, length)
+    this.require(position + length)
+    const window = this.#window
+    const onward = window.file === this && position >= window.start && position <= window.end + 4096
+    if (!onward || position + length > window.end) {
+      const size = onward ? Math.min(READ_AHEAD_BYTES, this.size - position) : length
+      window.file = undefined
+      await this.#fill(window.buffer.subarray(0, size), position)
+      Object.assign(window, { file: this, start: position, end: position + size })
+    }
+    return window.buffer.subarray(position - window.start, position - window.start + length)
+  }
+
+  async #fill(target: Buffer, position: number): Promise<Buffer> {
+    this.set.signal?.throwIfAborted()
+    let done = 0
+    while (done < target.length) {
+      const part = target.subarray(done, done + MAX_CALL_BYTES)
+      const { bytesRead } = await this.#handle.read(part, 0, part.length, position + done)
+      if (bytesRead === 0) break
+      done += bytesRead
+    }
+    // A write stamps the file before its bytes land, so a check after reading sees every write that we could have read.
+    const { size, mtimeNs } = await this.#handle.stat({ bigint: true })
+    if (done < target.length || Number(size) !== this.size || mtimeNs !== this.#modified) {
+      throw refusal('the file changed while it was being read; try again once its writer has finished.', 'busy')
+    }
+    return target
+  }
+}
+
+/** The open files of one checkpoint, and the buffers that they share. */
+export class FileSet {
+  readonly gathered = new LastMade()
+  readonly inflated = new LastMade()
+  readonly #handles: FileHandle[] = []
+  readonly #window: Window = { buffer: Buffer.allocUnsafeSlow(READ_AHEAD_BYTES), start: 0, end: 0 }
+
+  constructor(readonly signal?: AbortSignal) {}
+
+  async open(path: string): Promise<InputFile> {
+    // Without O_NONBLOCK, opening a named pipe waits for a writer.
+    const handle = await open(path, constants.O_RDONLY | constants.O_NONBLOCK)
+    this.#handles.push(handle)
+    const stats = await handle.stat({ bigint: true })
+    if (!stats.isFile()) throw refusal('it is not a regular file; save the weights to one first.')
+    return new InputFile(path, this, handle, stats, this.#window)
+  }
+
+  async close(): Promise<void> {
+    this.#window.file = undefined
+    await Promise.all(this.#handles.splice(0).map((handle) => handle.close()))
+  }
+}
+
+export async function readSmallFile(path: string, maxBytes: number): Promise<Buffer> {
+  const set = new FileSet()
+  try {
+    const file = await set.open(path)
+    if (file.size > maxBytes) throw refusal(`it is over the limit of ${maxBytes} bytes for such a file.`, 'too_large')
+    return await file.copy(0, file.size)
+  } finally {
+    await set.close()
+  }
+}

@@ -1,0 +1,59 @@
+import { quote } from '../errors.js'
+import { BLOCK_BYTES, sameShape, tensorBytes } from '../weights/layout.js'
+import type { Contents, StoredTensor } from './checkpoint.js'
+import { listNames } from './refusals.js'
+
+/** What DistributedDataParallel and torch.compile put before every name. */
+const WRAPPER_PREFIXES = /^(?:module\.|_orig_mod\.)+(?=.)/
+
+export function stripPrefixes({ tensors, notes }: Contents): StoredTensor[] {
+  const strip = (name: string): string => name.replace(WRAPPER_PREFIXES, '')
+  const prefixes = new Set<string>()
+  const originals = new Map<string, string>()
+  for (const { name } of tensors) {
+    const other = originals.get(strip(name))
+    if (other !== undefined) {
+      notes.push(`Kept the names' prefixes, because ${quote(other)} and ${quote(name)} would collide without them.`)
+      return tensors
+    }
+    originals.set(strip(name), name)
+    const prefix = WRAPPER_PREFIXES.exec(name)
+    if (prefix) prefixes.add(prefix[0])
+  }
+  if (prefixes.size === 0) return tensors
+  notes.push(`Stripped ${listNames([...prefixes])} from the start of names; --keep-prefixes keeps it.`)
+  return tensors.map((tensor) => ({
+    ...tensor,
+    name: strip(tensor.name),
+    tiedTo: tensor.tiedTo && strip(tensor.tiedTo),
+  }))
+}
+
+async function sameValues(a: StoredTensor, b: StoredTensor): Promise<boolean> {
+  if (a.dtype !== b.dtype || !sameShape(a.shape, b.shape)) return false
+  const bytes = tensorBytes(a)
+  const kept = Buffer.allocUnsafe(Math.min(bytes, 16 * BLOCK_BYTES))
+  for (let offset = 0; offset < bytes; offset += kept.length) {
+    const length = Math.min(kept.length, bytes - offset)
+    kept.set(await a.read(offset, length))
+    if (!kept.subarray(0, length).equals(await b.read(offset, length))) return false
+  }
+  return true
+}
+
+/** Ties each copy to its owner, if it still is one: a program may have changed it and kept the file's metadata. */
+export async function tieCopies({ tensors, notes }: Contents): Promise<StoredTensor[]> {
+  const byName = new Map(tensors.map((tensor) => [tensor.name, tensor]))
+  const owners = new Set(tensors.map(({ tiedTo }) => tiedTo))
+  const result: StoredTensor[] = []
+  for (const tensor of tensors) {
+    const owner = tensor.copyOf === undefined || owners.has(tensor.name) ? undefined : byName.get(tensor.copyOf)
+    if (!owner || owner.copyOf !== undefined || owner.tiedTo !== undefined) result.push(tensor)
+    else if (await sameValues(owner, tensor)) result.push({ ...tensor, tiedTo: owner.name })
+    else {
+      notes.push(`${quote(tensor.name)} was saved as tied to ${quote(owner.name)}, but now differs, so it is untied.`)
+      result.push(tensor)
+    }
+  }
+  return result
+}
