@@ -1,0 +1,134 @@
+import { posix } from 'node:path'
+import { WeightSyncError } from '../errors.js'
+import { sha256 } from './record.js'
+import type { Volume } from './volume.js'
+
+const TEMPORARY = /\.tmp\d+$/
+const COUNTED_FOLDERS = ['pieces', 'models']
+
+/** What a file takes of a disk: whole blocks, and its entry in a folder. */
+export function footprint(volume: Volume, size: number): number {
+  return volume.durable ? Math.ceil(size / 4096) * 4096 + 128 : size + 256
+}
+
+/** Safe ways to write a volume's files, and a running count of the space that they take. */
+export class Files {
+  readonly volume: Volume
+  /** Files whose one damaged copy was passed over. They are mended unless the volume is only being read. */
+  readonly repaired: string[] = []
+  readonly readOnly: boolean
+  readonly #sizes = new Map<string, number>()
+  readonly #folders = new Map<string, Promise<void>>()
+  #used = 0
+  #temporaries = 0
+
+  constructor(volume: Volume, readOnly = false) {
+    this.volume = volume
+    this.readOnly = readOnly
+  }
+
+  /** Counts what is there, and clears away what a crash left half written. */
+  async scan(): Promise<void> {
+    for (const folder of COUNTED_FOLDERS) {
+      for (const [path, size] of await this.volume.list(folder)) {
+        if (!TEMPORARY.test(path)) this.#count(path, size)
+        else if (!this.readOnly) await this.volume.remove(path)
+      }
+    }
+  }
+
+  get used(): number {
+    return this.#used
+  }
+
+  sizeOf(path: string): number | undefined {
+    return this.#sizes.get(path)
+  }
+
+  under(folder: string): string[] {
+    return [...this.#sizes.keys()].filter((path) => path.startsWith(`${folder}/`))
+  }
+
+  /** Atomic, and durable once the folder is synced. */
+  async place(path: string, bytes: Uint8Array): Promise<void> {
+    await this.#makeFolder(posix.dirname(path))
+    const temporary = `${path}.tmp${this.#temporaries++}`
+    try {
+      await this.volume.write(temporary, bytes)
+      await this.volume.sync(temporary)
+      await this.volume.rename(temporary, path)
+    } catch (error) {
+      await this.volume.remove(temporary).catch(() => {})
+      throw error
+    }
+    this.#count(path, bytes.length)
+  }
+
+  /** Atomic and durable. */
+  async replace(path: string, bytes: Uint8Array): Promise<void> {
+    await this.place(path, bytes)
+    await this.volume.syncFolder(posix.dirname(path))
+  }
+
+  /** Durable, for a file that exists. A failure may leave some of the bytes. */
+  async append(path: string, bytes: Uint8Array): Promise<void> {
+    await this.volume.append(path, bytes)
+    await this.volume.sync(path)
+    this.#count(path, (this.#sizes.get(path) ?? 0) + bytes.length)
+  }
+
+  async remove(path: string): Promise<void> {
+    this.#count(path, undefined)
+    await this.volume.remove(path)
+  }
+
+  /** A sealed file is one line, `SHA-256 JSON`, twice over: damage to either half loses nothing. */
+  writeSealed(path: string, value: unknown): Promise<void> {
+    const json = JSON.stringify(value)
+    return this.replace(path, Buffer.from(`${sha256(json)} ${json}\n`.repeat(2)))
+  }
+
+  async readSealed<T>(path: string): Promise<T | undefined> {
+    const stored = await this.volume.read(path)
+    if (!stored) return undefined
+    const bytes = Buffer.from(stored.buffer, stored.byteOffset, stored.length)
+    const middle = bytes.length >> 1
+    const whole = [bytes.subarray(0, middle), bytes.subarray(middle)].filter(
+      (half) => half.at(-1) === 0x0a && half.toString('latin1', 0, 65) === `${sha256(half.subarray(65, -1))} `,
+    )
+    if (whole.length === 0) {
+      throw new WeightSyncError('damaged', `The data folder's file ${path} is damaged. Restore it from a backup.`)
+    }
+    const value: T = JSON.parse(whole[0].toString('utf8', 65))
+    if (whole.length === 1) {
+      this.repaired.push(path)
+      if (!this.readOnly) await this.writeSealed(path, value)
+    }
+    return value
+  }
+
+  #makeFolder(folder: string): Promise<void> {
+    if (folder === '.') return Promise.resolve()
+    let made = this.#folders.get(folder)
+    if (!made) {
+      const parent = posix.dirname(folder)
+      made = this.#makeFolder(parent)
+        .then(() => this.volume.makeFolder(folder))
+        .then(() => this.volume.syncFolder(parent))
+      this.#folders.set(folder, made)
+      made.catch(() => this.#folders.delete(folder))
+    }
+    return made
+  }
+
+  #count(path: string, size: number | undefined): void {
+    const before = this.#sizes.get(path)
+    if (before !== undefined) this.#used -= footprint(this.volume, before)
+    if (size === undefined) {
+      this.#sizes.delete(path)
+      return
+    }
+    this.#used += footprint(this.volume, size)
+    this.#sizes.set(path, size)
+  }
+}

@@ -1,0 +1,277 @@
+import { quote, WeightSyncError } from '../errors.js'
+import { Branch } from './branch.js'
+import { ContributionBox } from './contribution-box.js'
+import type { Files } from './files.js'
+import { type PieceRef, payloadOf, type SnapshotRecord, type VersionRecord, type VersionRef } from './model-records.js'
+import { modelFolder } from './paths.js'
+import type { PieceStore } from './piece-store.js'
+import { idOf } from './record.js'
+import { Serial } from './serial.js'
+import { SEGMENT_VERSIONS, segmentOf, VersionLog } from './version-log.js'
+
+const ID_DIGITS = 16
+
+/** The file `head` of a model's folder. Replacing it is what commits a version. */
+interface HeadFile {
+  model: string
+  head: VersionRecord | null
+  floor: number
+  /** The versions whose own pieces are retained, by `seq` and the start of the id. */
+  payloads: [number, string][]
+  pins: [string, VersionRef][]
+}
+
+export interface Retained {
+  readonly version: VersionRecord
+  /** Present while the version's own pieces are retained. Calling it lets go of them. */
+  payload?: () => void
+  snapshot?: { record: SnapshotRecord; release: () => void }
+}
+
+/** A way to a version's weights: a whole copy of `base`, then deltas in order. */
+export interface Route {
+  base: VersionRecord
+  /** Absent when `base` is whole itself. */
+  snapshot?: SnapshotRecord
+  deltas: VersionRecord[]
+}
+
+export function piecesOf({ base, snapshot, deltas }: Route): PieceRef[] {
+  return [...payloadOf(base, snapshot?.pieces), ...deltas.flatMap((delta) => payloadOf(delta))]
+}
+
+/** What the store holds of one model: its head, the records behind it, and which versions can still be rebuilt. */
+export class ModelHistory {
+  readonly model: string
+  readonly log: VersionLog
+  readonly contributions: ContributionBox
+  readonly retained = new Map<string, Retained>()
+  /** What could not be read when the folder was opened. */
+  readonly damage: string[] = []
+  /** The size of a version that is on its way, so that the default budget has room for it. */
+  expectedBytes = 0
+  head: VersionRecord | undefined
+  pins: ReadonlyMap<string, VersionRef> = new Map()
+  /** From this `seq` up, the log holds every ancestor of the head. */
+  #floor = 1
+  readonly #files: Files
+  readonly #pieces: PieceStore
+  readonly #folder: string
+  readonly #inUse = new Map<string, number>()
+  readonly #serial = new Serial()
+
+  constructor(model: string, files: Files, pieces: PieceStore) {
+    this.model = model
+    this.#files = files
+    this.#pieces = pieces
+    this.#folder = modelFolder(model)
+    this.log = new VersionLog(files, this.#folder)
+    this.contributions = new ContributionBox(files, pieces, this.#folder)
+  }
+
+  static async load(path: string, files: Files, pieces: PieceStore): Promise<ModelHistory> {
+    const stored = (await files.readSealed<HeadFile>(path)) as HeadFile
+    const history = new ModelHistory(stored.model, files, pieces)
+    await history.#restore(stored)
+    return history
+  }
+
+  /** The head's ancestry as it is now. */
+  get branch(): Branch {
+    return new Branch(this, this.head, this.#floor)
+  }
+
+  async record(version: VersionRef): Promise<VersionRecord | undefined> {
+    return this.retained.get(version.id)?.version ?? this.log.get(version)
+  }
+
+  /** The shortest retained route. With `intact`, only one of which no piece is missing. */
+  route(id: string, intact = false): Route | undefined {
+    const present = (pieces: PieceRef[]): boolean => !intact || pieces.every(({ hash }) => this.#pieces.has(hash))
+    const deltas: VersionRecord[] = []
+    for (let at = this.retained.get(id); at; at = this.retained.get(at.version.parent ?? '')) {
+      const { version, payload, snapshot } = at
+      if (snapshot && present(payloadOf(version, snapshot.record.pieces))) {
+        return { base: version, snapshot: snapshot.record, deltas: deltas.reverse() }
+      }
+      if (!payload || !present(payloadOf(version))) break
+      if (!version.delta) return { base: version, deltas: deltas.reverse() }
+      deltas.push(version)
+    }
+    return undefined
+  }
+
+  /** Keeps a version, and what it needs, from being reclaimed until the returned function is called. */
+  protect(id: string): () => void {
+    this.#inUse.set(id, (this.#inUse.get(id) ?? 0) + 1)
+    let released = false
+    return () => {
+      if (released) return
+      released = true
+      const left = (this.#inUse.get(id) ?? 0) - 1
+      if (left > 0) this.#inUse.set(id, left)
+      else this.#inUse.delete(id)
+    }
+  }
+
+  /** The versions that must stay recoverable. */
+  protectedIds(): Set<string> {
+    const bases = this.contributions.all().filter(({ queuedAt }) => queuedAt !== null)
+    return new Set([
+      ...(this.head ? [idOf(this.head)] : []),
+      ...[...this.pins.values(), ...bases.map(({ record }) => record.base)].map(({ id }) => id),
+      ...this.#inUse.keys(),
+    ])
+  }
+
+  /**
+   * Moves the head, durably. `records` run without a gap up to the new head, oldest first. The caller has stored,
+   * and still holds, the pieces of `payloads` and `snapshot`.
+   */
+  commit(
+    records: readonly VersionRecord[],
+    payloads: readonly VersionRecord[],
+    snapshot?: SnapshotRecord,
+  ): Promise<void> {
+    return this.#serial.run(async () => {
+      const [first] = records
+      const head = records[records.length - 1]
+      const joined = first.seq - 1 >= this.#floor && (await this.branch.at(first.seq - 1))
+      const floor = joined && idOf(joined) === first.parent ? this.#floor : first.seq
+      await Promise.all([this.#pieces.sync(), this.log.add(records)])
+      if (snapshot) await this.#storeSnapshot(snapshot)
+      await this.#save({ head, floor }, payloads)
+      for (const version of payloads) this.#retainPayload(version)
+      this.head = head
+      this.#floor = floor
+    })
+  }
+
+  /** Adds a snapshot of a version in the log, or replaces the one that it has. The caller holds the pieces. */
+  addSnapshot(snapshot: SnapshotRecord): Promise<void> {
+    return this.#serial.run(async () => {
+      await this.#pieces.sync()
+      await this.#storeSnapshot(snapshot)
+    })
+  }
+
+  setPin(name: string, version: VersionRef | undefined): Promise<void> {
+    return this.#serial.run(async () => {
+      const pins = new Map(this.pins)
+      if (version) pins.set(name, version)
+      else if (!pins.delete(name)) {
+        throw new WeightSyncError(
+          'not_found',
+          `Model ${quote(this.model)} has no pin named ${quote(name)}. \`status\` lists them.`,
+        )
+      }
+      await this.#save({ pins: [...pins] })
+      this.pins = pins
+    })
+  }
+
+  /** Lets go of the pieces in this tick, and resolves once no stored file counts on them. */
+  forget(payloads: readonly string[], snapshots: readonly string[]): Promise<void> {
+    for (const [id, retained] of this.retained) {
+      if (payloads.includes(id)) {
+        retained.payload?.()
+        retained.payload = undefined
+      }
+      if (snapshots.includes(id)) {
+        retained.snapshot?.release()
+        retained.snapshot = undefined
+      }
+      if (!retained.payload && !retained.snapshot) this.retained.delete(id)
+    }
+    return this.#serial.run(async () => {
+      const gone = snapshots.filter((id) => !this.retained.get(id)?.snapshot)
+      for (const id of gone) await this.#files.remove(`${this.#folder}/snapshots/${id}`)
+      if (gone.length > 0) await this.#files.volume.syncFolder(`${this.#folder}/snapshots`)
+      if (payloads.length > 0) await this.#save({})
+    })
+  }
+
+  /** Drops the oldest records, but none of a retained version, until the log is within `bytes`. */
+  pruneLog(bytes: number): Promise<void> {
+    return this.#serial.run(async () => {
+      const segments = this.log.segments()
+      const kept = new Set([...this.retained.values()].map(({ version }) => segmentOf(version.seq)))
+      let excess = segments.reduce((sum, { size }) => sum + size, 0) - bytes
+      for (const { number, size } of segments) {
+        if (excess <= 0 || number >= segmentOf(this.head?.seq ?? 1)) break
+        if (kept.has(number)) continue
+        this.#floor = Math.max(this.#floor, (number + 1) * SEGMENT_VERSIONS + 1)
+        await this.#save({})
+        await this.log.remove(number)
+        excess -= size
+      }
+    })
+  }
+
+  async idle(): Promise<void> {
+    await this.#serial.idle()
+  }
+
+  async #save(changes: Partial<HeadFile>, added: readonly VersionRecord[] = []): Promise<void> {
+    if (!this.#files.volume.durable) return
+    const kept = [...this.retained.values()].filter(({ payload }) => payload).map(({ version }) => version)
+    const payloads = new Map([...kept, ...added].map((version) => [idOf(version).slice(0, ID_DIGITS), version.seq]))
+    const file: HeadFile = {
+      model: this.model,
+      head: this.head ?? null,
+      floor: this.#floor,
+      payloads: [...payloads].map(([id, seq]): [number, string] => [seq, id]).sort(([a], [b]) => a - b),
+      pins: [...this.pins],
+      ...changes,
+    }
+    await this.#files.writeSealed(`${this.#folder}/head`, file)
+  }
+
+  async #restore(stored: HeadFile): Promise<void> {
+    this.head = stored.head ?? undefined
+    this.#floor = stored.floor
+    this.pins = new Map(stored.pins)
+    const find = async (seq: number, start: string): Promise<VersionRecord | undefined> => {
+      const found = [this.head, ...(await this.log.at(seq))].find((record) => record && idOf(record).startsWith(start))
+      if (!found)
+        this.damage.push(
+          `The record of version ${seq} (${start.slice(0, 12)}) of ${quote(this.model)} is damaged or missing.`,
+        )
+      return found
+    }
+    const noteDamage = (error: unknown): void => void this.damage.push((error as Error).message)
+    for (const [seq, start] of stored.payloads) {
+      const version = await find(seq, start)
+      if (version) this.#retainPayload(version)
+    }
+    for (const path of this.#files.under(`${this.#folder}/snapshots`)) {
+      const snapshot = await this.#files.readSealed<SnapshotRecord>(path).catch(noteDamage)
+      const version = snapshot && (await find(snapshot.version.seq, snapshot.version.id))
+      if (version) this.#retainSnapshot(version, snapshot)
+    }
+    await this.contributions.load(noteDamage)
+  }
+
+  async #storeSnapshot(snapshot: SnapshotRecord): Promise<void> {
+    const version = await this.record(snapshot.version)
+    if (!version) return
+    await this.#files.writeSealed(`${this.#folder}/snapshots/${snapshot.version.id}`, snapshot)
+    this.#retainSnapshot(version, snapshot)
+  }
+
+  #entry(version: VersionRecord): Retained {
+    const retained = this.retained.get(idOf(version)) ?? { version }
+    this.retained.set(idOf(version), retained)
+    return retained
+  }
+
+  #retainPayload(version: VersionRecord): void {
+    this.#entry(version).payload ??= this.#pieces.hold(payloadOf(version))
+  }
+
+  #retainSnapshot(version: VersionRecord, record: SnapshotRecord): void {
+    const retained = this.#entry(version)
+    retained.snapshot?.release()
+    retained.snapshot = { record, release: this.#pieces.hold(payloadOf(version, record.pieces)) }
+  }
+}

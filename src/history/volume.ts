@@ -1,0 +1,95 @@
+import { appendFile, mkdir, open, readdir, readFile, rename, rm, stat, statfs, writeFile } from 'node:fs/promises'
+import { join } from 'node:path'
+
+/** The store's whole view of a file system. Paths are relative, with `/`. Nothing is durable until it is synced. */
+export interface Volume {
+  /** Whether anything outlives the process. */
+  readonly durable: boolean
+  read(path: string): Promise<Uint8Array | undefined>
+  /** The volume may keep `bytes`, so the caller leaves them unchanged. */
+  write(path: string, bytes: Uint8Array): Promise<void>
+  append(path: string, bytes: Uint8Array): Promise<void>
+  sync(path: string): Promise<void>
+  rename(from: string, to: string): Promise<void>
+  remove(path: string): Promise<void>
+  makeFolder(path: string): Promise<void>
+  /** Makes durable which names the folder holds. */
+  syncFolder(path: string): Promise<void>
+  /** Every file below a folder, by its path in the volume, with its size. */
+  list(folder: string): Promise<Map<string, number>>
+  freeBytes(): Promise<number>
+}
+
+function ifMissing<T>(fallback: T): (error: NodeJS.ErrnoException) => T {
+  return (error) => {
+    if (error.code === 'ENOENT') return fallback
+    throw error
+  }
+}
+
+export function diskVolume(root: string): Volume {
+  const at = (path: string): string => join(root, path)
+  const flush = async (path: string, flags: string): Promise<void> => {
+    const file = await open(at(path), flags)
+    await file.sync().finally(() => file.close())
+  }
+  const list = async (folder: string, found = new Map<string, number>()): Promise<Map<string, number>> => {
+    const entries = await readdir(at(folder), { withFileTypes: true }).catch(ifMissing([]))
+    await Promise.all(
+      entries.map(async (entry) => {
+        const path = `${folder}/${entry.name}`
+        if (entry.isDirectory()) return list(path, found)
+        const facts = await stat(at(path)).catch(ifMissing(undefined))
+        return facts && found.set(path, facts.size)
+      }),
+    )
+    return found
+  }
+  return {
+    durable: true,
+    read: (path) => readFile(at(path)).catch(ifMissing(undefined)),
+    write: (path, bytes) => writeFile(at(path), bytes, { mode: 0o600 }),
+    append: (path, bytes) => appendFile(at(path), bytes, { mode: 0o600 }),
+    sync: (path) => flush(path, 'r+'),
+    rename: (from, to) => rename(at(from), at(to)),
+    remove: (path) => rm(at(path), { force: true }),
+    makeFolder: async (path) => void (await mkdir(at(path), { recursive: true, mode: 0o700 })),
+    // Windows cannot open a folder to sync it.
+    syncFolder: async (path) => (process.platform === 'win32' ? undefined : flush(path, 'r')),
+    list: (folder) => list(folder),
+    freeBytes: async () => {
+      const { bavail, bsize, blocks } = await statfs(root)
+      // Some network file systems report no size at all.
+      return blocks === 0 ? Infinity : bavail * bsize
+    },
+  }
+}
+
+export function memoryVolume(): Volume {
+  const files = new Map<string, Uint8Array[]>()
+  const nothing = async (): Promise<void> => {}
+  return {
+    durable: false,
+    read: async (path) => {
+      const parts = files.get(path)
+      return parts && (parts.length === 1 ? parts[0] : Buffer.concat(parts))
+    },
+    write: async (path, bytes) => void files.set(path, [bytes]),
+    append: async (path, bytes) => void files.set(path, [...(files.get(path) ?? []), bytes]),
+    sync: nothing,
+    rename: async (from, to) => {
+      files.set(to, files.get(from) ?? [])
+      files.delete(from)
+    },
+    remove: async (path) => void files.delete(path),
+    makeFolder: nothing,
+    syncFolder: nothing,
+    list: async (folder) =>
+      new Map(
+        [...files]
+          .filter(([path]) => path.startsWith(`${folder}/`))
+          .map(([path, parts]) => [path, parts.reduce((sum, part) => sum + part.length, 0)]),
+      ),
+    freeBytes: async () => Infinity,
+  }
+}

@@ -1,0 +1,96 @@
+import { quote, WeightSyncError } from '../errors.js'
+import { formatShape, type Layout, sameShape, type TensorSpec } from './layout.js'
+import type { TensorSource } from './source.js'
+
+export interface Fit {
+  /** In the head's layout. */
+  source: TensorSource
+  missing: string[]
+  unexpected: string[]
+}
+
+const LISTED = 8
+
+function list(items: string[], separator = ', '): string {
+  return items.slice(0, LISTED).join(separator) + (items.length > LISTED ? ` and ${items.length - LISTED} more` : '')
+}
+
+/** For each untied tensor of the head, the given tensors that name it or one tied to it. */
+function suppliers(head: Layout, given: Layout): Map<string, TensorSpec[]> {
+  const groups = new Map<string, TensorSpec[]>()
+  for (const { name, tiedTo } of head.tensors) {
+    const spec = given.get(name)
+    if (spec) groups.set(tiedTo ?? name, [...(groups.get(tiedTo ?? name) ?? []), spec])
+  }
+  return groups
+}
+
+/**
+ * Matches given weights to the head's layout by name. Any name of a tied group supplies the group. With `partial`,
+ * what is not given is read from `head`.
+ */
+export function fitByName(
+  head: TensorSource,
+  given: TensorSource,
+  options: { partial?: boolean; ignore?: readonly string[]; remedy: string },
+): Fit {
+  const groups = suppliers(head.layout, given.layout)
+  const missing = head.layout.tensors.filter((spec) => !groups.has(spec.tiedTo ?? spec.name)).map(({ name }) => name)
+  const unexpected = given.layout.tensors.filter(({ name }) => !head.layout.get(name)).map(({ name }) => name)
+  const shapes: string[] = []
+  const dtypes: string[] = []
+  for (const { name, shape, dtype } of given.layout.tensors) {
+    const held = head.layout.get(name)
+    if (held && !sameShape(held.shape, shape)) {
+      shapes.push(`tensor ${quote(name)} has shape ${formatShape(shape)}, not ${formatShape(held.shape)}`)
+    }
+    if (held && held.dtype !== dtype) dtypes.push(`tensor ${quote(name)} is ${dtype}, not ${held.dtype}`)
+  }
+
+  const differences = [list(shapes, '; '), list(dtypes, '; ')]
+  if (!options.partial || (groups.size === 0 && missing.length > 0)) {
+    if (missing.length > 0) differences.push(`missing ${list(missing.map(quote))}`)
+    if (unexpected.length > 0) differences.push(`unexpected ${list(unexpected.map(quote))}`)
+  }
+  if (differences.some(Boolean)) {
+    throw new WeightSyncError(
+      shapes.length > 0 ? 'shape_mismatch' : 'layout_mismatch',
+      `The weights do not fit the model: ${differences.filter(Boolean).join('; ')}. ${options.remedy}`,
+      { details: { missing, unexpected } },
+    )
+  }
+
+  const read: TensorSource['read'] = async (name, offset, length) => {
+    const group = groups.get(head.layout.get(name)?.tiedTo ?? name)
+    if (!group) return head.read(name, offset, length)
+    const [first, ...copies] = new Set(group.map((spec) => spec.tiedTo ?? spec.name))
+    const bytes = await given.read(first, offset, length)
+    if (copies.length === 0) return bytes
+    const kept = new Uint8Array(bytes)
+    for (const copy of copies) {
+      if (Buffer.compare(kept, await given.read(copy, offset, length)) === 0) continue
+      throw new WeightSyncError(
+        'layout_mismatch',
+        `Tensors ${quote(first)} and ${quote(copy)} are tied in the model, but differ here. ${options.remedy}`,
+      )
+    }
+    return kept
+  }
+  const reported = (name: string): boolean => !options.ignore?.some((prefix) => name.startsWith(prefix))
+  return {
+    source: { layout: head.layout, read },
+    missing: missing.filter(reported),
+    unexpected: unexpected.filter(reported),
+  }
+}
+
+/** Whether `given` has the same names, dtypes, shapes and ties as `head`, in any order. */
+export function sameTensors(head: Layout, given: Layout): boolean {
+  return (
+    head.tensors.length === given.tensors.length &&
+    head.tensors.every(({ name, dtype, shape, tiedTo }) => {
+      const spec = given.get(name)
+      return spec?.dtype === dtype && spec.tiedTo === tiedTo && sameShape(spec.shape, shape)
+    })
+  )
+}

@@ -1,0 +1,116 @@
+import type { BlockPatch } from './block-codec.js'
+import type { Change } from './change.js'
+import { type TypedArray, unitBytes } from './dtypes.js'
+import { type Block, type TensorSpec, tensorBytes } from './layout.js'
+import type { Allowance } from './memory.js'
+import { allocate } from './tensors.js'
+import { arrayOf, copyBytes, type Weights, writeBlock } from './weights.js'
+
+interface Patched {
+  blocks: { block: Block; change: BlockPatch | Uint8Array }[]
+  bytes: number
+}
+
+/** A tensor is rebuilt beside the live one once its patches pass this share of it, so the lock is held only briefly. */
+const PATCH_SHARE = 1 / 4
+/** How much of a big tensor is enough to judge that share by. */
+const SAMPLE_BYTES = 16 * 2 ** 20
+
+/**
+ * The step from one version's weights to the next, prepared without touching them: patches to scatter for tensors
+ * that change little, and new arrays for the rest.
+ */
+export class Update {
+  readonly base: Weights
+  readonly hashes: BigUint64Array
+  readonly #patched = new Map<TensorSpec, Patched>()
+  readonly #replaced = new Map<TensorSpec, TypedArray>()
+  readonly #allowance: Allowance
+  readonly #shared: boolean
+
+  constructor(base: Weights, allowance: Allowance, shared: boolean) {
+    this.base = base
+    this.hashes = base.hashes.slice()
+    this.#allowance = allowance
+    this.#shared = shared
+  }
+
+  /** Takes every block, in order. `bytes` is its new content, which is not needed once this call has returned. */
+  async put(
+    block: Block,
+    hash: bigint,
+    bytes: Uint8Array,
+    change: BlockPatch | 'unchanged' | undefined,
+  ): Promise<void> {
+    const { tensor } = block
+    this.hashes[block.index] = hash
+    const replacement = this.#replaced.get(tensor)
+    if (replacement) return writeBlock(replacement, block, bytes)
+    if (change === 'unchanged') return
+
+    const patched = this.#patched.get(tensor) ?? { blocks: [], bytes: 0 }
+    const size = change ? change.indices.byteLength + change.values.length : bytes.length
+    const judgedBy = Math.max(block.offset + block.length, Math.min(tensorBytes(tensor), SAMPLE_BYTES))
+    if (patched.bytes + size > judgedBy * PATCH_SHARE) {
+      this.#allowance.take(tensorBytes(tensor) - patched.bytes)
+      const array = allocate(tensor, this.#shared)
+      writeBlock(array, block, bytes)
+      return this.#replace(tensor, array, block.offset)
+    }
+    this.#allowance.take(size)
+    patched.blocks.push({ block, change: change ?? new Uint8Array(bytes) })
+    patched.bytes += size
+    this.#patched.set(tensor, patched)
+  }
+
+  /** The tensors that `apply` would write to although someone else holds them. */
+  leased(isShared: (array: TypedArray) => boolean): TensorSpec[] {
+    return [...this.#patched.keys()].filter((tensor) => isShared(arrayOf(this.base, tensor.name)))
+  }
+
+  /** Gives these tensors new arrays, so that `apply` leaves their old ones alone. */
+  async unshare(tensors: TensorSpec[], charge: boolean): Promise<void> {
+    for (const tensor of tensors) {
+      if (charge) this.#allowance.take(tensorBytes(tensor))
+      await this.#replace(tensor, allocate(tensor, this.#shared), tensorBytes(tensor))
+    }
+  }
+
+  /** Cannot fail. Afterwards `base` is no longer whole. */
+  apply(): Weights {
+    const arrays = new Map(this.base.arrays)
+    for (const [tensor, { blocks }] of this.#patched) {
+      const array = arrayOf(this.base, tensor.name)
+      for (const { block, change } of blocks) writeBlock(array, block, change)
+    }
+    for (const [tensor, array] of this.#replaced) arrays.set(tensor.name, array)
+    return { layout: this.base.layout, arrays, hashes: this.hashes }
+  }
+
+  /** The changed units of each tensor for which they are known. */
+  sparseChanges(): Map<string, Change> {
+    const changes = new Map<string, Change>()
+    for (const [tensor, { blocks }] of this.#patched) {
+      const width = unitBytes(tensor.dtype)
+      if (tensorBytes(tensor) / width > 2 ** 32) continue
+      const countOf = (change: BlockPatch | Uint8Array): number =>
+        change instanceof Uint8Array ? change.length / width : change.indices.length
+      const indices = new Uint32Array(blocks.reduce((sum, { change }) => sum + countOf(change), 0))
+      let at = 0
+      for (const { block, change } of blocks) {
+        const first = block.offset / width
+        const within = change instanceof Uint8Array ? undefined : change.indices
+        for (let i = 0, count = countOf(change); i < count; i++) indices[at++] = first + (within ? within[i] : i)
+      }
+      changes.set(tensor.name, indices)
+    }
+    return changes
+  }
+
+  async #replace(tensor: TensorSpec, array: TypedArray, bytesToCopy: number): Promise<void> {
+    await copyBytes(arrayOf(this.base, tensor.name), array, bytesToCopy)
+    for (const { block, change } of this.#patched.get(tensor)?.blocks ?? []) writeBlock(array, block, change)
+    this.#patched.delete(tensor)
+    this.#replaced.set(tensor, array)
+  }
+}

@@ -1,0 +1,107 @@
+import type { BlockPatch } from './block-codec.js'
+import { hashBlock } from './checksum.js'
+import { type TypedArray, unitBytes } from './dtypes.js'
+import { BLOCK_BYTES, type Block, type Layout, type TensorSpec } from './layout.js'
+import { type TensorSource, timeSlicer } from './source.js'
+import { allocate, assemble, bytesOf, type Tensors } from './tensors.js'
+
+/** One version's values in memory. */
+export interface Weights {
+  readonly layout: Layout
+  /** By the name of each untied tensor. */
+  readonly arrays: ReadonlyMap<string, TypedArray>
+  /** What each block should hash to. */
+  readonly hashes: BigUint64Array
+}
+
+export function emptyWeights(layout: Layout, shared: boolean): Weights {
+  const arrays = new Map(layout.owners.map((owner) => [owner.name, allocate(owner, shared)]))
+  return { layout, arrays, hashes: new BigUint64Array(layout.blocks.length) }
+}
+
+export function arrayOf(weights: Weights, name: string): TypedArray {
+  return weights.arrays.get(weights.layout.get(name)?.tiedTo ?? name) as TypedArray
+}
+
+export function blockOf(weights: Weights, block: Block): Uint8Array {
+  return bytesOf(arrayOf(weights, block.tensor.name), block.offset, block.length)
+}
+
+export function tensorsOf(weights: Weights): Tensors {
+  return assemble(weights.layout, (owner) => arrayOf(weights, owner.name))
+}
+
+export function sourceOfWeights(weights: Weights): TensorSource {
+  return {
+    layout: weights.layout,
+    read: async (name, offset, length) => bytesOf(arrayOf(weights, name), offset, length),
+  }
+}
+
+/** The name of a tensor that someone has written to, if there is one. */
+export async function findAltered(weights: Weights, signal?: AbortSignal): Promise<string | undefined> {
+  const breathe = timeSlicer(signal)
+  for (const block of weights.layout.blocks) {
+    if (hashBlock(blockOf(weights, block)) !== weights.hashes[block.index]) return block.tensor.name
+    await breathe()
+  }
+  return undefined
+}
+
+/** Copies the first `length` bytes, in slices that leave the event loop running. */
+export async function copyBytes(from: TypedArray, to: TypedArray, length = from.byteLength): Promise<void> {
+  const breathe = timeSlicer()
+  for (let offset = 0; offset < length; offset += 4 * BLOCK_BYTES) {
+    const size = Math.min(4 * BLOCK_BYTES, length - offset)
+    bytesOf(to, offset, size).set(bytesOf(from, offset, size))
+    await breathe()
+  }
+}
+
+/** The tensors of `after`, tied ones too, whose bytes or form differ in `before`. */
+export function changedNames(before: Weights | undefined, after: Weights): string[] {
+  const { layout } = after
+  const changed = new Set<TensorSpec | undefined>()
+  if (before?.layout !== layout) return layout.tensors.map(({ name }) => name)
+  for (const block of layout.blocks) {
+    if (before.hashes[block.index] !== after.hashes[block.index]) changed.add(block.tensor)
+  }
+  return layout.tensors.filter((spec) => changed.has(layout.get(spec.tiedTo ?? spec.name))).map(({ name }) => name)
+}
+
+// One loop for each width, so that each stays monomorphic: this runs under the lock.
+function scatter8(target: Uint8Array, indices: Uint32Array, values: Uint8Array): void {
+  for (let i = 0; i < indices.length; i++) target[indices[i]] = values[i]
+}
+
+function scatter16(target: Uint16Array, indices: Uint32Array, values: Uint16Array): void {
+  for (let i = 0; i < indices.length; i++) target[indices[i]] = values[i]
+}
+
+function scatter32(target: Int32Array, indices: Uint32Array, values: Int32Array): void {
+  for (let i = 0; i < indices.length; i++) target[indices[i]] = values[i]
+}
+
+function scatter64(target: Int32Array, indices: Uint32Array, values: Int32Array): void {
+  for (let i = 0; i < indices.length; i++) {
+    target[2 * indices[i]] = values[2 * i]
+    target[2 * indices[i] + 1] = values[2 * i + 1]
+  }
+}
+
+/** Writes a block's new bytes, or only its changed units, into its tensor's array. */
+export function writeBlock(array: TypedArray, block: Block, change: BlockPatch | Uint8Array): void {
+  const target = bytesOf(array, block.offset, block.length)
+  if (change instanceof Uint8Array) {
+    target.set(change)
+    return
+  }
+  const { indices, values } = change
+  const halves = (bytes: Uint8Array): Uint16Array => new Uint16Array(bytes.buffer, bytes.byteOffset, bytes.length / 2)
+  const words = (bytes: Uint8Array): Int32Array => new Int32Array(bytes.buffer, bytes.byteOffset, bytes.length / 4)
+  const width = unitBytes(block.tensor.dtype)
+  if (width === 1) scatter8(target, indices, values)
+  else if (width === 2) scatter16(halves(target), indices, halves(values))
+  else if (width === 4) scatter32(words(target), indices, words(values))
+  else scatter64(words(target), indices, words(values))
+}
