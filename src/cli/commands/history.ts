@@ -1,0 +1,86 @@
+import { nameVersion, shortId } from '../../daemon/node-log.js'
+import { formatBytes, quote } from '../../errors.js'
+import type { Model, Published, ReclaimReport, Version } from '../../node/api.js'
+import { call, modelPath } from '../client.js'
+import type { Context } from '../context.js'
+import { count, localTime, significant, table } from '../format.js'
+import { type HeadOptions, reportPublished } from '../published.js'
+
+type LogEntry = Awaited<ReturnType<Model['log']>>[number]
+
+const shortPeer = (peer: string): string => `…${peer.slice(-6)}`
+
+function remarks({ pins, retained, restores, pushedBy, merge }: LogEntry): string {
+  const said = [
+    restores && `rollback to ${restores.seq}`,
+    merge && `${merge.strategy} of ${count(merge.contributors.length, 'learner')}`,
+    pushedBy && `pushed by ${shortPeer(pushedBy)}`,
+    ...pins.map((name) => `pin ${name}`),
+    !retained && 'not retained',
+  ]
+  return said.filter(Boolean).join(', ')
+}
+
+function mergeLines({ merge }: LogEntry): string[] {
+  if (!merge) return []
+  const rows = merge.contributors.map(({ id, learner, samples }) => [shortId(id), learner, count(samples, 'sample')])
+  const total = `${count(merge.mergedElements, 'element')} merged, norm ${significant(merge.norm)}`
+  return [...table(rows), total].map((line) => `     ${line}`)
+}
+
+export async function log(context: Context, model: string, { limit }: { limit?: number }): Promise<void> {
+  const reply = await call<{ versions: LogEntry[] }>(context, `GET ${modelPath(model, 'log')}`, { query: { limit } })
+  const rows = reply.versions.map((entry) => [
+    entry.seq,
+    shortId(entry.id),
+    localTime(entry.time),
+    String(entry.step ?? '-'),
+    formatBytes(entry.bytes),
+    entry.changedElements === undefined ? 'all' : count(entry.changedElements),
+    shortPeer(entry.author),
+    remarks(entry),
+  ])
+  const [heading, ...lines] = table(
+    [['SEQ', 'ID', 'TIME', 'STEP', 'BYTES', 'CHANGED', 'AUTHOR', ''], ...rows],
+    [0, 3, 4, 5],
+  )
+  context.out.result(reply, [heading, ...reply.versions.flatMap((entry, at) => [lines[at], ...mergeLines(entry)])])
+}
+
+export async function rollback(context: Context, model: string, version: string, options: HeadOptions): Promise<void> {
+  const { expect, wait, waitFor, timeout } = options
+  const number = waitFor?.length === 1 && /^\d+$/.test(waitFor[0]) ? Number(waitFor[0]) : undefined
+  const json = { version, expect, wait, waitFor: number ?? waitFor, timeout }
+  const request = { json, onProgress: context.out.progress }
+  reportPublished(context, await call<Published>(context, `POST ${modelPath(model, 'rollback')}`, request), options)
+}
+
+export async function pin(context: Context, model: string, version: string, name: string): Promise<void> {
+  const pinned = await call<Version>(context, `PUT ${modelPath(model, 'pins', name)}`, {
+    json: { version },
+    slow: true,
+  })
+  context.out.result({ ...pinned, pin: name }, `Pinned ${nameVersion(pinned)} of ${quote(model)} as ${quote(name)}.`)
+}
+
+export async function unpin(context: Context, model: string, name: string): Promise<void> {
+  await call(context, `DELETE ${modelPath(model, 'pins', name)}`, { slow: true })
+  context.out.result({ model, pin: name }, `Removed the pin ${quote(name)} from ${quote(model)}.`)
+}
+
+export async function gc(context: Context, { dryRun, target }: { dryRun?: boolean; target?: number }): Promise<void> {
+  const report = await call<ReclaimReport>(context, 'POST gc', { json: { dryRun, target }, slow: true })
+  const rows = report.steps.map(({ model, what, seq, bytes, versionsLost }) => [
+    model ?? '-',
+    what === 'orphans' ? 'unused pieces' : what,
+    seq ?? '-',
+    formatBytes(bytes),
+    versionsLost,
+  ])
+  const lines = [
+    ...table([['MODEL', 'WHAT', 'SEQ', 'BYTES', 'VERSIONS LOST'], ...rows], [2, 3, 4]),
+    `${dryRun ? 'Would free' : 'Freed'} ${formatBytes(report.freed)}.`,
+  ]
+  const nothing = `Nothing to reclaim.${target === undefined ? ' To shrink the store below its budget, give --target.' : ''}`
+  context.out.result({ ...report, dryRun: dryRun ?? false }, rows.length > 0 ? lines : nothing)
+}

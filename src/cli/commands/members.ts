@@ -1,0 +1,49 @@
+import { holdsTicket } from '../../daemon/redact.js'
+import { hasCode } from '../../errors.js'
+import type { NodeStatus, Role } from '../../node/api.js'
+import { call } from '../client.js'
+import type { Context } from '../context.js'
+import { localTime } from '../format.js'
+
+interface Invitation {
+  ticket: string
+  id: string
+  role: Role
+  expires: string | null
+  addresses: string[]
+}
+
+export async function invite(context: Context, options: { role?: Role; expires?: number | 'never' }): Promise<void> {
+  const json = { role: options.role, expires: options.expires }
+  const invitation = await call<Invitation>(context, 'POST tickets', { json })
+  const { ticket, id, role, expires, addresses } = invitation
+  const local = addresses.every((address) => /^\/(ip4\/127\.|ip6\/::1\/)/.test(address))
+  context.out.result(invitation, ticket)
+  context.out.note(
+    `This ticket admits ${role}s ${expires ? `until ${localTime(expires)}` : 'until it is revoked'}. Keep it secret.`,
+    `Its id is ${id}, and it leads to:`,
+    ...addresses.map((address) => `  ${address}`),
+    ...(local ? ['No other machine can reach that. See --listen and --announce in "weightsync run --help".'] : []),
+    'Use it with: weightsync run --join TICKET',
+  )
+}
+
+export async function allow(context: Context, peer: string, { role = 'reader' }: { role?: Role }): Promise<void> {
+  await call(context, 'POST allow', { json: { peer, role } })
+  context.out.result({ peer, role }, `${peer} is now a ${role}.`)
+}
+
+export async function revoke(context: Context, given: string): Promise<void> {
+  const target = given.trim()
+  await call(context, 'POST revoke', { json: { target } })
+  const revoked = holdsTicket(target) ? (await import('../../node/tickets.js')).describeTicket(target).id : target
+  context.out.result({ revoked }, `Revoked ${revoked}.`)
+}
+
+export async function id(context: Context): Promise<void> {
+  const { peer } = await call<NodeStatus>(context, 'GET status').catch(async (error) => {
+    if (!hasCode(error, 'no_daemon')) throw error
+    return { peer: await (await import('../../node/lone-push.js')).folderPeer(context.dir) }
+  })
+  context.out.result({ peer }, peer)
+}

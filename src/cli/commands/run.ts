@@ -1,0 +1,70 @@
+import { once } from 'node:events'
+import { createLog, type Log, type LogLevel } from '../../daemon/log.js'
+import type { TypedSettings } from '../../daemon/settings.js'
+import { quote } from '../../errors.js'
+import type { WeightSync } from '../../node/api.js'
+import type { Context } from '../context.js'
+import { table } from '../format.js'
+import { type RunFlags, resolveRunSettings } from '../run-settings.js'
+
+/** How long the process lingers for a log that nobody reads, or for what a hook left running. */
+const LINGER_MS = 500
+
+function logTo(stream: NodeJS.WriteStream, level: LogLevel, json: boolean): Log {
+  return createLog(stream, { level, json: json || !stream.isTTY, colour: stream.isTTY && stream.hasColors() })
+}
+
+function asFlags(settings: TypedSettings): string {
+  const word = (text: string): string => (/^[\w./:@-]+$/.test(text) ? text : quote(text))
+  const flags = Object.entries(settings).flatMap(([name, value]) => {
+    if (name === 'mdns') return value === 'false' ? [] : ['--mdns']
+    if (name === 'listen' && value.length === 0) return ['--no-listen']
+    return name === 'port' ? [] : [value].flat().map((item) => `--${name} ${word(item)}`)
+  })
+  return flags.join(' ')
+}
+
+function banner(node: WeightSync, dir: string, http: string | undefined): string[] {
+  const addresses = node.addresses.map((address) => address.replace(/\/p2p\/\w+$/, ''))
+  const listed = addresses.length > 0 ? addresses : ['none: this node only dials out']
+  return table([
+    ['Peer', node.peer],
+    ['Folder', dir],
+    ...listed.map((address, at) => [at === 0 ? 'Addresses' : '', address]),
+    ...(http ? [['Status page', http]] : []),
+  ]).map((line) => `  ${line}`)
+}
+
+export async function run({ dir, out, signal }: Context, flags: RunFlags): Promise<void> {
+  const { remembered, warnings, json, ...options } = await resolveRunSettings(dir, flags)
+  const level = options.settings['log-level'] ?? 'info'
+  // Until the node is ready the log goes to stderr, so that `ready` is the first line on stdout.
+  let write = logTo(process.stderr, level, json)
+  const log: Log = (...entry) => write(...entry)
+  for (const warning of warnings) log('warn', 'settings', warning)
+  const recalled = asFlags(remembered)
+  if (recalled) log('info', 'settings', `Remembered from before: ${recalled}`, { remembered })
+  if (options.join) log('info', 'joining', 'Joining the mesh.')
+
+  const { startDaemon } = await import('../../daemon/daemon.js')
+  const daemon = await startDaemon({ ...options, dir, log, signal }).catch((error) => {
+    if (!signal.aborted) throw error
+  })
+  if (daemon) {
+    const { node, http } = daemon
+    const { peer, addresses, mesh, role } = node
+    const place = peer === mesh ? 'the owner of its mesh' : `a ${role} in the mesh of ${mesh}`
+    const fields = { peer, addresses, mesh, role, dir, http, pid: process.pid }
+    logTo(process.stdout, 'info', json)('info', 'ready', `Ready, as ${place}.`, fields)
+    if (!json && process.stdout.isTTY) out.result(undefined, banner(node, dir, http))
+    write = logTo(process.stdout, level, json)
+
+    // A node that only dials out may have no handle open between its attempts.
+    const alive = setInterval(() => {}, 2 ** 30)
+    if (!signal.aborted) await once(signal, 'abort')
+    clearInterval(alive)
+    await daemon.stop()
+  }
+  log('info', 'stopped', signal.reason.message)
+  setTimeout(() => process.exit(), LINGER_MS).unref()
+}

@@ -1,0 +1,61 @@
+import type { Command } from 'commander'
+import { parseCount, parseSize } from '../../daemon/units.js'
+import { define, notEmpty, option } from './define.js'
+import { OUT_FORMATS, writingOptions } from './files.js'
+import { headOptions } from './publishing.js'
+
+const VERSION = 'VERSION is a seq, the start of an id, or a pin.'
+
+export function defineHistoryCommands(program: Command): void {
+  program.commandsGroup('History:')
+  define(program, {
+    syntax: 'log <MODEL>',
+    summary: "list a model's versions, newest first",
+    options: [option('-n, --limit <N>', 'how many (default: 50)', (text) => parseCount(text))],
+    examples: [['log policy'], ['log policy -n 1 --json']],
+    load: async () => (await import('../commands/history.js')).log,
+  })
+  define(program, {
+    syntax: 'export <MODEL> <OUT>',
+    summary: 'write a version to a file or a folder',
+    detail: `${OUT_FORMATS} ${VERSION}`,
+    options: [option('--at <VERSION>', 'a retained version (default: the live one)', notEmpty), ...writingOptions()],
+    examples: [
+      ['export policy policy.safetensors'],
+      ['export policy policy-v3/ --at 3', 'a folder for from_pretrained'],
+    ],
+    load: async () => (await import('../commands/write.js')).exportVersion,
+  })
+  define(program, {
+    syntax: 'rollback <MODEL> <VERSION>',
+    summary: 'publish an earlier version again',
+    detail: `The whole mesh follows. It does not stop a trainer, whose next publish replaces it. ${VERSION}`,
+    options: headOptions(),
+    examples: [['rollback policy 41 --wait'], ['rollback policy good --expect 57']],
+    load: async () => (await import('../commands/history.js')).rollback,
+  })
+  define(program, {
+    syntax: 'pin <MODEL> <VERSION> <NAME>',
+    summary: 'keep a version on this node, under a name',
+    detail: VERSION,
+    examples: [['pin policy 41 good']],
+    load: async () => (await import('../commands/history.js')).pin,
+  })
+  define(program, {
+    syntax: 'unpin <MODEL> <NAME>',
+    summary: 'let a pinned version be reclaimed',
+    examples: [['unpin policy good']],
+    load: async () => (await import('../commands/history.js')).unpin,
+  })
+  define(program, {
+    syntax: 'gc',
+    summary: 'reclaim disk space from old versions',
+    detail: 'The daemon does so by itself to stay within --max-disk. The head and pinned versions are never taken.',
+    options: [
+      option('--dry-run', 'only show the plan'),
+      option('--target <SIZE>', 'shrink the store to this (default: its budget); 0 frees all it can', parseSize),
+    ],
+    examples: [['gc --target 2GiB --dry-run'], ['gc --target 0']],
+    load: async () => (await import('../commands/history.js')).gc,
+  })
+}

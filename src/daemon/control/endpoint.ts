@@ -1,0 +1,87 @@
+// Where the control API listens, and how a client finds it.
+import { randomBytes } from 'node:crypto'
+import { chmod, mkdtemp, readFile, realpath, rename, rm, rmdir, stat, symlink, writeFile } from 'node:fs/promises'
+import type { Server } from 'node:net'
+import { tmpdir } from 'node:os'
+import { dirname, join, resolve } from 'node:path'
+import { quote, WeightSyncError } from '../../errors.js'
+
+const ENDPOINT_FILE = 'control.json'
+const SOCKET_FILE = 'control.sock'
+/** The shortest `sun_path` of the systems that Node runs on, less its final zero. */
+const MAX_SOCKET_PATH = 103
+
+export interface Endpoint {
+  socket: string
+  token?: string
+}
+
+const fits = (path: string): boolean => Buffer.byteLength(path) <= MAX_SOCKET_PATH
+
+export function noDaemon(dir: string, cause?: unknown): WeightSyncError {
+  const message = `No daemon is running on ${quote(dir)}. Start one with "weightsync run", or name its folder with --dir.`
+  return new WeightSyncError('no_daemon', message, { cause })
+}
+
+export async function findEndpoint(dir: string): Promise<Endpoint> {
+  try {
+    const folder = await realpath(dir)
+    const file = join(folder, ENDPOINT_FILE)
+    const { socket, token } = JSON.parse(await readFile(file, 'utf8')) as Endpoint
+    if (process.platform === 'win32') return { socket, token }
+    const path = resolve(folder, socket)
+    // A temporary folder that a dead daemon left may since have been made again by another user.
+    if ((await stat(path)).uid !== (await stat(file)).uid) throw new Error('The socket belongs to another user.')
+    return { socket: path, token }
+  } catch (cause) {
+    if ((cause as NodeJS.ErrnoException).code !== 'EACCES') throw noDaemon(dir, cause)
+    throw new WeightSyncError('forbidden', `${quote(dir)} belongs to another user. Run this as the daemon's user.`)
+  }
+}
+
+function listen(server: Server, path: string): Promise<void> {
+  return new Promise((done, fail) => {
+    server.once('error', fail)
+    // The socket is bound before `listen` returns, so it is never open to others.
+    const umask = process.umask(0o077)
+    try {
+      server.listen(path, () => done())
+    } finally {
+      process.umask(umask)
+    }
+  })
+}
+
+/** Removes what a daemon on this folder made. The caller holds the folder's lock. */
+export async function removeEndpoint(dir: string): Promise<void> {
+  await rm(join(dir, ENDPOINT_FILE), { force: true })
+  await rm(join(dir, SOCKET_FILE), { force: true })
+}
+
+/** Listens, then tells clients where. Returns what cleans up, for after the server has closed. */
+export async function openEndpoint(server: Server, dir: string, token?: string): Promise<() => Promise<void>> {
+  await removeEndpoint(dir)
+  const usual = join(await realpath(dir), SOCKET_FILE)
+  let socket = SOCKET_FILE
+  let elsewhere = false
+  if (process.platform === 'win32') {
+    socket = `\\\\.\\pipe\\weightsync-${randomBytes(16).toString('hex')}`
+    await listen(server, socket)
+  } else {
+    elsewhere = !fits(usual)
+    if (elsewhere) {
+      const parent = fits(join(tmpdir(), 'weightsync-XXXXXX', SOCKET_FILE)) ? tmpdir() : '/tmp'
+      socket = resolve(await mkdtemp(join(parent, 'weightsync-')), SOCKET_FILE)
+      await symlink(socket, usual)
+    }
+    await listen(server, elsewhere ? socket : usual)
+    await chmod(usual, 0o600)
+  }
+  const temporary = join(dir, `tmp-${ENDPOINT_FILE}`)
+  await writeFile(temporary, `${JSON.stringify({ socket, token })}\n`, { mode: 0o600 })
+  await rename(temporary, join(dir, ENDPOINT_FILE))
+  return async () => {
+    await removeEndpoint(dir)
+    if (elsewhere) await rmdir(dirname(socket)).catch(() => {})
+  }
+}

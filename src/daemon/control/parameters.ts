@@ -1,0 +1,84 @@
+// What each route takes. Ranges that only the node can judge are left to it.
+import { z } from 'zod'
+import { parseStep } from '../../checkpoints/checkpoint.js'
+import { MAX_TIMER_MS } from '../units.js'
+
+const flag = z.stringbool({ error: 'it must be true or false' }).optional()
+const number = z
+  .string()
+  .trim()
+  .min(1)
+  .transform(Number)
+  .pipe(z.number({ error: 'it must be a number' }))
+const list = z.union([z.string().transform((item) => [item]), z.array(z.string())])
+const timeout = z.number().min(0).max(MAX_TIMER_MS)
+const role = z.enum(['reader', 'learner', 'writer']).optional()
+const version = z.union([z.string().min(1), z.int().min(0)], { error: 'it must be a seq, an id or a pin' })
+const dtype = z
+  .string()
+  .toUpperCase()
+  .pipe(z.enum(['BF16', 'F16', 'F32']))
+  .optional()
+const step = z
+  .string()
+  .transform(parseStep)
+  .pipe(z.bigint({ error: 'it must be a whole number below 2^64' }))
+const waitFor = list.transform((items) => (items.length === 1 && /^\d+$/.test(items[0]) ? Number(items[0]) : items))
+const waiting = { wait: flag, timeout: number.pipe(timeout).optional() }
+
+export const QUERIES = {
+  none: z.strictObject({}),
+  push: z.strictObject({ address: z.string() }),
+  wait: z.strictObject({ version, timeout: waiting.timeout }),
+  log: z.strictObject({ limit: number.pipe(z.int().min(1)).optional() }),
+  layout: z.strictObject({ at: version.optional() }),
+  weights: z.strictObject({ at: version.optional(), since: z.string().optional(), files: flag }),
+  changes: z.strictObject({ since: z.string().optional() }),
+  publish: z.strictObject({
+    ...waiting,
+    waitFor: waitFor.optional(),
+    step: step.optional(),
+    expect: version.optional(),
+    newLayout: flag,
+    partial: flag,
+    ignore: list.optional(),
+    dtype,
+    allowNonFinite: flag,
+  }),
+  contribute: z.strictObject({
+    ...waiting,
+    base: version,
+    samples: z.string().transform(Number).optional(),
+    dtype,
+    partial: flag,
+  }),
+}
+
+export const BODIES = {
+  tickets: z.strictObject({ role, expires: z.union([z.number(), z.literal('never')]).optional() }),
+  allow: z.strictObject({ peer: z.string(), role }),
+  revoke: z.strictObject({ target: z.string() }),
+  gc: z.strictObject({ dryRun: z.boolean().optional(), target: z.number().min(0).optional() }),
+  holds: z.object({ seq: z.int().min(0), id: z.string() }),
+  pin: z.strictObject({ version }),
+  rollback: z.strictObject({
+    version,
+    expect: version.optional(),
+    wait: z.boolean().optional(),
+    waitFor: z.union([z.int().min(0), z.array(z.string())]).optional(),
+    timeout: timeout.optional(),
+  }),
+  policy: z
+    .strictObject({
+      quorum: z.number().nullable(),
+      deadline: z.number(),
+      strategy: z.enum(['contributor-mean', 'fedavg', 'median', 'trimmed-mean']),
+      trim: z.number(),
+      maxStaleness: z.number(),
+      maxNorm: z.number().nullable(),
+      exclude: z.array(z.string()),
+      writers: z.array(z.string()),
+      takeover: z.number(),
+    })
+    .partial(),
+}

@@ -1,0 +1,155 @@
+import { listNames } from '../../checkpoints/refusals.js'
+import { quote, WeightSyncError } from '../../errors.js'
+import type { Version, View } from '../../node/api.js'
+import type { HostedModel, HostedNode } from '../../node/host-api.js'
+import { describeTicket } from '../../node/tickets.js'
+import { formatDuration } from '../units.js'
+import type { Call } from './call.js'
+import { sendChanges, sendWeights, specsOf } from './downloads.js'
+import { Clients } from './events.js'
+import { BODIES, QUERIES } from './parameters.js'
+import type { StreamSource } from './stream-source.js'
+import { type BodyFacts, decodeWeights } from './weights-body.js'
+
+/** Takes the names that stand for the pattern's stars. What it returns is the JSON reply, unless it has sent its own. */
+export type Route = (call: Call, ...names: string[]) => unknown
+
+/** The node reads an owner once for each name of its tie that is not tied in the head. */
+async function keepUntied(source: StreamSource, model: HostedModel, signal: AbortSignal): Promise<void> {
+  const tied = source.layout.tensors.filter(({ tiedTo }) => tiedTo !== undefined)
+  if (tied.length === 0 || !model.version) return
+  const compare = ({ tensors }: View): void => {
+    const group = (name: string): string => tensors.get(name)?.tiedTo ?? name
+    for (const { name, tiedTo } of tied) {
+      if (tensors.has(name) && group(name) !== group(tiedTo as string)) source.keep(name)
+    }
+  }
+  await model.read(compare, { signal })
+}
+
+export function createRoutes(node: HostedNode, dir: string): Record<string, Route> {
+  const clients = new Clients()
+
+  /** A model that has a version. */
+  function held(name: string): HostedModel {
+    const model = node.model(name)
+    if (model.version) return model
+    const others = Object.entries(node.status().models).flatMap(([other, { seq }]) => (seq > 0 ? [other] : []))
+    const hint = others.length > 0 ? `It has ${listNames(others)}.` : 'Publish one, or wait for it to arrive.'
+    throw new WeightSyncError('not_found', `This node has no version of ${quote(name)}. ${hint}`)
+  }
+
+  /** Digits are a `seq`, unless there are so many that they must be the start of an id. */
+  function select<T extends number | string | undefined>(name: string, given: T): T | number | string {
+    if (typeof given !== 'string') return given
+    if (/^(0|[1-9]\d{0,10})$/.test(given)) {
+      const far = given.length >= 6 && Number(given) > 2 * (node.model(name).version?.seq ?? 0)
+      return far ? given : Number(given)
+    }
+    const pins = node.status().models[name]?.pins ?? {}
+    return Object.hasOwn(pins, given) ? pins[given].id : given
+  }
+
+  async function upload<T>(
+    call: Call,
+    model: HostedModel,
+    use: (source: StreamSource, facts: BodyFacts) => Promise<T>,
+  ): Promise<T> {
+    const { source, ...facts } = await decodeWeights(call.body, { length: call.length, spillDir: dir })
+    try {
+      await keepUntied(source, model, call.signal)
+      return await use(source, facts)
+    } finally {
+      await source.close()
+    }
+  }
+
+  async function waitFor(call: Call, name: string): Promise<Version> {
+    const { version, timeout } = call.query(QUERIES.wait)
+    const expire = (): void => {
+      const message = `${quote(name)} did not reach version ${quote(String(version))} in ${formatDuration(timeout ?? 0)}.`
+      call.abort(new WeightSyncError('timeout', `${message} See "weightsync status".`))
+    }
+    const timer = timeout === undefined ? undefined : setTimeout(expire, timeout)
+    try {
+      const wanted = /^[1-9]\d{0,10}$/.test(String(version)) ? Number(version) : select(name, version)
+      return await node.model(name).waitFor(wanted, { signal: call.signal })
+    } finally {
+      clearTimeout(timer)
+    }
+  }
+
+  const withQuery: Record<string, Route> = {
+    'POST /v1/push': (call) => {
+      const { address } = call.query(QUERIES.push)
+      if (call.length === undefined) throw new WeightSyncError('bad_argument', 'A push needs a Content-Length header.')
+      return node.pushFrom(address, call.length, call.body, { signal: call.signal, onProgress: call.progress() })
+    },
+    'GET /v1/models/*/wait': waitFor,
+    'GET /v1/models/*/log': async (call, name) => ({ versions: await held(name).log(call.query(QUERIES.log)) }),
+    'GET /v1/models/*/layout': async (call, name) => {
+      const { at } = call.query(QUERIES.layout)
+      const describe = ({ version, tensors }: View): unknown => ({ version, tensors: specsOf(tensors) })
+      if (at === undefined) return held(name).read(describe, { signal: call.signal })
+      const lease = await held(name).checkout(select(name, at), { signal: call.signal })
+      try {
+        return describe(lease)
+      } finally {
+        lease.release()
+      }
+    },
+    'GET /v1/models/*/weights': (call, name) => {
+      const query = call.query(QUERIES.weights)
+      return sendWeights(call, held(name), { ...query, at: select(name, query.at) })
+    },
+    'GET /v1/models/*/changes': (call, name) => sendChanges(call, held(name), call.query(QUERIES.changes).since),
+    'POST /v1/models/*/versions': (call, name) => {
+      const query = call.query(QUERIES.publish)
+      const model = node.model(name)
+      const options = { ...query, expect: select(name, query.expect), signal: call.signal, onProgress: call.progress() }
+      return upload(call, model, (source, { metadata, files, step }) =>
+        model.publishFrom(source, { ...options, metadata, files, step: query.step ?? step }),
+      )
+    },
+    'POST /v1/models/*/contributions': (call, name) => {
+      const query = call.query(QUERIES.contribute)
+      const model = held(name)
+      const options = { ...query, base: select(name, query.base), signal: call.signal, onProgress: call.progress() }
+      return upload(call, model, (source) => model.contributeFrom(source, options))
+    },
+  }
+
+  const withoutQuery: Record<string, Route> = {
+    'GET /v1/status': () => node.status(),
+    'POST /v1/tickets': async (call) => {
+      const ticket = await node.invite(await call.json(BODIES.tickets))
+      return { ticket, ...describeTicket(ticket) }
+    },
+    'POST /v1/allow': async (call) => {
+      const { peer, role } = await call.json(BODIES.allow)
+      await node.allow(peer, { role })
+    },
+    'POST /v1/revoke': async (call) => node.revoke((await call.json(BODIES.revoke)).target),
+    'POST /v1/gc': async (call) => node.gc(await call.json(BODIES.gc)),
+    'PUT /v1/clients/*': async (call, client) => clients.holds(client, await call.json(BODIES.holds)),
+    'GET /v1/models/*': (_, name) => held(name).version,
+    'GET /v1/models/*/events': (call, name) => clients.stream(call, node.model(name)),
+    'POST /v1/models/*/rollback': async (call, name) => {
+      const { version, expect, ...waiting } = await call.json(BODIES.rollback)
+      const options = { ...waiting, expect: select(name, expect), signal: call.signal, onProgress: call.progress() }
+      return held(name).rollback(select(name, version), options)
+    },
+    'GET /v1/models/*/round': (call, name) => node.model(name).round({ signal: call.signal }),
+    'PATCH /v1/models/*/policy': async (call, name) => node.model(name).setPolicy(await call.json(BODIES.policy)),
+    'PUT /v1/models/*/pins/*': async (call, name, pin) =>
+      held(name).pin(select(name, (await call.json(BODIES.pin)).version), pin),
+    'DELETE /v1/models/*/pins/*': (_, name, pin) => held(name).unpin(pin),
+  }
+
+  // `POST /gc?dryRun=true` must not reclaim for real.
+  const refusingQuery = Object.entries(withoutQuery).map(([pattern, route]): [string, Route] => [
+    pattern,
+    (call, ...names) => call.query(QUERIES.none) && route(call, ...names),
+  ])
+  return { ...withQuery, ...Object.fromEntries(refusingQuery) }
+}

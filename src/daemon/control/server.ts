@@ -1,0 +1,89 @@
+import { randomBytes, timingSafeEqual } from 'node:crypto'
+import { createServer, type IncomingMessage } from 'node:http'
+import { setTimeout as sleep } from 'node:timers/promises'
+import { type ErrorCode, quote, toWeightSyncError, WeightSyncError } from '../../errors.js'
+import type { Problem } from '../../node/api.js'
+import type { HostedNode } from '../../node/host-api.js'
+import { STALL_MS } from './byte-reader.js'
+import { Call, percentDecode } from './call.js'
+import { openEndpoint } from './endpoint.js'
+import { createRoutes, type Route } from './routes.js'
+
+/** How long calls get to send their last reply when the daemon stops. */
+const GRACE_MS = 1000
+/** Not refusals, so not logged. */
+const UNREMARKABLE: ErrorCode[] = ['aborted', 'stopped', 'not_found']
+
+export interface ControlOptions {
+  dir: string
+  onProblem(problem: Omit<Problem, 'time'>): void
+  stallMs?: number
+  /** By default only on Windows, where a pipe has no file mode. */
+  token?: string
+}
+
+/** Works on the path as it was sent, since `..` may be a name. */
+function findRoute(routes: Record<string, Route>, { method, url = '' }: IncomingMessage): [Route, string[]] {
+  const [path] = url.split('?')
+  const segments = `${method} ${path}`.split('/')
+  for (const [pattern, route] of Object.entries(routes)) {
+    const parts = pattern.split('/')
+    if (parts.length !== segments.length || parts.some((part, at) => part !== '*' && part !== segments[at])) continue
+    return [route, segments.filter((_, at) => parts[at] === '*').map(percentDecode)]
+  }
+  throw new WeightSyncError('not_found', `There is no route ${quote(`${method} ${path}`)}. See docs/control-api.md.`)
+}
+
+function checkToken({ headers }: IncomingMessage, token: string): void {
+  const [given, expected] = [headers.authorization ?? '', `Bearer ${token}`].map((text) => Buffer.from(text))
+  if (given.length === expected.length && timingSafeEqual(given, expected)) return
+  throw new WeightSyncError('forbidden', 'Send the token in control.json as "Authorization: Bearer TOKEN".')
+}
+
+export async function startControl(node: HostedNode, options: ControlOptions): Promise<{ close(): Promise<void> }> {
+  const { dir, onProblem, stallMs = STALL_MS } = options
+  const token = options.token ?? (process.platform === 'win32' ? randomBytes(32).toString('hex') : undefined)
+  const routes = createRoutes(node, dir)
+  const calls = new Map<Call, Promise<void>>()
+
+  async function serve(call: Call, request: IncomingMessage): Promise<void> {
+    try {
+      if (token) checkToken(request, token)
+      const [route, names] = findRoute(routes, request)
+      await call.succeed(await route(call, ...names))
+    } catch (thrown) {
+      const error = toWeightSyncError(call.signal.aborted ? call.signal.reason : thrown)
+      if (!UNREMARKABLE.includes(error.code)) onProblem({ code: error.code, message: error.message })
+      await call.fail(error)
+    }
+  }
+
+  // An upload may wait long for its turn, so its deadline is the reader's and not the server's.
+  const server = createServer({ requestTimeout: 0, requireHostHeader: false, maxHeaderSize: 1024 * 1024 })
+  server.keepAliveTimeout = 0
+  server.on('request', (request, response) => {
+    const call = new Call(request, response, stallMs)
+    calls.set(
+      call,
+      serve(call, request).finally(() => calls.delete(call)),
+    )
+  })
+  const removeEndpoint = await openEndpoint(server, dir, token).catch((error) => {
+    server.close()
+    throw error
+  })
+
+  return {
+    async close() {
+      const closed = new Promise((resolve) => server.close(resolve))
+      const reason = new WeightSyncError('stopped', 'The daemon is stopping. Try again once it is back.')
+      for (const call of calls.keys()) call.abort(reason)
+      const grace = new AbortController()
+      await Promise.race([Promise.all(calls.values()), sleep(GRACE_MS, undefined, grace)])
+      grace.abort()
+      server.closeAllConnections()
+      await closed
+      await removeEndpoint()
+    },
+  }
+}

@@ -1,0 +1,103 @@
+import { randomBytes } from 'node:crypto'
+import { type FileHandle, open, unlink } from 'node:fs/promises'
+import { join } from 'node:path'
+import { quote, WeightSyncError } from '../../errors.js'
+import type { Layout } from '../../weights/layout.js'
+import type { TensorSource } from '../../weights/source.js'
+import type { ByteReader } from './byte-reader.js'
+
+const SPILL_BYTES = 1024 * 1024
+
+/**
+ * Tensors that arrive once, in the sender's order. A read at the front of the stream costs one copy. What a read
+ * skips over waits in a temporary file, at the offset that it had in the stream.
+ */
+export class StreamSource implements TensorSource {
+  readonly layout: Layout
+  readonly #reader: ByteReader
+  readonly #starts: ReadonlyMap<string, number>
+  readonly #spillDir: string
+  readonly #kept = new Set<string>()
+  /** For each tensor, the end of the last bytes that were handed out and not stored. */
+  readonly #spent = new Map<string, number>()
+  #position = 0
+  #scratch = new Uint8Array(0)
+  #spill: Promise<FileHandle> | undefined
+
+  /** `starts` gives each owner's offset in what is left of `reader`. Together they cover it exactly. */
+  constructor(reader: ByteReader, layout: Layout, starts: ReadonlyMap<string, number>, spillDir: string) {
+    this.layout = layout
+    this.#reader = reader
+    this.#starts = starts
+    this.#spillDir = spillDir
+  }
+
+  /** Says that a tensor may be read more than once, as the owner of a tie may be. */
+  keep(name: string): void {
+    this.#kept.add(this.layout.get(name)?.tiedTo ?? name)
+  }
+
+  async read(name: string, offset: number, length: number): Promise<Uint8Array> {
+    const owner = this.layout.get(name)?.tiedTo ?? name
+    const start = (this.#starts.get(owner) as number) + offset
+    if (length === 0) return new Uint8Array(0)
+    if (start >= this.#position && !this.#kept.has(owner)) {
+      await this.#spillUntil(start)
+      this.#spent.set(owner, offset + length)
+      return this.#take(length)
+    }
+    if (offset < (this.#spent.get(owner) ?? 0)) {
+      throw new WeightSyncError('internal', `Tensor ${quote(name)} was read twice from a stream. This is a bug.`)
+    }
+    await this.#spillUntil(start + length)
+    const bytes = this.#room(length)
+    const file = await this.#spillFile()
+    for (let done = 0; done < length; ) {
+      const { bytesRead } = await file.read(bytes, done, length - done, start + done)
+      if (bytesRead === 0) throw new WeightSyncError('io_error', 'A temporary file was cut short. Try again.')
+      done += bytesRead
+    }
+    return bytes
+  }
+
+  async close(): Promise<void> {
+    await (await this.#spill?.catch(() => undefined))?.close()
+  }
+
+  #room(length: number): Uint8Array {
+    if (this.#scratch.length < length) this.#scratch = new Uint8Array(length)
+    return this.#scratch.subarray(0, length)
+  }
+
+  async #take(length: number): Promise<Uint8Array> {
+    const bytes = this.#room(length)
+    const filled = await this.#reader.fill(bytes)
+    this.#position += filled
+    if (filled < length) {
+      const message = `The body ends after ${this.#position} of the ${this.layout.bytes} bytes of tensors that its header lists. Send it whole.`
+      throw new WeightSyncError('truncated', message)
+    }
+    if (this.#position === this.layout.bytes && (await this.#reader.next(1))) {
+      throw new WeightSyncError('malformed', 'The body goes on after its last tensor. Send one safetensors file.')
+    }
+    return bytes
+  }
+
+  async #spillUntil(end: number): Promise<void> {
+    while (this.#position < end) {
+      const at = this.#position
+      const bytes = await this.#take(Math.min(SPILL_BYTES, end - at))
+      const file = await this.#spillFile()
+      for (let done = 0; done < bytes.length; ) {
+        done += (await file.write(bytes, done, bytes.length - done, at + done)).bytesWritten
+      }
+    }
+  }
+
+  /** It has no name once it is open, so no crash can leave it behind. */
+  #spillFile(): Promise<FileHandle> {
+    const path = join(this.#spillDir, `tmp-weights-${randomBytes(8).toString('hex')}`)
+    this.#spill ??= open(path, 'wx+', 0o600).then((file) => unlink(path).then(() => file))
+    return this.#spill
+  }
+}

@@ -1,0 +1,92 @@
+import { mkdir } from 'node:fs/promises'
+import { createHostedNode } from '../node/create-node.js'
+import type { HostedNode } from '../node/host-api.js'
+import { startControl } from './control/server.js'
+import { Deliveries } from './deliveries.js'
+import type { Log } from './log.js'
+import { logNodeEvents } from './node-log.js'
+import { startListening } from './ports.js'
+import { ProblemLog } from './problem-log.js'
+import { type Settings, saveSettings, type TypedSettings } from './settings.js'
+
+export interface DaemonOptions {
+  dir: string
+  settings: Settings
+  /** The same settings as they were typed, to remember once everything has started. */
+  typed: TypedSettings
+  join?: string
+  joinTimeout?: number
+  log: Log
+  /** Stops the start. */
+  signal: AbortSignal
+}
+
+export interface Daemon {
+  node: HostedNode
+  /** The status page's URL. */
+  http?: string
+  stop(): Promise<void>
+}
+
+/** If it fails, nothing is left running and no setting is remembered. */
+export async function startDaemon(options: DaemonOptions): Promise<Daemon> {
+  const { dir, settings, typed, join, joinTimeout, log, signal } = options
+  const { mirror, 'on-version': onVersion } = settings
+  const stops: (() => unknown)[] = []
+  async function stop(): Promise<void> {
+    const last = stops.pop()
+    if (!last) return
+    try {
+      await last()
+    } finally {
+      await stop()
+    }
+  }
+
+  try {
+    const listening = await startListening(settings, (listen) =>
+      createHostedNode({
+        dir,
+        listen,
+        join,
+        joinTimeout,
+        signal,
+        announce: settings.announce?.length ? settings.announce : undefined,
+        mdns: settings.mdns,
+        models: settings.model?.length ? settings.model : undefined,
+        maxMemory: settings['max-memory'],
+        maxDisk: settings['max-disk'],
+        maxFrameBytes: settings['max-frame'],
+        maxUploads: settings['max-uploads'],
+        maxUploadRate: settings['max-upload-rate'],
+        lockTimeout: settings['lock-timeout'],
+      }),
+    )
+    const { started: node, port, taken } = listening
+    const problems = new ProblemLog(log)
+    stops.push(
+      () => problems.flush(),
+      () => node.stop(),
+    )
+    logNodeEvents(node, log, problems)
+    if (taken) log('warn', 'port', `Port ${taken} is taken, so this node listens on ${port}.`, { taken, port })
+
+    // The mirror starts first, so that the node never counts as ready ahead of its folder.
+    if (mirror) await mkdir(mirror, { recursive: true })
+    if (mirror || onVersion) {
+      const deliveries = new Deliveries(node, { dir, mirror, onVersion, log, problems })
+      stops.push(() => deliveries.close())
+      deliveries.start()
+    }
+    const http = settings.http && (await (await import('./http/server.js')).startHttp(node, settings.http))
+    stops.push(() => http?.close())
+    const control = await startControl(node, { dir, onProblem: (problem) => problems.add(problem) })
+    stops.push(() => control.close())
+    signal.throwIfAborted()
+    await saveSettings(dir, port ? { ...typed, port: String(port) } : typed)
+    return { node, http: http?.url, stop }
+  } catch (error) {
+    await stop()
+    throw error
+  }
+}

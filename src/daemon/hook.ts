@@ -1,0 +1,88 @@
+import { spawn } from 'node:child_process'
+import { quote } from '../errors.js'
+import type { Version } from '../node/api.js'
+import type { Log } from './log.js'
+import { nameVersion } from './node-log.js'
+import { formatDuration } from './units.js'
+
+const TIMEOUT_MS = 10 * 60_000
+const KILL_AFTER_MS = 2000
+const OUTPUT_CHARACTERS = 2000
+
+/** None is a setting of `run`, so a `weightsync` command inside the hook behaves as it does outside. */
+export const HOOK_VARIABLES = /^WEIGHTSYNC_VERSION_/
+
+export interface HookFacts {
+  dir: string
+  version: Version
+  /** The model's folder in the mirror. */
+  path?: string
+}
+
+function environment({ dir, version, path }: HookFacts): NodeJS.ProcessEnv {
+  const { model, seq, id, parent, kind, step, author, checksum } = version
+  const facts = Object.entries({ model, seq, id, parent, kind, step, author, checksum, path })
+  return Object.fromEntries([
+    ...Object.entries(process.env).filter(([name]) => !name.startsWith('WEIGHTSYNC_')),
+    ['WEIGHTSYNC_DIR', dir],
+    // No variable can hold a zero byte.
+    ...facts.map(([name, value]) => [
+      `WEIGHTSYNC_VERSION_${name.toUpperCase()}`,
+      String(value ?? '').replaceAll('\0', '\ufffd'),
+    ]),
+  ])
+}
+
+/** Runs the user's command in a shell. Facts reach it only as variables, so no name from a peer is ever parsed. */
+export async function runHook(command: string, facts: HookFacts, log: Log, signal: AbortSignal): Promise<void> {
+  const grouped = process.platform !== 'win32'
+  const began = performance.now()
+  const child = spawn(command, {
+    shell: true,
+    env: environment(facts),
+    stdio: ['ignore', 'pipe', 'pipe'],
+    detached: grouped,
+    windowsHide: true,
+  })
+  let output = ''
+  for (const stream of [child.stdout, child.stderr]) {
+    stream.setEncoding('utf8').on('data', (text: string) => {
+      output = (output + text).slice(-OUTPUT_CHARACTERS)
+    })
+  }
+
+  const send = (name: NodeJS.Signals): void => {
+    try {
+      if (child.pid !== undefined) process.kill(grouped ? -child.pid : child.pid, name)
+    } catch {
+      // It has already gone.
+    }
+  }
+  let timedOut = false
+  const stop = (): void => {
+    send('SIGTERM')
+    clearTimeout(timer)
+    timer = setTimeout(() => send('SIGKILL'), KILL_AFTER_MS)
+  }
+  let timer = setTimeout(() => {
+    timedOut = true
+    stop()
+  }, TIMEOUT_MS)
+  signal.addEventListener('abort', stop)
+  // Not 'close': a server that the command starts in the background may keep the pipes open.
+  const failure = await new Promise<string | undefined>((resolve) => {
+    child.on('error', (error) => resolve(`could not start (${error.message})`))
+    child.on('exit', (code, by) => {
+      setImmediate(resolve, code === 0 ? undefined : by ? `was ended by ${by}` : `exited with ${code}`)
+    })
+  })
+  clearTimeout(timer)
+  signal.removeEventListener('abort', stop)
+  if (signal.aborted) return
+
+  const { model, seq, id } = facts.version
+  const outcome = timedOut ? 'ran too long and was stopped' : (failure ?? 'finished')
+  const said = output.trim() === '' ? '' : ` It printed: ${output.trim().replace(/\s*\n\s*/g, ' | ')}`
+  const message = `--on-version for ${quote(model)} ${nameVersion(facts.version)} ${outcome} after ${formatDuration(performance.now() - began)}.${said}`
+  log(failure ? 'warn' : 'info', 'hook', message, { model, seq, id, ok: !failure, output })
+}

@@ -1,0 +1,62 @@
+// DIR/MODEL is a link to a complete folder under DIR/.versions/MODEL. Replacing the link is the switch.
+import { lstat, mkdir, readdir, readlink, rename, rm, rmdir, stat, symlink } from 'node:fs/promises'
+import { basename, join } from 'node:path'
+import { writeCheckpoint } from '../checkpoints/write.js'
+import { quote, WeightSyncError } from '../errors.js'
+import { escapeName } from '../history/paths.js'
+import type { Lease } from '../node/api.js'
+import { sourceOfTensors } from '../weights/tensors.js'
+import { factsOf } from './control/weights-body.js'
+import { shortId } from './node-log.js'
+
+const VERSIONS = '.versions'
+
+/** The name of the folder that the link leads to, if there is a link. */
+async function linked(link: string): Promise<string | undefined> {
+  const stats = await lstat(link).catch(() => undefined)
+  if (!stats) return undefined
+  const target = stats.isSymbolicLink() ? await readlink(link) : ''
+  if (target.split(/[/\\]/).includes(VERSIONS)) return basename(target)
+  await rmdir(link).catch(() => {
+    throw new WeightSyncError('bad_folder', `${quote(link)} is in the way, and is not the mirror's own. Move it.`)
+  })
+  return undefined
+}
+
+/**
+ * Makes the model's folder in the mirror hold the leased version, and returns its path. The folder that it replaces
+ * stays until the next switch begins, for whoever is still loading from it.
+ */
+export async function mirrorVersion(mirror: string, lease: Lease, signal: AbortSignal): Promise<string> {
+  const { version } = lease
+  const name = escapeName(version.model)
+  const link = join(mirror, name)
+  const store = join(mirror, VERSIONS, name)
+  const folder = `${version.seq}-${shortId(version.id)}`
+  await mkdir(store, { recursive: true })
+  const current = await linked(link)
+  if (current === folder && (await stat(link).catch(() => undefined))) return link
+
+  for (const entry of await readdir(store)) {
+    if (entry !== current) await rm(join(store, entry), { recursive: true, force: true })
+  }
+  const staging = join(store, 'writing')
+  try {
+    const options = { ...factsOf(version), files: await lease.files(), signal }
+    await writeCheckpoint(staging, sourceOfTensors(lease.tensors), options)
+    await rename(staging, join(store, folder))
+  } finally {
+    await rm(staging, { recursive: true, force: true })
+  }
+
+  const next = join(store, 'link')
+  if (process.platform === 'win32') {
+    // Windows cannot rename over a junction, so the folder is missing for an instant.
+    await symlink(join(store, folder), next, 'junction')
+    if (current) await rmdir(link)
+  } else {
+    await symlink(join(VERSIONS, name, folder), next)
+  }
+  await rename(next, link)
+  return link
+}

@@ -1,0 +1,10 @@
+const TICKET = /wsticket[\w-]{24,}/g
+
+export function holdsTicket(text: string): boolean {
+  return text.search(TICKET) >= 0
+}
+
+/** The last guard before text reaches a log or an error message. */
+export function redactTickets(text: string): string {
+  return text.replace(TICKET, '[ticket]')
+}

@@ -1,0 +1,139 @@
+// What `run` remembers. A setting is kept as it was typed, so that settings.json can be read and edited.
+import { open, readFile, rename } from 'node:fs/promises'
+import { join, resolve } from 'node:path'
+import { multiaddr } from '@multiformats/multiaddr'
+import { decodeText, isRecord } from '../checkpoints/json-text.js'
+import { printable, quote, toWeightSyncError, WeightSyncError } from '../errors.js'
+import { LOG_LEVELS } from './log.js'
+import { parseChoice, parseCount, parseRate, parseSize, parseSwitch, parseTimeout } from './units.js'
+
+function positive(parse: (text: string) => number): (text: string) => number {
+  return (text) => {
+    const value = parse(text)
+    if (value > 0) return value
+    throw new WeightSyncError('bad_argument', `${quote(text)} is too small. It must be more than 0.`)
+  }
+}
+
+function parseText(text: string): string {
+  if (text.trim() !== '') return text
+  throw new WeightSyncError('bad_argument', 'It is empty.')
+}
+
+function splitHostPort(text: string): { host?: string; port: number } | undefined {
+  const [, bracketed, plain, port] = /^(?:(?:\[([\w:.%]+)\]|([\w.-]*)):)?(\d{1,5})$/.exec(text.trim()) ?? []
+  return Number(port) <= 65_535 ? { host: bracketed || plain || undefined, port: Number(port) } : undefined
+}
+
+/** A TCP multiaddr, or HOST:PORT. */
+function parseAddress(text: string): string {
+  const { host, port } = splitHostPort(text) ?? {}
+  const family = host?.includes(':') ? 'ip6' : /^[\d.]+$/.test(host ?? '') ? 'ip4' : 'dns'
+  try {
+    const address = multiaddr(host ? `/${family}/${host}/tcp/${port}` : text.trim()).toString()
+    if (/\/tcp\/\d+(\/p2p\/\w+)?$/.test(address)) return address
+  } catch {
+    // The message below says more than the parser's.
+  }
+  throw new WeightSyncError(
+    'bad_argument',
+    `${quote(text)} is not a TCP address, such as /ip4/10.0.0.5/tcp/7447 or 10.0.0.5:7447.`,
+  )
+}
+
+function parseListen(text: string): string {
+  const address = parseAddress(text.trim().replace(/^localhost:/, '127.0.0.1:'))
+  if (address.startsWith('/ip')) return address.replace(/\/p2p\/\w+$/, '')
+  throw new WeightSyncError('bad_argument', `${quote(text)} has no IP address. Give a DNS name to --announce.`)
+}
+
+function parseHttp(text: string): { host: string; port: number } {
+  const found = splitHostPort(text)
+  if (found) return { host: found.host ?? '127.0.0.1', port: found.port }
+  throw new WeightSyncError('bad_argument', `${quote(text)} is not a PORT or HOST:PORT, such as 9447 or 0.0.0.0:9447.`)
+}
+
+const each =
+  <T>(parse: (text: string) => T) =>
+  (texts: Typed): T[] => [...new Set([texts].flat().map(parse))]
+
+const one =
+  <T>(parse: (text: string) => T) =>
+  (text: Typed): T => {
+    if (typeof text === 'string') return parse(text)
+    throw new WeightSyncError('bad_argument', 'It takes one value, not a list.')
+  }
+
+const PARSERS = {
+  listen: each(parseListen),
+  /** Not a flag: the port that the node got when it was free to choose. */
+  port: one((text) => parseHttp(text).port),
+  announce: each(parseAddress),
+  mdns: one(parseSwitch),
+  model: each(parseText),
+  'max-memory': one(positive(parseSize)),
+  'max-disk': one(positive(parseSize)),
+  'max-frame': one(positive(parseSize)),
+  'max-uploads': one(parseCount),
+  'max-upload-rate': one(positive(parseRate)),
+  'lock-timeout': one(positive(parseTimeout)),
+  http: one(parseHttp),
+  mirror: one((text) => resolve(parseText(text))),
+  'on-version': one(parseText),
+  'log-level': one((text) => parseChoice(text, LOG_LEVELS)),
+}
+
+type Typed = string | string[]
+export type SettingName = keyof typeof PARSERS
+export type TypedSettings = { [Name in SettingName]?: Typed }
+export type Settings = { [Name in SettingName]?: ReturnType<(typeof PARSERS)[Name]> }
+
+export const SETTING_NAMES = Object.keys(PARSERS) as SettingName[]
+
+/** `origin` names where a setting came from, for the error if it is wrong. */
+export function parseSettings(typed: TypedSettings, origin: (name: SettingName) => string): Settings {
+  const parse = (name: SettingName): [string, unknown] => {
+    try {
+      return [name, PARSERS[name](typed[name] as Typed)]
+    } catch (error) {
+      throw new WeightSyncError('bad_argument', `${origin(name)}: ${toWeightSyncError(error).message}`)
+    }
+  }
+  return Object.fromEntries(SETTING_NAMES.filter((name) => typed[name] !== undefined).map(parse))
+}
+
+export const settingsPath = (dir: string): string => join(dir, 'settings.json')
+
+/** Keys that this release does not know are returned too, so that saving keeps them. */
+export async function loadSettings(dir: string): Promise<TypedSettings> {
+  const path = settingsPath(dir)
+  const refuse = (cause: string): WeightSyncError =>
+    new WeightSyncError('bad_folder', `${quote(path)} ${cause}. Correct it, or delete it and give the flags again.`)
+  let found: unknown
+  try {
+    found = JSON.parse(decodeText(await readFile(path)).trim() || '{}')
+  } catch (error) {
+    if (['ENOENT', 'ENOTDIR'].includes((error as NodeJS.ErrnoException).code ?? '')) return {}
+    throw error instanceof SyntaxError ? refuse(`is not JSON (${printable(error.message)})`) : error
+  }
+  if (!isRecord(found)) throw refuse('is not a JSON object')
+  const typed = (name: string, value: unknown): unknown => {
+    if (!SETTING_NAMES.includes(name as SettingName)) return value
+    if ([value].flat().some((item) => typeof item === 'object')) throw refuse(`has no text for ${quote(name)}`)
+    return Array.isArray(value) ? value.map(String) : String(value)
+  }
+  const entries = Object.entries(found).filter(([, value]) => value !== null)
+  return Object.fromEntries(entries.map(([name, value]) => [name, typed(name, value)]))
+}
+
+export async function saveSettings(dir: string, typed: TypedSettings): Promise<void> {
+  const temporary = join(dir, 'tmp-settings.json')
+  const file = await open(temporary, 'w', 0o600)
+  try {
+    await file.writeFile(`${JSON.stringify(typed, null, 2)}\n`)
+    await file.sync()
+  } finally {
+    await file.close()
+  }
+  await rename(temporary, settingsPath(dir))
+}
