@@ -38,6 +38,7 @@ export interface RunSettings {
 }
 
 const usage = (message: string): WeightSyncError => new WeightSyncError('bad_argument', message)
+const misplaced = (variable: string): Error => usage(`${variable} holds a ticket, which belongs in WEIGHTSYNC_JOIN.`)
 
 function from<T>(origin: string, parse: () => T): T {
   try {
@@ -61,7 +62,7 @@ function given(flags: RunFlags, name: string): { value: string | string[]; origi
   const origin = variableOf(name)
   const text = process.env[origin]?.trim()
   if (!text) return undefined
-  if (holdsTicket(text)) throw usage(`${origin} holds a ticket, which belongs in WEIGHTSYNC_JOIN.`)
+  if (holdsTicket(text)) throw misplaced(origin)
   const items = text.split(',').map((item) => item.trim())
   return { value: LISTS.includes(name) ? items.filter(Boolean) : text, origin }
 }
@@ -111,6 +112,7 @@ async function recall(dir: string, forget: string[]): Promise<TypedSettings> {
 }
 
 export async function resolveRunSettings(dir: string, flags: RunFlags): Promise<RunSettings> {
+  if (holdsTicket(process.env.WEIGHTSYNC_DIR ?? '')) throw misplaced('WEIGHTSYNC_DIR')
   const warnings = checkVariables(FLAGS).map((name) => `The variable ${quote(name)} is not a setting, and is ignored.`)
   const remembered = await recall(dir, [given(flags, 'forget')?.value ?? []].flat())
   const typed = { ...remembered }

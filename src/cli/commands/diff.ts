@@ -10,8 +10,15 @@ interface Operand {
   nameless: boolean
 }
 
+/** `--key` passes over formats that have no keys: such a file is what a training checkpoint is usually compared with. */
+async function keyFor(context: Context, path: string, key: string | undefined): Promise<string | undefined> {
+  if (key === undefined) return undefined
+  const format = await withCheckpoint(context, path, {}, async ({ format }) => format).catch(() => '')
+  return /^(safetensors|spfc)/.test(format) ? undefined : key
+}
+
 /** A path that exists wins over MODEL@VERSION. */
-function withOperand<T>(
+async function withOperand<T>(
   context: Context,
   text: string,
   options: ReadingOptions,
@@ -19,7 +26,7 @@ function withOperand<T>(
 ): Promise<T> {
   const [, model, at] = /^(.+)@([^@/\\]+)$/s.exec(text) ?? []
   if (model === undefined || existsSync(text)) {
-    return withCheckpoint(context, text, options, (side) => {
+    return withCheckpoint(context, text, { ...options, key: await keyFor(context, text, options.key) }, (side) => {
       context.out.note(...side.notes)
       return use({ side, nameless: side.format === 'spfc1' })
     })

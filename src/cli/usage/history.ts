@@ -1,7 +1,7 @@
 import type { Command } from 'commander'
 import { parseCount, parseSize } from '../../daemon/units.js'
 import { define, notEmpty, option } from './define.js'
-import { OUT_FORMATS, writingOptions } from './files.js'
+import { OUT_FORMATS, readingOptions, writingOptions } from './files.js'
 import { headOptions } from './publishing.js'
 
 const VERSION = 'VERSION is a seq, the start of an id, or a pin.'
@@ -33,6 +33,29 @@ export function defineHistoryCommands(program: Command): void {
     options: headOptions(),
     examples: [['rollback policy 41 --wait'], ['rollback policy good --expect 57']],
     load: async () => (await import('../commands/history.js')).rollback,
+  })
+  define(program, {
+    syntax: 'verify <MODEL|PATH>',
+    summary: "replay a model's history, or check weights against an attestation",
+    detail: 'It needs no daemon, and may run beside one. It exits with 1 if anything is wrong.',
+    options: [
+      option('--from <VERSION>', 'the first version to check (default: the oldest)', notEmpty),
+      option('--to <VERSION>', 'the last version to check (default: the head)', notEmpty),
+      option('--attest <FILE>', 'write a signed attestation of the last version', notEmpty),
+      option('--against <FILE>', 'check the weights at PATH against this attestation', notEmpty).conflicts([
+        'from',
+        'to',
+        'attest',
+      ]),
+      option('--mesh <ID>', 'with --against: the mesh that you trust', notEmpty),
+      ...readingOptions(),
+    ],
+    examples: [
+      ['verify policy'],
+      ['verify policy --to 41 --attest policy-41.json'],
+      ['verify model.safetensors --against policy-41.json --mesh 12D3KooW...', 'on any machine'],
+    ],
+    load: async () => (await import('../commands/verify.js')).verify,
   })
   define(program, {
     syntax: 'pin <MODEL> <VERSION> <NAME>',

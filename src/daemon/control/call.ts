@@ -101,7 +101,7 @@ export class Call {
   progress(): ((progress: Progress) => void) | undefined {
     if (!this.#request.headers.accept?.includes(NDJSON)) return undefined
     this.#reply = 'progress'
-    this.#response.writeHead(200, { 'content-type': NDJSON })
+    this.#response.writeHead(200, { 'content-type': NDJSON }).flushHeaders()
     let last = { phase: '', time: 0 }
     return (progress) => {
       const time = performance.now()

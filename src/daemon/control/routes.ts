@@ -3,7 +3,7 @@ import { quote, WeightSyncError } from '../../errors.js'
 import type { Version, View } from '../../node/api.js'
 import type { HostedModel, HostedNode } from '../../node/host-api.js'
 import { describeTicket } from '../../node/tickets.js'
-import { formatDuration } from '../units.js'
+import { formatDuration, seqOrId } from '../units.js'
 import type { Call } from './call.js'
 import { sendChanges, sendWeights, specsOf } from './downloads.js'
 import { Clients } from './events.js'
@@ -42,7 +42,7 @@ export function createRoutes(node: HostedNode, dir: string): Record<string, Rout
   /** Digits are a `seq`, unless there are so many that they must be the start of an id. */
   function select<T extends number | string | undefined>(name: string, given: T): T | number | string {
     if (typeof given !== 'string') return given
-    if (/^(0|[1-9]\d{0,10})$/.test(given)) {
+    if (typeof seqOrId(given) === 'number') {
       const far = given.length >= 6 && Number(given) > 2 * (node.model(name).version?.seq ?? 0)
       return far ? given : Number(given)
     }
@@ -72,7 +72,7 @@ export function createRoutes(node: HostedNode, dir: string): Record<string, Rout
     }
     const timer = timeout === undefined ? undefined : setTimeout(expire, timeout)
     try {
-      const wanted = /^[1-9]\d{0,10}$/.test(String(version)) ? Number(version) : select(name, version)
+      const wanted = typeof seqOrId(String(version)) === 'number' ? Number(version) : select(name, version)
       return await node.model(name).waitFor(wanted, { signal: call.signal })
     } finally {
       clearTimeout(timer)

@@ -1,0 +1,85 @@
+import { readSmallFile } from '../../checkpoints/input-file.js'
+import { decodeText } from '../../checkpoints/json-text.js'
+import { about } from '../../checkpoints/refusals.js'
+import { writeStaged } from '../../checkpoints/staging.js'
+import { nameVersion } from '../../daemon/node-log.js'
+import { seqOrId } from '../../daemon/units.js'
+import { quote, WeightSyncError } from '../../errors.js'
+import { checkAttested, MAX_ATTESTATION_BYTES } from '../../history/attestation.js'
+import { type Verification, verifyFolder } from '../../history/verify.js'
+import type { Context } from '../context.js'
+import { count, localTime, table } from '../format.js'
+import { type ReadingOptions, withCheckpoint } from '../weights-input.js'
+
+interface VerifyOptions extends ReadingOptions {
+  from?: string
+  to?: string
+  attest?: string
+  against?: string
+  mesh?: string
+}
+
+function lines({ ok, model, version, counts, problems, repairable }: Verification): string[] {
+  const { records, rebuilt, snapshots, merges } = counts
+  return [
+    `Checked ${count(records, 'signed record')}, rebuilt ${count(rebuilt, 'version')}, read ${count(snapshots, 'snapshot')} and repeated ${count(merges, 'merge')}.`,
+    ...repairable.map((file) => `${quote(file)} has one damaged copy of two. The daemon mends it when it next starts.`),
+    ...problems.map(({ message }) => message),
+    ...(ok ? [`${quote(model)} is sound up to ${nameVersion(version)}.`] : []),
+  ]
+}
+
+async function verifyHistory({ dir, out, signal }: Context, model: string, options: VerifyOptions): Promise<void> {
+  const [from, to] = [options.from, options.to].map((text) => (text === undefined ? undefined : seqOrId(text)))
+  const onProgress = (done: number, total: number): void => out.progress({ phase: 'wait', done, total }, 'Rebuilding')
+  const { attest } = options
+  const { attestation, ...found } = await verifyFolder(dir, model, { from, to, attest: !!attest, signal, onProgress })
+  const report = lines(found)
+  if (attest && attestation) {
+    const bytes = Buffer.from(`${JSON.stringify(attestation, null, 2)}\n`)
+    await writeStaged(async (create) => {
+      await (await create(attest)).write(bytes, 0)
+    })
+    report.push(`Wrote ${quote(attest)}. Anyone can check weights against it:`)
+    report.push(`  weightsync verify WEIGHTS --against ${quote(attest)} --mesh ${found.mesh}`)
+  }
+  out.result({ ...found, ...(attestation && { attestation: attest, fingerprint: attestation.fingerprint }) }, report)
+  if (found.ok) return
+  out.note(
+    `error: Found ${count(found.problems.length, 'problem')}${attest ? ', and so attested nothing' : ''}. [damaged]`,
+  )
+  process.exitCode = 1
+}
+
+async function verifyWeights(
+  context: Context,
+  path: string,
+  file: string,
+  mesh: string,
+  options: ReadingOptions,
+): Promise<void> {
+  const { out, signal } = context
+  const document = Buffer.from(decodeText(await about(file, () => readSmallFile(file, MAX_ATTESTATION_BYTES))))
+  const onBytes = (done: number, total: number): void => out.progress({ phase: 'read', done, total })
+  const attested = await withCheckpoint(context, path, options, (weights) =>
+    checkAttested(document, mesh.trim(), weights, { signal, onBytes }),
+  )
+  out.result({ ok: true, ...attested }, [
+    `${quote(path)} is exactly ${nameVersion(attested.version)} of ${quote(attested.model)}.`,
+    ...table([
+      ['Signed by', attested.author],
+      ['Attested by', `${attested.attester} (a ${attested.attesterRole})`],
+      ['Attested at', localTime(attested.time)],
+      ['Mesh', attested.mesh],
+    ]),
+  ])
+}
+
+export function verify(context: Context, subject: string, options: VerifyOptions): Promise<void> {
+  const { against, mesh } = options
+  if (against === undefined && mesh === undefined) return verifyHistory(context, subject, options)
+  if (against !== undefined && mesh !== undefined) return verifyWeights(context, subject, against, mesh, options)
+  const message =
+    'Give both --against FILE and --mesh ID. Take the id from "weightsync status" on a member that you trust.'
+  throw new WeightSyncError('bad_argument', message)
+}
