@@ -17,7 +17,8 @@ export interface Tally {
 
 export function clamp(value: number, low: number, high: number): number {
   if (value < low) return low
-  return value > high ? high : value
+  if (value > high) return high
+  return value
 }
 
 /**
