@@ -46,7 +46,7 @@ def main() -> int:
             rows = (random.normal(size=ELEMENTS) + steps).astype("<f4")
             samples = random.integers(1, 1000, learners).tolist()
             merged = ours(strategy, rows, samples)
-            for dtype in worst:
+            for dtype in ("f4", "f8"):
                 [theirs] = flower([([row.astype(dtype)], count) for row, count in zip(rows[1:], samples)])
                 ulps = np.abs(merged - theirs.astype("f4")) / np.spacing(np.abs(rows).max(axis=0))
                 worst[dtype] = max(worst[dtype], float(ulps.max()))
