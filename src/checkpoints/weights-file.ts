@@ -1,4 +1,6 @@
 import { toWeightSyncError, WeightSyncError } from '../errors.js'
+import { castSource } from '../weights/cast.js'
+import { parseDType } from '../weights/dtypes.js'
 import { readTensors, sourceOfTensors, type Tensors, type TensorsInput } from '../weights/tensors.js'
 import type { Checkpoint } from './checkpoint.js'
 import { type OpenOptions, openCheckpoint } from './open.js'
@@ -30,9 +32,13 @@ export interface SaveOptions extends Omit<WriteOptions, 'step' | 'onBytes'> {
 
 /** Reads a safetensors, PyTorch, DeepSpeed or SPFC checkpoint, a file or a folder, into memory. It runs no code from it. */
 export async function loadWeights(path: string, options: LoadOptions = {}): Promise<LoadedWeights> {
+  const dtype = options.dtype === undefined ? undefined : parseDType(options.dtype)
+  if (dtype !== undefined && dtype !== 'BF16' && dtype !== 'F16' && dtype !== 'F32') {
+    throw new WeightSyncError('bad_argument', `Weights cannot be cast to ${dtype}. Choose bf16, f16 or f32.`)
+  }
   const checkpoint = await openCheckpoint(path, options)
   try {
-    const tensors = await readTensors(checkpoint, {
+    const tensors = await readTensors(dtype ? castSource(checkpoint, dtype) : checkpoint, {
       signal: options.signal,
       onBytes: (done, total) => options.onProgress?.({ phase: 'read', done, total }),
     })

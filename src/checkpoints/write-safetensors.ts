@@ -7,12 +7,12 @@ import { INDEX_FILE, isWeightsName, shardName, WEIGHTS_FILE } from './companions
 import { stringifyInOrder } from './json-text.js'
 import { about, refusal } from './refusals.js'
 import { encodeSafetensorsHeader, type HeaderFacts } from './safetensors-header.js'
+import { MAX_SHARDS } from './sharded.js'
 import { type CreateFile, type StagedFile, writeStaged } from './staging.js'
 
 /** Transformers refuses a file whose `format` is anything else. */
 const FRAMEWORKS = ['pt', 'tf', 'flax', 'mlx']
 const DEFAULT_SHARD_BYTES = 5_000_000_000
-export const MAX_SHARDS = 4096
 
 type Shards = Map<string, readonly TensorSpec[]>
 

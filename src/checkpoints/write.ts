@@ -1,13 +1,15 @@
 import { mkdir, stat } from 'node:fs/promises'
-import { dirname, extname } from 'node:path'
+import { basename, dirname, extname } from 'node:path'
 import { toWeightSyncError, WeightSyncError } from '../errors.js'
 import type { TensorSource } from '../weights/source.js'
 import { parseStep } from './checkpoint.js'
 import { checkCompanions } from './companions.js'
-import { about, listNames, naming, refusal, unsupported } from './refusals.js'
+import { about, listNames, refusal, unsupported } from './refusals.js'
 import { writeSafetensorsFile, writeSafetensorsFolder } from './write-safetensors.js'
+import { writeSpfc } from './write-spfc.js'
 
 export interface WriteOptions {
+  /** SPFC needs one, and takes the file's name if there is none. */
   model?: string
   step?: bigint
   /** Kept as `metadata.epoch`. */
@@ -96,8 +98,10 @@ export async function writeCheckpoint(
       return { notes }
     }
     await about(path, () => mkdir(dirname(path), { recursive: true }), 'write')
-    if (target === '.spfc') throw naming(path, unsupported('SPFC cannot be written yet.'), 'write')
-    else await writeSafetensorsFile(path, watched(source, options), facts)
+    if (target === '.spfc') {
+      const labels = { ...facts, model: facts.model ?? basename(path, extname(path)) }
+      notes.push(...(await writeSpfc(path, watched(source, options), labels, options.spfcVersion ?? 1)))
+    } else await writeSafetensorsFile(path, watched(source, options), facts)
   } catch (error) {
     throw toWeightSyncError(error)
   }

@@ -1,0 +1,90 @@
+import { formatBytes, quote } from '../../errors.js'
+import { elementCount } from '../../weights/layout.js'
+import { type Contents, parseStep, type StoredTensor } from '../checkpoint.js'
+import type { InputFile } from '../input-file.js'
+import { damaged, refusal, unsupported } from '../refusals.js'
+import { openLegacyContainer, openZipContainer } from './containers.js'
+import { checkWhole, isDeepSpeed } from './deepspeed.js'
+import { findWeights } from './find-weights.js'
+import { argsOf, calleeOf, lookUp, type PyValue } from './python-values.js'
+import type { TorchFile } from './storage.js'
+import { spanOf, viewReader } from './strided-view.js'
+import { type TensorView, type TorchTensor, tensorOf } from './torch-tensor.js'
+
+const STEP_KEYS = ['global_steps', 'global_step', 'step', 'iteration', 'iter_num', 'iter']
+/** Views and expanded tensors may make the weights larger than their file, but only so much. */
+const GROWTH_FACTOR = 4
+const GROWTH_BYTES = 256 * 1024 * 1024
+
+function store(name: string, view: TensorView, torch: TorchFile, file: InputFile): StoredTensor {
+  const storage = torch.storage(view.storageKey)
+  if (!storage) throw damaged(`the storage of tensor ${quote(name)} is missing`)
+  if (spanOf(view) > 0 && (view.offset + spanOf(view)) * view.elementBytes > storage.bytes) {
+    throw damaged(`tensor ${quote(name)} reaches outside its storage`)
+  }
+  // PyTorch counts pairs of 4-bit floats, and safetensors single ones.
+  const shape = view.dtype === 'F4' ? [...view.shape.slice(0, -1), (view.shape.at(-1) ?? 1) * 2] : view.shape
+  return { name, dtype: view.dtype, shape, read: viewReader(view, storage, file.set) }
+}
+
+/** Tensors are tied when they are the very same view of one storage. */
+function storeAll(found: [string, TorchTensor][], torch: TorchFile, file: InputFile): StoredTensor[] {
+  const owners = new Map<string, string>()
+  let bytes = 0
+  return found.map(([name, view]) => {
+    if ('fault' in view) throw unsupported(`tensor ${quote(name)} ${view.fault}.`)
+    const tensor = store(name, view, torch, file)
+    const { storageKey, dtype, offset, shape } = view
+    if (shape.includes(0)) return tensor
+    const strides = view.strides.filter((_, axis) => shape[axis] > 1)
+    const identity = JSON.stringify([storageKey, dtype, offset, shape, strides])
+    const tiedTo = owners.get(identity)
+    if (tiedTo !== undefined) return { ...tensor, tiedTo }
+    owners.set(identity, name)
+    bytes += elementCount(shape) * view.elementBytes
+    if (bytes > GROWTH_FACTOR * file.size + GROWTH_BYTES) {
+      const limit = `${GROWTH_FACTOR} times the file's size plus ${formatBytes(GROWTH_BYTES)}`
+      throw refusal(`its tensors expand to over ${limit}; save them after .contiguous().clone().`, 'too_large')
+    }
+    return tensor
+  })
+}
+
+/** `type` is as NumPy spells it: "i8" for 8 bytes of signed integer. */
+function decodeScalar(type: PyValue | undefined, bytes: Buffer): number | bigint | undefined {
+  if (bytes.length === 8 && (type === 'i8' || type === 'u8')) return bytes.readBigInt64LE()
+  if (bytes.length === 4 && (type === 'i4' || type === 'u4')) return bytes.readInt32LE()
+  if (bytes.length === 8 && type === 'f8') return bytes.readDoubleLE()
+  return bytes.length === 4 && type === 'f4' ? bytes.readFloatLE() : undefined
+}
+
+/** A counter may be a Python number, a NumPy scalar or a tensor of one element. */
+async function counterOf(value: PyValue | undefined, torch: TorchFile, file: InputFile): Promise<string | undefined> {
+  let number = value
+  const view = tensorOf(value)
+  if (view && !('fault' in view) && elementCount(view.shape) === 1) {
+    const bytes = await store('counter', view, torch, file).read(0, view.elementBytes)
+    number = decodeScalar(`${view.dtype[0].toLowerCase()}${view.elementBytes}`, Buffer.from(bytes))
+  } else if (/^numpy\..*\.scalar$/.test(calleeOf(value))) {
+    const [dtype, data] = argsOf(value)
+    // Protocol 2 has no bytes type, and writes a call that encodes Latin-1 text.
+    const text = argsOf(data)[0]
+    const bytes = typeof text === 'string' ? Buffer.from(text, 'latin1') : data
+    number = Buffer.isBuffer(bytes) ? decodeScalar(argsOf(dtype)[0], bytes) : undefined
+  }
+  return (typeof number === 'number' || typeof number === 'bigint') && number >= 0 ? String(number) : undefined
+}
+
+export async function readPyTorch(file: InputFile, kind: 'zip' | 'pickle', key?: string): Promise<Contents> {
+  const torch = await (kind === 'zip' ? openZipContainer(file) : openLegacyContainer(file))
+  const { root, notes } = torch
+  checkWhole(root, file.path)
+  const tensors = storeAll(findWeights(root, key, notes), torch, file)
+  const counter = (name: string): Promise<string | undefined> =>
+    counterOf(lookUp(root, name) ?? lookUp(root, 'meta', name), torch, file)
+  let step: bigint | undefined
+  for (const name of STEP_KEYS) step ??= parseStep(await counter(name))
+  const epoch = await counter('epoch')
+  const format = isDeepSpeed(root) ? 'deepspeed' : torch.format
+  return { format, tensors, step, metadata: epoch === undefined ? {} : { epoch }, notes }
+}
