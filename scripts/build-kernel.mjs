@@ -9,7 +9,18 @@ const target = `${folder}wasm.generated.ts`
 const { error } = await compile(
   [
     ...['assembly/index.ts', '--baseDir', folder, '--outFile', 'kernel.wasm', '--enable', 'simd'],
-    ...['-O3', '--runtime', 'stub', '--noAssert', '--use', 'abort=', '--initialMemory', '160'],
+    ...[
+      '-O3',
+      '--disableWarning',
+      '112',
+      '--runtime',
+      'stub',
+      '--noAssert',
+      '--use',
+      'abort=',
+      '--initialMemory',
+      '256',
+    ],
   ],
   {
     stderr: process.stderr,

@@ -1,107 +1,167 @@
+// A block's change as bytes, and back. docs/codecs.md defines the formats, and the kernel does the work.
 import { WeightSyncError } from '../errors.js'
 import { hashBlock } from './checksum.js'
+import { exponentField, NON_FINITE_BITS } from './codecs/float-bits.js'
 import { type DType, unitBytes } from './dtypes.js'
+import { checkBlockLength, getKernel } from './kernel/kernel.js'
+import { BLOCK_BYTES } from './layout.js'
 
 export const UNCHANGED = 0
 export const RAW = 1
 const SPARSE = 2
+const DENSE = 3
 
+// Shares of a block's units. Sparse is tried up to the second, and dense above the first; both only in between,
+// where either can win.
+const FEW = 1 / 8
+const MOST = 3 / 4
+
+/** The changed units of a block, in memory of their own. */
 export interface BlockPatch {
+  /** Ascending, in units within the block. */
   indices: Uint32Array
+  /** The new units, packed. `byteOffset` is a multiple of 8. */
   values: Uint8Array
 }
 
 export interface EncodedBlock {
   codec: number
+  /** Never longer than the block. In memory of their own, except that for `RAW` they are `next` itself. */
   bytes: Uint8Array
+  /** In units. */
   changed: number
   baseHash: bigint
   hash: bigint
+  /** Present when some units changed, but at most an eighth. */
   patch?: BlockPatch
+  /** For display: the sum of the squares of the finite differences for F16, BF16, F32 and F64, and otherwise 0. */
   movement: number
+  /** Whether a changed element is now NaN or infinite. */
   nonFinite: boolean
 }
 
 export interface DecodedBlock {
+  /** Read-only, and valid only until the next block is decoded. It may be `base` or `bytes` itself. */
   result: Uint8Array
   hash: bigint
+  /** Present when a sparse block changes at most an eighth of the units. */
   patch?: BlockPatch
 }
 
-const bits = new DataView(new ArrayBuffer(4))
-function numberAt(dtype: DType, view: DataView, at: number): number {
-  if (dtype === 'F64') return view.getFloat64(at, true)
-  if (dtype === 'F32') return view.getFloat32(at, true)
-  if (dtype === 'C64') return 0 * view.getFloat32(at, true) * view.getFloat32(at + 4, true)
-  if (dtype === 'BF16') {
-    bits.setUint32(0, view.getUint16(at, true) << 16)
-    return bits.getFloat32(0)
+function copyPatch(unit: number, changed: number): BlockPatch {
+  const kernel = getKernel()
+  return {
+    indices: new Uint32Array(kernel.copy(kernel.at.INDICES, changed * 4).buffer),
+    values: kernel.copy(kernel.at.NEW_VALUES, changed * unit),
   }
-  if (dtype === 'F16') {
-    const half = view.getUint16(at, true)
-    bits.setUint32(0, ((half & 0x8000) << 16) | ((half & 0x7fff) << 13))
-    return (half & 0x7c00) === 0x7c00 ? Number.NaN : bits.getFloat32(0) * 2 ** 112
-  }
-  const byte = view.getUint8(at)
-  const bad =
-    (dtype === 'F8_E5M2' && (byte & 0x7c) === 0x7c) ||
-    (dtype === 'F8_E4M3' && (byte & 0x7f) === 0x7f) ||
-    (dtype === 'F8_E8M0' && byte === 0xff) ||
-    (dtype.endsWith('FNUZ') && byte === 0x80)
-  return bad ? Number.NaN : 0
 }
-const viewOf = (bytes: Uint8Array): DataView => new DataView(bytes.buffer, bytes.byteOffset, bytes.length)
 
-export function hasNonFinite(dtype: DType, bytes: Uint8Array): boolean {
-  const view = viewOf(bytes)
+function movementOf(dtype: DType, before: number, after: number, bytes: number): number {
+  if (dtype !== 'F16' && dtype !== 'BF16' && dtype !== 'F32' && dtype !== 'F64') return 0
+  return getKernel().run[`movement${dtype}`](before, after, bytes)
+}
+
+function becameNonFinite(dtype: DType, before: number, after: number, bytes: number): boolean {
+  const bits = NON_FINITE_BITS[dtype]
+  return !!bits && getKernel().run.becameNonFinite(unitBytes(dtype), before, after, bytes, bits.mask, bits.pattern) > 0
+}
+
+/** Codes the loaded blocks in the formats that suit their share of changes, and keeps the shortest. */
+function shortest(dtype: DType, next: Uint8Array, changed: number): Pick<EncodedBlock, 'codec' | 'bytes'> {
+  const kernel = getKernel()
   const unit = unitBytes(dtype)
-  for (let at = 0; at < bytes.length; at += unit) if (!Number.isFinite(numberAt(dtype, view, at))) return true
-  return false
+  const units = next.length / unit
+  const { shift, mask } = exponentField(dtype)
+  const sparse = changed <= units * MOST ? kernel.run.writeSparse(unit, units, changed, shift, mask) : next.length
+  const dense = changed > units * FEW ? kernel.run.writeDense(unit, units, shift, mask) : next.length
+  if (Math.min(sparse, dense) >= next.length) return { codec: RAW, bytes: next }
+  if (sparse < dense) return { codec: SPARSE, bytes: kernel.copy(kernel.at.CODED, sparse) }
+  return { codec: DENSE, bytes: kernel.copy(kernel.at.CODED_DENSE, dense) }
 }
 
 export function encodeBlock(dtype: DType, base: Uint8Array, next: Uint8Array): EncodedBlock {
   const unit = unitBytes(dtype)
-  const [before, after] = [viewOf(base), viewOf(next)]
-  const found: number[] = []
-  let movement = 0
-  let nonFinite = false
-  for (let at = 0; at < base.length; at++) {
-    if (base[at] === next[at]) continue
-    at -= at % unit
-    found.push(at / unit)
-    const value = numberAt(dtype, after, at)
-    const step = value - numberAt(dtype, before, at)
-    if (Number.isFinite(step)) movement += step * step
-    nonFinite ||= !Number.isFinite(value)
-    at += unit - 1
+  checkBlockLength(base.length, unit)
+  if (next.length !== base.length) {
+    throw new WeightSyncError('bad_argument', `A block of ${base.length} bytes cannot become one of ${next.length}.`)
   }
-  const changed = found.length
-  const facts = { changed, baseHash: hashBlock(base), hash: hashBlock(next), movement, nonFinite }
-  if (changed === 0) return { ...facts, codec: UNCHANGED, bytes: new Uint8Array(0) }
-  if (changed > base.length / unit / 8) return { ...facts, codec: RAW, bytes: next }
-  const patch = { indices: Uint32Array.from(found), values: new Uint8Array(changed * unit) }
-  for (let i = 0; i < changed * unit; i++) patch.values[i] = next[found[Math.floor(i / unit)] * unit + (i % unit)]
-  const bytes = new Uint8Array(Buffer.concat([new Uint8Array(patch.indices.buffer), patch.values]))
-  return { ...facts, codec: SPARSE, bytes, patch }
+  const kernel = getKernel()
+  const { at, run } = kernel
+  const units = base.length / unit
+  kernel.load(at.BASE, base)
+  const baseHash = kernel.hash(at.BASE, base.length)
+  kernel.load(at.NEXT, next)
+  const changed = run.compareUnits(unit, units)
+  if (changed === 0) {
+    const bytes = new Uint8Array(0)
+    return { codec: UNCHANGED, bytes, changed, baseHash, hash: baseHash, movement: 0, nonFinite: false }
+  }
+
+  const hash = kernel.hash(at.NEXT, next.length)
+  const listed = changed <= units * MOST
+  if (listed) run.gatherChanges(unit, units)
+  const [before, after, length] = listed
+    ? [at.OLD_VALUES, at.NEW_VALUES, changed * unit]
+    : [at.BASE, at.NEXT, base.length]
+  const movement = movementOf(dtype, before, after, length)
+  const nonFinite = becameNonFinite(dtype, before, after, length)
+  const { codec, bytes } = shortest(dtype, next, changed)
+  const encoded: EncodedBlock = { codec, bytes, changed, baseHash, hash, movement, nonFinite }
+  if (changed <= units * FEW) encoded.patch = copyPatch(unit, changed)
+  return encoded
 }
 
+function malformed(format: string, bytes: Uint8Array, base: Uint8Array): WeightSyncError {
+  return new WeightSyncError(
+    'malformed',
+    `${bytes.length} bytes are not a valid ${format} change to a block of ${base.length} bytes. ` +
+      'The delta is damaged or was made for other weights; make it again from this base.',
+  )
+}
+
+/** Never writes to `base`. Success means only that `bytes` were well formed: the caller checks `hash`. */
 export function decodeBlock(dtype: DType, base: Uint8Array, codec: number, bytes: Uint8Array): DecodedBlock {
-  const malformed = (): Error => new WeightSyncError('malformed', 'A block is damaged. Send it again.')
-  if (codec > SPARSE) throw new WeightSyncError('unsupported_version', `Codec ${codec} is unknown. Upgrade weightsync.`)
-  if (codec !== SPARSE) {
-    if (bytes.length !== (codec === RAW ? base.length : 0)) throw malformed()
+  const unit = unitBytes(dtype)
+  checkBlockLength(base.length, unit)
+  if (codec === UNCHANGED || codec === RAW) {
+    if (bytes.length !== (codec === RAW ? base.length : 0))
+      throw malformed(codec === RAW ? 'raw' : 'empty', bytes, base)
     const result = codec === RAW ? bytes : base
     return { result, hash: hashBlock(result) }
   }
-  const unit = unitBytes(dtype)
-  const changed = bytes.length / (4 + unit)
-  if (!Number.isInteger(changed) || changed === 0) throw malformed()
-  const indices = new Uint32Array(new Uint8Array(bytes.subarray(0, changed * 4)).buffer)
-  const values = new Uint8Array(bytes.subarray(changed * 4))
-  const result = new Uint8Array(base)
-  indices.forEach((index, i) => {
-    if (index * unit >= base.length || (i > 0 && index <= indices[i - 1])) throw malformed()
-    for (let byte = 0; byte < unit; byte++) result[index * unit + byte] = values[i * unit + byte]
-  })
-  return { result, hash: hashBlock(result), patch: { indices, values } }
+  if (codec !== SPARSE && codec !== DENSE) {
+    throw new WeightSyncError(
+      'unsupported_version',
+      `A block uses codec ${codec}, which this release does not know. Upgrade weightsync.`,
+    )
+  }
+  const format = codec === SPARSE ? 'sparse' : 'dense'
+  if (bytes.length > base.length) throw malformed(format, bytes, base)
+
+  const kernel = getKernel()
+  const { at, run } = kernel
+  const units = base.length / unit
+  const { shift, mask } = exponentField(dtype)
+  kernel.load(at.CODED, bytes)
+  kernel.load(at.RESULT, base)
+  const outcome = (codec === SPARSE ? run.readSparse : run.readDense)(unit, units, bytes.length, shift, mask)
+  if (outcome === 0) throw malformed(format, bytes, base)
+  const decoded: DecodedBlock = {
+    result: kernel.view(at.RESULT, base.length),
+    hash: kernel.hash(at.RESULT, base.length),
+  }
+  if (codec === SPARSE && outcome <= units * FEW) decoded.patch = copyPatch(unit, outcome)
+  return decoded
+}
+
+/** Whether any element is NaN or infinite. `bytes` are whole elements, and may be longer than a block. */
+export function hasNonFinite(dtype: DType, bytes: Uint8Array): boolean {
+  if (!NON_FINITE_BITS[dtype]) return false
+  const kernel = getKernel()
+  for (let offset = 0; offset < bytes.length; offset += BLOCK_BYTES) {
+    const block = bytes.subarray(offset, offset + BLOCK_BYTES)
+    kernel.load(kernel.at.BASE, block)
+    if (becameNonFinite(dtype, kernel.at.ZEROS, kernel.at.BASE, block.length)) return true
+  }
+  return false
 }

@@ -1,11 +1,12 @@
-import { kernel } from './kernel/kernel.js'
+import { checkBlockLength, getKernel } from './kernel/kernel.js'
 import { BLOCK_BYTES } from './layout.js'
 
 /** XXH3-64 with seed 0, of at most `BLOCK_BYTES`. */
 export function hashBlock(bytes: Uint8Array): bigint {
-  const { heap, xxh3 } = kernel()
-  heap.set(bytes, 65536)
-  return BigInt.asUintN(64, xxh3(65536, bytes.length))
+  checkBlockLength(bytes.length)
+  const kernel = getKernel()
+  kernel.load(kernel.at.BASE, bytes)
+  return kernel.hash(kernel.at.BASE, bytes.length)
 }
 
 /** A model's checksum, as 16 hex digits. A list longer than a block is hashed by blocks, and then those hashes are. */

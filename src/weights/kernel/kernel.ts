@@ -1,21 +1,111 @@
+import { WeightSyncError } from '../../errors.js'
+import { BLOCK_BYTES } from '../layout.js'
 import { KERNEL_BASE64 } from './wasm.generated.js'
 
+// Node's type definitions leave WebAssembly to the DOM's.
 declare const WebAssembly: {
   Module: new (bytes: Uint8Array) => object
-  Instance: new (module: object) => { exports: unknown }
+  Instance: new (module: object) => { exports: Exports }
 }
 
-interface Kernel {
-  memory: { buffer: ArrayBuffer }
-  xxh3(at: number, length: number): bigint
+const BUFFERS = [
+  'BASE',
+  'NEXT',
+  'RESULT',
+  'CODED',
+  'CODED_DENSE',
+  'INDICES',
+  'OLD_VALUES',
+  'NEW_VALUES',
+  'ZEROS',
+] as const
+
+type BufferName = (typeof BUFFERS)[number]
+
+/** Takes two addresses and a length in bytes. */
+type Movement = (before: number, after: number, bytes: number) => number
+
+/**
+ * assembly/memory.ts describes the buffers. `unit` is a unit's bytes, `shift` and `mask` pick its exponent, and
+ * `length` counts coded bytes. Truth is 0 or 1.
+ */
+interface Functions {
+  /** The result is signed. */
+  xxh3(at: number, bytes: number): bigint
+  /** Counts the units that differ between BASE and NEXT. */
+  compareUnits(unit: number, units: number): number
+  /** After `compareUnits`: fills INDICES, OLD_VALUES and NEW_VALUES. */
+  gatherChanges(unit: number, units: number): void
+  /** After `gatherChanges`: fills CODED, and returns the length. */
+  writeSparse(unit: number, units: number, changed: number, shift: number, mask: number): number
+  /** Patches RESULT from CODED, and fills INDICES and NEW_VALUES. Counts the changes: none means damage. */
+  readSparse(unit: number, units: number, length: number, shift: number, mask: number): number
+  /** Codes BASE and NEXT into CODED_DENSE, and returns the length. */
+  writeDense(unit: number, units: number, shift: number, mask: number): number
+  /** Patches RESULT from CODED, and tells whether that was well formed. */
+  readDense(unit: number, units: number, length: number, shift: number, mask: number): number
+  /** Codes BASE into CODED, and returns the length. */
+  encodeSegment(bytes: number): number
+  /** Decodes CODED into BASE, and tells whether it was well formed. */
+  decodeSegment(length: number, bytes: number): number
+  /** Whether a unit that differs from `before` has a number whose bits under `mask` are `pattern`. */
+  becameNonFinite(unit: number, before: number, after: number, bytes: number, mask: bigint, pattern: bigint): number
+  movementF16: Movement
+  movementBF16: Movement
+  movementF32: Movement
+  movementF64: Movement
 }
 
-let loaded: (Kernel & { heap: Uint8Array }) | undefined
+type Exports = Functions & Record<BufferName, { value: number }> & { memory: { buffer: ArrayBuffer } }
 
-export function kernel(): Kernel & { heap: Uint8Array } {
-  if (loaded) return loaded
-  const exports = new WebAssembly.Instance(new WebAssembly.Module(Buffer.from(KERNEL_BASE64, 'base64')))
-    .exports as Kernel
-  loaded = { ...exports, heap: new Uint8Array(exports.memory.buffer) }
-  return loaded
+/** The WebAssembly kernel. Its memory never grows, so views of `heap` stay attached. */
+class Kernel {
+  readonly run: Functions
+  /** Where each buffer starts in `heap`. */
+  readonly at: Record<BufferName, number>
+  readonly heap: Uint8Array<ArrayBuffer>
+
+  constructor() {
+    const { exports } = new WebAssembly.Instance(new WebAssembly.Module(Buffer.from(KERNEL_BASE64, 'base64')))
+    this.run = exports
+    this.at = Object.fromEntries(BUFFERS.map((name) => [name, exports[name].value])) as Kernel['at']
+    this.heap = new Uint8Array(exports.memory.buffer)
+  }
+
+  /** Copies bytes in, and pads them with zeros to a multiple of 512. */
+  load(to: number, bytes: Uint8Array): void {
+    this.heap.set(bytes, to)
+    const end = to + bytes.length
+    this.heap.fill(0, end, end + (-bytes.length & 511))
+  }
+
+  hash(at: number, length: number): bigint {
+    return BigInt.asUintN(64, this.run.xxh3(at, length))
+  }
+
+  view(at: number, length: number): Uint8Array<ArrayBuffer> {
+    return this.heap.subarray(at, at + length)
+  }
+
+  copy(at: number, length: number): Uint8Array<ArrayBuffer> {
+    return this.heap.slice(at, at + length)
+  }
+}
+
+let instance: Kernel | undefined
+
+/** One a thread, made on first use. No call leaves state in it that a later one needs. */
+export function getKernel(): Kernel {
+  instance ??= new Kernel()
+  return instance
+}
+
+/** The kernel trusts its lengths, so callers check them here first. */
+export function checkBlockLength(bytes: number, unit = 1): void {
+  if (bytes > BLOCK_BYTES || bytes % unit !== 0) {
+    throw new WeightSyncError(
+      'bad_argument',
+      `${bytes} bytes are not a block. Pass whole ${unit}-byte units, and at most ${BLOCK_BYTES} bytes.`,
+    )
+  }
 }

@@ -87,39 +87,56 @@ function hashUpTo240(at: usize, length: usize): u64 {
   return avalanche(sum + mix16(at + length - 16, 119))
 }
 
+/** What 16 bytes of input add to their two accumulators, but for the input itself. */
+function product(data: v128, secret: v128): v128 {
+  const keyed = v128.xor(data, secret)
+  return i64x2.extmul_low_i32x4_u(
+    v128.shuffle<u32>(keyed, keyed, 0, 2, 0, 2),
+    v128.shuffle<u32>(keyed, keyed, 1, 3, 1, 3),
+  )
+}
+
 /** Adds stripes of 64 bytes to the accumulators. The secret moves on by 8 bytes a stripe. */
 function accumulate(from: usize, stripes: usize, firstKey: usize): void {
-  // Half a stripe at a time keeps every value in a register. The plain input belongs to the neighbouring lane,
-  // and since sums commute, it is swapped once at the end.
-  for (let half: usize = 0; half < 64; half += 32) {
-    let products0 = v128.load(ACCUMULATORS + half)
-    let products1 = v128.load(ACCUMULATORS + half, 16)
-    let inputs0 = i64x2.splat(0)
-    let inputs1 = inputs0
-    let secret = firstKey + half
-    const end = from + half + stripes * 64
-    for (let at = from + half; at < end; at += 64) {
-      const data0 = v128.load(at)
-      const data1 = v128.load(at, 16)
-      const keyed0 = v128.xor(data0, v128.load(secret))
-      const keyed1 = v128.xor(data1, v128.load(secret, 16))
-      const lows = v128.shuffle<u32>(keyed0, keyed1, 0, 2, 4, 6)
-      const highs = v128.shuffle<u32>(keyed0, keyed1, 1, 3, 5, 7)
-      products0 = i64x2.add(products0, i64x2.extmul_low_i32x4_u(lows, highs))
-      products1 = i64x2.add(products1, i64x2.extmul_high_i32x4_u(lows, highs))
-      inputs0 = i64x2.add(inputs0, data0)
-      inputs1 = i64x2.add(inputs1, data1)
-      secret += 8
-    }
-    v128.store(ACCUMULATORS + half, i64x2.add(products0, v128.shuffle<u64>(inputs0, inputs0, 1, 0)))
-    v128.store(ACCUMULATORS + half, i64x2.add(products1, v128.shuffle<u64>(inputs1, inputs1, 1, 0)), 16)
+  let sum0 = v128.load(ACCUMULATORS)
+  let sum1 = v128.load(ACCUMULATORS, 16)
+  let sum2 = v128.load(ACCUMULATORS, 32)
+  let sum3 = v128.load(ACCUMULATORS, 48)
+  // The input itself is added to the neighbouring lane. Sums commute, so it changes lanes once, at the end.
+  let input0 = i64x2.splat(0)
+  let input1 = input0
+  let input2 = input0
+  let input3 = input0
+  for (let at = from, secret = firstKey, end = from + stripes * 64; at < end; at += 64) {
+    const data0 = v128.load(at)
+    const data1 = v128.load(at, 16)
+    input0 = i64x2.add(input0, data0)
+    input1 = i64x2.add(input1, data1)
+    sum0 = i64x2.add(sum0, product(data0, v128.load(secret)))
+    sum1 = i64x2.add(sum1, product(data1, v128.load(secret, 16)))
+    const data2 = v128.load(at, 32)
+    const data3 = v128.load(at, 48)
+    input2 = i64x2.add(input2, data2)
+    input3 = i64x2.add(input3, data3)
+    sum2 = i64x2.add(sum2, product(data2, v128.load(secret, 32)))
+    sum3 = i64x2.add(sum3, product(data3, v128.load(secret, 48)))
+    secret += 8
   }
+  v128.store(ACCUMULATORS, i64x2.add(sum0, swapLanes(input0)))
+  v128.store(ACCUMULATORS, i64x2.add(sum1, swapLanes(input1)), 16)
+  v128.store(ACCUMULATORS, i64x2.add(sum2, swapLanes(input2)), 32)
+  v128.store(ACCUMULATORS, i64x2.add(sum3, swapLanes(input3)), 48)
+}
+
+function swapLanes(value: v128): v128 {
+  return v128.shuffle<u64>(value, value, 1, 0)
 }
 
 function scramble(): void {
-  for (let lane: usize = 0; lane < 64; lane += 8) {
-    const value = load<u64>(ACCUMULATORS + lane)
-    store<u64>(ACCUMULATORS + lane, (value ^ (value >> 47) ^ key(128 + lane)) * P32_1)
+  for (let lane: usize = 0; lane < 64; lane += 16) {
+    const value = v128.load(lane, ACCUMULATORS)
+    const mixed = v128.xor(v128.xor(value, i64x2.shr_u(value, 47)), v128.load(lane, SECRET + 128))
+    v128.store(lane, i64x2.mul(mixed, i64x2.splat(P32_1)), ACCUMULATORS)
   }
 }
 
