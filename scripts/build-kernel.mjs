@@ -1,40 +1,26 @@
 // Compiles the AssemblyScript kernel into a TypeScript module, so that the package needs no file I/O to load it.
-import { renameSync, writeFileSync } from 'node:fs'
+import { spawnSync } from 'node:child_process'
+import { readFileSync, renameSync, rmSync, writeFileSync } from 'node:fs'
 import { fileURLToPath } from 'node:url'
-import { main as compile } from 'assemblyscript/asc'
 
-const folder = fileURLToPath(new URL('../src/weights/kernel/', import.meta.url))
-const target = `${folder}wasm.generated.ts`
+process.chdir(fileURLToPath(new URL('../src/weights/kernel/', import.meta.url)))
 
-const { error } = await compile(
-  [
-    ...['assembly/index.ts', '--baseDir', folder, '--outFile', 'kernel.wasm', '--enable', 'simd'],
-    ...[
-      '-O3',
-      '--disableWarning',
-      '112',
-      '--runtime',
-      'stub',
-      '--noAssert',
-      '--use',
-      'abort=',
-      '--initialMemory',
-      '256',
-    ],
-  ],
-  {
-    stderr: process.stderr,
-    writeFile(_name, wasm) {
-      const base64 = Buffer.from(wasm).toString('base64')
-      writeFileSync(
-        `${target}.partial`,
-        `// Written by scripts/build-kernel.mjs.\nexport const KERNEL_BASE64: string = '${base64}'\n`,
-      )
-      renameSync(`${target}.partial`, target)
-    },
-  },
-)
-if (error) {
-  console.error(`The kernel did not compile: ${error.message}`)
-  process.exitCode = 1
+// The compiler runs as a command, because importing its types would replace Node's globals for every script here.
+const compiler = fileURLToPath(import.meta.resolve('assemblyscript/bin/asc.js'))
+const partial = `wasm.${process.pid}.partial`
+const options = [
+  ...['--outFile', partial, '-O3', '--enable', 'simd', '--noAssert', '--runtime', 'stub', '--use', 'abort='],
+  // 16 MiB, which holds the buffers of assembly/memory.ts.
+  ...['--initialMemory', '256'],
+  // This warns of vectors that cross into JavaScript, but also fires between the kernel's own files.
+  ...['--disableWarning', '112'],
+]
+const { status } = spawnSync(process.execPath, [compiler, 'assembly/index.ts', ...options], { stdio: ['ignore', 2, 2] })
+if (status !== 0) {
+  rmSync(partial, { force: true })
+  process.exit(status ?? 1)
 }
+
+const base64 = readFileSync(partial).toString('base64')
+writeFileSync(partial, `// Written by scripts/build-kernel.mjs.\nexport const KERNEL_BASE64: string = '${base64}'\n`)
+renameSync(partial, 'wasm.generated.ts')
