@@ -129,6 +129,12 @@ test('the examples in docs/codecs.md are frozen', () => {
   expect(read(DENSE, '000102f0')).toEqual([1n, 1n, 1n, 1n, -2n, -2n, -2n, -2n])
 })
 
+test('dense steps on either side of every power of two are exact', () => {
+  const edges = [...Array(32).keys()].flatMap((bit) => [-1n, 0n, 1n].map((near) => (1n << BigInt(bit)) + near))
+  const next = packUnits('U32', [...edges, ...edges.map((edge) => -edge), ...Array(500).fill(1n)])
+  expect(checkRoundTrip({ dtype: 'U32', base: new Uint8Array(next.length), next }).codec).toBe(DENSE)
+})
+
 test('zero to minus zero, and one NaN to another, are changes', () => {
   const base = packUnits('F32', [0n, 0x7fc00001n, ...Array(30).fill(0n)])
   const next = packUnits('F32', [0x80000000n, 0x7fc00002n, ...Array(30).fill(0n)])

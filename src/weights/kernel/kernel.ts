@@ -58,25 +58,29 @@ interface Functions {
 
 type Exports = Functions & Record<BufferName, { value: number }> & { memory: { buffer: ArrayBuffer } }
 
-/** The WebAssembly kernel. Its memory never grows, so views of `heap` stay attached. */
+/** The WebAssembly kernel. Its memory never grows, so views of it stay attached. */
 class Kernel {
   readonly run: Functions
-  /** Where each buffer starts in `heap`. */
+  /** Where each buffer starts. */
   readonly at: Record<BufferName, number>
-  readonly heap: Uint8Array<ArrayBuffer>
+  readonly #heap: Uint8Array<ArrayBuffer>
+  readonly #buffer: Buffer
 
   constructor() {
     const { exports } = new WebAssembly.Instance(new WebAssembly.Module(Buffer.from(KERNEL_BASE64, 'base64')))
     this.run = exports
     this.at = Object.fromEntries(BUFFERS.map((name) => [name, exports[name].value])) as Kernel['at']
-    this.heap = new Uint8Array(exports.memory.buffer)
+    this.#heap = new Uint8Array(exports.memory.buffer)
+    this.#buffer = Buffer.from(exports.memory.buffer)
   }
 
   /** Copies bytes in, and pads them with zeros to a multiple of 512. */
   load(to: number, bytes: Uint8Array): void {
-    this.heap.set(bytes, to)
     const end = to + bytes.length
-    this.heap.fill(0, end, end + (-bytes.length & 511))
+    // `set` reads shared memory by words, or by bytes if it is unaligned. Buffer's `fill` is a plain memcpy.
+    if (bytes.length > 0 && bytes.buffer instanceof SharedArrayBuffer) this.#buffer.fill(bytes, to, end)
+    else this.#heap.set(bytes, to)
+    this.#heap.fill(0, end, end + (-bytes.length & 511))
   }
 
   hash(at: number, length: number): bigint {
@@ -84,11 +88,11 @@ class Kernel {
   }
 
   view(at: number, length: number): Uint8Array<ArrayBuffer> {
-    return this.heap.subarray(at, at + length)
+    return this.#heap.subarray(at, at + length)
   }
 
   copy(at: number, length: number): Uint8Array<ArrayBuffer> {
-    return this.heap.slice(at, at + length)
+    return this.#heap.slice(at, at + length)
   }
 }
 

@@ -19,7 +19,8 @@ export const OLD_VALUES: usize = 7 * REGION
 export const NEW_VALUES: usize = 8 * REGION
 
 export const BANDS: usize = 9 * REGION
-export const GAPS: usize = 10 * REGION
+/** A u32 for each unit or change, handed from one loop to the next. */
+export const WORK: usize = 10 * REGION
 export const PLANES: usize = 11 * REGION
 export const EXTRA_BITS: usize = 12 * REGION
 /** A second candidate for a block's coded bytes. */

@@ -1,7 +1,7 @@
 // The sparse format of docs/codecs.md.
 import { bitOfRank, findBands, ranksBefore, wordOfRank } from './bands'
 import { bitsAt, lowBits, peek, zerosAt } from './bits'
-import { CHANGED, CODED, GAPS, INDICES, NEW_VALUES, RESULT } from './memory'
+import { CHANGED, CODED, INDICES, NEW_VALUES, RESULT, WORK } from './memory'
 import { exponentOf, listChanges, setUnit, unitAt, widthOf, wordsOf } from './units'
 
 /** How many gaps share a Rice parameter. */
@@ -78,11 +78,11 @@ export function decodeSparse<T>(units: usize, length: usize, shift: u32, mask: u
   for (let i: usize = 0; i < changed; i++) {
     const before = unitAt<T>(RESULT, load<u32>(i * 4, INDICES))
     setUnit<T>(NEW_VALUES, i, before + 1 - (peek(signs + i) & 1) * 2)
-    store<u32>(sized * 4, i, GAPS)
+    store<u32>(sized * 4, i, WORK)
     sized += usize(exponentOf(before, shift, mask) < limit)
   }
   for (let n: usize = 0; n < sized; n++) {
-    const i = load<u32>(n * 4, GAPS)
+    const i = load<u32>(n * 4, WORK)
     const exponent = exponentOf(unitAt<T>(RESULT, load<u32>(i * 4, INDICES)), shift, mask)
     const size = readNumber(orderOf(pivot, exponent, widthOf<T>()), widthOf<T>() - 1)
     setUnit<T>(NEW_VALUES, i, unitAt<T>(NEW_VALUES, i) + size * (1 - (peek(signs + i) & 1) * 2))

@@ -1,7 +1,7 @@
 // The sparse format of docs/codecs.md. The choice of its parameters is this encoder's own.
 import { findBands, rankOf } from './bands'
 import { bitLength, finishWriting, lowBits, startWriting, write, writePrefixed } from './bits'
-import { BASE, CODED, GAPS, INDICES, NEW_VALUES, OLD_VALUES } from './memory'
+import { BASE, CODED, INDICES, NEW_VALUES, OLD_VALUES, WORK } from './memory'
 import { COUNT_ORDER, GROUP, orderOf } from './sparse-decode'
 import { exponentOf, stepOf, unitAt, widthOf } from './units'
 
@@ -94,7 +94,10 @@ function writeGaps(from: usize, end: usize): void {
     write(shift, 5)
     for (let at = group; at < groupEnd; at += 4) {
       const gap = load<u32>(at)
-      writePrefixed(gap >> shift, lowBits(gap, shift), shift)
+      const zeros = gap >> shift
+      // The usual case, spelled out so that it is inlined.
+      if (zeros < 32) write(((lowBits(gap, shift) << 1) | 1) << u64(zeros), zeros + 1 + shift)
+      else writePrefixed(zeros, lowBits(gap, shift), shift)
     }
   }
 }
@@ -106,9 +109,9 @@ function writePositions<T>(units: usize, changed: usize, shift: u32, mask: u32):
   write(low | (high << 8), 16)
   findBands<T>(BASE, units, shift, mask, low, high)
 
-  const middle = GAPS + changesBelow(low) * 4
-  const upper = GAPS + changesBelow(high) * 4
-  store<u64>(CURSORS, u64(GAPS))
+  const middle = WORK + changesBelow(low) * 4
+  const upper = WORK + changesBelow(high) * 4
+  store<u64>(CURSORS, u64(WORK))
   store<u64>(CURSORS, u64(middle), 8)
   store<u64>(CURSORS, u64(upper), 16)
   for (let i: usize = 0; i < changed; i++) {
@@ -121,9 +124,9 @@ function writePositions<T>(units: usize, changed: usize, shift: u32, mask: u32):
     store<u32>(cursor, to + 4)
     store<u32>(cursor, rank + 1, 4)
   }
-  writeGaps(GAPS, middle)
+  writeGaps(WORK, middle)
   writeGaps(middle, upper)
-  writeGaps(upper, GAPS + changed * 4)
+  writeGaps(upper, WORK + changed * 4)
 }
 
 /** Codes what `gather` listed into CODED, and returns the length. */
@@ -140,20 +143,20 @@ export function encodeSparse<T>(units: usize, changed: usize, shift: u32, mask: 
   startWriting(CODED)
   writePositions<T>(units, changed, shift, mask)
   write(limit | (pivot << 9), 18)
-  // Signs, then sizes: two loops without a branch that depends on the data. GAPS is free again.
+  // Signs, then sizes: two loops without a branch that depends on the data. WORK is free again.
   let sized: usize = 0
   for (let first: usize = 0; first < changed; first += 32) {
     const count = min<usize>(32, changed - first)
     let signs: u64 = 0
     for (let i = first; i < first + count; i++) {
       signs |= (u64(stepAt<T>(i)) >> 63) << u64(i - first)
-      store<u32>(sized * 4, i, GAPS)
+      store<u32>(sized * 4, i, WORK)
       sized += usize(exponentOf(unitAt<T>(OLD_VALUES, i), shift, mask) < limit)
     }
     write(signs, u32(count))
   }
   for (let n: usize = 0; n < sized; n++) {
-    const i = load<u32>(n * 4, GAPS)
+    const i = load<u32>(n * 4, WORK)
     const exponent = exponentOf(unitAt<T>(OLD_VALUES, i), shift, mask)
     writeNumber(sizeOf(stepAt<T>(i)), orderOf(pivot, exponent, widthOf<T>()))
   }
