@@ -38,7 +38,8 @@ export function recognise(start: Buffer): FileKind {
       'it is an HTML or XML page, not the weights; check the address and your access, and download it again.',
     )
   }
-  if (/^\{\s*["}]/.test(text)) return 'json'
+  // An index that was edited by hand may start with a comment, and is best told that it is not valid JSON.
+  if (/^(\{\s*["'}/]|\/[/*]|```)/.test(text)) return 'json'
   for (const [magic, at, name, remedy] of OTHER_FORMATS) {
     if (has(magic, at)) throw unsupported(`it is ${name}; ${remedy}.`)
   }

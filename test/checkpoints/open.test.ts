@@ -22,6 +22,7 @@ test.each([
   ['an empty file', '', /cut short \(it is empty\)/],
   ['an error page', '\n<!DOCTYPE html><title>401</title>', /HTML/],
   ['a JSON error', '{"error":"Unauthorized"}', /JSON without/],
+  ['an index with a comment', '// shards\n{"weight_map":{}}', /not valid JSON/],
   ['a GGUF file', 'GGUF\x03\0\0\0\0\0\0\0', /GGUF/],
   ['a plain pickle', Buffer.from('\x80\x04}.', 'latin1'), /plain pickle/],
   ['overlapping offsets', safetensors([entry('a', 0, 4), entry('b', 2, 6)], 6), /"a" and "b" overlap/],

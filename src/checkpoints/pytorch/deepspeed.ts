@@ -16,7 +16,8 @@ const SPLITS = {
     'consolidate it by loading it into a PipelineModule with num_stages=1 and saving its state_dict().',
   tensor:
     "it is a tensor-parallel checkpoint, in which each file holds one rank's slice; consolidate it with " +
-    "engine.save_16bit_model(OUT_FOLDER) on every rank, or with your framework's checkpoint converter.",
+    "your framework's converter or, under AutoTP, call engine._consolidated_16bit_state_dict() on every rank " +
+    'and save the result of rank 0.',
   experts:
     'it is a mixture-of-experts checkpoint, with its experts in separate files; ' +
     'consolidate it by loading it with ep_size=1 and saving the state_dict() of the model.',

@@ -92,6 +92,8 @@ class Walk {
   /** Goes down through the usual keys, as far as they lead to weights. */
   descend(place: Place): Place {
     if (isModule(place.value) || place.keys.length >= MAX_DEPTH) return place
+    // Below the top, a dict with weights of its own is the model, whatever its parts are called.
+    if (place.keys.length > 0 && this.ownWeights(place.value).length > 0) return place
     for (const key of USUAL_KEYS) {
       const inner = { keys: [...place.keys, key], value: entriesOf(place.value).get(key) ?? null }
       const holdsTensor = this.members(inner.value).some(([, member]) => tensorOf(member))
