@@ -1,4 +1,4 @@
-const TICKET = /wsticket[\w-]{24,}/g
+const TICKET = /wst\d[\w-]{40,}/g
 
 export function holdsTicket(text: string): boolean {
   return text.search(TICKET) >= 0

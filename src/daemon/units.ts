@@ -71,11 +71,6 @@ export function parseChoice<T extends string>(text: string, choices: readonly T[
   return choice ?? refuse(text, `one of ${choices.join(', ')}`)
 }
 
-/** Ids are shown with 12 digits, so fewer decimal ones are a `seq`. */
-export function seqOrId(text: string): number | string {
-  return /^(0|[1-9]\d{0,10})$/.test(text) ? Number(text) : text
-}
-
 /** The two largest units, as in `1h30m`. */
 export function formatDuration(milliseconds: number): string {
   if (milliseconds < 1000) return `${Math.round(milliseconds)}ms`

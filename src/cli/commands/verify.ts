@@ -3,7 +3,6 @@ import { decodeText } from '../../checkpoints/json-text.js'
 import { about } from '../../checkpoints/refusals.js'
 import { writeStaged } from '../../checkpoints/staging.js'
 import { nameVersion } from '../../daemon/node-log.js'
-import { seqOrId } from '../../daemon/units.js'
 import { quote, WeightSyncError } from '../../errors.js'
 import { checkAttested, MAX_ATTESTATION_BYTES } from '../../history/attestation.js'
 import { type Verification, verifyFolder } from '../../history/verify.js'
@@ -30,9 +29,8 @@ function lines({ ok, model, version, counts, problems, repairable }: Verificatio
 }
 
 async function verifyHistory({ dir, out, signal }: Context, model: string, options: VerifyOptions): Promise<void> {
-  const [from, to] = [options.from, options.to].map((text) => (text === undefined ? undefined : seqOrId(text)))
   const onProgress = (done: number, total: number): void => out.progress({ phase: 'wait', done, total }, 'Rebuilding')
-  const { attest } = options
+  const { from, to, attest } = options
   const { attestation, ...found } = await verifyFolder(dir, model, { from, to, attest: !!attest, signal, onProgress })
   const report = lines(found)
   if (attest && attestation) {

@@ -3,7 +3,7 @@ import { quote, WeightSyncError } from '../../errors.js'
 import type { Version, View } from '../../node/api.js'
 import type { HostedModel, HostedNode } from '../../node/host-api.js'
 import { describeTicket } from '../../node/tickets.js'
-import { formatDuration, seqOrId } from '../units.js'
+import { formatDuration } from '../units.js'
 import type { Call } from './call.js'
 import { sendChanges, sendWeights, specsOf } from './downloads.js'
 import { Clients } from './events.js'
@@ -39,13 +39,10 @@ export function createRoutes(node: HostedNode, dir: string): Record<string, Rout
     throw new WeightSyncError('not_found', `This node has no version of ${quote(name)}. ${hint}`)
   }
 
-  /** Digits are a `seq`, unless there are so many that they must be the start of an id. */
+  /** Adds pins to the ways of naming a version. Digits always mean a `seq` or an id. */
   function select<T extends number | string | undefined>(name: string, given: T): T | number | string {
-    if (typeof given !== 'string') return given
-    if (typeof seqOrId(given) === 'number') {
-      const far = given.length >= 6 && Number(given) > 2 * (node.model(name).version?.seq ?? 0)
-      return far ? given : Number(given)
-    }
+    if (given === '0') return 0
+    if (typeof given !== 'string' || /^\d+$/.test(given)) return given
     const pins = node.status().models[name]?.pins ?? {}
     return Object.hasOwn(pins, given) ? pins[given].id : given
   }
@@ -72,7 +69,7 @@ export function createRoutes(node: HostedNode, dir: string): Record<string, Rout
     }
     const timer = timeout === undefined ? undefined : setTimeout(expire, timeout)
     try {
-      const wanted = typeof seqOrId(String(version)) === 'number' ? Number(version) : select(name, version)
+      const wanted = /^\d{1,11}$/.test(String(version)) ? Number(version) : select(name, version)
       return await node.model(name).waitFor(wanted, { signal: call.signal })
     } finally {
       clearTimeout(timer)
