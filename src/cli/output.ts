@@ -26,6 +26,8 @@ function writeLines(stream: NodeJS.WriteStream, lines: string[]): void {
   stream.write(lines.map((line) => `${printable(line)}\n`).join(''))
 }
 
+export const exitCodeOf = ({ code }: WeightSyncError): number => (code === 'bad_argument' ? 2 : 1)
+
 export function reportError(error: WeightSyncError, json: boolean): void {
   if (json) writeLines(process.stdout, [redactTickets(toJson({ ...error.details, error: errorJson(error) }))])
   writeLines(process.stderr, [redactTickets(`error: ${error.message} [${error.code}]`)])

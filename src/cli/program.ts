@@ -2,7 +2,7 @@ import { readFileSync } from 'node:fs'
 import { Command, CommanderError } from 'commander'
 import { holdsTicket, redactTickets } from '../daemon/redact.js'
 import { printable, toWeightSyncError, WeightSyncError } from '../errors.js'
-import { reportError } from './output.js'
+import { exitCodeOf, reportError } from './output.js'
 import { addCommonOptions, examples } from './usage/define.js'
 import { defineFileCommands } from './usage/files.js'
 import { defineHistoryCommands } from './usage/history.js'
@@ -41,26 +41,28 @@ function createProgram(): Command {
 }
 
 /** A ticket anywhere else would be taken for a name or a path, and end up in a file, a log or the whole mesh. */
-function checkTickets(args: string[]): void {
+function checkTickets(args: string[], command: string | undefined): void {
   const expected = (arg: string, at: number): boolean =>
-    args[at - 1] === '--join' ||
-    arg.startsWith('--join=') ||
-    (args.includes('revoke') && !args[at - 1]?.includes('dir'))
+    command === 'revoke'
+      ? args[at - 1] !== '--dir' && !arg.startsWith('-')
+      : args[at - 1] === '--join' || arg.startsWith('--join=')
   if (args.every((arg, at) => !holdsTicket(arg) || expected(arg, at))) return
   throw new WeightSyncError('bad_argument', 'A ticket does not belong there. Use "weightsync run --join TICKET".')
 }
 
 /** Returns the exit code: 0 done, 1 failed or refused, 2 wrong usage. */
 export async function runProgram(args: string[]): Promise<number> {
-  const json = args.includes('--json') && !args.includes('run')
+  const command = args.find((arg, at) => !arg.startsWith('-') && args[at - 1] !== '--dir')
+  // The first line that `run` prints on stdout is `ready`, or there is none.
+  const json = args.includes('--json') && command !== 'run'
   try {
-    checkTickets(args)
+    checkTickets(args, command)
     await createProgram().parseAsync(args, { from: 'user' })
     return Number(process.exitCode ?? 0)
   } catch (thrown) {
     if (thrown instanceof CommanderError) return thrown.exitCode === 0 ? 0 : 2
     const error = toWeightSyncError(thrown)
     reportError(error, json)
-    return error.code === 'bad_argument' ? 2 : 1
+    return exitCodeOf(error)
   }
 }

@@ -1,10 +1,11 @@
 import { once } from 'node:events'
 import { createLog, type Log, type LogLevel } from '../../daemon/log.js'
 import type { TypedSettings } from '../../daemon/settings.js'
-import { quote } from '../../errors.js'
+import { quote, toWeightSyncError } from '../../errors.js'
 import type { WeightSync } from '../../node/api.js'
 import type { Context } from '../context.js'
 import { table } from '../format.js'
+import { exitCodeOf } from '../output.js'
 import { type RunFlags, resolveRunSettings } from '../run-settings.js'
 
 /** How long the process lingers for a log that nobody reads, or for what a hook left running. */
@@ -47,8 +48,11 @@ export async function run({ dir, out, signal }: Context, flags: RunFlags): Promi
   if (options.join) log('info', 'joining', 'Joining the mesh.')
 
   const { startDaemon } = await import('../../daemon/daemon.js')
-  const daemon = await startDaemon({ ...options, dir, log, signal }).catch((error) => {
-    if (!signal.aborted) throw error
+  const daemon = await startDaemon({ ...options, dir, log, signal }).catch((thrown) => {
+    if (signal.aborted) return
+    const error = toWeightSyncError(thrown)
+    log('error', 'failed', `${error.message} [${error.code}]`, { code: error.code, retryable: error.retryable })
+    process.exitCode = exitCodeOf(error)
   })
   if (daemon) {
     const { node, http } = daemon
@@ -65,6 +69,6 @@ export async function run({ dir, out, signal }: Context, flags: RunFlags): Promi
     clearInterval(alive)
     await daemon.stop()
   }
-  log('info', 'stopped', signal.reason.message)
+  if (signal.aborted) log('info', 'stopped', signal.reason.message)
   setTimeout(() => process.exit(), LINGER_MS).unref()
 }
