@@ -1,6 +1,5 @@
 // The CLI's side of the control API.
 import { type ClientRequest, request as httpRequest, type IncomingMessage } from 'node:http'
-import { createInterface } from 'node:readline'
 import { findEndpoint, noDaemon } from '../daemon/control/endpoint.js'
 import { type Body, writeChunk } from '../daemon/control/write-chunks.js'
 import { type ErrorJson, toJson } from '../daemon/json.js'
@@ -95,9 +94,20 @@ async function exchange<T>(
   }
 }
 
+/** Not `readline`, which throws an error of the stream's that comes after the last line was taken. */
+async function* linesOf(response: IncomingMessage): AsyncGenerator<string> {
+  let rest = ''
+  for await (const text of response.setEncoding('utf8')) {
+    const lines: string[] = text.split('\n')
+    lines[0] = rest + lines[0]
+    rest = lines.pop() as string
+    yield* lines
+  }
+}
+
 async function readReply<T>(target: Target, response: IncomingMessage, onProgress?: Request['onProgress']): Promise<T> {
   try {
-    for await (const text of createInterface({ input: response })) {
+    for await (const text of linesOf(response)) {
       const line = JSON.parse(text)
       if (response.statusCode !== 200) throw fromJson(line)
       if (!onProgress) return line

@@ -145,7 +145,9 @@ test('a client follows by events and changes, and the node is ready only when th
     return new Map([...smallModel(step), ['wide', { dtype: 'I64', shape: [4096], data: wide }], ['still', bytes(64)]])
   }
   const stream = await open('GET models/m/events')
-  const lines = createInterface({ input: stream.on('error', () => {}) })[Symbol.asyncIterator]()
+  const lines = createInterface({ input: stream })
+    .on('error', () => {})
+    [Symbol.asyncIterator]()
   const next = async () => JSON.parse((await lines.next()).value)
   const { client, ...attached } = await next()
   expect(attached).toEqual({ event: 'attached', version: null })
@@ -195,10 +197,12 @@ test('a download that is not being read holds up no update, and keeps its versio
 
 test('a call that is waiting hears that the daemon stops', async () => {
   const { open, control } = await serve()
-  const lines = createInterface({ input: await open('POST models/m/versions', undefined, PENDING_UPLOAD) })
+  const headers = { 'content-length': 100, accept: 'application/x-ndjson' }
+  const lines = createInterface({ input: await open('POST models/m/versions', undefined, headers) }).on(
+    'error',
+    () => {},
+  )
   const heard = once(lines, 'line')
   await control.close()
   expect(JSON.parse((await heard)[0])).toMatchObject({ event: 'error', error: { code: 'stopped' } })
 })
-
-const PENDING_UPLOAD = { 'content-length': 100, accept: 'application/x-ndjson' }
