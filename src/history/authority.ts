@@ -45,19 +45,15 @@ export class Authority {
   /** Checks a record's signature, and that its credential, if it has one, is genuine and its author's. */
   async authenticate(record: Credited): Promise<void> {
     await checkSignature(record, this.mesh)
-    if (!record.credential) return
-    const { grant, admission } = record.credential
-    if (
-      admission.peer !== record.author ||
-      admission.author !== grant.key ||
-      admission.time > (grant.expires ?? Infinity)
-    ) {
-      throw new WeightSyncError(
-        'bad_record',
-        `The credential in a ${record.type} record does not admit ${record.author}.`,
-      )
+    if (record.credential) await this.checkCredential(record.credential, record.author)
+  }
+
+  async checkCredential(credential: Credential, peer: string): Promise<void> {
+    const { grant, admission } = credential
+    if (admission.peer !== peer || admission.author !== grant.key || admission.time > (grant.expires ?? Infinity)) {
+      throw new WeightSyncError('bad_record', `The credential that ${peer} gave does not admit it.`)
     }
-    const proof = JSON.stringify(record.credential)
+    const proof = JSON.stringify(credential)
     if (this.#proven.has(proof)) return
     await this.#checkByOwner(grant)
     await checkSignature(admission, this.mesh)

@@ -2,6 +2,7 @@ import type { Files } from './files.js'
 import type { ContributionRecord } from './model-records.js'
 import type { PieceStore } from './piece-store.js'
 import { idOf } from './record.js'
+import { Serial } from './serial.js'
 
 /** Why a contribution is kept. A node that is learner and writer can have several reasons at once. */
 export interface Keeping {
@@ -19,11 +20,12 @@ export interface KeptContribution extends Keeping {
 
 const UNKEPT: Keeping = { outgoing: false, queuedAt: null, mergedInto: null }
 
-/** A model's contributions on this node. Callers change one contribution at a time. */
+/** A model's contributions on this node. */
 export class ContributionBox {
   readonly #files: Files
   readonly #pieces: PieceStore
   readonly #folder: string
+  readonly #serial = new Serial()
   readonly #kept = new Map<string, KeptContribution & { release: () => void }>()
 
   constructor(files: Files, pieces: PieceStore, modelFolder: string) {
@@ -48,7 +50,11 @@ export class ContributionBox {
   }
 
   /** Durable. The caller holds the pieces meanwhile. With no reason left, the contribution is dropped. */
-  async keep(record: ContributionRecord, changes: Partial<Keeping>): Promise<void> {
+  keep(record: ContributionRecord, changes: Partial<Keeping>): Promise<void> {
+    return this.#serial.run(() => this.#keep(record, changes))
+  }
+
+  async #keep(record: ContributionRecord, changes: Partial<Keeping>): Promise<void> {
     const id = idOf(record)
     const before = this.#kept.get(id)
     const { outgoing, queuedAt, mergedInto } = { ...UNKEPT, ...before, ...changes }

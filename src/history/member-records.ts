@@ -58,6 +58,8 @@ export const cardSchema = z.strictObject({
   counter: countField,
   credential: credentialSchema.nullable(),
   addresses: z.array(z.string().max(512)).max(MAX_ADDRESSES),
+  /** Whether its key is lost when it stops. */
+  ephemeral: z.boolean(),
   /** The models that it follows; `null` for all. */
   models: z.array(nameField).max(MAX_MODELS).nullable(),
 })

@@ -60,6 +60,8 @@ export const versionSchema = z
       .nullable(),
     pieces: z.array(pieceField),
     files: sortedList(pieceField.extend({ name: z.string() }), ({ name }) => name).refine(areSafeFiles, 'are not safe'),
+    /** The size of the layout and of the files, as far as the parent does not have them too. */
+    extraBytes: countField,
     push: z.strictObject({ peer: peerField, hash: hashField }).nullable(),
     restores: versionRefField.nullable(),
     merge: z

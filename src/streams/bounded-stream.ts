@@ -4,6 +4,7 @@ import { WeightSyncError } from '../errors.js'
 
 /** With yamux's header, a slice fills one Noise message. Larger writes would keep other streams waiting. */
 const SLICE_BYTES = 65_519 - 12
+const PACED_SLICE_BYTES = 16 * 1024
 const PAUSE_AT_BYTES = 256 * 1024
 
 /** Told of every sign of life on a stream. */
@@ -13,6 +14,8 @@ export interface Meter {
   /** The other side took bytes that had been waiting. */
   drained(): void
 }
+
+export const UNMETERED: Meter = { sent: () => {}, received: () => {}, drained: () => {} }
 
 /** Waits before each slice of a write, to keep to a rate. */
 export type Pace = (bytes: number) => Promise<void>
@@ -35,6 +38,8 @@ export class BoundedStream {
   constructor(stream: Stream, meter: Meter) {
     this.#stream = stream
     this.#meter = meter
+    // An application's yamux may grant a window of 16 MiB, and abort a paused stream once 4 MiB are buffered.
+    stream.maxReadBufferLength = Math.max(stream.maxReadBufferLength, 32 * 2 ** 20)
     const wake = (): void => {
       this.#wakeReader?.()
       this.#wakeWriter?.()
@@ -86,9 +91,9 @@ export class BoundedStream {
   async write(parts: readonly Uint8Array[], patience: number, pace?: Pace): Promise<void> {
     const stream = this.#stream
     const all = new Uint8ArrayList(...parts)
-    const sliceBytes = pace ? SLICE_BYTES / 4 : SLICE_BYTES
-    for (let offset = 0; offset < all.length; offset += Math.floor(sliceBytes)) {
-      const slice = all.sublist(offset, Math.min(all.length, offset + Math.floor(sliceBytes)))
+    const sliceBytes = pace ? PACED_SLICE_BYTES : SLICE_BYTES
+    for (let offset = 0; offset < all.length; offset += sliceBytes) {
+      const slice = all.sublist(offset, Math.min(all.length, offset + sliceBytes))
       await pace?.(slice.length)
       this.#checkWritable()
       // Each part of a list is enciphered and written by itself, which costs more than joining them.

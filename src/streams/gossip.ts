@@ -14,7 +14,7 @@ const GOSSIP_PROTOCOL = '/weightsync/gossip/1.0.0'
 const MAX_GOSSIP_BYTES = 256 * 1024
 
 export interface GossipHooks {
-  isMember(peer: string): boolean
+  isMember(peer: string): Promise<boolean>
   /** Says whether the message is sound, and should be passed on. */
   receive(bytes: Uint8Array, via: string): Promise<boolean>
 }
@@ -34,8 +34,8 @@ export class Gossip {
       handle: (protocol, handler, options) =>
         components.registrar.handle(
           protocol,
-          (stream, connection) =>
-            hooks.isMember(connection.remotePeer.toString())
+          async (stream, connection) =>
+            (await hooks.isMember(connection.remotePeer.toString()))
               ? handler(stream, connection)
               : stream.abort(new Error('Not a member.')),
           options,

@@ -2,19 +2,30 @@ type Release = () => void
 
 /** Readers share it, a writer has it alone, and a waiting writer goes before readers that come after it. */
 export class ReadWriteLock {
-  #readers = 0
+  /** Each settles when its reader leaves. */
+  readonly #readers = new Set<Promise<void>>()
   #writing = false
   readonly #waitingReaders = new Set<() => void>()
   readonly #waitingWriters = new Set<() => void>()
 
   get readers(): number {
-    return this.#readers
+    return this.#readers.size
   }
 
   read(signal?: AbortSignal): Promise<Release> {
-    return this.#acquire(this.#waitingReaders, signal, (held) => {
-      this.#readers += held ? 1 : -1
+    let leave: () => void
+    const left = new Promise<void>((resolve) => {
+      leave = resolve
     })
+    return this.#acquire(this.#waitingReaders, signal, (held) => {
+      if (held) this.#readers.add(left)
+      else if (this.#readers.delete(left)) leave()
+    })
+  }
+
+  /** Resolves once those who are reading now have left, whoever comes after them. */
+  async presentReadersLeft(): Promise<void> {
+    await Promise.all(this.#readers)
   }
 
   /** A writer whose signal fires steps back, and the readers behind it go on. */
@@ -54,6 +65,6 @@ export class ReadWriteLock {
     if (this.#writing) return
     const [writer] = this.#waitingWriters
     if (!writer) for (const grant of this.#waitingReaders) grant()
-    else if (this.#readers === 0) writer()
+    else if (this.#readers.size === 0) writer()
   }
 }

@@ -1,7 +1,7 @@
 import type { BlockPatch } from './block-codec.js'
 import { hashBlock } from './checksum.js'
 import { type TypedArray, unitBytes } from './dtypes.js'
-import { BLOCK_BYTES, type Block, type Layout, type TensorSpec } from './layout.js'
+import { BLOCK_BYTES, type Block, type Layout } from './layout.js'
 import { type TensorSource, timeSlicer } from './source.js'
 import { allocate, assemble, bytesOf, type Tensors } from './tensors.js'
 
@@ -58,15 +58,14 @@ export async function copyBytes(from: TypedArray, to: TypedArray, length = from.
   }
 }
 
-/** The tensors of `after`, tied ones too, whose bytes or form differ in `before`. */
+/** The tensors of `after`, tied ones too, that differ in `before`, which has the same layout. */
 export function changedNames(before: Weights | undefined, after: Weights): string[] {
   const { layout } = after
-  const changed = new Set<TensorSpec | undefined>()
-  if (before?.layout !== layout) return layout.tensors.map(({ name }) => name)
-  for (const block of layout.blocks) {
-    if (before.hashes[block.index] !== after.hashes[block.index]) changed.add(block.tensor)
+  const changed = new Set<string>()
+  for (const block of before ? layout.blocks : []) {
+    if (before?.hashes[block.index] !== after.hashes[block.index]) changed.add(block.tensor.name)
   }
-  return layout.tensors.filter((spec) => changed.has(layout.get(spec.tiedTo ?? spec.name))).map(({ name }) => name)
+  return layout.tensors.filter(({ name, tiedTo }) => !before || changed.has(tiedTo ?? name)).map(({ name }) => name)
 }
 
 // One loop for each width, so that each stays monomorphic: this runs under the lock.

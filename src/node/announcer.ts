@@ -1,0 +1,82 @@
+import type { Position } from '../history/member-records.js'
+import { beats, refOf, sizeOf } from '../history/model-records.js'
+import type { Link } from './link.js'
+import type { Request } from './messages.js'
+import type { Network } from './network.js'
+import type { Replica } from './replica.js'
+
+/** A delta this small rides along with its announcement, which saves a round trip. */
+const INLINE_BYTES = 16 * 1024
+
+/** Tells neighbours where this node stands with a model, as soon as that changes. It doubles as the ack. */
+export class Announcer {
+  readonly #network: Network
+  readonly #replica: Replica
+  readonly #position: () => Position
+  /** The links with an announcement in flight, and whether another must follow. */
+  readonly #sending = new Map<Link, { again: boolean }>()
+  readonly #told = new WeakMap<Link, string>()
+  #scheduled = false
+
+  constructor(network: Network, replica: Replica, position: () => Position) {
+    this.#network = network
+    this.#replica = replica
+    this.#position = position
+  }
+
+  /** Changes within one turn of the event loop go out together. */
+  soon(): void {
+    if (this.#scheduled) return
+    this.#scheduled = true
+    setImmediate(() => {
+      this.#scheduled = false
+      this.now()
+    })
+  }
+
+  now(): void {
+    const { core, exchange, presence } = this.#network
+    if (core.signal.aborted) return
+    for (const link of exchange.links.values()) this.tell(link)
+    presence.changed()
+  }
+
+  tell(link: Link): void {
+    const sending = this.#sending.get(link)
+    if (sending) sending.again = true
+    else this.#network.core.spawn(this.#send(link))
+  }
+
+  async #send(link: Link): Promise<void> {
+    const state = { again: true }
+    this.#sending.set(link, state)
+    try {
+      while (state.again) {
+        state.again = false
+        const position = this.#position()
+        const text = JSON.stringify(position)
+        if (this.#told.get(link) === text || (!position.head && !position.problem)) continue
+        const counter = this.#network.presence.nextCounter()
+        const { tail, ...attached } = await this.#attachments(link)
+        await this.#network.exchange.request(link.peer, 'head', { counter, position, ...attached }, tail)
+        this.#told.set(link, text)
+      }
+    } catch {
+      // The next report tells it the same.
+    } finally {
+      this.#sending.delete(link)
+    }
+  }
+
+  /** Only the author sends more than was asked for, so that nothing arrives twice. */
+  async #attachments(link: Link): Promise<Pick<Request<'head'>, 'version' | 'pieces'> & { tail?: Uint8Array[] }> {
+    const { core, board } = this.#network
+    const { model, history } = this.#replica
+    const version = history.head
+    const theirs = board.members.get(link.peer)?.positions.get(model)?.position.head
+    if (version?.author !== core.peer || !board.follows(link.peer, model) || !beats(refOf(version), theirs)) return {}
+    if (theirs?.id !== version.parent || sizeOf(version.pieces) > INLINE_BYTES) return { version }
+    const tail = await Promise.all(version.pieces.map(({ hash }) => core.store.pieces.get(hash)))
+    return tail.every((bytes) => bytes !== undefined) ? { version, pieces: version.pieces, tail } : { version }
+  }
+}

@@ -1,0 +1,52 @@
+import './node20.js'
+import { toWeightSyncError } from '../errors.js'
+import { type DataFolder, openDataFolder, readOrMakeKey } from '../history/data-folder.js'
+import type { NodeOptions, ServiceOptions, WeightSync, WeightSyncNode } from './api.js'
+import type { HostedNode } from './host-api.js'
+import { type Components, startLibp2p } from './libp2p-node.js'
+import { MeshNode } from './mesh-node.js'
+import { limitStrangers } from './strangers.js'
+
+/** `openFolder` lets tests put a volume of their own under a real node. */
+export async function createHostedNode(
+  options: NodeOptions = {},
+  openFolder: (dir: string | undefined) => Promise<DataFolder> = openDataFolder,
+): Promise<HostedNode> {
+  const { signal, privateKey } = options
+  signal?.throwIfAborted()
+  const node = new MeshNode(options)
+  const folder = await openFolder(options.dir)
+  try {
+    const start = async (): ReturnType<typeof startLibp2p> =>
+      startLibp2p(privateKey ?? (await readOrMakeKey(folder.files)), options)
+    const { libp2p, components } = await start().catch((error: unknown) =>
+      folder.close().then(() => Promise.reject(error)),
+    )
+    limitStrangers(libp2p, (peer) => node.isMember(peer))
+    const close = (): Promise<void> => Promise.resolve(libp2p.stop()).finally(folder.close)
+    await node.open({ components, folder, ephemeral: !privateKey && !folder.files.volume.durable, close }, signal)
+    return node
+  } catch (error) {
+    throw signal?.aborted ? signal.reason : toWeightSyncError(error)
+  }
+}
+
+/** Resolves once the node has loaded its folder and, on a first join, has been admitted. */
+export function createNode(options: NodeOptions = {}): Promise<WeightSyncNode> {
+  return createHostedNode(options)
+}
+
+/** For the `services` of an application's own libp2p node, with which it starts and stops. */
+export function weightsync(options: ServiceOptions = {}): (components: Components) => WeightSync {
+  return (components) => {
+    const node = new MeshNode(options)
+    return Object.assign(node, {
+      start: (): void => {},
+      afterStart: async (): Promise<void> => {
+        const folder = await openDataFolder(options.dir)
+        await node.open({ components, folder, ephemeral: false, close: folder.close })
+      },
+      beforeStop: (): Promise<void> => node.stop(),
+    })
+  }
+}
