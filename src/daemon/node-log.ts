@@ -13,7 +13,7 @@ export function logNodeEvents(node: WeightSync, log: Log, problems: ProblemLog):
     const facts = [
       step !== undefined && `step ${step}`,
       kind !== 'publish' && `a ${kind}`,
-      fetchedBytes > 0 ? `fetched ${formatBytes(fetchedBytes)}` : `${formatBytes(bytes)} to send`,
+      author === node.peer ? `${formatBytes(bytes)} to send` : `fetched ${formatBytes(fetchedBytes)}`,
       forked && 'on another branch',
     ]
     const fields = { model, seq, id, kind, step, author, bytes, checksum, fetchedBytes, lockMs, forked }

@@ -7,18 +7,18 @@ import { cli, LOOPBACK, saveModel, scratch, smallModel, spawnCli, startDaemon } 
 
 test('it remembers its port and settings, refuses a second daemon, and stops cleanly', async () => {
   const env = { WEIGHTSYNC_MAX_MEMORY: '1GB', WEIGHTSYNC_MAX_DISK: '9GB', WEIGHTSYNC_SERVICE_HOST: 'x' }
-  const first = await startDaemon({ flags: [...LOOPBACK, '--max-disk', '2GB', '--http', '0'], env })
+  const first = await startDaemon({ flags: [...LOOPBACK, '--max-disk', '2GB', '--announce', '127.0.0.1:1'], env })
   const { dir, ready } = first
   expect(first.state.lines[0]).toBe(ready)
-  expect((await fetch(new URL('healthz', ready.http))).status).toBe(200)
+  expect(ready.addresses).toEqual([`/ip4/127.0.0.1/tcp/1/p2p/${ready.peer}`])
   expect(await first.run('run')).toMatchObject({ code: 1, stdout: '', stderr: expect.stringMatching(/folder_in_use/) })
   await first.json('publish', 'm', await saveModel(join(scratch(), 'm.safetensors'), smallModel()))
   expect(await first.stop('SIGINT')).toMatchObject({ code: 0 })
   expect(readdirSync(dir).filter((name) => /^(control|tmp)/.test(name) && name !== 'tmp')).toEqual([])
 
-  const second = await startDaemon({ dir, flags: ['--forget', 'http'] })
-  expect(second.ready).toMatchObject({ peer: ready.peer, addresses: ready.addresses })
-  expect(second.ready.http).toBeUndefined()
+  const { port } = JSON.parse(readFileSync(join(dir, 'settings.json'), 'utf8'))
+  const second = await startDaemon({ dir, flags: ['--forget', 'announce'] })
+  expect(second.ready).toMatchObject({ peer: ready.peer, addresses: [`/ip4/127.0.0.1/tcp/${port}/p2p/${ready.peer}`] })
   await second.stop('SIGKILL')
 
   const third = await startDaemon({ dir, flags: [] })
@@ -27,20 +27,20 @@ test('it remembers its port and settings, refuses a second daemon, and stops cle
   expect(await third.stop('SIGTERM')).toMatchObject({ code: 0 })
 })
 
-test('a start that fails remembers nothing', async () => {
+test('--http with a bare port serves on loopback', async () => {
+  const { ready } = await startDaemon({ flags: [...LOOPBACK, '--http', '0'] })
+  expect(new URL(ready.http).hostname).toBe('127.0.0.1')
+  expect((await fetch(new URL('healthz', ready.http))).status).toBe(200)
+})
+
+test.each(['--listen', '--http'])('a start fails if the port of %s is taken, and remembers nothing', async (flag) => {
   const squatter = createServer().listen(0, '127.0.0.1')
   onTestFinished(() => void squatter.close())
   await once(squatter, 'listening')
-  const { port } = squatter.address()
-  for (const flags of [
-    ['--listen', `127.0.0.1:${port}`],
-    [...LOOPBACK, '--http', `${port}`],
-  ]) {
-    const dir = scratch()
-    const result = await cli('run', '--dir', dir, ...flags)
-    expect(result).toMatchObject({ code: 1, stderr: expect.stringContaining('cannot_listen') })
-    expect(existsSync(join(dir, 'settings.json'))).toBe(false)
-  }
+  const dir = scratch()
+  const result = await cli('run', '--dir', dir, '--no-listen', flag, `127.0.0.1:${squatter.address().port}`)
+  expect(result).toMatchObject({ code: 1, stderr: expect.stringContaining('cannot_listen') })
+  expect(existsSync(join(dir, 'settings.json'))).toBe(false)
 })
 
 test('a ticket joins from a file as Windows saves it, and is never shown or stored', async () => {

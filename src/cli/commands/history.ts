@@ -81,6 +81,9 @@ export async function gc(context: Context, { dryRun, target }: { dryRun?: boolea
     ...table([['MODEL', 'WHAT', 'SEQ', 'BYTES', 'VERSIONS LOST'], ...rows], [2, 3, 4]),
     `${dryRun ? 'Would free' : 'Freed'} ${formatBytes(report.freed)}.`,
   ]
-  const nothing = `Nothing to reclaim.${target === undefined ? ' To shrink the store below its budget, give --target.' : ''}`
+  const nothing =
+    target === undefined
+      ? 'Nothing to reclaim. To shrink the store below its budget, give --target.'
+      : 'Nothing to reclaim: the store is within the target, or holds only what heads, pins and leases need.'
   context.out.result({ ...report, dryRun: dryRun ?? false }, rows.length > 0 ? lines : nothing)
 }
