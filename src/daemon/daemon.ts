@@ -1,4 +1,5 @@
 import { mkdir } from 'node:fs/promises'
+import { WeightSyncError } from '../errors.js'
 import { createHostedNode } from '../node/create-node.js'
 import type { HostedNode } from '../node/host-api.js'
 import { startControl } from './control/server.js'
@@ -26,6 +27,18 @@ export interface Daemon {
   /** The status page's URL. */
   http?: string
   stop(): Promise<void>
+}
+
+async function serveHttp(
+  node: HostedNode,
+  at: { host: string; port: number },
+): Promise<{ url: string; close(): Promise<void> }> {
+  const { startHttp } = await import('./http/server.js')
+  return startHttp(node, at).catch((cause) => {
+    if (cause?.syscall === undefined) throw cause
+    const message = `Cannot serve HTTP there (${cause.message}). Give --http another address, or use --forget http.`
+    throw new WeightSyncError('cannot_listen', message, { cause })
+  })
 }
 
 /** If it fails, nothing is left running and no setting is remembered. */
@@ -78,7 +91,7 @@ export async function startDaemon(options: DaemonOptions): Promise<Daemon> {
       stops.push(() => deliveries.close())
       deliveries.start()
     }
-    const http = settings.http && (await (await import('./http/server.js')).startHttp(node, settings.http))
+    const http = settings.http && (await serveHttp(node, settings.http))
     stops.push(() => http?.close())
     const control = await startControl(node, { dir, onProblem: (problem) => problems.add(problem) })
     stops.push(() => control.close())
