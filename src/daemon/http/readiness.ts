@@ -1,24 +1,20 @@
-import { quote } from '../../errors.js'
+import { printable, quote } from '../../errors.js'
 import type { ModelStatus, NodeStatus } from '../../node/api.js'
 
-export const plural = (count: number, noun: string): string => `${count} ${noun}${count === 1 ? '' : 's'}`
-
 function whyBehind({ seq, lag, problem, transfer }: ModelStatus): string {
-  const facts = [
-    seq === 0 ? 'has no version here yet' : lag > 0 ? `is ${plural(lag, 'version')} behind` : `is at version ${seq}`,
-    transfer && `version ${transfer.seq} is being fetched`,
-    problem && `${problem.code}: ${problem.message.replace(/\.$/, '')}`,
-    seq > 0 && lag === 0 && !problem && !transfer && 'a local client, mirror or hook does not hold it yet',
-  ]
-  return facts.filter(Boolean).join('; ')
+  const behind = `is ${lag} ${lag === 1 ? 'version' : 'versions'} behind`
+  const waiting = `is at version ${seq}, but the node is still contacting members, or a local client or mirror lacks that version`
+  const state = seq === 0 ? 'has no version here yet' : lag > 0 ? behind : waiting
+  const fetching = transfer ? ` Version ${transfer.seq} is being fetched.` : ''
+  return `${state}.${fetching}${problem ? ` ${problem.code}: ${printable(problem.message)}` : ''}`
 }
 
-/** One sentence for each cause. Empty exactly when the node is ready. */
+/** One line for each cause. Empty exactly when the node is ready. */
 export function whyNotReady({ ready, models }: NodeStatus): string[] {
   if (ready) return []
   const all = Object.entries(models)
   if (all.length === 0) return ['This node holds no model yet.']
   const behind = all.filter(([, model]) => !model.ready)
   if (behind.length === 0) return ['A model named with --model has no version yet.']
-  return behind.map(([name, model]) => `${quote(name)} ${whyBehind(model)}.`)
+  return behind.map(([name, model]) => `${quote(name)} ${whyBehind(model)}`)
 }

@@ -1,0 +1,179 @@
+// Prometheus metrics. Every label has a bounded set of values: no peer or version is ever a label.
+import { Counter, collectDefaultMetrics, Gauge, Histogram, Registry } from 'prom-client'
+import { printable } from '../../errors.js'
+import type { ModelStatus, NodeEvents, NodeStatus, WeightSync } from '../../node/api.js'
+import { openRound } from './open-round.js'
+
+/** Models past this many count only in `weightsync_models`, and in counters under the empty name, which no model has. */
+export const MAX_MODEL_LABELS = 100
+
+type Sample = [labels: Record<string, string>, value: number | undefined]
+type Reading<T> = [name: string, help: string, read: (from: T) => number | undefined]
+
+interface ModelFacts extends ModelStatus {
+  time: string | undefined
+  step: number | bigint | undefined
+  followerLags: number[]
+  contributions: number | undefined
+  quorum: number | undefined
+}
+
+const NODE_GAUGES: Reading<NodeStatus>[] = [
+  ['ready', '1 when /readyz succeeds.', ({ ready }) => Number(ready)],
+  ['models', 'Models that this node follows.', ({ models }) => Object.keys(models).length],
+  ['store_used_bytes', 'Bytes in the store.', ({ disk }) => disk.used],
+  ['store_reserved_bytes', 'Bytes set aside for writes under way.', ({ disk }) => disk.reserved],
+  ['store_budget_bytes', 'The limit of the store.', ({ disk }) => disk.budget],
+  ['memory_used_bytes', 'Bytes counted against the memory budget.', ({ memory }) => memory.used],
+  ['memory_budget_bytes', 'The memory budget.', ({ memory }) => memory.budget],
+]
+
+const MODEL_GAUGES: Reading<ModelFacts>[] = [
+  ['model_seq', 'The seq of the live version.', ({ seq }) => seq],
+  ['model_step', 'The training step of the live version.', ({ step }) => (step === undefined ? step : Number(step))],
+  [
+    'model_timestamp_seconds',
+    "When the live version was signed, by its author's clock.",
+    ({ time }) => (time === undefined ? time : Date.parse(time) / 1000),
+  ],
+  ['model_bytes', 'The size of the live weights.', ({ modelBytes }) => modelBytes],
+  ['model_ready', '1 when the model has caught up.', ({ ready }) => Number(ready)],
+  ['model_lag_versions', 'Versions that this node is behind.', ({ lag }) => lag],
+  [
+    'model_member_lag_versions',
+    'Versions that the slowest other online member is behind.',
+    ({ followerLags }) => followerLags.reduce((most, lag) => Math.max(most, lag), 0),
+  ],
+  ['round_contributions', 'Contributions in the open round. Only on writers.', ({ contributions }) => contributions],
+  ['round_quorum', 'Learners that close the open round. Only on writers.', ({ quorum }) => quorum],
+]
+
+let processRegistry: Registry | undefined
+
+/** Made once, because its monitors cannot be stopped. */
+function processMetrics(): Registry {
+  if (!processRegistry) {
+    processRegistry = new Registry()
+    collectDefaultMetrics({ register: processRegistry })
+  }
+  return processRegistry
+}
+
+export class Metrics {
+  readonly contentType = Registry.PROMETHEUS_CONTENT_TYPE
+  readonly #node: WeightSync
+  readonly #process = processMetrics()
+  readonly #events = new Registry()
+  readonly #labelled = new Set<string>()
+  readonly #removers: (() => void)[] = []
+
+  /** Counts events from now until `close`. */
+  constructor(node: WeightSync) {
+    this.#node = node
+    const registers = [this.#events]
+    const counter = (name: string, help: string, ...labelNames: string[]): Counter =>
+      new Counter({ name: `weightsync_${name}_total`, help, labelNames, registers })
+    const versions = counter('versions', 'Versions that went live.', 'model', 'kind')
+    const forks = counter('forks', 'Switches to another branch.', 'model')
+    const deltaBytes = counter('version_bytes', 'What those versions cost an up-to-date follower.', 'model')
+    const wholeBytes = counter('version_model_bytes', 'What they would have cost as whole copies.', 'model')
+    const fetched = counter('fetched_bytes', 'Bytes that this node fetched for them.', 'model')
+    const rounds = counter('rounds', 'Merged rounds that went live.', 'model')
+    const merged = counter('merged_contributions', 'Contributions in those rounds.', 'model')
+    const acks = counter('acks', 'Answers to pushes, and reports on replicated versions.', 'code')
+    const problems = counter('problems', 'Refusals, and faults that the node worked around.', 'code')
+    const lock = new Histogram({
+      name: 'weightsync_lock_seconds',
+      help: "How long an update held a model's lock.",
+      labelNames: ['model'],
+      buckets: [0.0001, 0.0005, 0.001, 0.005, 0.01, 0.05, 0.1, 0.5, 1, 5],
+      registers,
+    })
+    acks.inc({ code: 'applied' }, 0)
+    // A series that starts at 1 hides its first event from `rate`.
+    for (const name of Object.keys(node.status().models)) {
+      const model = this.#label(name)
+      versions.inc({ model, kind: 'publish' }, 0)
+      for (const each of [forks, deltaBytes, wholeBytes, fetched, rounds, merged]) each.inc({ model }, 0)
+    }
+
+    this.#on('version', ({ detail: { version, forked, lockMs, fetchedBytes } }) => {
+      const model = this.#label(version.model)
+      versions.inc({ model, kind: version.kind })
+      forks.inc({ model }, Number(forked))
+      deltaBytes.inc({ model }, version.bytes)
+      wholeBytes.inc({ model }, version.modelBytes)
+      fetched.inc({ model }, fetchedBytes)
+      rounds.inc({ model }, version.merge ? 1 : 0)
+      merged.inc({ model }, version.merge?.contributors.length ?? 0)
+      lock.observe({ model }, lockMs / 1000)
+    })
+    this.#on('ack', ({ detail: { code } }) => acks.inc({ code }))
+    this.#on('problem', ({ detail: { code } }) => problems.inc({ code }))
+  }
+
+  async render(): Promise<string> {
+    return Registry.merge([await this.#state(), this.#events, this.#process]).metrics()
+  }
+
+  close(): void {
+    for (const remove of this.#removers) remove()
+  }
+
+  #on<Type extends keyof NodeEvents>(type: Type, listener: (event: NodeEvents[Type]) => void): void {
+    this.#node.addEventListener(type, listener)
+    this.#removers.push(() => this.#node.removeEventListener(type, listener))
+  }
+
+  #label(model: string): string {
+    if (this.#labelled.size < MAX_MODEL_LABELS) this.#labelled.add(model)
+    return this.#labelled.has(model) ? printable(model) : ''
+  }
+
+  /** A registry for one scrape, so that its gauges come from one status and none outlives its subject. */
+  async #state(): Promise<Registry> {
+    const status = this.#node.status()
+    const { peers, traffic } = status
+    const registry = new Registry()
+    const add = (Kind: typeof Gauge | typeof Counter, name: string, help: string, samples: Sample[]): void => {
+      const labelNames = Object.keys(samples[0]?.[0] ?? { model: '' })
+      const metric = new Kind({ name: `weightsync_${name}`, help, labelNames, registers: [registry] })
+      for (const [labels, value] of samples) if (value !== undefined) metric.inc(labels, value)
+    }
+    const labelled = Object.keys(status.models).filter((name) => this.#label(name) !== '')
+    const models = await Promise.all(labelled.map(async (name) => [name, await this.#facts(status, name)] as const))
+
+    add(Gauge, 'info', "This node's mesh and role.", [[{ mesh: status.mesh, role: status.role }, 1]])
+    for (const [name, help, read] of NODE_GAUGES) add(Gauge, name, help, [[{}, read(status)]])
+    for (const [name, help, read] of MODEL_GAUGES) {
+      const samples = models.map(([model, facts]): Sample => [{ model: this.#label(model) }, read(facts)])
+      add(Gauge, name, help, samples)
+    }
+    const members = ['reader', 'learner', 'writer'].flatMap((role) =>
+      [true, false].map((online): Sample => {
+        const matching = peers.filter((peer) => peer.role === role && peer.online === online)
+        return [{ role, state: online ? 'online' : 'offline' }, matching.length]
+      }),
+    )
+    add(Gauge, 'members', 'The other members.', members)
+    add(Counter, 'stream_bytes_total', 'Bytes on WeightSync streams.', [
+      [{ direction: 'sent' }, traffic.sent],
+      [{ direction: 'received' }, traffic.received],
+    ])
+    return registry
+  }
+
+  async #facts(status: NodeStatus, name: string): Promise<ModelFacts> {
+    const { time, step } = this.#node.model(name).version ?? {}
+    const followers = status.peers.filter(({ online, models }) => online && Object.hasOwn(models, name))
+    const round = await openRound(this.#node, status, name)
+    return {
+      ...status.models[name],
+      time,
+      step,
+      followerLags: followers.map(({ models }) => models[name].lag),
+      contributions: round?.contributions.length ?? (status.role === 'writer' ? 0 : undefined),
+      quorum: round?.quorum,
+    }
+  }
+}

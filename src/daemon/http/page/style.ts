@@ -1,0 +1,102 @@
+export const ICON = `<svg xmlns="http://www.w3.org/2000/svg" viewBox="0 0 32 32">
+<rect width="32" height="32" rx="8" fill="#4263eb"/>
+<path d="M16 9 8.5 22h15z" fill="none" stroke="#fff" stroke-width="1.6" opacity=".7"/>
+<g fill="#fff"><circle cx="16" cy="9" r="3.2"/><circle cx="8.5" cy="22" r="3.2"/><circle cx="23.5" cy="22" r="3.2"/></g>
+</svg>
+`
+
+export const STYLE = `
+:root {
+  color-scheme: light dark;
+  --page: #f5f6f9; --card: #fff; --rule: #e3e6ed; --text: #1a1f2c; --quiet: #626b7f;
+  --accent: #4263eb; --pale: #dde4fd; --line: #0b8f8a;
+  --good: #17753f; --warn: #935700; --bad: #c02b35;
+}
+@media (prefers-color-scheme: dark) {
+  :root {
+    --page: #0e1117; --card: #171b24; --rule: #282e3b; --text: #e5e8ef; --quiet: #939cb0;
+    --accent: #7c96ff; --pale: #273052; --line: #3fd0c9;
+    --good: #5bd18b; --warn: #efb454; --bad: #ff8b90;
+  }
+}
+* { box-sizing: border-box; margin: 0 }
+body { background: var(--page); color: var(--text); font: 14px/1.45 system-ui, sans-serif; font-variant-numeric: tabular-nums }
+main { max-width: 1160px; margin: auto; padding: 22px 20px }
+code { font: 12.5px ui-monospace, "SF Mono", Menlo, Consolas, monospace }
+b, h1, h2 { font-weight: 600 }
+h1 { font-size: 20px; letter-spacing: -.01em }
+h2 { font-size: 16px }
+a { color: var(--accent) }
+header { display: flex; flex-wrap: wrap; align-items: center; gap: 4px 12px; overflow-wrap: anywhere }
+footer, nav { display: flex; flex-wrap: wrap; justify-content: space-between; gap: 4px 16px }
+footer { margin-top: 14px; color: var(--quiet); font-size: 13px }
+#node { margin-bottom: 16px }
+.quiet, .aside, .note, dt, dd, th, time { color: var(--quiet) }
+.aside { margin-left: auto }
+.aside b, dd b { color: var(--text) }
+.wrap { white-space: normal; overflow-wrap: anywhere }
+.note { padding: 4px 18px 14px }
+.card.note { padding: 28px 18px; text-align: center }
+
+.card { margin-top: 14px; background: var(--card); border: 1px solid var(--rule); border-radius: 10px }
+.card > header { padding: 14px 18px 10px }
+.tiles { display: grid; grid-template-columns: repeat(4, 1fr); gap: 14px }
+.tile { margin: 0; padding: 12px 18px }
+.tile b { margin-right: 4px; font-size: 22px; white-space: nowrap }
+.tile progress { display: block; width: 100%; height: 4px; margin-top: 4px }
+dt, th { font-size: 12px; font-weight: 500 }
+progress { appearance: none; height: 6px; border: 0; border-radius: 3px; overflow: hidden; background: var(--pale) }
+progress::-webkit-progress-bar { background: var(--pale) }
+progress::-webkit-progress-value { background: var(--accent) }
+progress::-moz-progress-bar { background: var(--accent) }
+.activity { padding: 10px 18px; border-top: 1px solid var(--rule); overflow-wrap: anywhere }
+.activity progress { width: 96px; margin-right: 8px; vertical-align: middle }
+
+.good { --tone: var(--good) }
+.warn, .banner { --tone: var(--warn) }
+.bad, #lost { --tone: var(--bad) }
+.idle { --tone: var(--quiet) }
+.pill, .banner { color: var(--tone); background: color-mix(in srgb, var(--tone) 12%, var(--card)) }
+.pill { display: inline-block; padding: 1px 9px; border-radius: 10px; font-size: 12.5px }
+.banner { margin-bottom: 14px; padding: 10px 18px; border-radius: 10px; overflow-wrap: anywhere }
+#lost { position: sticky; top: 0; z-index: 1; margin: 0; border-radius: 0; text-align: center }
+#lost:not([hidden]) + main { opacity: .55 }
+.state::before { content: ""; display: inline-block; width: 8px; height: 8px; margin-right: 7px; border-radius: 50%; background: var(--tone) }
+
+.scroll { overflow-x: auto }
+table { width: 100%; border-collapse: collapse; white-space: nowrap }
+th, td { padding: 6px 10px; text-align: left; vertical-align: baseline }
+td { border-top: 1px solid var(--rule) }
+tr > :first-child { padding-left: 18px }
+tr > :last-child { padding-right: 18px }
+.number { text-align: right }
+td .wrap { min-width: 220px }
+#problems td:last-child { width: 100% }
+
+.charts { display: grid; grid-template-columns: 1fr 1fr; gap: 12px 36px; padding: 4px 18px 10px }
+figure { display: grid; grid-template: auto 116px auto / auto minmax(0, 1fr); gap: 4px 8px; color: var(--quiet); font-size: 12px }
+figcaption { grid-column: span 2; display: flex; flex-wrap: wrap; justify-content: space-between; column-gap: 12px; margin-bottom: 8px }
+figcaption b { color: var(--text); font-size: 13px; font-weight: 500 }
+.x, .y { display: flex; justify-content: space-between }
+.x { grid-column: 2 }
+.y { flex-direction: column; margin: -.72em 0; text-align: right }
+svg { width: 100%; height: 100%; overflow: visible }
+svg path { fill: none; vector-effect: non-scaling-stroke; stroke: var(--line); stroke-linecap: round; stroke-linejoin: round }
+svg .grid { stroke: var(--rule) }
+.line { stroke-width: 1.75 }
+.dot { stroke-width: 5 }
+.target { fill: transparent }
+.sent { fill: var(--accent); background: var(--accent) }
+.saved { fill: var(--pale); background: var(--pale) }
+.key { display: inline-block; width: 9px; height: 9px; margin: 0 5px 0 8px; border-radius: 2px }
+g:hover .dot { stroke-width: 9 }
+g:hover .saved { opacity: .55 }
+
+@media (max-width: 760px) {
+  main { padding: 14px 10px }
+  .tiles { grid-template-columns: 1fr 1fr }
+  .tile b { display: block }
+  .charts { grid-template-columns: 1fr }
+  .aside { margin-left: 0 }
+}
+`
