@@ -110,6 +110,8 @@ export const receiptSchema = z.strictObject({
   ...envelope('receipt'),
   model: nameField,
   contribution: hashField,
+  /** The offer that it answers, so that a late refusal cannot end a new try. `null` for one that was in the round. */
+  attempt: countField.nullable(),
   refusal: z
     .strictObject({ code: z.string().max(64), message: z.string().max(4000), head: versionRefField.nullable() })
     .nullable(),

@@ -1,14 +1,6 @@
 // One attempt to bring a replica to a version that another member has.
 import { hasCode, WeightSyncError } from '../errors.js'
-import {
-  beats,
-  describe,
-  parentOf,
-  payloadOf,
-  refOf,
-  type VersionRecord,
-  type VersionRef,
-} from '../history/model-records.js'
+import { beats, parentOf, payloadOf, refOf, type VersionRecord, type VersionRef } from '../history/model-records.js'
 import { checkChecksum, EntryCursor, stageDelta } from '../history/payload.js'
 import { idOf } from '../history/record.js'
 import { checkLink, nameOf, patchInPlace, readWhole } from '../history/replay.js'
@@ -48,34 +40,18 @@ export class CatchUp {
 
   /** Ends quietly if the head moves by other means meanwhile. */
   async run(): Promise<void> {
-    const { authority, signal } = this.#network.core
-    const { history, model } = this.#replica
+    const { signal } = this.#network.core
+    const { model } = this.#replica
     const { version, suppliers, given, onBytes } = this.#target
-    const all = !this.#replica.live && history.head !== undefined
-    this.#fresh = await fetchLineage(this.#network, history, version, {
-      suppliers: suppliers(),
-      given: given?.version,
-      all,
-    })
-    const last = this.#fresh[this.#fresh.length - 1]
-    if (!authority.mayBeHead(last) && (authority.isPastCutoff(last) || !(await history.branch.includes(version)))) {
-      throw new WeightSyncError(
-        'revoked',
-        `Refused ${nameOf(last)}: its author, ${last.author}, is no longer a writer.`,
-      )
-    }
-    history.expectedBytes = last.modelBytes
-
+    await this.#aimAt(version, given?.version)
     let failure: unknown
-    while (this.#improves(last)) {
+    while (this.#improves(this.#last)) {
       const plan = await this.#plan()
+      const last = this.#last
       if (!plan)
         throw (
           failure ??
-          new WeightSyncError(
-            'unavailable',
-            `No member that is online has a snapshot that leads to ${describe(model, version)}.`,
-          )
+          new WeightSyncError('unavailable', `No member that is online has a snapshot that leads to ${nameOf(last)}.`)
         )
       const raw = new Set((plan.snapshot ?? plan.base)?.pieces.map(({ hash }) => hash))
       const purpose = `Fetching ${nameOf(last)}`
@@ -104,6 +80,29 @@ export class CatchUp {
     }
   }
 
+  get #last(): VersionRecord {
+    return this.#fresh[this.#fresh.length - 1]
+  }
+
+  async #aimAt(version: VersionRef, given?: VersionRecord): Promise<void> {
+    const { authority } = this.#network.core
+    const { history, live } = this.#replica
+    const all = !live && history.head !== undefined
+    this.#fresh = await fetchLineage(this.#network, history, version, {
+      suppliers: this.#target.suppliers(),
+      given,
+      all,
+    })
+    const last = this.#last
+    if (!authority.mayBeHead(last) && (authority.isPastCutoff(last) || !(await history.branch.includes(version)))) {
+      throw new WeightSyncError(
+        'revoked',
+        `Refused ${nameOf(last)}: its author, ${last.author}, is no longer a writer.`,
+      )
+    }
+    history.expectedBytes = last.modelBytes
+  }
+
   #improves(version: VersionRecord): boolean {
     const { head } = this.#replica.history
     if (!head || beats(refOf(version), refOf(head))) return true
@@ -116,16 +115,21 @@ export class CatchUp {
     const situation = { live: live && idOf(live.version), has: (hash: string) => pieces.has(hash), gone: this.#gone }
     const simple = planFetch({ ...situation, lineage: this.#fresh, snapshots: [] })
     // No snapshot can be much cheaper than one whole copy, or than deltas that are small beside the model.
-    const last = this.#fresh[this.#fresh.length - 1]
+    const last = this.#last
     if (simple && (simple.deltas.length + (simple.base ? 1 : 0) === 1 || simple.cost < last.modelBytes / 2))
       return simple
+
+    const theirs = await fetchSnapshots(this.#network, model, this.#target.suppliers())
+    // A fast writer may have moved on, and reclaimed the way to the target. Its newest snapshot is then the better aim.
+    const [newest] = theirs.toSorted((a, b) => b.version.seq - a.version.seq)
+    if (newest && newest.version.seq > last.seq) await this.#aimAt(newest.version)
 
     const older: VersionRecord[] = []
     const anchor = parentOf(this.#fresh[0])
     const from = anchor && (await history.record(anchor))
     for await (const version of from ? history.branch.walk(from) : []) if (older.push(version) === OWN_ANCESTORS) break
     const own = [...history.retained.values()].flatMap(({ snapshot }) => snapshot?.record ?? [])
-    const snapshots = [...own, ...(await fetchSnapshots(this.#network, model, this.#target.suppliers()))]
+    const snapshots = [...own, ...theirs]
     return planFetch({ ...situation, lineage: [...older.reverse(), ...this.#fresh], snapshots })
   }
 

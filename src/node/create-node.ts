@@ -1,4 +1,6 @@
 import './node20.js'
+import { setTimeout as delay } from 'node:timers/promises'
+import type { Libp2p } from '@libp2p/interface'
 import { toWeightSyncError } from '../errors.js'
 import { type DataFolder, openDataFolder, readOrMakeKey } from '../history/data-folder.js'
 import type { NodeOptions, ServiceOptions, WeightSync, WeightSyncNode } from './api.js'
@@ -6,6 +8,13 @@ import type { HostedNode } from './host-api.js'
 import { type Components, startLibp2p } from './libp2p-node.js'
 import { MeshNode } from './mesh-node.js'
 import { limitStrangers } from './strangers.js'
+
+async function stopLibp2p(libp2p: Libp2p, { addressManager }: Components): Promise<void> {
+  await libp2p.stop()
+  // libp2p leaves a timer of 1 s for its addresses, and its queues some of 1 ms.
+  await (addressManager as { _updatePeerStoreAddresses?: { stop?(): unknown } })._updatePeerStoreAddresses?.stop?.()
+  await delay(2)
+}
 
 /** `openFolder` lets tests put a volume of their own under a real node. */
 export async function createHostedNode(
@@ -23,7 +32,7 @@ export async function createHostedNode(
       folder.close().then(() => Promise.reject(error)),
     )
     limitStrangers(libp2p, (peer) => node.isMember(peer))
-    const close = (): Promise<void> => Promise.resolve(libp2p.stop()).finally(folder.close)
+    const close = (): Promise<void> => stopLibp2p(libp2p, components).finally(folder.close)
     await node.open({ components, folder, ephemeral: !privateKey && !folder.files.volume.durable, close }, signal)
     return node
   } catch (error) {

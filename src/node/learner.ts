@@ -21,6 +21,8 @@ const OFFER_EVERY_MS = 2000
 const ACK_MS = 60_000
 const MERGE_MS = 300_000
 
+type Offer = (writer: string, record: ContributionRecord, attempt: number) => Promise<ReceiptRecord | null>
+
 interface Fate {
   received: boolean
   refusal?: WeightSyncError
@@ -31,16 +33,13 @@ interface Fate {
 export class Learner {
   readonly #network: Network
   readonly #replica: Replica
-  readonly #offer: (writer: string, record: ContributionRecord) => Promise<ReceiptRecord | null>
+  readonly #offer: Offer
   readonly #fates = new Map<string, Fate>()
+  readonly #attempts = new Map<string, number>()
   readonly #inFlight = new Set<string>()
   readonly #offering: Chore
 
-  constructor(
-    network: Network,
-    replica: Replica,
-    offer: (writer: string, record: ContributionRecord) => Promise<ReceiptRecord | null>,
-  ) {
+  constructor(network: Network, replica: Replica, offer: Offer) {
     this.#network = network
     this.#replica = replica
     this.#offer = offer
@@ -96,15 +95,23 @@ export class Learner {
     const fate = this.#fates.get(receipt.contribution)
     const { refusal } = receipt
     if (!refusal && fate) fate.received = true
-    if (refusal && kept?.outgoing && receipt.author === writersOf(this.#network, model)[0]) {
+    const isCurrent = kept?.outgoing && [null, this.#attemptOf(receipt.contribution)].includes(receipt.attempt)
+    if (refusal && isCurrent && receipt.author === writersOf(this.#network, model)[0]) {
       const error = new WeightSyncError(knownCode(refusal.code), printable(refusal.message), {
         details: { id: receipt.contribution, head: refusal.head },
       })
       await history.contributions.keep(kept.record, { outgoing: false })
+      this.#attempts.delete(receipt.contribution)
       if (fate) fate.refusal = error
       if (receipt.author !== core.peer) core.report(error, { model })
     }
     core.changes.notify()
+  }
+
+  #attemptOf(id: string): number {
+    const attempt = this.#attempts.get(id) ?? this.#network.presence.nextCounter()
+    this.#attempts.set(id, attempt)
+    return attempt
   }
 
   #outgoing(): ContributionRecord[] {
@@ -212,6 +219,7 @@ export class Learner {
       const merge = await mergeOf(history, record)
       if (merge) {
         await history.contributions.keep(record, { outgoing: false, mergedInto: merge.seq })
+        this.#attempts.delete(idOf(record))
         continue
       }
       this.#offering.within(OFFER_EVERY_MS)
@@ -220,7 +228,7 @@ export class Learner {
         if (this.#inFlight.has(key)) continue
         this.#inFlight.add(key)
         // A writer that cannot answer now is asked again.
-        const offer = this.#offer(writer, record).then(
+        const offer = this.#offer(writer, record, this.#attemptOf(idOf(record))).then(
           (receipt) => (receipt ? this.take(receipt) : undefined),
           () => {},
         )

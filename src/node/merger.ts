@@ -40,8 +40,7 @@ export class Merger {
   readonly #serial = new Serial()
   readonly #intakes = Array.from({ length: INTAKES }, () => new Serial())
   readonly #arriving = new Set<string>()
-  /** Refusals that have not reached their learners yet. */
-  readonly #undelivered = new Map<string, ReceiptRecord>()
+  readonly #refusals = new Map<string, ReceiptRecord>()
   readonly #excused = new Set<string>()
   readonly #closing: Chore
   readonly #notBefore: number
@@ -80,18 +79,19 @@ export class Merger {
   }
 
   /** Answers at once. `null` means that there is no verdict yet: one is sent when there is. */
-  async offer(record: ContributionRecord): Promise<ReceiptRecord | null> {
+  async offer(record: ContributionRecord, attempt: number): Promise<ReceiptRecord | null> {
     const { core } = this.#network
     core.requireRole('writer', 'take contributions')
     await core.authority.authenticate(record)
     const id = idOf(record)
-    const refusal = this.#undelivered.get(id)
-    if (refusal && this.#undelivered.delete(id)) return refusal
-    if (this.#isQueued(id) || (await mergeOf(this.#replica.history, record))) return this.#receipt(record)
+    const refusal = this.#refusals.get(id)
+    if (refusal?.attempt === attempt) return refusal
+    if (this.#isQueued(id) || (await mergeOf(this.#replica.history, record))) return this.#receipt(record, attempt)
     if (this.#arriving.has(id)) return null
     if (this.#arriving.size + this.#queued().length >= MAX_QUEUED) {
       return this.#receipt(
         record,
+        attempt,
         new WeightSyncError(
           'queue_full',
           `The round holds its limit of ${MAX_QUEUED} contributions. Contribute to the next.`,
@@ -99,7 +99,7 @@ export class Merger {
       )
     }
     this.#arriving.add(id)
-    const intake = this.#intakes[this.#offers++ % INTAKES].run(() => this.#takeIn(record), core.signal)
+    const intake = this.#intakes[this.#offers++ % INTAKES].run(() => this.#takeIn(record, attempt), core.signal)
     core.spawn(intake.finally(() => this.#arriving.delete(id)))
     return null
   }
@@ -123,24 +123,27 @@ export class Merger {
     }
   }
 
-  async #receipt(record: ContributionRecord, error?: WeightSyncError): Promise<ReceiptRecord> {
+  async #receipt(record: ContributionRecord, attempt: number | null, error?: WeightSyncError): Promise<ReceiptRecord> {
     const { core } = this.#network
     const { model, history } = this.#replica
-    const message = `Refused contribution ${idOf(record).slice(0, 12)} from ${record.author}: ${error?.message}`.slice(
-      0,
-      2000,
-    )
-    if (error) core.report(new WeightSyncError(error.code, message), { model, peer: record.author })
-    const refusal = error ? { code: error.code, message, head: history.head ? refOf(history.head) : null } : null
-    return core.signer.sign<ReceiptRecord>({ type: 'receipt', model, contribution: idOf(record), refusal })
+    const contribution = idOf(record)
+    const about = `Refused contribution ${contribution.slice(0, 12)} from ${record.author}`
+    const problem =
+      error &&
+      core.report(new WeightSyncError(error.code, `${about}: ${error.message}`), { model, peer: record.author })
+    const refusal = problem
+      ? { code: problem.code, message: problem.message, head: history.head ? refOf(history.head) : null }
+      : null
+    const receipt = await core.signer.sign<ReceiptRecord>({ type: 'receipt', model, contribution, attempt, refusal })
+    if (refusal) this.#refusals.set(contribution, receipt)
+    if (this.#refusals.size > MAX_QUEUED) this.#refusals.delete(this.#refusals.keys().next().value as string)
+    return receipt
   }
 
-  async #answer(record: ContributionRecord, error?: WeightSyncError): Promise<void> {
-    const receipt = await this.#receipt(record, error)
-    if (error) this.#undelivered.set(idOf(record), receipt)
-    if (this.#undelivered.size > MAX_QUEUED) this.#undelivered.delete(this.#undelivered.keys().next().value as string)
-    const delivered = (): boolean => this.#undelivered.delete(idOf(record))
-    this.#network.core.spawn(this.#deliver(record.author, receipt).then(delivered, () => {}))
+  /** A receipt that is lost on the way is given again at the learner's next offer. */
+  async #answer(record: ContributionRecord, attempt: number | null, error?: WeightSyncError): Promise<void> {
+    const receipt = await this.#receipt(record, attempt, error)
+    this.#network.core.spawn(this.#deliver(record.author, receipt).catch(() => {}))
   }
 
   /** Its base, if it may be merged into the head. Nothing, if this node is behind the learner and cannot tell. */
@@ -184,7 +187,7 @@ export class Merger {
     return base
   }
 
-  async #takeIn(record: ContributionRecord): Promise<void> {
+  async #takeIn(record: ContributionRecord, attempt: number): Promise<void> {
     const { core } = this.#network
     const { model, history } = this.#replica
     const { signal } = core
@@ -214,7 +217,7 @@ export class Merger {
         await this.#serial.run(async () => {
           if (!(await this.#screen(record))) return
           await history.contributions.keep(record, { queuedAt: Date.now() })
-          await this.#answer(record)
+          await this.#answer(record, attempt)
         })
       })
     } catch (cause) {
@@ -222,7 +225,7 @@ export class Merger {
       // When the learner is out of reach, it will offer again.
       if (signal.aborted || hasCode(error, 'unavailable', 'gone', 'unreachable', 'stalled', 'busy')) return
       if (!hasCode(cause, 'stale_base', 'already_contributed')) this.#excused.add(record.author)
-      await this.#answer(record, error)
+      await this.#answer(record, attempt, error)
     } finally {
       held?.release()
     }
@@ -245,7 +248,7 @@ export class Merger {
       const damaged = record.pieces.some(({ hash }) => !this.#network.core.store.pieces.has(hash))
       if (merge || fault || damaged)
         await history.contributions.keep(record, { queuedAt: null, mergedInto: merge?.seq ?? null })
-      if (fault) await this.#answer(record, fault)
+      if (fault) await this.#answer(record, null, fault)
     }
     const merged = history.contributions.all().filter(({ mergedInto, outgoing }) => mergedInto !== null && !outgoing)
     merged.sort((a, b) => (b.mergedInto ?? 0) - (a.mergedInto ?? 0))

@@ -58,7 +58,7 @@ export const MESSAGES = {
     reply: z.object({ answer: z.enum(['raw', 'compressed', 'gone', 'elsewhere', 'busy']) }),
   },
   offer: {
-    request: z.object({ contribution: contributionSchema }),
+    request: z.object({ contribution: contributionSchema, attempt: countField }),
     reply: z.object({ receipt: receiptSchema.nullable() }),
   },
   receipt: { request: z.object({ receipt: receiptSchema }), reply: nothing },

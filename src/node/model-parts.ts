@@ -59,10 +59,14 @@ export class ModelParts {
     const deliver = async (learner: string, receipt: ReceiptRecord): Promise<void> => {
       await (learner === core.peer ? this.learner.take(receipt) : exchange.request(learner, 'receipt', { receipt }))
     }
-    const offer = async (writer: string, contribution: ContributionRecord): Promise<ReceiptRecord | null> =>
+    const offer = async (
+      writer: string,
+      contribution: ContributionRecord,
+      attempt: number,
+    ): Promise<ReceiptRecord | null> =>
       writer === core.peer
-        ? this.merger.offer(contribution)
-        : (await exchange.request(writer, 'offer', { contribution })).body.receipt
+        ? this.merger.offer(contribution, attempt)
+        : (await exchange.request(writer, 'offer', { contribution, attempt })).body.receipt
     this.network = network
     this.replica = replica
     this.#emit = emit

@@ -29,8 +29,8 @@ export class Models {
       this.#heard(from, request, tail)
       return { body: {} }
     })
-    exchange.handle('offer', async ({ contribution }) => ({
-      body: { receipt: await this.#held(contribution.model).merger.offer(contribution) },
+    exchange.handle('offer', async ({ contribution, attempt }) => ({
+      body: { receipt: await this.#held(contribution.model).merger.offer(contribution, attempt) },
     }))
     exchange.handle('receipt', async ({ receipt }) => {
       await this.#held(receipt.model).learner.take(receipt)

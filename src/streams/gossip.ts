@@ -79,6 +79,8 @@ export class Gossip {
   }
 
   async stop(): Promise<void> {
+    // Gossipsub leaves its next heartbeat's timer running.
+    clearTimeout((this.#pubsub as { status?: { heartbeatTimeout?: NodeJS.Timeout } }).status?.heartbeatTimeout)
     await stop(this.#pubsub)
   }
 
