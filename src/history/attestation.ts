@@ -158,6 +158,8 @@ function checkParts({ request, inputs, lineage, counts, tensors }: Attestation):
     const record = lineage[version.seq - request.from.seq]
     const fits = version.seq === last.seq - (inputs.length - 1 - index) && (!record || idOf(record) === version.id)
     demand(fits && (kind === 'snapshot' ? index === 0 : id === version.id), `input ${index + 1} is not of its lineage`)
+    const isWhole = kind === 'snapshot' || record?.delta === null
+    demand(!record || isWhole === (index === 0), 'its inputs are not one whole copy and then deltas')
   }
   const actual = { versions: lineage.length, inputs: inputs.length, tensors: tensors.length, bytes: last.modelBytes }
   demand(canonicalBytes(counts).equals(canonicalBytes(actual)), 'its counts disagree with its content')

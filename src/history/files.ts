@@ -1,5 +1,5 @@
 import { posix } from 'node:path'
-import { WeightSyncError } from '../errors.js'
+import { toWeightSyncError, WeightSyncError } from '../errors.js'
 import { sha256 } from './record.js'
 import type { Volume } from './volume.js'
 
@@ -11,12 +11,25 @@ export function footprint(volume: Volume, size: number): number {
   return volume.durable ? Math.ceil(size / 4096) * 4096 + 128 : size + 256
 }
 
+function isSealed(line: Buffer): boolean {
+  return line.at(-1) === 0x0a && line.toString('latin1', 0, 65) === `${sha256(line.subarray(65, -1))} `
+}
+
+export const isDiskFull = (error: unknown): boolean => toWeightSyncError(error).code === 'disk_full'
+
+/** For a write that may wait until there is room. */
+export function unlessDiskFull(error: unknown): void {
+  if (!isDiskFull(error)) throw error
+}
+
 /** Safe ways to write a volume's files, and a running count of the space that they take. */
 export class Files {
   readonly volume: Volume
   /** Files whose one damaged copy was passed over. They are mended unless the volume is only being read. */
   readonly repaired: string[] = []
   readonly readOnly: boolean
+  /** Whether a write has ever failed for want of space. */
+  ranOutOfSpace = false
   readonly #sizes = new Map<string, number>()
   readonly #folders = new Map<string, Promise<void>>()
   #used = 0
@@ -58,6 +71,7 @@ export class Files {
       await this.volume.sync(temporary)
       await this.volume.rename(temporary, path)
     } catch (error) {
+      this.ranOutOfSpace ||= isDiskFull(error)
       await this.volume.remove(temporary).catch(() => {})
       throw error
     }
@@ -93,16 +107,16 @@ export class Files {
     if (!stored) return undefined
     const bytes = Buffer.from(stored.buffer, stored.byteOffset, stored.length)
     const middle = bytes.length >> 1
-    const whole = [bytes.subarray(0, middle), bytes.subarray(middle)].filter(
-      (half) => half.at(-1) === 0x0a && half.toString('latin1', 0, 65) === `${sha256(half.subarray(65, -1))} `,
-    )
-    if (whole.length === 0) {
+    const halves = [bytes.subarray(0, middle), bytes.subarray(middle)].filter(isSealed)
+    // In a file that was cut short, the first copy no longer ends in the middle.
+    const whole = halves[0] ?? [bytes.subarray(0, bytes.indexOf(0x0a) + 1)].find(isSealed)
+    if (!whole) {
       throw new WeightSyncError('damaged', `The data folder's file ${path} is damaged. Restore it from a backup.`)
     }
-    const value: T = JSON.parse(whole[0].toString('utf8', 65))
-    if (whole.length === 1) {
-      this.repaired.push(path)
-      if (!this.readOnly) await this.writeSealed(path, value)
+    const value: T = JSON.parse(whole.toString('utf8', 65))
+    if (halves.length < 2) {
+      if (!this.repaired.includes(path)) this.repaired.push(path)
+      if (!this.readOnly) await this.writeSealed(path, value).catch(unlessDiskFull)
     }
     return value
   }

@@ -1,8 +1,15 @@
 import { quote, WeightSyncError } from '../errors.js'
 import { Branch } from './branch.js'
 import { ContributionBox } from './contribution-box.js'
-import type { Files } from './files.js'
-import { type PieceRef, payloadOf, type SnapshotRecord, type VersionRecord, type VersionRef } from './model-records.js'
+import { type Files, unlessDiskFull } from './files.js'
+import {
+  type PieceRef,
+  payloadOf,
+  refOf,
+  type SnapshotRecord,
+  type VersionRecord,
+  type VersionRef,
+} from './model-records.js'
 import { modelFolder } from './paths.js'
 import type { PieceStore } from './piece-store.js'
 import { idOf } from './record.js'
@@ -59,6 +66,8 @@ export class ModelHistory {
   readonly #folder: string
   readonly #inUse = new Map<string, number>()
   readonly #serial = new Serial()
+  /** Holds on the pieces of commits that failed, but that the file `head` may name until it is next replaced. */
+  readonly #inDoubt: (() => void)[] = []
 
   constructor(model: string, files: Files, pieces: PieceStore) {
     this.model = model
@@ -73,6 +82,12 @@ export class ModelHistory {
     const stored = (await files.readSealed<HeadFile>(path)) as HeadFile
     const history = new ModelHistory(stored.model, files, pieces)
     await history.#restore(stored)
+    if (files.readOnly) return history
+    // A process that was killed may have left the head in place but not synced, and it is about to be acked.
+    await files.volume.syncFolder(history.#folder)
+    // The file `head` holds a second copy of its record, but only until the head moves on.
+    const { head, log } = history
+    if (head && !(await log.get(refOf(head)))) await log.add([head]).catch(unlessDiskFull)
     return history
   }
 
@@ -85,16 +100,16 @@ export class ModelHistory {
     return this.retained.get(version.id)?.version ?? this.log.get(version)
   }
 
-  /** The shortest retained route. With `intact`, only one of which no piece is missing. */
+  /** The shortest retained route. With `intact`, only one that lacks no piece of the weights; a companion file may be missing. */
   route(id: string, intact = false): Route | undefined {
     const present = (pieces: PieceRef[]): boolean => !intact || pieces.every(({ hash }) => this.#pieces.has(hash))
     const deltas: VersionRecord[] = []
     for (let at = this.retained.get(id); at; at = this.retained.get(at.version.parent ?? '')) {
       const { version, payload, snapshot } = at
-      if (snapshot && present(payloadOf(version, snapshot.record.pieces))) {
+      if (snapshot && present([version.layout, ...snapshot.record.pieces])) {
         return { base: version, snapshot: snapshot.record, deltas: deltas.reverse() }
       }
-      if (!payload || !present(payloadOf(version))) break
+      if (!payload || !present([version.layout, ...version.pieces])) break
       if (!version.delta) return { base: version, deltas: deltas.reverse() }
       deltas.push(version)
     }
@@ -140,7 +155,10 @@ export class ModelHistory {
       const floor = joined && idOf(joined) === first.parent ? this.#floor : first.seq
       await Promise.all([this.#pieces.sync(), this.log.add(records)])
       if (snapshot) await this.#storeSnapshot(snapshot)
-      await this.#save({ head, floor }, payloads)
+      await this.#save({ head, floor }, payloads).catch(async (error: unknown) => {
+        await this.#takeBack(head, payloads)
+        throw error
+      })
       for (const version of payloads) this.#retainPayload(version)
       this.head = head
       this.#floor = floor
@@ -200,16 +218,30 @@ export class ModelHistory {
       for (const { number, size } of segments) {
         if (excess <= 0 || number >= segmentOf(this.head?.seq ?? 1)) break
         if (kept.has(number)) continue
-        this.#floor = Math.max(this.#floor, (number + 1) * SEGMENT_VERSIONS + 1)
-        await this.#save({})
+        const floor = Math.max(this.#floor, (number + 1) * SEGMENT_VERSIONS + 1)
+        await this.#save({ floor })
+        this.#floor = floor
         await this.log.remove(number)
         excess -= size
       }
     })
   }
 
+  /** Writes the list of retained versions again, after `forget` had no room to. */
+  saveAgain(): Promise<void> {
+    return this.#serial.run(() => this.#save({}))
+  }
+
   async idle(): Promise<void> {
     await this.#serial.idle()
+  }
+
+  /** A commit can fail after its rename. Its pieces must then stay until the old head is back. */
+  async #takeBack(head: VersionRecord, payloads: readonly VersionRecord[]): Promise<void> {
+    const stored = await this.#files.readSealed<HeadFile>(`${this.#folder}/head`).catch(() => ({ head }))
+    if (!stored?.head || idOf(stored.head) !== idOf(head)) return
+    this.#inDoubt.push(this.#pieces.hold(payloads.flatMap((version) => payloadOf(version))))
+    await this.#save({}).catch(() => {})
   }
 
   async #save(changes: Partial<HeadFile>, added: readonly VersionRecord[] = []): Promise<void> {
@@ -225,6 +257,7 @@ export class ModelHistory {
       ...changes,
     }
     await this.#files.writeSealed(`${this.#folder}/head`, file)
+    for (const release of this.#inDoubt.splice(0)) release()
   }
 
   async #restore(stored: HeadFile): Promise<void> {

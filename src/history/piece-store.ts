@@ -58,7 +58,8 @@ export class PieceStore {
     const cached = this.#cache.get(hash)
     if (cached) return cached
     await this.#changing.get(hash)
-    if (!this.has(hash)) return undefined
+    // A daemon may have added to the folder since a reader listed it.
+    if (!this.has(hash) && !this.#files.readOnly) return undefined
     const bytes = await this.#files.volume.read(pathOf(hash)).catch((error: NodeJS.ErrnoException) => {
       if (error.code !== 'EIO') throw error
     })

@@ -205,9 +205,23 @@ export function planTrim(inventory: Inventory, model: string, count: number): Pl
   return planner.plan
 }
 
+function spareItems({ versions, contributions }: Inventory): Item[] {
+  const items = [...contributions, ...versions.flatMap(({ delta, snapshot }) => [delta ?? [], snapshot ?? []].flat())]
+  return items.filter(({ needed }) => !needed)
+}
+
+/** The most that any plan could free. */
+export function spareBytes(inventory: Inventory): number {
+  const released = new Map<string, number>()
+  for (const hash of spareItems(inventory).flatMap(({ hashes }) => hashes))
+    released.set(hash, (released.get(hash) ?? 0) + 1)
+  let spare = 0
+  for (const [hash, { bytes, holds }] of inventory.pieces) if (holds === (released.get(hash) ?? 0)) spare += bytes
+  return spare
+}
+
 /** Whether a plan made earlier still takes nothing that is needed. */
 export function isStillSafe(plan: Plan, now: Inventory): boolean {
-  const items = [...now.contributions, ...now.versions.flatMap(({ delta, snapshot }) => [delta, snapshot])]
-  const spare = new Set(items.filter((item) => item && !item.needed).map((item) => item?.key))
+  const spare = new Set(spareItems(now).map(({ key }) => key))
   return plan.steps.every((step) => step.items.every(({ key }) => spare.has(key)))
 }

@@ -1,11 +1,11 @@
 import { formatBytes, WeightSyncError } from '../errors.js'
-import { type Files, footprint } from './files.js'
+import { type Files, footprint, unlessDiskFull } from './files.js'
 import { type Demand, idsOfKind, inventoryOf } from './inventory.js'
 import { ModelHistory } from './model-history.js'
 import { type PieceRef, payloadOf, sizeOf, type VersionRecord } from './model-records.js'
 import { PieceStore } from './piece-store.js'
 import { Reservation } from './reservation.js'
-import { type Inventory, isStillSafe, type Plan, planReclaim, planTrim } from './retention.js'
+import { type Inventory, isStillSafe, type Plan, planReclaim, planTrim, spareBytes } from './retention.js'
 import { Serial } from './serial.js'
 
 export const MAX_RETAINED_VERSIONS = 1024
@@ -14,7 +14,7 @@ const DEFAULT_BUDGET_IN_MODELS = 6
 const BOOKKEEPING_BYTES = 64 * 1024
 /** The share of the budget that old version records may take. */
 const LOG_SHARE = 1 / 4
-/** A smaller write is simply tried: asking the file system first would cost as much. */
+/** A smaller write is simply tried: asking the file system first would cost as much, until one has failed. */
 const CHECK_DISK_FROM = 2 ** 20
 
 export interface StoreOptions {
@@ -79,6 +79,12 @@ export class Store {
     return Math.min(defaultAtMost, Math.max(bytes, this.files.volume.durable ? 2 ** 30 : 2 ** 26))
   }
 
+  /** Whether a hard limit would refuse this many more bytes, with every spare version reclaimed. */
+  lacksRoomFor(bytes: number): boolean {
+    if (this.#options.maxBytes === undefined) return false
+    return this.used - spareBytes(this.#inventory()) + this.reserved + bytes + BOOKKEEPING_BYTES > this.budget
+  }
+
   /** Release it when the work ends, either way. */
   reservation(purpose: string): Reservation {
     const reservation: Reservation = new Reservation(this.files, this.pieces, {
@@ -89,9 +95,9 @@ export class Store {
     return reservation
   }
 
-  /** Pieces of retained versions that are not there. */
-  missing(): { version: VersionRecord; pieces: PieceRef[] }[] {
-    return [...this.histories.values()]
+  /** Pieces of retained versions that are not there; by default, of every model. */
+  missing(only?: ModelHistory): { version: VersionRecord; pieces: PieceRef[] }[] {
+    return (only ? [only] : [...this.histories.values()])
       .flatMap(({ retained }) => [...retained.values()])
       .map(({ version, payload, snapshot }) => ({
         version,
@@ -126,10 +132,14 @@ export class Store {
   async #makeRoom(bytes: number, purpose: string): Promise<void> {
     const wanted = bytes + BOOKKEEPING_BYTES
     const overBudget = (): number => this.used + this.reserved + wanted - this.budget
-    const overDisk = bytes < CHECK_DISK_FROM ? 0 : this.reserved + wanted - (await this.files.volume.freeBytes())
+    const asksDisk = bytes >= CHECK_DISK_FROM || this.files.ranOutOfSpace
+    const overDisk = asksDisk ? this.reserved + wanted - (await this.files.volume.freeBytes()) : 0
     if (overBudget() <= 0 && overDisk <= 0) return
-    for (const history of this.histories.values())
-      await history.pruneLog((this.budget * LOG_SHARE) / this.histories.size)
+    await this.#pruneLogs(this.budget * LOG_SHARE)
+    const shortfall = overBudget() - spareBytes(this.#inventory())
+    // Old records give up their share too, if that is enough to let the work in.
+    const logBytes = shortfall > 0 ? this.#logBytes() : 0
+    if (shortfall > 0 && shortfall < logBytes) await this.#pruneLogs(logBytes - shortfall)
 
     const excess = overBudget()
     const plan = planReclaim(this.#inventory(), Math.max(excess, overDisk))
@@ -151,6 +161,15 @@ export class Store {
       throw refusal('over_budget', excess - plan.freed, limit, 'Unpin versions, or raise --max-disk.')
     }
     await this.#carryOut(plan)
+  }
+
+  #logBytes(): number {
+    return [...this.histories.values()].flatMap(({ log }) => log.segments()).reduce((sum, { size }) => sum + size, 0)
+  }
+
+  async #pruneLogs(bytes: number): Promise<void> {
+    for (const history of this.histories.values())
+      await history.pruneLog(bytes / this.histories.size).catch(unlessDiskFull)
   }
 
   #inventory(): Inventory {
@@ -175,18 +194,23 @@ export class Store {
     }
     const items = plan.steps.flatMap((step) => step.items)
     // Nothing is awaited between the check and the letting go, and no piece is removed while a file still lists it.
+    const unsaved = new Set<ModelHistory>()
     await Promise.all(
       [...this.histories.values()].flatMap((history) => {
         const own = items.filter(({ model }) => model === history.model)
         return [
           history.forget(idsOfKind(own, 'payload'), idsOfKind(own, 'snapshot')),
           ...idsOfKind(own, 'contribution').map((id) => history.contributions.drop(id)),
-        ]
+        ].map((forgetting) =>
+          forgetting.catch((error: unknown) => {
+            unlessDiskFull(error)
+            unsaved.add(history)
+          }),
+        )
       }),
-    ).catch((error: NodeJS.ErrnoException) => {
-      // On a full disk the lists cannot be rewritten until pieces go. At worst those are reported as missing.
-      if (error.code !== 'ENOSPC') throw error
-    })
+    )
     await this.pieces.removeOrphans(plan.steps.flatMap(({ hashes }) => hashes))
+    // On a full disk the lists cannot be rewritten until pieces go. A crash just here has those reported as missing.
+    for (const history of unsaved) await history.saveAgain().catch(unlessDiskFull)
   }
 }

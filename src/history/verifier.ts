@@ -1,5 +1,5 @@
 import { createHash } from 'node:crypto'
-import { quote, toWeightSyncError, WeightSyncError } from '../errors.js'
+import { hasCode, quote, toWeightSyncError, WeightSyncError } from '../errors.js'
 import type { TensorSource } from '../weights/source.js'
 import { sourceOfWeights, type Weights } from '../weights/weights.js'
 import type { Authority } from './authority.js'
@@ -7,6 +7,7 @@ import { type Based, mergeSource } from './merge-source.js'
 import type { ModelHistory } from './model-history.js'
 import {
   contributionSchema,
+  describe,
   payloadOf,
   refOf,
   snapshotSchema,
@@ -86,6 +87,20 @@ export class Verifier {
     })
   }
 
+  /** Reads the kept contributions, which a merge that cannot be repeated, or none yet, has left unread. */
+  async checkContributions(first: number, last: number): Promise<void> {
+    for (const { record } of this.#history.contributions.all()) {
+      if (record.base.seq < first || record.base.seq > last) continue
+      try {
+        for (const piece of record.pieces) await this.#read(piece)
+      } catch (error) {
+        if (hasCode(error, 'gone')) continue
+        const message = `In a contribution to ${describe(record.model, record.base)}: ${toWeightSyncError(error).message}`
+        this.problems.push({ seq: record.base.seq, message })
+      }
+    }
+  }
+
   async weightsOf(id: string): Promise<Weights | undefined> {
     if (this.#current?.id === id) return this.#current.weights
     const route = this.#history.route(id)
@@ -104,6 +119,7 @@ export class Verifier {
     const weights =
       parent &&
       (await this.weightsOf(idOf(parent)).catch((error: Error) => {
+        if (hasCode(error, 'gone')) throw error
         throw new WeightSyncError('damaged', `Its parent cannot be rebuilt. ${error.message}`)
       }))
     if (!weights) return
@@ -173,6 +189,7 @@ export class Verifier {
       await check()
     } catch (error) {
       this.#pass.signal?.throwIfAborted()
+      if (hasCode(error, 'gone')) return
       this.problems.push({ seq: version.seq, message: `In ${nameOf(version)}: ${toWeightSyncError(error).message}` })
     }
   }

@@ -8,6 +8,7 @@ import { type Membership, type Rules, readDataFolder, readKey } from './data-fol
 import type { Files } from './files.js'
 import { refOf, type VersionRecord, type VersionRef } from './model-records.js'
 import { modelFolder } from './paths.js'
+import type { PieceReader } from './payload.js'
 import { idOf, Signer } from './record.js'
 import { nameOf, storedPieces } from './replay.js'
 import { Store } from './store.js'
@@ -38,7 +39,23 @@ export interface Verification {
   attestation?: Attestation
 }
 
-async function verifyOnce(files: Files, model: string, options: VerifyOptions): Promise<Verification> {
+/** Tells a piece that a running daemon has reclaimed since `store` was opened, which is `gone`, from a damaged one. */
+function besideDaemon(store: Store, open: () => Promise<Files>): PieceReader {
+  const read = storedPieces(store.pieces)
+  let latest = store
+  const damaged = new Set<string>()
+  return (piece) =>
+    read(piece).catch(async (error: unknown) => {
+      if (!damaged.has(piece.hash) && latest.pieces.holds(piece.hash) > 0) latest = await Store.open(await open())
+      if (latest.pieces.holds(piece.hash) === 0)
+        throw new WeightSyncError('gone', 'The daemon reclaimed the version while it was being read. Pin it first.')
+      damaged.add(piece.hash)
+      throw error
+    })
+}
+
+async function verifyOnce(open: () => Promise<Files>, model: string, options: VerifyOptions): Promise<Verification> {
+  const files = await open()
   const membership = await files.readSealed<Membership>('membership')
   const store = await Store.open(files)
   const history = store.histories.get(model)
@@ -50,14 +67,14 @@ async function verifyOnce(files: Files, model: string, options: VerifyOptions): 
   const roster = (await files.readSealed<Rules>('rules'))?.roster
   if (roster) await authority.adopt(roster)
   const key = await readKey(files)
-  await files.readSealed('members')
+  for (const path of ['format', 'members']) await files.readSealed(path)
 
   const last = options.to === undefined ? history.head : await history.branch.resolve(options.to)
   const first = options.from === undefined ? undefined : (await history.branch.resolve(options.from)).seq
   if (first !== undefined && first > last.seq) {
     throw new WeightSyncError('bad_argument', `The range starts at version ${first}, after its end at ${last.seq}.`)
   }
-  const verifier = new Verifier(history, authority, storedPieces(store.pieces), options.signal)
+  const verifier = new Verifier(history, authority, besideDaemon(store, open), options.signal)
   const { counts, problems } = verifier
   problems.push(...history.damage.map((message) => ({ seq: null, message })))
   await verifier.checkRecords(first ?? 1, last)
@@ -69,15 +86,7 @@ async function verifyOnce(files: Files, model: string, options: VerifyOptions): 
     await verifier.checkWeights(version)
     options.onProgress?.(index + 1, retained.length)
   }
-  for (const { record, mergedInto } of history.contributions.all()) {
-    for (const { hash } of mergedInto === null ? record.pieces : []) {
-      if (await store.pieces.get(hash)) continue
-      problems.push({
-        seq: record.base.seq,
-        message: `A waiting contribution to version ${record.base.seq} of ${quote(model)} is damaged.`,
-      })
-    }
-  }
+  await verifier.checkContributions(first ?? 1, options.to === undefined ? Infinity : last.seq)
   for (const id of history.protectedIds()) {
     if (!history.route(id))
       problems.push({
@@ -113,14 +122,23 @@ async function verifyOnce(files: Files, model: string, options: VerifyOptions): 
 
 const ATTEMPTS = 3
 
-/** Needs no daemon, and may run beside one: it takes no lock and writes nothing. */
-export async function verifyFolder(dir: string, model: string, options: VerifyOptions = {}): Promise<Verification> {
-  const headFile = async (files: Files): Promise<string> =>
-    JSON.stringify(await files.readSealed(`${modelFolder(model)}/head`))
+/** `open` gives a new read-only view each time. */
+export async function verifyFiles(
+  open: () => Promise<Files>,
+  model: string,
+  options: VerifyOptions = {},
+): Promise<Verification> {
+  const headFile = async (): Promise<string> =>
+    JSON.stringify(await (await open()).readSealed(`${modelFolder(model)}/head`))
   for (let attempt = 1; ; attempt++) {
-    const before = await headFile(await readDataFolder(dir))
-    const result = await verifyOnce(await readDataFolder(dir), model, options)
-    // A running daemon may have reclaimed what was being read, which is no damage.
-    if (result.ok || attempt === ATTEMPTS || before === (await headFile(await readDataFolder(dir)))) return result
+    const before = await headFile()
+    const result = await verifyOnce(open, model, options)
+    // A running daemon may have changed the lists while they were being read, which is no damage.
+    if (result.ok || attempt === ATTEMPTS || before === (await headFile())) return result
   }
+}
+
+/** Needs no daemon, and may run beside one: it takes no lock and writes nothing. */
+export function verifyFolder(dir: string, model: string, options: VerifyOptions = {}): Promise<Verification> {
+  return verifyFiles(() => readDataFolder(dir), model, options)
 }

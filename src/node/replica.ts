@@ -14,6 +14,7 @@ import { raceSignal, withSignals } from './waiting.js'
 
 const DEFAULT_LOCK_MS = 5000
 const MAX_LOST_VERSIONS = 1000
+const MAX_DETOURS = 4
 
 export interface Live {
   readonly version: VersionRecord
@@ -185,7 +186,7 @@ export class Replica {
     }
   }
 
-  async #rebuild(version: VersionRecord, pass: Pass): Promise<Held> {
+  async #rebuild(version: VersionRecord, pass: Pass, detours = 0): Promise<Held> {
     const { memory, store, options } = this.#core
     const route = this.history.route(idOf(version), true) ?? this.history.route(idOf(version))
     if (!route) {
@@ -202,13 +203,17 @@ export class Replica {
       return this.#holding({ version, weights })
     } catch (error) {
       if (!(error instanceof WeightSyncError) || error.code !== 'damaged') throw error
-      const remedy = 'It is fetched again once a member that has it is online.'
-      throw new WeightSyncError('damaged', `Cannot rebuild ${nameOf(version)}. ${error.message} ${remedy}`, {
-        cause: error,
-      })
+      // The piece at fault is no longer listed, so an intact route is another one.
+      if (!this.history.route(idOf(version), true) || detours === MAX_DETOURS) {
+        const remedy = 'It is fetched again once a member that has it is online.'
+        throw new WeightSyncError('damaged', `Cannot rebuild ${nameOf(version)}. ${error.message} ${remedy}`, {
+          cause: error,
+        })
+      }
     } finally {
       for (const release of releases) release()
     }
+    return this.#rebuild(version, pass, detours + 1)
   }
 
   async #install(

@@ -1,8 +1,10 @@
-import { hasCode, toWeightSyncError } from '../errors.js'
-import { payloadOf, refOf, type SnapshotRecord } from '../history/model-records.js'
-import { alteredError, writeWhole } from '../history/payload.js'
+import { hasCode, toWeightSyncError, WeightSyncError } from '../errors.js'
+import { refOf, type SnapshotRecord } from '../history/model-records.js'
+import { alteredError, encodeLayout, writeWhole } from '../history/payload.js'
+import { isPiece } from '../history/piece-store.js'
 import { idOf } from '../history/record.js'
 import { nameOf } from '../history/replay.js'
+import type { Store } from '../history/store.js'
 import { sourceOfWeights } from '../weights/weights.js'
 import type { Follower } from './follower.js'
 import { fetchSnapshots } from './lineage.js'
@@ -13,6 +15,8 @@ import { Chore } from './waiting.js'
 const AUDIT_EVERY_MS = 60_000
 const REPAIR_EVERY_MS = 15_000
 const AFTER_FAILURE_MS = 5000
+/** A snapshot, and the deltas that can come before the next one is due. */
+const ROOM_IN_MODELS = 3
 
 /** A model's background work: snapshots, repairs of the store, and checks that nobody has written to the live tensors. */
 export class Upkeep {
@@ -39,6 +43,11 @@ export class Upkeep {
       await replica.queue.run(() => replica.mend(), core.signal)
     })
     audit.within(AUDIT_EVERY_MS)
+    const [first, ...others] = this.#missing()
+    if (!first) return
+    const more = others.length > 0 ? `, and of ${others.length} more` : ''
+    const message = `Stored pieces of ${nameOf(first.version)} are missing${more}. They will be fetched again from a member that has them.`
+    core.report(new WeightSyncError('damaged', message), { model: replica.model })
   }
 
   /** Call it when a version has gone live. It takes the next turn in the queue, ahead of the next version. */
@@ -77,8 +86,11 @@ export class Upkeep {
       })
       this.#writing = { seq: held.version.seq, done }
       core.spawn(done)
-      // The next version would have to copy what the snapshot is reading. Without room for that, it waits.
-      if (core.memory.used + held.version.modelBytes > core.memory.budget) await done
+      const { modelBytes } = held.version
+      // The next version would have to copy what the snapshot is reading. Without room for that, it waits. So it does
+      // if it could take the snapshot's place on disk, for only the snapshot lets the deltas before it be reclaimed.
+      if (core.memory.used + modelBytes > core.memory.budget || core.store.lacksRoomFor(ROOM_IN_MODELS * modelBytes))
+        await done
     }
     core.spawn(replica.queue.run(begin, core.signal))
   }
@@ -144,11 +156,27 @@ export class Upkeep {
     }
   }
 
+  #missing(): ReturnType<Store['missing']> {
+    return this.#network.core.store.missing(this.#replica.history)
+  }
+
+  /** No version can be loaded without its layout, which the live weights can spell out again. */
+  async #rewriteLayout(): Promise<void> {
+    const { pieces } = this.#network.core.store
+    const { live } = this.#replica
+    if (!live || pieces.has(live.version.layout.hash)) return
+    const bytes = encodeLayout(live.weights.layout)
+    if (!isPiece(bytes, live.version.layout.hash)) return
+    await pieces.put(live.version.layout.hash, bytes)
+    await pieces.sync()
+  }
+
   async #repair(): Promise<void> {
     const { core } = this.#network
     const replica = this.#replica
-    const { model, history } = replica
-    const missing = core.store.missing().filter(({ version }) => version.model === model)
+    const { history } = replica
+    await this.#rewriteLayout()
+    const missing = this.#missing()
     if (missing.length === 0 && (replica.live || !history.head)) return
     const failure = await this.#follower
       .fetch(missing.flatMap(({ pieces }) => pieces))
@@ -165,11 +193,7 @@ export class Upkeep {
     // With no one to fetch from, the live weights are the only whole copy, and would not outlive a restart.
     const isAtRisk = (): boolean => {
       const head = replica.live?.version
-      return (
-        head !== undefined &&
-        !history.route(idOf(head), true) &&
-        payloadOf(head, []).every(({ hash }) => core.store.pieces.has(hash))
-      )
+      return head !== undefined && !history.route(idOf(head), true)
     }
     if (failure && isAtRisk()) this.#snapshot(isAtRisk)
   }
