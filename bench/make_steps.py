@@ -16,12 +16,8 @@ DTYPES = {"bf16": torch.bfloat16, "f16": torch.float16, "f32": torch.float32}
 
 
 def parse_arguments() -> argparse.Namespace:
-    parser = argparse.ArgumentParser(
-        description="Save consecutive AdamW steps of distilgpt2."
-    )
-    parser.add_argument(
-        "out", type=Path, help="the folder for step-00.safetensors, step-01..."
-    )
+    parser = argparse.ArgumentParser(description="Save consecutive AdamW steps of distilgpt2.")
+    parser.add_argument("out", type=Path, help="the folder for step-00.safetensors, step-01...")
     parser.add_argument("--lr", type=float, default=1e-6)
     parser.add_argument(
         "--dtype",
@@ -30,9 +26,7 @@ def parse_arguments() -> argparse.Namespace:
         help="of the files; training is in f32",
     )
     parser.add_argument("--steps", type=int, default=10, help="how many files to save")
-    parser.add_argument(
-        "--warm-up", type=int, default=8, help="unsaved steps that fill Adam's state"
-    )
+    parser.add_argument("--warm-up", type=int, default=8, help="unsaved steps that fill Adam's state")
     parser.add_argument("--batch", type=int, default=2)
     parser.add_argument("--tokens", type=int, default=96, help="per sequence")
     return parser.parse_args()
@@ -47,10 +41,7 @@ def text_tokens() -> torch.Tensor:
 
 def save(model: torch.nn.Module, dtype: torch.dtype, path: Path) -> None:
     # named_parameters lists the tied output layer once, as the model's own files do.
-    tensors = {
-        name: value.detach().to(dtype).contiguous()
-        for name, value in model.named_parameters()
-    }
+    tensors = {name: value.detach().to(dtype).contiguous() for name, value in model.named_parameters()}
     partial = path.with_suffix(".partial")
     save_file(tensors, partial, metadata={"format": "pt"})
     partial.replace(path)
@@ -66,12 +57,8 @@ def main() -> None:
     arguments.out.mkdir(parents=True, exist_ok=True)
 
     for step in range(-arguments.warm_up, arguments.steps):
-        starts = torch.randint(
-            len(tokens) - arguments.tokens, (arguments.batch,)
-        ).tolist()
-        batch = torch.stack(
-            [tokens[start : start + arguments.tokens] for start in starts]
-        )
+        starts = torch.randint(len(tokens) - arguments.tokens, (arguments.batch,)).tolist()
+        batch = torch.stack([tokens[start : start + arguments.tokens] for start in starts])
         loss = model(input_ids=batch, labels=batch).loss
         loss.backward()
         optimizer.step()

@@ -1,0 +1,128 @@
+"""Weights as HTTP bodies: safetensors, with the control API's own metadata."""
+
+import base64
+import json
+import math
+from collections.abc import Callable, Hashable, Iterator, Mapping
+from dataclasses import dataclass
+from http.client import HTTPResponse, IncompleteRead
+from typing import Any
+
+import numpy as np
+
+from ._daemon import Body, Daemon, model_path
+from ._errors import BadArgumentError, quote
+from ._records import Version, parse_version
+from ._slot import Array, Change, Slot, bits_of
+
+_DOWNLOAD_PATIENCE = 600.0
+"""The daemon may have to rebuild an old version before it sends the first byte."""
+
+
+@dataclass(frozen=True)
+class Update:
+    version: Version
+    complete: bool
+    """Whether `changes` has every untied tensor, whole."""
+    changes: dict[str, Change]
+    owners: dict[str, str]
+    """Every name in the body, and the one under which its values are."""
+
+    def tensors(self, make: Callable[[Change], Any]) -> dict[str, Any]:
+        """Of an update whose changes are whole. Tied names get the same object."""
+        made = {name: make(change) for name, change in self.changes.items()}
+        return {name: made[owner] for name, owner in self.owners.items()}
+
+
+def _metadata(metadata: Mapping[str, str], files: Mapping[str, bytes] | None) -> dict[str, str]:
+    for key, value in metadata.items():
+        if not isinstance(key, str) or not isinstance(value, str) or key.startswith("weightsync."):
+            raise BadArgumentError(
+                f"Metadata {quote(key)} must be text, under a name that does not start with 'weightsync.'."
+            )
+    if files is None:
+        return dict(metadata)
+    if not all(isinstance(content, bytes) for content in files.values()):
+        raise BadArgumentError("`files` must map names to bytes. Encode text first.")
+    encoded = {name: base64.b64encode(content).decode() for name, content in files.items()}
+    return {**metadata, "weightsync.files": json.dumps(encoded)}
+
+
+def encode(
+    slots: Mapping[str, Slot],
+    dtypes: Mapping[str, str],
+    metadata: Mapping[str, str] | None = None,
+    files: Mapping[str, bytes] | None = None,
+) -> Body:
+    """Reads the tensors a chunk at a time as the body is sent, each as `dtypes` says or else as it is."""
+    facts = _metadata(metadata or {}, files)
+    owners: dict[Hashable, str] = {}
+    tied: dict[str, str] = {}
+    entries: dict[str, Any] = {}
+    end = 0
+    for name, slot in slots.items():
+        dtype = dtypes.get(name, slot.dtype)
+        owner = owners.setdefault((slot.memory, dtype), name)
+        if owner != name:
+            tied[name] = owner
+            continue
+        start, end = end, end + math.prod(slot.shape) * bits_of(dtype) // 8
+        entries[name] = {"dtype": dtype, "shape": slot.shape, "data_offsets": [start, end]}
+    if tied:
+        facts |= {"weightsync.tied": json.dumps(tied), "weightsync.order": json.dumps(list(slots))}
+    header = json.dumps({"__metadata__": facts, **entries}).encode()
+
+    def chunks() -> Iterator[bytes | memoryview]:
+        yield len(header).to_bytes(8, "little") + header
+        for name, entry in entries.items():
+            for chunk in slots[name].chunks(entry["dtype"]):
+                yield chunk.view(np.uint8).data
+
+    return Body(8 + len(header) + end, chunks())
+
+
+def _read(response: HTTPResponse, length: int) -> Array:
+    """Into memory of its own, because the body's tensors are not aligned."""
+    buffer = np.empty(length, np.uint8)
+    rest = buffer.data
+    while len(rest):
+        count = response.readinto(rest)
+        if not count:
+            raise IncompleteRead(b"", len(rest))
+        rest = rest[count:]
+    return buffer
+
+
+def _read_entries(response: HTTPResponse) -> tuple[dict[str, str], dict[str, Change]]:
+    header = json.loads(_read(response, int.from_bytes(_read(response, 8).tobytes(), "little")).tobytes())
+    metadata = header.pop("__metadata__")
+    entries = {}
+    for name, entry in sorted(header.items(), key=lambda item: item[1]["data_offsets"]):
+        dtype, shape, (start, end) = entry["dtype"], entry["shape"], entry["data_offsets"]
+        if bits_of(dtype) < 8:
+            dtype, shape = "U8", [end - start]
+        entries[name] = Change(dtype, _read(response, end - start).view(f"<i{bits_of(dtype) // 8}").reshape(shape))
+    return metadata, {name: entries[name] for name in header}
+
+
+def _join_sparse(entries: dict[str, Change]) -> dict[str, Change]:
+    changes = {}
+    for key, entry in entries.items():
+        form, _, name = key.partition(":")
+        if form == "whole":
+            changes[name] = entry
+        elif form == "values":
+            changes[name] = Change(entry.dtype, entry.bits, entries[f"indices:{name}"].bits.view("<u4"))
+    return changes
+
+
+def download(daemon: Daemon, model: str, route: str, **query: object) -> Update:
+    """`route` is `weights` or `changes`. Returns only once the whole body is here."""
+    with daemon.request("GET", model_path(model, route), query, patience=_DOWNLOAD_PATIENCE) as response:
+        metadata, entries = _read_entries(response)
+    changes = _join_sparse(entries) if route == "changes" else entries
+    owners = {name: name for name in changes} | json.loads(metadata.get("weightsync.tied", "{}"))
+    if route == "weights" and "weightsync.order" in metadata:
+        owners = {name: owners[name] for name in json.loads(metadata["weightsync.order"])}
+    version = parse_version(Version, json.loads(metadata["weightsync.version"]))
+    return Update(version, metadata["weightsync.complete"] == "true", changes, owners)

@@ -1,0 +1,202 @@
+"""HTTP to the control API: finding the socket, waiting for it, and naming what goes wrong."""
+
+import http.client
+import json
+import math
+import socket
+import threading
+import time
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, TypeVar
+from urllib.parse import quote as percent_encode
+from urllib.parse import urlencode
+
+from ._errors import (
+    BadArgumentError,
+    ForbiddenError,
+    NoDaemonError,
+    StoppedError,
+    WaitTimeoutError,
+    WeightSyncError,
+    error_of,
+    quote,
+)
+from ._records import camel_case
+
+PATIENCE = 60.0
+"""Seconds of silence after which a call that the daemon answers from memory is given up."""
+RETRY_EVERY = 0.1
+_MAX_TIMER_MS = 2**31 - 1
+
+T = TypeVar("T")
+
+
+@dataclass(frozen=True)
+class Body:
+    length: int
+    chunks: Iterable[bytes | memoryview]
+
+
+def model_path(model: str, route: str) -> str:
+    if not isinstance(model, str) or not model:
+        raise BadArgumentError("The first argument must be the model's name, as text that is not empty.")
+    return f"models/{percent_encode(model, safe='', errors='surrogatepass')}/{route}"
+
+
+class Deadline:
+    """`None` and infinity never come."""
+
+    def __init__(self, seconds: float | None) -> None:
+        if seconds is not None and not seconds >= 0:
+            raise BadArgumentError(f"A timeout is a number of seconds, not {seconds}. None waits without limit.")
+        self._at = None if seconds is None or math.isinf(seconds) else time.monotonic() + seconds
+
+    @property
+    def left(self) -> float | None:
+        return None if self._at is None else max(0.0, self._at - time.monotonic())
+
+    @property
+    def milliseconds(self) -> int:
+        """What is left, as the daemon's `timeout` parameter takes it."""
+        left = self.left
+        return _MAX_TIMER_MS if left is None else max(1, min(_MAX_TIMER_MS, math.ceil(left * 1000)))
+
+
+def _query_string(query: Mapping[str, object]) -> str:
+    given = {
+        camel_case(key): "true" if value is True else value
+        for key, value in query.items()
+        if value is not None and value is not False
+    }
+    return "?" + urlencode(given, doseq=True, quote_via=percent_encode) if given else ""
+
+
+class Daemon:
+    """Every request has a connection of its own, so any thread may call, and a restarted daemon is found again."""
+
+    def __init__(self, folder: Path, timeout: float | None) -> None:
+        self.folder = folder
+        self.timeout = timeout
+        self.closed = threading.Event()
+        self._guard = threading.Lock()
+        self._open: set[socket.socket] = set()
+
+    def close(self) -> None:
+        """Ends the requests in progress, on any thread, with `StoppedError`."""
+        with self._guard:
+            self.closed.set()
+            for connection in self._open:
+                with suppress(OSError):
+                    connection.shutdown(socket.SHUT_RDWR)
+
+    def check_open(self) -> None:
+        if self.closed.is_set():
+            raise StoppedError("This client has been closed. Make a new one.")
+
+    def call(self, method: str, path: str, query: Mapping[str, object] | None = None, **options: Any) -> Any:
+        """Takes the options of `request`, and returns the JSON reply."""
+        with self.request(method, path, query, **options) as response:
+            return json.loads(response.read())
+
+    def repeating(self, attempt: Callable[[], T]) -> T:
+        """For calls that change nothing: tries again when the daemon goes away in the middle of one."""
+        deadline = None
+        while True:
+            try:
+                return attempt()
+            except (NoDaemonError, StoppedError) as error:
+                deadline = deadline or Deadline(self.timeout)
+                never_reached = isinstance(error, NoDaemonError) and not error.details.get("reached")
+                if never_reached or deadline.left == 0 or self.closed.wait(RETRY_EVERY):
+                    raise
+
+    @contextmanager
+    def request(
+        self,
+        method: str,
+        path: str,
+        query: Mapping[str, object] | None = None,
+        *,
+        body: Body | None = None,
+        patience: float | None = PATIENCE,
+        connect_by: Deadline | None = None,
+    ) -> Iterator[http.client.HTTPResponse]:
+        """Yields a reply whose status is 200. Failures to read it inside the block get their names too."""
+        target = f"/v1/{path}{_query_string(query or {})}"
+        stream, headers = self._connect(connect_by or Deadline(self.timeout))
+        connection = http.client.HTTPConnection("daemon")
+        connection.sock = stream
+        try:
+            with self._guard:
+                self.check_open()
+                self._open.add(stream)
+            stream.settimeout(patience)
+            if body:
+                headers["Content-Length"] = str(body.length)
+            connection.request(method, target, body.chunks if body else None, headers)
+            with connection.getresponse() as response:
+                if response.status != 200:
+                    raise _refusal(response)
+                yield response
+        except WeightSyncError:
+            raise
+        except TimeoutError as cause:
+            message = f"The daemon has not answered for {patience} s. Check that it is not suspended."
+            raise WaitTimeoutError(message) from cause
+        except (ConnectionError, http.client.HTTPException) as cause:
+            self.check_open()
+            message = "The daemon went away before it had answered. See its log."
+            raise NoDaemonError(message, details={"reached": True}) from cause
+        finally:
+            with self._guard:
+                self._open.discard(stream)
+            # A forked child, such as a data loader's worker, would keep a socket that is merely closed open.
+            with suppress(OSError):
+                stream.shutdown(socket.SHUT_RDWR)
+            connection.close()
+
+    def _connect(self, deadline: Deadline) -> tuple[socket.socket, dict[str, str]]:
+        if not hasattr(socket, "AF_UNIX"):
+            raise error_of("unavailable", "The Python client needs Unix sockets. On Windows, run it in WSL.")
+        while True:
+            self.check_open()
+            try:
+                return self._connect_once()
+            except PermissionError as cause:
+                message = f"{quote(self.folder)} belongs to another user. Run this as the daemon's user."
+                raise ForbiddenError(message) from cause
+            except (OSError, ValueError, KeyError, TypeError) as cause:
+                if deadline.left == 0:
+                    raise NoDaemonError(
+                        f'No daemon is running on {quote(self.folder)}. Start one with "weightsync run", '
+                        "or give its data folder to connect()."
+                    ) from cause
+            self.closed.wait(RETRY_EVERY)
+
+    def _connect_once(self) -> tuple[socket.socket, dict[str, str]]:
+        folder = self.folder.resolve()
+        file = folder / "control.json"
+        endpoint = json.loads(file.read_bytes())
+        path = folder / endpoint["socket"]
+        # A temporary folder that a dead daemon left may since have been made again by another user.
+        if path.stat().st_uid != file.stat().st_uid:
+            raise ConnectionError("The socket belongs to another user.")
+        stream = socket.socket(socket.AF_UNIX)
+        try:
+            stream.settimeout(PATIENCE)
+            stream.connect(str(path))
+        except OSError:
+            stream.close()
+            raise
+        return stream, {"Authorization": f"Bearer {endpoint['token']}"} if endpoint.get("token") else {}
+
+
+def _refusal(response: http.client.HTTPResponse) -> WeightSyncError:
+    try:
+        reply = json.loads(response.read())
+        return error_of(reply["code"], reply["message"], reply["retryable"], reply.get("details"))
+    except (ValueError, KeyError):
+        return error_of("malformed", f"The daemon refused the request with HTTP status {response.status}.")

@@ -1,0 +1,91 @@
+"""The daemon's errors, under its codes. The causes that a program is likely to handle have a class of their own."""
+
+from collections.abc import Iterable, Mapping
+from typing import Any
+
+_LISTED = 8
+
+
+class WeightSyncError(Exception):
+    """The message names the cause and the remedy. `retryable` says whether the same call may succeed later."""
+
+    code: str = "internal"
+    retryable: bool = False
+
+    def __init__(self, message: str, *, details: Mapping[str, Any] | None = None) -> None:
+        super().__init__(message)
+        self.details: dict[str, Any] = dict(details or {})
+
+
+class NoDaemonError(WeightSyncError, ConnectionError):
+    """With `details["reached"]`, the daemon went away during the call, which may have taken effect."""
+
+    code = "no_daemon"
+    retryable = True
+
+
+class WaitTimeoutError(WeightSyncError, TimeoutError):
+    code = "timeout"
+    retryable = True
+
+
+class StoppedError(WeightSyncError):
+    code = "stopped"
+    retryable = True
+
+
+class NotFoundError(WeightSyncError):
+    code = "not_found"
+
+
+class ForbiddenError(WeightSyncError):
+    code = "forbidden"
+
+
+class HeadMovedError(WeightSyncError):
+    code = "head_moved"
+
+
+class StaleBaseError(WeightSyncError):
+    code = "stale_base"
+
+
+class NonFiniteError(WeightSyncError):
+    code = "non_finite"
+
+
+class LayoutMismatchError(WeightSyncError):
+    """Names, dtypes or ties differ; or shapes do, and `code` is `shape_mismatch`."""
+
+    code = "layout_mismatch"
+
+
+class BadTensorError(WeightSyncError, ValueError):
+    code = "bad_tensor"
+
+
+class BadArgumentError(WeightSyncError, ValueError):
+    code = "bad_argument"
+
+
+_CLASSES = {named.code: named for named in WeightSyncError.__subclasses__()} | {"shape_mismatch": LayoutMismatchError}
+
+
+def error_of(
+    code: str, message: str, retryable: bool = False, details: Mapping[str, Any] | None = None
+) -> WeightSyncError:
+    error = _CLASSES.get(code, WeightSyncError)(message, details=details)
+    error.code = code
+    error.retryable = retryable
+    return error
+
+
+def quote(name: object) -> str:
+    """A name as it stands in a message: quoted, printable and of bounded length."""
+    text = str(name)
+    return repr(text if len(text) <= 200 else f"{text[:200]}…")
+
+
+def listed(items: Iterable[str]) -> str:
+    every = list(items)
+    return ", ".join(every[:_LISTED]) + (f" and {len(every) - _LISTED} more" if len(every) > _LISTED else "")

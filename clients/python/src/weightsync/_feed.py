@@ -1,0 +1,95 @@
+"""A client's attachment to a model: the daemon's event stream, opened again whenever it ends."""
+
+import json
+import logging
+from collections.abc import Generator, Iterator
+from contextlib import suppress
+
+from ._bodies import Update, download
+from ._daemon import RETRY_EVERY, Body, Daemon, Deadline, model_path
+from ._errors import NoDaemonError, NotFoundError, StoppedError, WaitTimeoutError, WeightSyncError, quote
+from ._records import VersionRef
+
+_MAX_RETRY_DELAY = 5.0
+
+log = logging.getLogger("weightsync")
+
+
+class Feed:
+    def __init__(self, daemon: Daemon, model: str, route: str) -> None:
+        # Its own, so that it closes alone. A request never waits for a daemon: a new one must be attached to first.
+        self.daemon = Daemon(daemon.folder, timeout=0)
+        self.model = model
+        self.held: VersionRef | None = None
+        """What the next update is relative to."""
+        self.problem: WeightSyncError | None = None
+        """Why it is not attached."""
+        self._events = model_path(model, "events")
+        self._route = route
+        self._client = ""
+
+    def updates(self, first_by: Deadline) -> Generator[Update | None, None, None]:
+        """Yields until closed: an update when the daemon has another version than `held`, and else None.
+
+        A consumer that has taken an update calls `hold`. `first_by` bounds only the wait for the first answer.
+        """
+        delay = RETRY_EVERY
+        deadline = first_by
+        while True:
+            try:
+                for update in self._attached(deadline):
+                    deadline, delay, self.problem = Deadline(None), RETRY_EVERY, None
+                    yield update
+            except WeightSyncError as error:
+                if self.daemon.closed.is_set():
+                    return
+                if not (error.retryable or isinstance(error, NotFoundError)) or deadline.left == 0:
+                    raise
+                log.warning("Attaching to %s again: %s", quote(self.model), error)
+                self.problem = error
+            if self.daemon.closed.wait(delay):
+                return
+            delay = min(delay * 2, _MAX_RETRY_DELAY)
+
+    def fetch(self, since: VersionRef | None) -> Update:
+        return download(self.daemon, self.model, self._route, since=since.id if since else None)
+
+    def hold(self, version: VersionRef) -> None:
+        """If the daemon has gone, the next one is told on attaching."""
+        self.held = version
+        with suppress(NoDaemonError, NotFoundError, StoppedError):
+            try:
+                self._report(version)
+            except WaitTimeoutError as error:
+                log.warning("The daemon was not told of version %d: %s", version.seq, error)
+
+    def _report(self, version: VersionRef) -> None:
+        text = json.dumps({"seq": version.seq, "id": version.id}).encode()
+        self.daemon.call("PUT", f"clients/{self._client}", body=Body(len(text), [text]))
+
+    def _attached(self, connect_by: Deadline) -> Iterator[Update | None]:
+        with self.daemon.request("GET", self._events, connect_by=connect_by) as stream:
+            while (line := stream.readline()).endswith(b"\n"):
+                event = json.loads(line)
+                if event["event"] == "attached":
+                    self._client = event["client"]
+                    if not event["version"]:
+                        self._check_followed()
+                if event["event"] in ("attached", "version"):
+                    yield self._catch_up(event["version"]["id"]) if event["version"] else None
+        raise NoDaemonError("The daemon went away. See its log.", details={"reached": True})
+
+    def _check_followed(self) -> None:
+        """A node that leaves this model out would stay silent for ever, but it refuses to wait for it."""
+        with suppress(WaitTimeoutError):
+            self.daemon.call("GET", model_path(self.model, "wait"), {"version": 1, "timeout": 1})
+
+    def _catch_up(self, announced: str) -> Update | None:
+        held = self.held
+        if held is None:
+            return self.fetch(None)
+        # An event may be older than what the last fetch brought.
+        if announced != held.id and (update := self.fetch(held)).version != held:
+            return update
+        self._report(held)
+        return None

@@ -1,0 +1,196 @@
+"""Keeps the caller's tensors at the daemon's live version, from a thread of its own."""
+
+import atexit
+import operator
+import threading
+from collections.abc import Callable, Iterator
+from contextlib import closing, contextmanager
+
+from ._bodies import Update
+from ._daemon import Daemon, Deadline, model_path
+from ._errors import BadArgumentError, StoppedError, WaitTimeoutError, WeightSyncError, quote
+from ._feed import Feed, log
+from ._lock import ReadWriteLock
+from ._records import Version, VersionRef, parse_version
+from ._target import Target
+
+_LOCK_PATIENCE = 5.0
+
+
+def _named(error: Exception) -> WeightSyncError:
+    if isinstance(error, WeightSyncError):
+        return error
+    named = WeightSyncError(f"The update failed with {type(error).__name__}: {error}")
+    named.__cause__ = error
+    return named
+
+
+class Follower:
+    """Made by `Mesh.follow`. It runs until it is closed, or the process exits."""
+
+    def __init__(
+        self, daemon: Daemon, model: str, target: Target, on_version: Callable[[Version], object] | None
+    ) -> None:
+        self._feed = Feed(daemon, model, "changes")
+        self._daemon = self._feed.daemon
+        self._target = target
+        self._on_version = on_version
+        self._lock = ReadWriteLock(_LOCK_PATIENCE)
+        self._changed = threading.Condition()
+        self._version: Version | None = None
+        self._announced: Version | None = None
+        """`_version`, once `on_version` has run and the daemon has been told."""
+        self._refused: tuple[int, WeightSyncError] | None = None
+        self._ended: WeightSyncError | None = None
+        self._attached = False
+        self._thread = threading.Thread(
+            target=self._run, args=(Deadline(daemon.timeout),), name="weightsync-follower", daemon=True
+        )
+        # A thread that is still inside torch when the interpreter shuts down aborts the process.
+        atexit.register(self.close)
+        self._thread.start()
+
+    @property
+    def version(self) -> Version | None:
+        """What the tensors hold. Outside `read()` it may change at any time."""
+        return self._version
+
+    @property
+    def error(self) -> WeightSyncError | None:
+        """Why it is not keeping up, if it is not."""
+        refused = self._refused
+        return self._ended or self._feed.problem or (refused[1] if refused else None)
+
+    @contextmanager
+    def read(self, timeout: float | None = None) -> Iterator[Version]:
+        """Keeps updates out during the block. Waits for a first version, but never for the daemon after that."""
+        deadline = Deadline(timeout)
+        while True:
+            with self._lock.read(deadline.left):
+                if self._version:
+                    yield self._version
+                    return
+            self._wait(lambda: self._version, 0, deadline)
+
+    def wait_for(self, version: int | VersionRef, timeout: float | None = None) -> Version:
+        """Waits for at least that `seq`, or for that version or a descendant. Returns the version that is held."""
+        deadline = Deadline(timeout)
+        if not isinstance(version, VersionRef):
+            seq = operator.index(version)
+            return self._wait_until(lambda held: held.seq >= seq, seq, deadline)
+        held = self._wait_until(lambda held: held.seq >= version.seq, version.seq, deadline)
+        if held == version or held.parent == version.id:
+            return held
+        # Only the daemon knows what descends from what.
+        query = {"version": version.id, "timeout": deadline.milliseconds}
+        path = model_path(self._feed.model, "wait")
+        live = parse_version(VersionRef, self._daemon.call("GET", path, query, patience=None, connect_by=deadline))
+        if self._would_block_updates():
+            return held
+        return self._wait_until(lambda held: held == live or held.seq > live.seq, live.seq, deadline)
+
+    def close(self) -> None:
+        """Detaches from the daemon. The tensors keep the version that they hold, and `read()` still works."""
+        self._daemon.close()
+        self._lock.wake()
+        if threading.current_thread() is not self._thread:
+            self._thread.join()
+        atexit.unregister(self.close)
+
+    def __enter__(self) -> "Follower":
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+    def _await_start(self) -> None:
+        """Returns once it is attached, and holds the daemon's version if that has one."""
+        try:
+            with self._changed:
+                self._changed.wait_for(lambda: self._attached or self._ended)
+                if not self._announced and (error := self._refused[1] if self._refused else self._ended):
+                    raise error
+        except BaseException:
+            self.close()
+            raise
+
+    def _would_block_updates(self) -> bool:
+        return self._lock.is_reading() or threading.current_thread() is self._thread
+
+    def _wait_until(self, is_enough: Callable[[Version], bool], seq: int, deadline: Deadline) -> Version:
+        if not self._would_block_updates():
+            return self._wait(lambda: held if (held := self._announced) and is_enough(held) else None, seq, deadline)
+        if self._version and is_enough(self._version):
+            return self._version
+        raise BadArgumentError("No version can arrive during read() or on_version. Call wait_for() outside them.")
+
+    def _wait(self, find: Callable[[], Version | None], seq: int, deadline: Deadline) -> Version:
+        with self._changed:
+            while not (found := find()):
+                if self._refused and self._refused[0] >= seq:
+                    raise self._refused[1].with_traceback(None)
+                if self._ended:
+                    raise self._ended.with_traceback(None)
+                if deadline.left == 0:
+                    holds = f"version {self._version.seq}" if self._version else "no version"
+                    why = self.error or 'See "weightsync status".'
+                    raise WaitTimeoutError(f"The follower of {quote(self._feed.model)} still holds {holds}. {why}")
+                self._changed.wait(deadline.left)
+            return found
+
+    def _run(self, first_by: Deadline) -> None:
+        ended: WeightSyncError = StoppedError("The follower has been closed. Call follow() again.")
+        try:
+            with closing(self._feed.updates(first_by)) as updates:
+                for update in updates:
+                    if update:
+                        self._take(update)
+                        update.changes.clear()
+                    with self._changed:
+                        self._attached = True
+                        self._announced = self._version
+                        self._changed.notify_all()
+        except Exception as error:
+            ended = _named(error)
+            log.error("No longer following %s: %s", quote(self._feed.model), ended)
+        finally:
+            with self._changed:
+                self._ended = ended
+                self._changed.notify_all()
+
+    def _take(self, update: Update) -> None:
+        """An update that is refused changes nothing, and the next version is tried afresh."""
+        try:
+            try:
+                version = self._write(update)
+            except Exception:
+                if update.complete:
+                    raise
+                # Whole tensors need no room on the device, and mend a write that failed halfway.
+                version = self._write(self._feed.fetch(None))
+        except Exception as error:
+            if not self._daemon.closed.is_set():
+                self._refused = (update.version.seq, _named(error))
+                log.error("Version %d of %s was not taken: %s", update.version.seq, quote(self._feed.model), error)
+            return
+        self._refused = None
+        if self._on_version:
+            try:
+                self._on_version(version)
+            except Exception:
+                log.exception("on_version failed for version %d of %s", version.seq, quote(self._feed.model))
+        self._feed.hold(version)
+
+    def _write(self, update: Update) -> Version:
+        self._daemon.check_open()
+        write = self._target.stage(update)
+        with self._lock.write(self._daemon.check_open):
+            try:
+                write()
+            except BaseException:
+                self._version = self._announced = self._feed.held = None
+                raise
+            self._version = update.version
+        with self._changed:
+            self._changed.notify_all()
+        return update.version

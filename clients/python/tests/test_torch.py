@@ -1,0 +1,135 @@
+import pytest
+
+import weightsync
+
+torch = pytest.importorskip("torch")
+nn = torch.nn
+
+DEVICES = ["cpu", *(["cuda"] if torch.cuda.is_available() else [])]
+
+
+def network(seed):
+    torch.manual_seed(seed)
+    model = nn.ModuleDict(
+        {
+            "embed": nn.Embedding(500, 32),
+            "conv": nn.Conv2d(16, 16, 3),
+            "norm": nn.BatchNorm1d(32),
+            "head": nn.Linear(32, 500, bias=False),
+        }
+    )
+    model["head"].weight = model["embed"].weight
+    model.register_buffer("mask", torch.rand(9) < 0.5)
+    model.register_buffer("scratch", torch.rand(3), persistent=False)
+    return model
+
+
+def step(model):
+    """Sparse in the weights, and dense in the buffers."""
+    with torch.no_grad():
+        model["norm"](torch.randn(4, 32).to(model["norm"].weight))
+        model["embed"].weight[torch.randint(500, (3,))] += 0.5
+        model["conv"].weight[3, 5, 1, 2] += 0.5
+
+
+def cast(state, dtype):
+    return {name: tensor.to(dtype) if tensor.is_floating_point() else tensor for name, tensor in state.items()}
+
+
+def bits(state):
+    return {
+        name: (tensor.dtype, tensor.shape, tensor.cpu().reshape(-1).view(torch.uint8).numpy().tobytes())
+        for name, tensor in state.items()
+    }
+
+
+@pytest.mark.parametrize("device", DEVICES)
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float32, torch.float16])
+def test_a_module_follows_in_place_in_its_own_dtype(mesh, remote, name, dtype, device):
+    trainer = network(0).to(device)
+    model = network(1).to(device, dtype, memory_format=torch.channels_last)
+    assert not model["conv"].weight.is_contiguous()
+    places = [parameter.data_ptr() for parameter in model.parameters()]
+    follower = remote.follow(name, model)
+    for _ in range(3):
+        step(trainer)
+        follower.wait_for(mesh.publish(name, trainer.state_dict(), dtype="bf16"), timeout=30)
+        with follower.read():
+            assert bits(model.state_dict()) == bits(cast(cast(trainer.state_dict(), torch.bfloat16), dtype))
+    assert [parameter.data_ptr() for parameter in model.parameters()] == places
+    assert model["head"].weight is model["embed"].weight
+    assert all(parameter.requires_grad and parameter.is_leaf for parameter in model.parameters())
+
+
+@pytest.mark.parametrize("device", DEVICES)
+def test_every_dtype_keeps_its_bits(mesh, name, device):
+    torch.manual_seed(0)
+    names = "uint8 int8 uint16 int16 uint32 int32 uint64 int64 float16 bfloat16 float32 float64 complex64"
+    names += " float8_e5m2 float8_e4m3fn float8_e4m3fnuz float8_e5m2fnuz"
+    sent = {each: torch.randint(256, (8000,), dtype=torch.uint8).view(getattr(torch, each)) for each in names.split()}
+    got = {each: torch.empty_like(tensor, device=device) for each, tensor in sent.items()}
+    odd = {"empty": torch.zeros(0, 2), "empty too": torch.zeros(0, 2), "scalar": torch.tensor(-0.0).bfloat16()}
+    got |= {each: torch.ones_like(tensor, device=device) for each, tensor in odd.items()}
+    mesh.publish(name, sent | odd)
+    mesh.follow(name, got)
+    for tensor in sent.values():
+        tensor.view(torch.uint8)[16:32] = 0xFF
+    mesh.publish(name, sent | odd, wait=True, timeout=30, allow_non_finite=True)
+    assert bits(got) == bits(sent | odd)
+    assert bits(next(mesh.updates(name))[1]) == bits(sent | odd)
+
+
+def test_a_module_that_was_made_in_inference_mode_or_converted_later(mesh, name):
+    trainer, converted = network(0), network(1)
+    with torch.inference_mode():
+        frozen = network(2)
+    mesh.publish(name, trainer)
+    mesh.follow(name, frozen)
+    with mesh.follow(name, converted).read():
+        converted.double()
+    step(trainer)
+    mesh.publish(name, trainer, wait=True, timeout=30)
+    assert bits(frozen.state_dict()) == bits(trainer.state_dict())
+    assert bits(converted.state_dict()) == bits(cast(trainer.state_dict(), torch.float64))
+
+
+def test_updates_feeds_load_state_dict(mesh, name):
+    trainer, model = network(0), network(1).bfloat16()
+    updates = mesh.updates(name)
+    for expected in (set(trainer.state_dict()), {"embed.weight", "head.weight", "conv.weight"}):
+        mesh.publish(name, trainer, dtype=torch.bfloat16)
+        _, changed = next(updates)
+        assert expected <= set(changed)
+        model.load_state_dict(changed, strict=False)
+        assert bits(model.state_dict()) == bits(cast(trainer.state_dict(), torch.bfloat16))
+        step(trainer)
+    assert "conv.bias" not in changed
+
+
+def test_an_f32_learner_contributes_to_a_model_of_mixed_dtypes(owner, mesh, remote, name):
+    start, model = network(0).bfloat16(), network(1)
+    start["norm"].float()
+    mesh.publish(name, start)
+    owner.cli("round", name, "--quorum", "1", "--exclude", "norm.running_*")
+    base = remote.load(name, model)
+    step(model)
+    trained = {key: tensor.clone() for key, tensor in model.state_dict().items()}
+    remote.contribute(name, model.state_dict(), base=base, samples=640, wait=True, timeout=60)
+    assert remote.load(name, model, keep_local=True).seq == 2
+    assert torch.equal(model["norm"].running_mean, trained["norm.running_mean"])
+    assert torch.equal(model["head"].weight, trained["head.weight"].bfloat16().float())
+
+
+def test_tensors_that_cannot_be_written_in_place_are_refused(mesh, name):
+    mesh.publish(name, nn.Linear(2, 2))
+    copying = nn.Linear(2, 2)
+    copying._register_state_dict_hook(lambda module, state, *_: {key: value.clone() for key, value in state.items()})
+    for target, text in [
+        (copying, "gives a copy"),
+        (nn.Linear(2, 2, device="meta"), "no memory"),
+        (nn.LazyLinear(2), "no memory"),
+        ({"weight": torch.eye(2).to_sparse()}, "sparse"),
+        ({"weight": torch.zeros(1).expand(2, 2), "bias": torch.zeros(2)}, "in place"),
+    ]:
+        with pytest.raises(weightsync.BadTensorError, match=text):
+            mesh.follow(name, target)
