@@ -1,0 +1,84 @@
+// A publisher or a follower: an application that embeds a node, through the public API.
+import { monitorEventLoopDelay } from 'node:perf_hooks'
+import { setTimeout as delay } from 'node:timers/promises'
+import { crc32 } from 'node:zlib'
+import { createNode, loadWeights, type Tensors, type WeightSyncNode } from '../../src/index.js'
+import { bytesOf } from '../../src/weights/tensors.js'
+import { now, serve } from './agent.js'
+
+const stalls = monitorEventLoopDelay({ resolution: 2 })
+let node: WeightSyncNode
+let dir: string
+let ip: string
+let tensors: Tensors = new Map()
+let arrival = Promise.withResolvers<object>()
+
+const model = () => node.model('bench')
+
+async function startNode(join?: string): Promise<void> {
+  node = await createNode({ dir, join, listen: [`/ip4/${ip}/tcp/0`] })
+  node.addEventListener('version', ({ detail }) =>
+    arrival.resolve({ at: now(), lockMs: detail.lockMs, fetchedBytes: detail.fetchedBytes }),
+  )
+  stalls.enable()
+}
+
+function digest(of: Tensors): number {
+  return [...of.values()].reduce((crc, { data }) => crc32(bytesOf(data, 0, data.byteLength), crc), 0)
+}
+
+/** Resolves once background work, such as a snapshot, has ended. */
+async function settle(): Promise<void> {
+  for (let quiet = 0; quiet < 2; ) {
+    const before = process.cpuUsage()
+    await delay(25)
+    const { user, system } = process.cpuUsage(before)
+    quiet = user + system < 4000 ? quiet + 1 : 0
+  }
+}
+
+await serve({
+  /** More than one tile makes a larger model, of separate copies. */
+  load: async ({ file, tiles }: { file: string; tiles: number }) => {
+    const loaded = (await loadWeights(file)).tensors
+    if (tiles === 1) tensors = loaded
+    for (let tile = 0; tiles > 1 && tile < tiles; tile++) {
+      for (const [name, tensor] of loaded) {
+        const copy = tensors.get(`${tile}.${name}`)?.data
+        if (copy) bytesOf(copy, 0, copy.byteLength).set(bytesOf(tensor.data, 0, copy.byteLength))
+        else tensors.set(`${tile}.${name}`, { ...tensor, data: tensor.data.slice() })
+      }
+    }
+  },
+  listen: async (given: { ip: string; dir: string }) => {
+    ;({ ip, dir } = given)
+    await startNode()
+    await model().publish(tensors)
+    return node.invite()
+  },
+  accept: () => {},
+  connect: async (given: { ip: string; dir: string; address: string }) => {
+    ;({ ip, dir } = given)
+    const started = now()
+    await startNode(given.address)
+    return { started, ...(await arrival.promise) }
+  },
+  prepare: async () => {
+    await settle()
+    arrival = Promise.withResolvers()
+    stalls.reset()
+  },
+  send: async () => {
+    const at = now()
+    const { bytes } = await model().publish(tensors)
+    return { at, bytes, publishMs: now() - at }
+  },
+  receive: () => arrival.promise,
+  check: async () => {
+    await settle()
+    const stallMs = stalls.max / 1e6
+    const peakBytes = process.resourceUsage().maxRSS * 1024
+    const crc = tensors.size > 0 ? digest(tensors) : await model().read((view) => digest(view.tensors))
+    return { crc, stallMs, peakBytes, modelBytes: model().version?.modelBytes }
+  },
+})
