@@ -1,7 +1,7 @@
 // Installs and builds, each only when its inputs have changed, so that a fresh clone needs one command.
 import { spawnSync } from 'node:child_process'
 import { createHash } from 'node:crypto'
-import { chmodSync, existsSync, mkdirSync, readdirSync, readFileSync, statSync, writeFileSync } from 'node:fs'
+import { chmodSync, existsSync, mkdirSync, readdirSync, readFileSync, rmSync, statSync, writeFileSync } from 'node:fs'
 import { dirname, join } from 'node:path'
 import { fileURLToPath } from 'node:url'
 
@@ -43,6 +43,7 @@ whenChanged('node_modules/.weightsync-installed', ['package-lock.json'], () => {
 })
 
 const kernelInputs = ['src/weights/kernel/assembly', 'scripts/build-kernel.mjs', 'package-lock.json']
+if (!existsSync('src/weights/kernel/wasm.generated.ts')) rmSync('dist/.kernel-built', { force: true })
 whenChanged('dist/.kernel-built', kernelInputs, () => run(process.execPath, ['scripts/build-kernel.mjs']))
 
 whenChanged(

@@ -9,6 +9,7 @@ import { idOf } from '../history/record.js'
 import { UNMETERED } from '../streams/bounded-stream.js'
 import { dialAny, peerOfAddress } from './addresses.js'
 import { sayHello } from './admission.js'
+import type { Network } from './network.js'
 import { parseTicket, redeem, type Ticket } from './tickets.js'
 import { raceSignal, withSignals } from './waiting.js'
 
@@ -29,7 +30,7 @@ export function parseInvitation(join: string | undefined): Invitation | undefine
 }
 
 /** Tries until one attempt succeeds, all are refused for good, or the time is up. */
-export async function keepTrying<T>(
+async function keepTrying<T>(
   attempts: (() => Promise<T>)[],
   options: { joinTimeout?: number; signal?: AbortSignal },
 ): Promise<T> {
@@ -86,7 +87,7 @@ async function renewed(stored: Membership, ticket: Ticket, files: Files): Promis
   return { ...(usable && better ? await fromTicket(ticket, stored.peer) : stored), contacts }
 }
 
-/** `first` means that the node has yet to be admitted, and nothing should be stored until it has. */
+/** `first` means that the node has yet to be admitted, which is `joinFirst`'s job. */
 export async function resolveMembership(
   node: { peer: string; files: Files; connections: ConnectionManager },
   invitation: Invitation | undefined,
@@ -140,4 +141,24 @@ export async function resolveMembership(
     )
   }
   return { membership: await renewed(stored, invitation, files), first: false }
+}
+
+/** If no member admits the node, its folder is left free to join another mesh. */
+export async function joinFirst(
+  { core, board, neighbours }: Network,
+  contacts: string[],
+  options: { joinTimeout?: number; signal?: AbortSignal },
+): Promise<void> {
+  const peers = [...new Set(contacts.map(peerOfAddress))].filter((peer) => peer !== '' && peer !== core.peer)
+  try {
+    await keepTrying(
+      peers.map((peer) => () => neighbours.connect(peer)),
+      options,
+    )
+  } catch (error) {
+    await core.stop()
+    if (board.others().length === 0)
+      for (const path of ['rules', 'members', 'membership']) await core.store.files.remove(path)
+    throw error
+  }
 }

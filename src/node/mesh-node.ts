@@ -11,7 +11,7 @@ import { peerOfAddress } from './addresses.js'
 import type * as api from './api.js'
 import { Core, memoryBudget } from './core.js'
 import type { HostedModel, HostedNode } from './host-api.js'
-import { type Invitation, keepTrying, parseInvitation, resolveMembership } from './joining.js'
+import { type Invitation, joinFirst, parseInvitation, resolveMembership } from './joining.js'
 import type { Components } from './libp2p-node.js'
 import { Models } from './models.js'
 import { Network } from './network.js'
@@ -119,17 +119,9 @@ export class MeshNode extends TypedEventEmitter<api.NodeEvents> implements Hoste
           ),
         )
       // Stored before anything is fetched, so that a folder with weights always says whose they are.
-      const remember = (): Promise<void> => files.writeSealed('membership', membership)
-      if (!first) await remember()
+      await files.writeSealed('membership', membership)
       await network.open()
-      if (first) {
-        const peers = [...new Set(contacts.map(peerOfAddress))].filter((peer) => peer !== '' && peer !== core.peer)
-        await keepTrying(
-          peers.map((peer) => () => network.neighbours.connect(peer)),
-          joining,
-        )
-        await remember()
-      }
+      if (first) await joinFirst(network, contacts, joining)
       network.neighbours.start()
     } catch (error) {
       await (this.#running ? this.stop() : host.close())

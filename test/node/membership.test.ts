@@ -112,6 +112,21 @@ describe('a ticket', () => {
     await expect(anchor.invite()).rejects.toMatchObject({ code: 'forbidden' })
   })
 
+  test('leaves no trace of bearers that have long been absent', async () => {
+    const owner = await startNode()
+    const passing = await joinNode(owner)
+    const lasting = await joinNode(owner, 'reader', { dir: scratchDir() })
+    await Promise.all([passing.stop(), lasting.stop()])
+    await expect.poll(() => owner.status().peers.some(({ online }) => online), SOON).toBe(false)
+    const now = performance.now.bind(performance)
+    const clock = vi.spyOn(performance, 'now').mockImplementation(() => now() + 2 * 86_400_000)
+    onTestFinished(() => clock.mockRestore())
+    await expect.poll(() => knows(owner, passing.peer), SOON).toBe(false)
+    expect(knows(owner, lasting.peer)).toBe(true)
+    clock.mockImplementation(() => now() + 8 * 86_400_000)
+    await expect.poll(() => knows(owner, lasting.peer), SOON).toBe(false)
+  })
+
   test('with nobody at its addresses fails in time, and leaves the folder free to join later', async () => {
     const owner = await startNode()
     const ticket = await owner.invite()
