@@ -1,0 +1,153 @@
+// Five daemons that each know four digits learn all ten, by merge rounds.
+import { setImmediate } from 'node:timers/promises'
+import { modelPath } from '../../src/cli/client.js'
+import { withVersion } from '../../src/cli/weights-input.js'
+import { formatDuration } from '../../src/daemon/units.js'
+import { hasCode, type WeightSyncError } from '../../src/errors.js'
+import type { Role, Version, VersionRef } from '../../src/node/api.js'
+import type { MergeStrategy } from '../../src/weights/merge.js'
+import { readTensors, sourceOfTensors, type Tensors } from '../../src/weights/tensors.js'
+import { chart } from './chart.js'
+import { type Daemon, MODEL } from './daemon.js'
+import { exportFrom } from './fingerprint.js'
+import type { Mesh } from './mesh.js'
+import type { Screen } from './screen.js'
+import { EXAMPLES_EACH, Federation, ROUNDS, SHARES } from './training/federation.js'
+
+export const FAULTS = ['kill', 'nan', 'huge'] as const
+type Fault = (typeof FAULTS)[number]
+
+/** Of the nodes after the first, which merges and learns too. */
+export const FEDERATED_ROLES = SHARES.slice(1).map((): Role => 'learner')
+
+/** Which learner has each fault, and the round, from 1, in which it begins. */
+const PLAN: Record<Fault, { learner: number; round: number; story: string }> = {
+  huge: { learner: 1, round: 5, story: 'sends its values times a million from now on' },
+  nan: { learner: 2, round: 10, story: 'sends NaN from now on' },
+  kill: { learner: 4, round: 15, story: 'is killed with SIGKILL' },
+}
+const POINTS = { belowCentral: 3, aboveAlone: 20 }
+const DEADLINE_MS = 60_000
+
+export interface FederatedOptions {
+  seed: number
+  strategy?: MergeStrategy
+  faults?: Fault[]
+}
+
+function draftOf(daemon: Daemon): Promise<{ tensors: Tensors; version: Version }> {
+  return withVersion(daemon.context, MODEL, {}, async ({ source, version }) => ({
+    tensors: await readTensors(source),
+    version,
+  }))
+}
+
+function spoil(tensors: Tensors, fault: Fault | undefined): Tensors {
+  for (const tensor of tensors.values()) {
+    const data = tensor.data as Float32Array
+    if (fault === 'nan') data[0] = Number.NaN
+    if (fault === 'huge') data.set(data.map((value) => value * 1e6))
+  }
+  return tensors
+}
+
+/** Each learner trains on what its own daemon holds. Resolves to the refusal of NaN, if there was one. */
+async function playRound(
+  daemons: Daemon[],
+  federation: Federation,
+  { round, base, faults }: { round: number; base: VersionRef; faults: Fault[] },
+): Promise<WeightSyncError | undefined> {
+  async function contribute(daemon: Daemon, wait: boolean): Promise<WeightSyncError | undefined> {
+    const learner = daemons.indexOf(daemon)
+    const fault = faults.find((each) => PLAN[each].learner === learner && PLAN[each].round <= round)
+    await daemon.waitFor(base, DEADLINE_MS)
+    const { tensors, version } = await draftOf(daemon)
+    const learned = sourceOfTensors(spoil(federation.learn(learner, round - 1, tensors), fault))
+    try {
+      await daemon.contribute(learned, { base: version.id, samples: EXAMPLES_EACH, wait })
+    } catch (error) {
+      if (fault === 'nan' && hasCode(error, 'non_finite')) return error
+      throw error
+    }
+  }
+  // A round waits for learners and not for writers, so the writer's own work goes in first.
+  const [writer, ...learners] = daemons.filter(({ state }) => state === 'up')
+  await contribute(writer, false)
+  return (await Promise.all(learners.map((daemon) => contribute(daemon, true)))).find(Boolean)
+}
+
+/** Yields between the runs, so that daemons that are starting meanwhile are attended to. */
+async function baselinesOf(federation: Federation): Promise<{ central: number; alone: number[] }> {
+  const everyone = [...SHARES.keys()]
+  const alone: number[] = []
+  for (const learner of everyone) {
+    await setImmediate()
+    alone.push(federation.baseline([learner]))
+  }
+  await setImmediate()
+  return { central: federation.baseline(everyone), alone }
+}
+
+/** Returns whether every check passed. */
+export async function runFederated(mesh: Mesh, screen: Screen, options: FederatedOptions): Promise<boolean> {
+  const began = performance.now()
+  const { faults = [], strategy = faults.includes('huge') ? 'median' : 'contributor-mean' } = options
+  const { daemons } = mesh
+  const [writer, ...learners] = daemons
+  const federation = new Federation(options.seed)
+  const [, { central, alone }] = await Promise.all([mesh.start(), baselinesOf(federation)])
+  const bestAlone = Math.max(...alone)
+  screen.say(
+    'baselines',
+    { central, alone, shares: SHARES, strategy },
+    ...daemons.map(
+      ({ name }, at) => `${name} has digits ${SHARES[at].join(' ')}, and alone gets ${alone[at].toFixed(1)}%.`,
+    ),
+    `Central training on all their data gets ${central.toFixed(1)}%. Merging by ${strategy}.`,
+  )
+
+  await writer.call(`PATCH ${modelPath(MODEL, 'policy')}`, { json: { strategy, deadline: DEADLINE_MS } })
+  const waitFor = learners.map(({ peer }) => peer)
+  let base: Version = await writer.publish(sourceOfTensors(federation.initial), {}, { waitFor })
+  const accuracies: number[] = []
+  const failures: string[] = []
+  for (let round = 1; round <= ROUNDS; round++) {
+    for (const fault of FAULTS.filter((each) => faults.includes(each) && PLAN[each].round === round)) {
+      const daemon = daemons[PLAN[fault].learner]
+      if (fault === 'kill') await daemon.stop('SIGKILL')
+      screen.say('fault', { fault, node: daemon.name, round }, `Round ${round}: ${daemon.name} ${PLAN[fault].story}.`)
+    }
+    const refusal = await playRound(daemons, federation, { round, base, faults })
+    if (faults.includes('nan') && round >= PLAN.nan.round && !refusal) failures.push(`Round ${round} took NaN.`)
+    if (refusal && round === PLAN.nan.round) {
+      screen.say('refused', { code: refusal.code, message: refusal.message }, `  ${refusal.message} [${refusal.code}]`)
+    }
+    const merged = await draftOf(writer)
+    base = merged.version
+    const accuracy = federation.accuracy(merged.tensors)
+    const contributors = base.merge?.contributors.length
+    accuracies.push(accuracy)
+    const caption = `Round ${round}: ${accuracy.toFixed(1)}% on held-out digits, merged from ${contributors} learners.`
+    screen.tick('round', { round, seq: base.seq, accuracy, contributors }, caption)
+    screen.show(['', ...chart(accuracies, ROUNDS, { central, 'best alone': bestAlone }), '', caption])
+  }
+  screen.settle()
+
+  const up = daemons.filter(({ state }) => state === 'up')
+  await Promise.all(up.map((daemon) => daemon.waitFor(base, DEADLINE_MS)))
+  const exports = await Promise.all(up.map(exportFrom))
+  const accuracy = accuracies[ROUNDS - 1]
+  if (new Set(exports.map(({ fingerprint }) => fingerprint)).size > 1)
+    failures.push('The nodes exported different bytes.')
+  if (!(accuracy >= bestAlone + POINTS.aboveAlone))
+    failures.push(`It is not ${POINTS.aboveAlone} points above that learner.`)
+  // Faults take data away, and a robust strategy sets aside what only two learners of five know.
+  const isFairRace = faults.length === 0 && (strategy === 'contributor-mean' || strategy === 'fedavg')
+  if (isFairRace && central - accuracy > POINTS.belowCentral)
+    failures.push(`It is over ${POINTS.belowCentral} points below central.`)
+  const ok = failures.length === 0
+  const figures = `federated ${accuracy.toFixed(1)}%, central ${central.toFixed(1)}%, best learner alone ${bestAlone.toFixed(1)}%.`
+  const verdict = ok ? `Passed in ${formatDuration(performance.now() - began)}:` : 'Failed:'
+  screen.say('result', { ok, failures, accuracy, central, alone, exports }, [verdict, figures, ...failures].join(' '))
+  return ok
+}
