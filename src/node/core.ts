@@ -111,5 +111,6 @@ export function problemOf(
   time: number,
   about: { model?: string; peer?: string },
 ): Problem {
-  return { code, message: printable(message).slice(0, 2000), time: new Date(time).toISOString(), ...about }
+  // Cut first: half a surrogate pair could not be signed into a report.
+  return { code, message: printable(printable(message).slice(0, 1990)), time: new Date(time).toISOString(), ...about }
 }

@@ -11,7 +11,7 @@ import {
 } from '../history/model-records.js'
 import { countField, hashField, nameField, peerField, timeField, versionRefField } from '../history/record.js'
 
-export const MAX_HOPS = 16
+export const MAX_HOPS = 48
 export const MAX_KEYS = 256
 export const MAX_VERSIONS = 256
 

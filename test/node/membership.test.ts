@@ -1,4 +1,4 @@
-import { statSync } from 'node:fs'
+import { copyFileSync, statSync } from 'node:fs'
 import { join } from 'node:path'
 import { generateKeyPair } from '@libp2p/crypto/keys'
 import { peerIdFromPrivateKey } from '@libp2p/peer-id'
@@ -145,6 +145,19 @@ describe('a ticket', () => {
     const writer = await startNode({ privateKey, join: owner.addresses[0] })
     expect((await writer.model('m').publish(randomModel(), { wait: true })).acks).toHaveLength(1)
   })
+})
+
+test('the owner comes back from a backup of four files', async () => {
+  const [dir, backup] = [scratchDir(), scratchDir()]
+  const owner = await startNode({ dir })
+  const member = await joinNode(owner)
+  await owner.allow(member.peer, 'writer')
+  await owner.model('m').publish(randomModel(), { wait: true })
+  await owner.stop()
+  for (const name of ['format', 'key', 'membership', 'rules']) copyFileSync(join(dir, name), join(backup, name))
+  const restored = await startNode({ dir: backup, join: member.addresses[0] })
+  await restored.model('m').waitFor(1)
+  expect((await joinNode(restored)).mesh).toBe(owner.peer)
 })
 
 describe('revoking', () => {

@@ -2,6 +2,9 @@ import { execFile } from 'node:child_process'
 import { setImmediate } from 'node:timers/promises'
 import { promisify } from 'node:util'
 import { describe, expect, test } from 'vitest'
+import { Files } from '../../src/history/files.js'
+import { modelFolder } from '../../src/history/paths.js'
+import { diskVolume } from '../../src/history/volume.js'
 import { DTYPES } from '../../src/weights/dtypes.js'
 import {
   bitsOf,
@@ -105,17 +108,18 @@ describe('a follower', () => {
   })
 
   test('serves a joiner from a snapshot that it made itself, with the writer gone', async () => {
-    const { owner, reader, source } = await pair()
+    const dir = scratchDir()
+    const { owner, reader, source } = await pair({ dir })
     const ticket = await owner.invite()
     const tensors = randomModel(200_000)
     for (let seq = 1; seq <= 8; seq++) await source.publish(nudge(tensors, seq, 1), { wait: true })
-    // Once the writer's signature has reached it, its older versions are spare.
-    const retainedAfterGc = async () => {
-      const { steps } = await reader.gc({ target: 0, dryRun: true })
-      return steps.filter(({ what }) => what === 'snapshot').length
-    }
-    await expect.poll(retainedAfterGc, { timeout: 30_000 }).toBeGreaterThan(1)
+    // Dense steps make a snapshot due at every second delta.
+    const path = `${modelFolder('m')}/snapshots/${source.version.parent}`
+    const signer = async () => (await new Files(diskVolume(dir), true).readSealed(path))?.author
+    await expect.poll(signer, { timeout: 60_000 }).toBe(owner.peer)
     await owner.stop()
+    await reader.gc({ target: 0 })
+    expect((await reader.model('m').log()).filter(({ retained }) => retained).map(({ seq }) => seq)).toEqual([8, 7])
     const late = await startNode({ join: ticket })
     await late.model('m').waitFor(8)
     expect(await liveBits(late.model('m'))).toEqual(bitsOf(tensors))
