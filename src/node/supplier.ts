@@ -12,6 +12,8 @@ const DEFAULT_UPLOADS = 8
 const QUEUE_MS = 2000
 /** How long a piece counts as being in a neighbour's hands, and as worth keeping for whoever is fetching. */
 const LATELY_MS = 30_000
+/** A rate cap is not split finer than this, or each upload would seem to have stalled. */
+const LEAST_BYTES_PER_S = 16 * 1024
 const REPLY_BYTES = 4 * 2 ** 20
 const MAX_COMPRESSED_PIECE = 2 * 2 ** 20
 
@@ -30,7 +32,13 @@ export class Supplier implements Demand {
     exchange.handle('versions', async ({ model, from, count }) => ({
       body: { versions: await this.#versions(model, from, count) },
     }))
-    exchange.handle('snapshots', ({ model }) => ({ body: { snapshots: this.vouchedSnapshots(model).slice(0, 3) } }))
+    exchange.handle('snapshots', ({ model }, { from }) => {
+      const snapshots = this.vouchedSnapshots(model).slice(0, 3)
+      // Whoever asks is about to fetch the newest, which must not be reclaimed in between.
+      const [piece] = snapshots[0]?.pieces ?? []
+      if (piece && !this.wasServedLately(piece.hash)) this.#noteServed(piece.hash, from)
+      return { body: { snapshots } }
+    })
     exchange.handle('holds', ({ model, hashes }) => ({
       body: { held: hashes.map((hash) => Number(store.pieces.has(hash))).join(''), fetching: isFetching(model) },
     }))
@@ -103,7 +111,8 @@ export class Supplier implements Demand {
   }
 
   async #takeSlot(): Promise<boolean> {
-    if (this.#uploads < (this.#core.options.maxUploads ?? DEFAULT_UPLOADS)) {
+    const { maxUploads = DEFAULT_UPLOADS, maxUploadRate = Infinity } = this.#core.options
+    if (this.#uploads < Math.min(maxUploads, maxUploadRate / LEAST_BYTES_PER_S)) {
       this.#uploads++
       return true
     }

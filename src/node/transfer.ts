@@ -5,7 +5,7 @@ import { isPiece } from '../history/piece-store.js'
 import type { Reservation } from '../history/reservation.js'
 import { decompressPiece } from '../weights/link-codec.js'
 import type { Network } from './network.js'
-import { hasFollowerBetween, Source } from './sources.js'
+import { type Source, Sources, type Supply } from './sources.js'
 import { raceSignal } from './waiting.js'
 
 /** Pieces are drawn at random from the next so many, so that neighbours get different ones and can trade. */
@@ -13,28 +13,26 @@ const WINDOW = 128
 const MAX_IN_FLIGHT = 24
 /** Below this, sparing the author is not worth a round trip. */
 const SHARE_FROM_BYTES = 256 * 1024
-const TICK_MS = 15
+const TICK_MS = { least: 15, most: 100 }
 /** How long a transfer may stand still before it presses the author, turns to far members, and gives up. */
 const STILL_MS = { insist: 1500, reachOut: 4000, giveUp: 15_000 }
+/** A piece that takes so many times the usual is asked of a second source too, so a slow one holds nothing up. */
+const OVERDUE = { times: 8, leastMs: 3000, firstMs: 15_000 }
 
-export interface TransferPlan {
-  model: string
+export interface TransferPlan extends Supply {
   /** In the order in which they will be read. */
   pieces: readonly PieceRef[]
-  /** The members that should have them all. */
-  suppliers(): string[]
-  /** Whose upload to spare, by taking from others what it has handed out already. */
-  author?: string
   /** Pieces of a whole copy, which a slow link may compress. */
   raw?: ReadonlySet<string>
-  /** Set when no neighbour is expected to come by the pieces. */
-  direct?: boolean
   onBytes?: (done: number, total: number) => void
 }
 
 interface Wanted {
   piece: PieceRef
   state: 'waiting' | 'asked' | 'arrived'
+  /** Who is being asked for it, and since when. */
+  asking: Source[]
+  askedAt: number
   /** The author has said that another member has it. */
   elsewhere: boolean
   arrival: PromiseWithResolvers<Uint8Array>
@@ -50,7 +48,7 @@ export class Transfer {
   readonly #signal: AbortSignal
   readonly #wanted = new Map<string, Wanted>()
   readonly #failed = new Map<string, WeightSyncError>()
-  readonly #sources = new Map<string, Source>()
+  readonly #sources: Sources
   readonly #writes = new Set<Promise<void>>()
   #timer: NodeJS.Timeout | undefined
   #total = 0
@@ -58,6 +56,8 @@ export class Transfer {
   #progressAt = performance.now()
   /** Times in a row that only pressing the author has moved things on. */
   #insisted = 0
+  /** A running mean of the time from asking for a piece to having it. */
+  #usualMs: number | undefined
   #reachesOut: boolean
   #closed = false
 
@@ -66,6 +66,7 @@ export class Transfer {
     this.#plan = plan
     this.#reservation = reservation
     this.#signal = signal
+    this.#sources = new Sources(network, plan)
     this.#reachesOut = plan.direct ?? false
   }
 
@@ -115,6 +116,8 @@ export class Transfer {
     const wanted: Wanted = {
       piece,
       state: 'waiting',
+      asking: [],
+      askedAt: 0,
       elsewhere: false,
       arrival: Promise.withResolvers(),
       storing: Promise.withResolvers(),
@@ -158,113 +161,100 @@ export class Transfer {
     return write
   }
 
-  #source(peer: string): Source {
-    const source = this.#sources.get(peer) ?? new Source(peer)
-    this.#sources.set(peer, source)
-    return source
-  }
-
   #pump(): void {
     clearTimeout(this.#timer)
     if (this.#closed || this.#signal.aborted) return
-    const { board, exchange, fetching, neighbours } = this.#network
-    const { model, author } = this.#plan
+    const { fetching, neighbours } = this.#network
     const window: Wanted[] = []
-    let busy = this.#writes.size
+    const asked: Wanted[] = []
     for (const wanted of this.#wanted.values()) {
-      if (wanted.state === 'asked') busy++
+      if (wanted.state === 'asked') asked.push(wanted)
       if (wanted.state === 'waiting' && window.push(wanted) === WINDOW) break
     }
     if (this.#wanted.size === 0) fetching.delete(this)
-    else fetching.set(this, model)
-    if (window.length === 0) return
-    this.#timer = setTimeout(() => this.#pump(), TICK_MS)
+    else fetching.set(this, this.#plan.model)
+    if (window.length + asked.length === 0) return
 
     const now = performance.now()
     const still = now - this.#progressAt
-    const suppliers = new Set(this.#plan.suppliers())
-    const near = [...exchange.links.keys()].filter(
-      (peer) => suppliers.has(peer) || (!this.#plan.direct && board.follows(peer, model)),
-    )
-    const far = [...suppliers].filter((peer) => !exchange.links.has(peer) && exchange.nextHop(peer))
+    let busy = this.#writes.size + asked.length
+    const tick = window.length === 0 ? TICK_MS.most : Math.min(TICK_MS.most, Math.max(TICK_MS.least, still / 4))
+    this.#timer = setTimeout(() => this.#pump(), tick)
     this.#reachesOut ||= still > STILL_MS.reachOut && busy === 0
-    const nearSupplier = near.some((peer) => suppliers.has(peer) && !this.#source(peer).dropped)
-    const reached = far.filter(
-      (peer) => this.#reachesOut || (!nearSupplier && !hasFollowerBetween(board, exchange, peer, model)),
-    )
-    const usable = (peers: string[]): Source[] =>
-      peers.map((peer) => this.#source(peer)).filter(({ dropped }) => !dropped)
-    const sources = [...usable(near), ...usable(reached).slice(0, 2)].sort(
-      (a, b) => Number(a.peer === author) - Number(b.peer === author),
-    )
+    const { sources, hasReserve } = this.#sources.choose(this.#reachesOut)
     const mayShare =
       this.#total >= SHARE_FROM_BYTES && this.#insisted < 2 && (sources.length > 1 || neighbours.isDialling)
     const insists = mayShare && busy === 0 && still > STILL_MS.insist
     if (insists) this.#insisted++
-    const has = (source: Source, { piece }: Wanted): boolean =>
-      source.holds.has(piece.hash) || (suppliers.has(source.peer) && !source.lacks.has(piece.hash))
-
+    const overdue = this.#hedge(asked, sources, now)
     for (const source of sources) {
-      const patient = mayShare && !insists && source.peer === author
-      let choices = window.filter(
-        (wanted) => wanted.state === 'waiting' && has(source, wanted) && !(patient && wanted.elsewhere),
-      )
-      if (patient) {
-        const rare = choices.filter((wanted) => !sources.some((other) => other !== source && has(other, wanted)))
-        if (rare.length > 0) choices = rare
-      }
-      while (choices.length > 0 && source.inFlight < source.slots && now >= source.restsUntil && busy < MAX_IN_FLIGHT) {
-        const [wanted] = choices.splice(patient ? Math.floor(Math.random() * choices.length) : 0, 1)
-        void this.#ask(source, wanted, patient)
-        busy++
-      }
+      if (now < source.restsUntil) continue
+      const patient = mayShare && !insists && source.peer === this.#plan.author
+      busy += this.#assign(source, window, patient ? sources : undefined, MAX_IN_FLIGHT - busy)
     }
+
     const waiting = window.filter(({ state }) => state === 'waiting')
     for (const source of sources) {
-      const isDue = now - source.polledAt > Math.min(250, TICK_MS * 1.5 ** source.idlePolls)
-      const unknown = waiting.filter((wanted) => !has(source, wanted))
-      if (isDue && !source.polling && source.inFlight === 0 && unknown.length > 0) void this.#poll(source, unknown)
+      if (now < source.pollsAt || source.polling || source.inFlight > 0) continue
+      const unknown = [...overdue, ...waiting].map(({ piece }) => piece.hash).filter((hash) => !source.has(hash))
+      if (unknown.length > 0)
+        void this.#sources.poll(source, unknown.slice(0, WINDOW)).then((any) => any && this.#pump())
     }
 
     // A piece is given up when nobody can have it, or when those who might have gone quiet.
-    const hopeful =
-      sources.some(({ fetching, polledAt }) => fetching || polledAt === -Infinity) ||
-      usable(far).length > usable(reached).length
-    for (const wanted of waiting) {
-      const held = sources.some((source) => has(source, wanted))
-      if ((held || hopeful) && (busy > 0 || still < STILL_MS.giveUp)) continue
-      if (!held && sources.some(({ polling }) => polling) && still < STILL_MS.giveUp) continue
+    const hopeful = hasReserve || sources.some((each) => each.fetching || each.polling || each.polledAt === -Infinity)
+    if (busy === 0 && still >= STILL_MS.giveUp) this.#giveUp(waiting)
+    else if (!hopeful) this.#giveUp(waiting.filter(({ piece }) => !sources.some((source) => source.has(piece.hash))))
+  }
+
+  /** Fills the source's slots, and says how many. Given its `rivals`, it asks patiently, first for what they lack. */
+  #assign(source: Source, window: Wanted[], rivals: Source[] | undefined, limit: number): number {
+    const room = Math.min(limit, source.slots - source.inFlight)
+    if (room <= 0) return 0
+    const patient = rivals !== undefined
+    const held = window.filter(
+      ({ state, piece, elsewhere }) => state === 'waiting' && source.has(piece.hash) && !(patient && elsewhere),
+    )
+    const rare = rivals
+      ? held.filter(({ piece }) => !rivals.some((each) => each !== source && each.has(piece.hash)))
+      : []
+    const choices = rare.length > 0 ? rare : held
+    const count = Math.min(room, choices.length)
+    for (let left = count; left > 0; left--) {
+      const [wanted] = choices.splice(patient ? Math.floor(Math.random() * choices.length) : 0, 1)
+      void this.#ask(source, wanted, patient)
+    }
+    return count
+  }
+
+  /** Returns the overdue pieces, after asking an idle source for one of them, if no such request is under way. */
+  #hedge(asked: Wanted[], sources: Source[], now: number): Wanted[] {
+    const patience = this.#usualMs ? Math.max(OVERDUE.leastMs, OVERDUE.times * this.#usualMs) : OVERDUE.firstMs
+    const overdue = asked.filter(({ askedAt }) => now - askedAt > patience)
+    if (asked.some(({ asking }) => asking.length > 1)) return overdue
+    for (const wanted of overdue) {
+      const idle = sources.find((each) => each.inFlight === 0 && now >= each.restsUntil && each.has(wanted.piece.hash))
+      if (!idle) continue
+      void this.#ask(idle, wanted, false)
+      break
+    }
+    return overdue
+  }
+
+  #giveUp(lost: Wanted[]): void {
+    for (const wanted of lost) {
       const { hash } = wanted.piece
-      const gone = [...suppliers].some((peer) => this.#source(peer).lacks.has(hash))
+      const gone = this.#sources.isGone(hash)
       const message = `${gone ? 'Members have reclaimed' : 'No member that is online can supply'} piece ${hash.slice(0, 12)}.`
       this.#fail(wanted, new WeightSyncError(gone ? 'gone' : 'unavailable', message, { details: { hash } }))
     }
   }
 
-  async #poll(source: Source, unknown: Wanted[]): Promise<void> {
-    const hashes = unknown.map(({ piece }) => piece.hash)
-    source.polling = true
-    try {
-      const { held, fetching } = (
-        await this.#network.exchange.request(source.peer, 'holds', { model: this.#plan.model, hashes })
-      ).body
-      const found = hashes.filter((_, index) => held[index] === '1')
-      for (const hash of found) source.holds.add(hash)
-      source.fetching = fetching
-      source.idlePolls = found.length > 0 ? 0 : source.idlePolls + 1
-    } catch {
-      source.fetching = false
-      source.idlePolls += 4
-    }
-    source.polling = false
-    source.polledAt = performance.now()
-    if (source.idlePolls === 0) this.#pump()
-  }
-
   async #ask(source: Source, wanted: Wanted, patient: boolean): Promise<void> {
     const { hash, size } = wanted.piece
     const compress = source.compress && (this.#plan.raw?.has(hash) ?? false)
-    wanted.state = 'asked'
+    const askedAt = performance.now()
+    if (wanted.asking.push(source) === 1) Object.assign(wanted, { state: 'asked', askedAt })
     source.asked()
     try {
       const { body, tail } = await this.#network.exchange.request(source.peer, 'piece', { hash, patient, compress })
@@ -273,9 +263,14 @@ export class Transfer {
         if (bytes.length !== size || !isPiece(bytes, hash)) {
           throw new WeightSyncError('bad_hash', `It sent a piece that does not match its hash, ${hash.slice(0, 12)}.`)
         }
-        source.delivered(tail.length)
-        if (source.peer !== this.#plan.author) this.#insisted = 0
-        if (this.#wanted.get(hash) === wanted) void this.#accept(wanted, bytes, tail.length).then(() => this.#pump())
+        if (wanted.state === 'asked' && this.#wanted.get(hash) === wanted) {
+          const took = performance.now() - askedAt
+          this.#usualMs = 0.8 * (this.#usualMs ?? took) + 0.2 * took
+          source.delivered(tail.length)
+          if (wanted.asking[0] !== source) this.#sources.outrun(wanted.asking[0])
+          if (source.peer !== this.#plan.author) this.#insisted = 0
+          void this.#accept(wanted, bytes, tail.length).then(() => this.#pump())
+        }
       } else if (body.answer === 'gone') {
         source.holds.delete(hash)
         source.lacks.add(hash)
@@ -286,11 +281,12 @@ export class Transfer {
         this.#progressAt = performance.now()
       }
     } catch (error) {
-      if (!source.dropped && !this.#closed) this.#network.blame(source.peer, this.#plan.model, error)
+      if (!source.dropped && !this.#signal.aborted) this.#network.blame(source.peer, this.#plan.model, error)
       source.dropped = true
       this.#progressAt = performance.now()
     }
-    if (wanted.state === 'asked') wanted.state = 'waiting'
+    wanted.asking = wanted.asking.filter((other) => other !== source)
+    if (wanted.state === 'asked' && wanted.asking.length === 0) wanted.state = 'waiting'
     source.inFlight--
     this.#pump()
   }
