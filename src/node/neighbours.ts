@@ -15,8 +15,8 @@ import { Chore, raceSignal } from './waiting.js'
 /** A node dials until it has `wanted` neighbours, and past `ample` parts from those that have `spare` others. */
 const LINKS = { wanted: 6, ample: 12, spare: 5, most: 128 }
 const REDIAL_MS = { first: 250, most: 20_000, longAbsent: 300_000, afterParting: 60_000 }
-const LONG_ABSENT_MS = 3_600_000
-const PROBES_AT_ONCE = { connected: 2, alone: 8 }
+/** A node that has neighbours tries an absent member again after a tenth of its absence, and only so many a second. */
+const PROBES = { connected: 2, alone: 8, gapMs: 400, shareOfAbsence: 0.1 }
 
 export interface NeighbourParts {
   core: Core
@@ -38,9 +38,12 @@ export class Neighbours {
   readonly #parts: NeighbourParts
   readonly #links: Map<string, Link>
   readonly #dialling = new Map<string, Promise<void>>()
+  /** Those being dialled although they seem to be away. Dials to others must not crowd these out. */
+  readonly #probing = new Set<string>()
   readonly #greetings = new Map<string, Promise<void>>()
   readonly #retries = new Map<string, { failures: number; after: number; refusal?: string }>()
   readonly #tending: Chore
+  #probedAt = -Infinity
   #started = false
 
   constructor(parts: NeighbourParts) {
@@ -113,7 +116,11 @@ export class Neighbours {
 
   /** Resolves once the two have greeted each other, and this node has read the other's board. */
   connect(peer: string): Promise<void> {
-    const dialling = this.#dialling.get(peer) ?? this.#greet(peer).finally(() => this.#dialling.delete(peer))
+    const ended = (): void => {
+      this.#dialling.delete(peer)
+      this.#probing.delete(peer)
+    }
+    const dialling = this.#dialling.get(peer) ?? this.#greet(peer).finally(ended)
     this.#dialling.set(peer, dialling)
     return dialling
   }
@@ -214,9 +221,10 @@ export class Neighbours {
     const reachable = board
       .others()
       .filter(({ peer, card }) => isFree(peer) && (card.addresses.length > 0 || known.has(peer)))
+      .filter(({ card, report }) => !(card.ephemeral && report?.next === 0))
     const online = reachable.filter((member) => board.isOnline(member))
     for (
-      let wanted = LINKS.wanted - this.#links.size - this.#dialling.size;
+      let wanted = LINKS.wanted - this.#links.size - (this.#dialling.size - this.#probing.size);
       wanted > 0 && online.length > 0;
       wanted--
     ) {
@@ -233,9 +241,13 @@ export class Neighbours {
         .filter((peer) => alone && !board.members.has(peer) && !core.authority.isRevoked(peer, null) && isFree(peer))
         .map((peer) => ({ peer, seenAt: now })),
     ]
-    const probes = (alone ? PROBES_AT_ONCE.alone : PROBES_AT_ONCE.connected) - this.#dialling.size
+    const pace = alone ? Infinity : Math.floor((now - this.#probedAt) / PROBES.gapMs)
+    const probes = Math.min(pace, (alone ? PROBES.alone : PROBES.connected) - this.#probing.size)
     for (const { peer, seenAt } of away.slice(0, Math.max(0, probes))) {
-      this.#try(peer, !alone && now - seenAt > LONG_ABSENT_MS ? REDIAL_MS.longAbsent : REDIAL_MS.most)
+      const wait = alone ? 0 : Math.min(REDIAL_MS.longAbsent, PROBES.shareOfAbsence * (now - seenAt))
+      this.#probing.add(peer)
+      this.#probedAt = now
+      this.#try(peer, Math.max(REDIAL_MS.most, wait))
     }
     if (alone && [...this.#dialling.keys()].every((peer) => this.#retries.has(peer))) this.#settle()
 

@@ -13,6 +13,7 @@ const COMPARE_EVERY_MS = 4000
 /** Reports slow down as the mesh grows, since each one reaches every member. */
 const HEARTBEAT_MS = { least: 5000, perMember: 500 }
 const REPORT_GAP_MS = { least: 50, perMember: 30, allNeighbours: 1000 }
+const GOODBYE_MS = 20_000
 /** A card needs the roster, and a report its card. */
 const POSTING_ORDER = ['roster', 'card', 'policy', 'report']
 
@@ -42,7 +43,12 @@ export class Presence {
     this.#gossip = gossip
     this.#self = self
     this.#reporting = new Chore(core, () => this.report())
-    exchange.handle('sync', ({ since }) => ({ body: { ...board.changedSince(since), degree: exchange.links.size } }))
+    exchange.handle('sync', ({ since }) => {
+      const { cursor, changed } = board.changedSince(since)
+      return {
+        body: { cursor, changed: changed.filter(([key]) => this.#isWorthOffering(key)), degree: exchange.links.size },
+      }
+    })
     exchange.handle('notices', ({ keys }) => ({ body: { notices: keys.flatMap((key) => board.get(key) ?? []) } }))
     const comparison: Chore = new Chore(core, async () => {
       comparison.within(Math.max(COMPARE_EVERY_MS, 60 * board.members.size))
@@ -131,16 +137,7 @@ export class Presence {
     if (this.#exchange.links.get(link.peer) !== link) return
     const { cursor, changed, degree } = (await this.#exchange.request(link.peer, 'sync', { since: link.cursor })).body
     link.degree = degree
-    const rank = (key: string): number => POSTING_ORDER.indexOf(key.split('/', 1)[0])
-    // Two writers can give a policy the same counter.
-    const keys = changed
-      .filter(
-        ([key, counter]) =>
-          rank(key) >= 0 &&
-          counter + (key.startsWith('policy/') ? 1 : 0) > (this.#board.get(key)?.record.counter ?? -1),
-      )
-      .map(([key]) => key)
-      .sort((a, b) => rank(a) - rank(b))
+    const keys = this.#keysToFetch(changed)
     for (let start = 0; start < keys.length; start += MAX_KEYS) {
       const { notices } = (
         await this.#exchange.request(link.peer, 'notices', { keys: keys.slice(start, start + MAX_KEYS) })
@@ -157,6 +154,27 @@ export class Presence {
       }
     }
     link.cursor = cursor
+  }
+
+  #keysToFetch(changed: [string, number][]): string[] {
+    const rank = (key: string): number => POSTING_ORDER.indexOf(key.split('/', 1)[0])
+    // Two writers can give a policy the same counter.
+    const isNews = ([key, counter]: [string, number]): boolean =>
+      rank(key) >= 0 && counter + (key.startsWith('policy/') ? 1 : 0) > (this.#board.get(key)?.record.counter ?? -1)
+    const keys = changed.filter(isNews).map(([key]) => key)
+    // A member that this node has forgotten, or was never offered, may be back with the same card.
+    const cards = keys.map((key) => key.replace(/^report\//, 'card/')).filter((key) => !this.#board.get(key))
+    return [...new Set([...keys, ...cards])].sort((a, b) => rank(a) - rank(b))
+  }
+
+  /**
+   * A member that keeps no key and is away is not passed on, but for its goodbye. Boards forget it at different
+   * moments, and would else hand it back to one another for ever.
+   */
+  #isWorthOffering(key: string): boolean {
+    const member = this.#board.members.get(/^(?:card|report)\/(.*)/.exec(key)?.[1] ?? '')
+    if (!member?.card.ephemeral || this.#board.isOnline(member)) return true
+    return member.report?.next === 0 && performance.now() - member.reportedAt < GOODBYE_MS
   }
 
   async #post(value: unknown, arrival: { age?: number; via: string }): ReturnType<Board['post']> {
