@@ -1,8 +1,11 @@
 import { createHash } from 'node:crypto'
-import { readdirSync, readFileSync, statSync, writeFileSync } from 'node:fs'
+import { cpSync, readdirSync, readFileSync, statSync, writeFileSync } from 'node:fs'
 import { join } from 'node:path'
+import { fileURLToPath } from 'node:url'
 import { expect } from 'vitest'
-import { nudge, randomModel } from '../support/nodes.js'
+import { readDataFolder } from '../../src/history/data-folder.js'
+import { Store } from '../../src/history/store.js'
+import { nudge, randomModel, scratchDir } from '../support/nodes.js'
 
 export const ELEMENTS = 48_000
 export const MODEL_BYTES = 4 * ELEMENTS
@@ -52,3 +55,20 @@ export const flipBit = (path) => writeFileSync(path, flipped(readFileSync(path))
 
 /** For background work that ends with no event. */
 export const eventually = (read) => expect.poll(read, { interval: 20, timeout: 30_000 })
+
+export const FIXTURE = fileURLToPath(new URL('../fixtures/data-folder-1', import.meta.url))
+export const fixture = JSON.parse(readFileSync(join(FIXTURE, 'expected.json'), 'utf8'))
+
+export function copyOfFixture() {
+  const dir = scratchDir()
+  cpSync(join(FIXTURE, 'folder'), dir, { recursive: true })
+  return dir
+}
+
+/** The file of the first piece of a version's own payload, or of its snapshot. */
+export async function piecePath(dir, seq, what = 'payload') {
+  const [history] = (await Store.open(await readDataFolder(dir))).histories.values()
+  const { version, snapshot } = [...history.retained.values()].find((retained) => retained.version.seq === seq)
+  const piece = { payload: version.pieces[0], layout: version.layout, snapshot: snapshot?.record.pieces[0] }[what]
+  return join(dir, 'pieces', piece.hash)
+}
