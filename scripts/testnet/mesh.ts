@@ -34,13 +34,16 @@ export class Mesh {
     process.on('exit', this.#abandon)
   }
 
-  async start(): Promise<void> {
+  /** `onReady` takes a node's index, and is awaited for the owner before the others start. */
+  async start(onReady?: (node: number) => Promise<void>): Promise<void> {
     const [owner, ...others] = this.daemons
     await owner.start()
+    await onReady?.(0)
     await Promise.all(
       others.map(async (daemon, at) => {
         const { ticket } = await owner.call<{ ticket: string }>('POST tickets', { json: { role: this.#roles[at] } })
         await daemon.start(ticket)
+        await onReady?.(at + 1)
       }),
     )
   }
