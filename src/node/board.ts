@@ -104,8 +104,11 @@ export class Board {
     return this.#core.authority.roleOf(peer, this.members.get(peer)?.card.credential)
   }
 
-  isOnline({ peer, report, reportedAt, lostAt }: Member): boolean {
-    if (peer === this.#core.peer || this.#isLinked(peer)) return true
+  isOnline({ peer, card, report, reportedAt, lostAt }: Member): boolean {
+    if (peer === this.#core.peer) return true
+    // A goodbye counts before the link has closed, and until a restart brings a newer card.
+    if (report?.next === 0 && report.counter > card.counter) return false
+    if (this.#isLinked(peer)) return true
     return report !== undefined && reportedAt > lostAt && performance.now() - reportedAt < 3 * report.next
   }
 

@@ -1,7 +1,7 @@
 // The JSON of each message and of its reply. Unknown keys are ignored here, though never inside a record.
 import { z } from 'zod'
 import type { MessageName } from '../framing/frames.js'
-import { cardSchema, positionSchema, rosterSchema } from '../history/member-records.js'
+import { cardSchema, positionSchema, reportSchema, rosterSchema } from '../history/member-records.js'
 import {
   contributionSchema,
   pieceField,
@@ -22,7 +22,7 @@ const age = z.number().nonnegative()
 
 export const MESSAGES = {
   hello: { request: greeting, reply: greeting },
-  bye: { request: z.object({ stopping: z.boolean() }), reply: nothing },
+  bye: { request: z.object({ stopping: z.boolean(), report: reportSchema.optional() }), reply: nothing },
   sync: {
     request: z.object({ since: countField }),
     reply: z.object({ cursor: countField, degree: countField, changed: z.array(z.tuple([z.string(), countField])) }),

@@ -62,13 +62,14 @@ export class Neighbours {
       if (hello.card) this.#link(connection, hello.degree)
       return { body }
     })
-    exchange.handle('bye', ({ stopping }, { from }) => {
+    exchange.handle('bye', async ({ stopping, report }, { from }) => {
       const link = this.#links.get(from)
       if (link && !stopping) link.parting = true
       this.#retries.set(from, {
         failures: 1,
         after: performance.now() + (stopping ? REDIAL_MS.first : REDIAL_MS.afterParting),
       })
+      if (report) await presence.spread(report)
       return { body: {} }
     })
   }
@@ -128,8 +129,10 @@ export class Neighbours {
   /** Tells the neighbours, as far as they listen within a moment. */
   async leave(): Promise<void> {
     this.#started = false
-    const byes = [...this.#links.keys()].map((peer) => this.#parts.exchange.request(peer, 'bye', { stopping: true }))
-    await raceSignal(Promise.allSettled(byes), AbortSignal.timeout(500)).catch(() => {})
+    const { core, board, exchange } = this.#parts
+    const bye = { stopping: true, report: board.members.get(core.peer)?.report }
+    const byes = [...this.#links.keys()].map((peer) => exchange.request(peer, 'bye', bye))
+    await raceSignal(Promise.allSettled(byes), AbortSignal.timeout(1000)).catch(() => {})
   }
 
   close(): void {

@@ -150,6 +150,16 @@ describe('a follower', () => {
     expect([await liveBits(source), await liveBits(copy)]).toEqual([bitsOf(tensors), bitsOf(tensors)])
   })
 
+  test('that has stopped is not waited for', async () => {
+    const owner = await startNode()
+    for (let round = 1; round <= 5; round++) {
+      const follower = await joinNode(owner)
+      await owner.model('m').publish(randomModel(1000, round), { wait: true })
+      await follower.stop()
+      expect((await owner.model('m').publish(randomModel(), { wait: true })).acks).toEqual([])
+    }
+  })
+
   test('that lags is named, with its reason, when the wait times out', async () => {
     const { owner, reader, source, copy } = await pair({ lockTimeout: 20 })
     const prompt = await joinNode(owner)
