@@ -1,4 +1,4 @@
-// Prometheus metrics. Every label has a bounded set of values: no peer or version is ever a label.
+// Prometheus metrics. Every label has a bounded set of values: none lists members or versions.
 import { Counter, collectDefaultMetrics, Gauge, Histogram, Registry } from 'prom-client'
 import { printable } from '../../errors.js'
 import type { ModelStatus, NodeEvents, NodeStatus, WeightSync } from '../../node/api.js'

@@ -1,4 +1,4 @@
-// Plots of a model's history, oldest version first. The SVG stretches to its box, so its labels are HTML.
+// Plots of a model's history, oldest version first. The SVG stretches to its box, so its labels stand outside it.
 import { formatBytes } from '../../../errors.js'
 import type { Version } from '../../../node/api.js'
 import { type Content, type Html, html } from './html.js'
@@ -6,14 +6,20 @@ import { figure, share } from './parts.js'
 
 /** One unit of x is a version, and y runs from 0 at the top to this. */
 const HEIGHT = 100
+const TICKS = 6
 
 function chart(title: string, summary: Content, axis: string[], versions: Version[], marks: Content): Html {
   const grid = [0, HEIGHT / 2, HEIGHT].map((y) => html`<path class="grid" d="M0 ${y}H${versions.length}"/>`)
+  const stride = Math.ceil(versions.length / TICKS)
+  const ticks = versions.map(
+    ({ seq }, at) =>
+      seq % stride === 0 && html`<text x="${((100 * (at + 0.5)) / versions.length).toFixed(2)}%" y="12">v${seq}</text>`,
+  )
   return html`<figure>
 <figcaption><b>${title}</b><span>${summary}</span></figcaption>
 <div class="y">${axis.map((label) => html`<span>${label}</span>`)}</div>
 <svg role="img" aria-label="${title}" viewBox="0 0 ${versions.length} ${HEIGHT}" preserveAspectRatio="none">${grid}${marks}</svg>
-<div class="x"><span>v${versions[0].seq}</span><span>${versions.length > 1 && `v${versions.at(-1)?.seq}`}</span></div>
+<svg class="x" aria-hidden="true">${ticks}</svg>
 </figure>`
 }
 
@@ -31,10 +37,10 @@ export function bytesChart(versions: Version[]): Html {
   return chart('Bytes against a full copy', legend, ['100%', '50%', '0'], versions, bars)
 }
 
-/** The least of 1, 2, 4, 6 or 8 times a power of ten that is not below the value. */
+/** The least of a few round multiples of a power of ten that is not below the value. */
 function roundUp(value: number): number {
   const power = 10 ** Math.floor(Math.log10(value))
-  return [1, 2, 4, 6, 8, 10].map((factor) => factor * power).find((top) => top >= value) ?? value
+  return [1, 1.5, 2, 3, 4, 6, 8, 10].map((factor) => factor * power).find((top) => top >= value) ?? value
 }
 
 /** The line breaks at a version with no finite movement, such as a whole copy. */

@@ -5,7 +5,7 @@ import { formatDuration } from '../../units.js'
 import type { ModelOverview } from '../overview.js'
 import { bytesChart, movementChart } from './charts.js'
 import { type Content, type Html, html } from './html.js'
-import { age, figure, peerName, pill, share, table, whole } from './parts.js'
+import { age, figure, peerName, pill, sentence, share, table, whole } from './parts.js'
 
 const LISTED_VERSIONS = 5
 const HEADINGS = ['Version', 'Kind', 'Author', '>Step', '>Changed', '>Movement', '>Bytes', '>Saved', '>Signed']
@@ -74,6 +74,6 @@ export function modelSection(model: ModelOverview): Html {
   return html`<section class="card model">
 <header><h2><bdi>${name}</bdi></h2>${stateOf(status)}<p class="quiet">${facts}</p>${savingOf(history)}</header>
 <div>${history.length > 0 && historyOf(model)}</div>
-<div>${problem && html`<p class="activity">${problem.message}</p>`}${transfer && transferLine(transfer)}${round && roundLine(round)}</div>
+<div>${problem && html`<p class="activity">${sentence(problem.message)}</p>`}${transfer && transferLine(transfer)}${round && roundLine(round)}</div>
 </section>`
 }

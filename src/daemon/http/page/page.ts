@@ -5,7 +5,7 @@ import type { Overview } from '../overview.js'
 import { whyNotReady } from '../readiness.js'
 import { type Content, type Html, html } from './html.js'
 import { modelSection } from './model-section.js'
-import { age, omitted, peerName, pill, table, whole } from './parts.js'
+import { age, omitted, peerName, pill, sentence, table, whole } from './parts.js'
 
 const SHOWN = { members: 200, problems: 10 }
 
@@ -36,7 +36,7 @@ function memberRow(
   { status, models: shown }: Overview,
 ): Content[] {
   const versions = shown.map(({ name, status: here }) => {
-    if (!Object.hasOwn(models, name)) return false
+    if (!Object.hasOwn(models, name) || models[name].id === null) return false
     const { seq, id, lag } = models[name]
     const fault = lag > 0 ? `${whole(lag)} behind` : seq === here.seq && id !== here.id && 'another branch'
     const text = html`<bdi>${name}</bdi> <b>v${seq}</b>${fault && ` · ${fault}`}`
@@ -68,7 +68,7 @@ function problems(all: Problem[]): Html {
     .map(({ time, code, model, message }) => [
       age(time),
       pill('bad', code),
-      html`<div class="wrap">${model !== undefined && html`<b><bdi>${model}</bdi></b> `}${message}</div>`,
+      html`<div class="wrap">${model !== undefined && html`<b><bdi>${model}</bdi></b> `}${sentence(message)}</div>`,
     ])
   return html`<section class="card" id="problems"><header><h2>Recent refusals and faults</h2></header>
 ${rows.length > 0 ? table(['When', 'Code', 'Cause'], rows) : html`<p class="note">None since this node started.</p>`}</section>`

@@ -19,6 +19,14 @@ export const pill = (tone: Tone, text: Content): Html => html`<span class="pill 
 /** Peer ids start alike, so the end names them. */
 export const peerName = (peer: string): Html => html`<code title="${peer}">…${peer.slice(-8)}</code>`
 
+/** An error's message, with commands as code, and peers outside them named as in the rest of the page. */
+export function sentence(message: string): Content {
+  return message.split(/(`[^`]+`|\b12D3KooW\w{44}\b)/).map((part, at) => {
+    if (at % 2 === 0) return part
+    return part.startsWith('`') ? html`<code>${part.slice(1, -1)}</code>` : peerName(part)
+  })
+}
+
 export function age(time: string): Html {
   const seconds = Math.floor((Date.now() - Date.parse(time)) / 1000)
   const text = seconds < 1 ? 'just now' : `${formatDuration(seconds * 1000)} ago`

@@ -77,9 +77,8 @@ td .wrap { min-width: 220px }
 figure { display: grid; grid-template: auto 116px auto / auto minmax(0, 1fr); gap: 4px 8px; color: var(--quiet); font-size: 12px }
 figcaption { grid-column: span 2; display: flex; flex-wrap: wrap; justify-content: space-between; column-gap: 12px; margin-bottom: 8px }
 figcaption b { color: var(--text); font-size: 13px; font-weight: 500 }
-.x, .y { display: flex; justify-content: space-between }
-.x { grid-column: 2 }
-.y { flex-direction: column; margin: -.72em 0; text-align: right }
+.x { grid-column: 2; height: 16px; fill: currentColor; text-anchor: middle }
+.y { display: flex; justify-content: space-between; flex-direction: column; margin: -.72em 0; text-align: right }
 svg { width: 100%; height: 100%; overflow: visible }
 svg path { fill: none; vector-effect: non-scaling-stroke; stroke: var(--line); stroke-linecap: round; stroke-linejoin: round }
 svg .grid { stroke: var(--rule) }
@@ -98,5 +97,9 @@ g:hover .saved { opacity: .55 }
   .tile b { display: block }
   .charts { grid-template-columns: 1fr }
   .aside { margin-left: 0 }
+  #node code { font-size: 11px }
+  #problems thead { display: none }
+  #problems tr { display: flex; flex-wrap: wrap; gap: 4px 10px; padding: 8px 18px; border-top: 1px solid var(--rule) }
+  #problems td { padding: 0; border: 0 }
 }
 `
