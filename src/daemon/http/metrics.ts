@@ -55,6 +55,9 @@ function processMetrics(): Registry {
   if (!processRegistry) {
     processRegistry = new Registry()
     collectDefaultMetrics({ register: processRegistry })
+    // Gauges that are named like counters, which Prometheus's linter refuses. Each is the sum of one that stays.
+    for (const what of ['handles', 'requests', 'resources'])
+      processRegistry.removeSingleMetric(`nodejs_active_${what}_total`)
   }
   return processRegistry
 }
