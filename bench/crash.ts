@@ -16,10 +16,9 @@ import { hasCode } from '../src/errors.js'
 import { verifyFolder } from '../src/history/verify.js'
 import { createNode, type NodeOptions, type Tensors } from '../src/index.js'
 
-const ELEMENTS = 320 * 1024
+const ELEMENTS = 128 * 1024
 /** Tight enough that most publishes reclaim. */
 const MAX_DISK = 6 * 4 * ELEMENTS
-const KILL_WITHIN_MS = 300
 const PATIENCE_MS = 60_000
 
 interface Opened {
@@ -75,6 +74,8 @@ async function runChild(options: NodeOptions): Promise<void> {
 /** One data folder, and the process that is running on it. */
 class Subject extends EventEmitter {
   acked = 0
+  /** The time that the last version took, so that kills spread over a whole one on a machine of any speed. */
+  #paceMs = 50
   readonly options: NodeOptions & { dir: string }
   #child: ReturnType<typeof fork> | undefined
 
@@ -113,6 +114,17 @@ class Subject extends EventEmitter {
     await this.next('resting')
   }
 
+  /** Lets a few versions pass, and kills at some point of the next. */
+  async killAtRandom(random: () => number): Promise<void> {
+    for (let left = Math.floor(random() * 4); left > 0; left--) {
+      const started = performance.now()
+      await this.next('acked')
+      this.#paceMs = performance.now() - started
+    }
+    await delay(random() * this.#paceMs)
+    await this.kill()
+  }
+
   async kill(): Promise<void> {
     const child = this.#child
     this.#child = undefined
@@ -142,18 +154,14 @@ async function run(kills: number, seed: number): Promise<object> {
     follower.options.join = first.ticket as string
     for (; counts.publishing < kills / 2; counts.publishing++) {
       publisher.publish()
-      await delay(random() * KILL_WITHIN_MS)
-      await publisher.kill()
+      await publisher.killAtRandom(random)
       if (await publisher.inspect()) counts.midWrite++
       await publisher.start()
     }
     for (; counts.publishing + counts.following < kills; counts.following++) {
       await follower.start()
       publisher.publish()
-      // Half of the kills fall into catching up, and half into following step by step.
-      if (random() < 0.5) await follower.next('acked')
-      await delay(random() * KILL_WITHIN_MS)
-      await follower.kill()
+      await follower.killAtRandom(random)
       await publisher.rest()
       if (await follower.inspect()) counts.midWrite++
     }

@@ -4,11 +4,12 @@ import { sha256 } from './record.js'
 import type { Volume } from './volume.js'
 
 const TEMPORARY = /\.tmp\d+$/
+const BLOCK_BYTES = 4096
 const COUNTED_FOLDERS = ['pieces', 'models']
 
 /** What a file takes of a disk: whole blocks, and its entry in a folder. */
 export function footprint(volume: Volume, size: number): number {
-  return volume.durable ? Math.ceil(size / 4096) * 4096 + 128 : size + 256
+  return volume.durable ? Math.ceil(size / BLOCK_BYTES) * BLOCK_BYTES + 128 : size + 256
 }
 
 function isSealed(line: Buffer): boolean {
@@ -32,6 +33,7 @@ export class Files {
   ranOutOfSpace = false
   readonly #sizes = new Map<string, number>()
   readonly #folders = new Map<string, Promise<void>>()
+  readonly #countedFolders = new Set<string>()
   #used = 0
   #temporaries = 0
 
@@ -105,6 +107,8 @@ export class Files {
   async readSealed<T>(path: string): Promise<T | undefined> {
     const stored = await this.volume.read(path)
     if (!stored) return undefined
+    // The files at the top of the folder are not scanned, and count from when they are first read.
+    if (!this.#sizes.has(path) && !path.includes('/')) this.#count(path, stored.length)
     const bytes = Buffer.from(stored.buffer, stored.byteOffset, stored.length)
     const middle = bytes.length >> 1
     const halves = [bytes.subarray(0, middle), bytes.subarray(middle)].filter(isSealed)
@@ -144,5 +148,9 @@ export class Files {
     }
     this.#used += footprint(this.volume, size)
     this.#sizes.set(path, size)
+    for (let at = posix.dirname(path); this.volume.durable && !this.#countedFolders.has(at); at = posix.dirname(at)) {
+      this.#countedFolders.add(at)
+      this.#used += BLOCK_BYTES
+    }
   }
 }

@@ -28,6 +28,13 @@ interface HeadFile {
   pins: [string, VersionRef][]
 }
 
+/** A version that was retained, but whose record could not be read when the folder was opened. */
+interface Lost {
+  seq: number
+  start: string
+  retain(version: VersionRecord): void
+}
+
 export interface Retained {
   readonly version: VersionRecord
   /** Present while the version's own pieces are retained. Calling it lets go of them. */
@@ -61,6 +68,7 @@ export class ModelHistory {
   pins: ReadonlyMap<string, VersionRef> = new Map()
   /** From this `seq` up, the log holds every ancestor of the head. */
   #floor = 1
+  #lost: Lost[] = []
   readonly #files: Files
   readonly #pieces: PieceStore
   readonly #folder: string
@@ -173,6 +181,27 @@ export class ModelHistory {
     })
   }
 
+  /** The newest lost record whose whole id is known, from a child or a pin. */
+  async lostRecord(): Promise<VersionRef | undefined> {
+    for (const { seq, start } of this.#lost.toSorted((a, b) => b.seq - a.seq)) {
+      const parents = (await this.log.at(seq + 1)).map(({ parent }) => parent)
+      const id = [...parents, ...[...this.pins.values()].map((pin) => pin.id)].find((one) => one?.startsWith(start))
+      if (id) return { seq, id }
+    }
+    return undefined
+  }
+
+  /** Takes back a checked copy of a lost record, and retains what was retained of it. */
+  recover(version: VersionRecord): Promise<void> {
+    return this.#serial.run(async () => {
+      await this.log.add([version])
+      const found = this.#lost.filter(({ start }) => idOf(version).startsWith(start))
+      this.#lost = this.#lost.filter((lost) => !found.includes(lost))
+      for (const { retain } of found) retain(version)
+      await this.#save({})
+    })
+  }
+
   setPin(name: string, version: VersionRef | undefined): Promise<void> {
     return this.#serial.run(async () => {
       const pins = new Map(this.pins)
@@ -264,23 +293,20 @@ export class ModelHistory {
     this.head = stored.head ?? undefined
     this.#floor = stored.floor
     this.pins = new Map(stored.pins)
-    const find = async (seq: number, start: string): Promise<VersionRecord | undefined> => {
+    const find = async (seq: number, start: string, retain: Lost['retain']): Promise<void> => {
       const found = [this.head, ...(await this.log.at(seq))].find((record) => record && idOf(record).startsWith(start))
-      if (!found)
-        this.damage.push(
-          `The record of version ${seq} (${start.slice(0, 12)}) of ${quote(this.model)} is damaged or missing.`,
-        )
-      return found
+      if (found) return retain(found)
+      this.#lost.push({ seq, start, retain })
+      this.damage.push(
+        `The record of version ${seq} (${start.slice(0, 12)}) of ${quote(this.model)} is damaged or missing.`,
+      )
     }
     const noteDamage = (error: unknown): void => void this.damage.push((error as Error).message)
-    for (const [seq, start] of stored.payloads) {
-      const version = await find(seq, start)
-      if (version) this.#retainPayload(version)
-    }
+    for (const [seq, start] of stored.payloads) await find(seq, start, (version) => this.#retainPayload(version))
     for (const path of this.#files.under(`${this.#folder}/snapshots`)) {
       const snapshot = await this.#files.readSealed<SnapshotRecord>(path).catch(noteDamage)
-      const version = snapshot && (await find(snapshot.version.seq, snapshot.version.id))
-      if (version) this.#retainSnapshot(version, snapshot)
+      if (snapshot)
+        await find(snapshot.version.seq, snapshot.version.id, (version) => this.#retainSnapshot(version, snapshot))
     }
     await this.contributions.load(noteDamage)
   }

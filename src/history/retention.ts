@@ -80,6 +80,7 @@ class Planner {
   take({ item, root }: Pick<Move, 'item' | 'root'>): void {
     const items = [item]
     const lost = root ? [root] : []
+    const recoverable = this.#recoverable()
     for (const version of lost) {
       for (const child of this.#children.get(version.id) ?? []) {
         if (!this.#has(child.delta) || child.delta.needed) continue
@@ -95,7 +96,7 @@ class Planner {
         if (this.#holds(hash) === 0 && this.#inventory.pieces.has(hash)) freed.push(hash)
       }
     }
-    this.#record(items, freed, lost.length)
+    this.#record(items, freed, lost.filter(({ id }) => recoverable.has(id)).length)
   }
 
   versionsLeft(model: string): number {
@@ -107,10 +108,7 @@ class Planner {
   /** Every item that may go, with what going would cost and free. */
   moves(): Move[] {
     const { versions, contributions } = this.#inventory
-    const recoverable = new Set<string | null>()
-    for (const { id, parent, delta, snapshot } of versions) {
-      if (this.#has(snapshot) || (this.#has(delta) && recoverable.has(parent))) recoverable.add(id)
-    }
+    const recoverable = this.#recoverable()
     const moves: Move[] = contributions
       .filter((item) => this.#has(item))
       .map((item) => ({ item, cost: 0, bytes: this.#ownBytes(item) }))
@@ -146,6 +144,14 @@ class Planner {
       }
     }
     return moves
+  }
+
+  #recoverable(): Set<string | null> {
+    const ids = new Set<string | null>()
+    for (const { id, parent, delta, snapshot } of this.#inventory.versions) {
+      if (this.#has(snapshot) || (this.#has(delta) && ids.has(parent))) ids.add(id)
+    }
+    return ids
   }
 
   #has(item: Item | undefined): item is Item {

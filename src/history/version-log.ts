@@ -62,7 +62,8 @@ export class VersionLog {
         const segment = await this.#load(number)
         const fresh = records.filter((record) => segmentOf(record.seq) === number && !segment.records.has(idOf(record)))
         if (fresh.length === 0 && segment.clean) continue
-        const canAppend = segment.clean
+        // A full segment is written afresh: grown by appends, it lies in fragments whose map takes a further block.
+        const canAppend = segment.clean && !fresh.some(({ seq }) => seq % SEGMENT_VERSIONS === 0)
         segment.clean = false
         const bytes = Buffer.from((canAppend ? fresh : [...segment.records.values(), ...fresh]).map(lineOf).join(''))
         await (canAppend

@@ -78,8 +78,10 @@ export function memoryVolume(): Volume {
     append: async (path, bytes) => void files.set(path, [...(files.get(path) ?? []), bytes]),
     sync: nothing,
     rename: async (from, to) => {
-      files.set(to, files.get(from) ?? [])
+      const parts = files.get(from)
+      if (!parts) throw Object.assign(new Error(`ENOENT: no file ${from}`), { code: 'ENOENT', syscall: 'rename' })
       files.delete(from)
+      files.set(to, parts)
     },
     remove: async (path) => void files.delete(path),
     makeFolder: nothing,

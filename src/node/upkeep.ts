@@ -7,13 +7,13 @@ import { nameOf } from '../history/replay.js'
 import type { Store } from '../history/store.js'
 import { sourceOfWeights } from '../weights/weights.js'
 import type { Follower } from './follower.js'
-import { fetchSnapshots } from './lineage.js'
+import { fetchLineage, fetchSnapshots } from './lineage.js'
 import type { Network } from './network.js'
 import type { Held, Replica } from './replica.js'
 import { Chore } from './waiting.js'
 
 const AUDIT_EVERY_MS = 60_000
-const REPAIR_EVERY_MS = 15_000
+const REPAIR_AFTER_MS = { first: 250, most: 15_000 }
 const AFTER_FAILURE_MS = 5000
 /** A snapshot, and the deltas that can come before the next one is due. */
 const ROOM_IN_MODELS = 3
@@ -29,6 +29,7 @@ export class Upkeep {
   #writing: { seq: number; done: Promise<void> } | undefined
   #failedAt = -Infinity
   #asked = ''
+  #repairAfterMs = REPAIR_AFTER_MS.first
 
   constructor(network: Network, replica: Replica, follower: Follower, changed: () => void) {
     this.#network = network
@@ -57,6 +58,7 @@ export class Upkeep {
 
   /** Call it when pieces may be missing, or someone who has them may have come. */
   repair(): void {
+    this.#repairAfterMs = REPAIR_AFTER_MS.first
     this.#repairing.within(50)
   }
 
@@ -156,6 +158,12 @@ export class Upkeep {
     }
   }
 
+  /** Soon at first, since a member that has just connected may not have said yet what it holds. */
+  #repairLater(): void {
+    this.#repairing.within(this.#repairAfterMs)
+    this.#repairAfterMs = Math.min(REPAIR_AFTER_MS.most, 2 * this.#repairAfterMs)
+  }
+
   #missing(): ReturnType<Store['missing']> {
     return this.#network.core.store.missing(this.#replica.history)
   }
@@ -171,22 +179,32 @@ export class Upkeep {
     await pieces.sync()
   }
 
+  async #fetchLostRecords(): Promise<void> {
+    const { history, model } = this.#replica
+    for (let lost = await history.lostRecord(); lost; lost = await history.lostRecord()) {
+      const suppliers = this.#network.board.followers(model).map(({ peer }) => peer)
+      const lineage = await fetchLineage(this.#network, history, lost, { suppliers, all: false })
+      await history.recover(lineage[lineage.length - 1])
+    }
+  }
+
   async #repair(): Promise<void> {
     const { core } = this.#network
     const replica = this.#replica
     const { history } = replica
     await this.#rewriteLayout()
+    await this.#fetchLostRecords().catch(() => this.#repairLater())
     const missing = this.#missing()
     if (missing.length === 0 && (replica.live || !history.head)) return
     const failure = await this.#follower
       .fetch(missing.flatMap(({ pieces }) => pieces))
       .catch((error: unknown) => toWeightSyncError(error))
-    if (failure) this.#repairing.within(REPAIR_EVERY_MS)
+    if (failure) this.#repairLater()
     if (!replica.live) {
       const restore = async (): Promise<void> => (replica.live ? undefined : replica.restore())
       await replica.queue.run(restore, core.signal).catch((error: unknown) => {
         replica.setProblem(error)
-        this.#repairing.within(REPAIR_EVERY_MS)
+        this.#repairLater()
       })
       return
     }

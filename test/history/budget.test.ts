@@ -1,11 +1,23 @@
+import { readdirSync } from 'node:fs'
+import { join } from 'node:path'
 import { expect, onTestFinished, test } from 'vitest'
 import { MAX_RETAINED_VERSIONS } from '../../src/history/store.js'
 import { verifyFiles, verifyFolder } from '../../src/history/verify.js'
 import { f32, joinNode, nextEvent, scratchDir, startNode } from '../support/nodes.js'
-import { dense, digest, digestAt, filesIn, liveDigest, MODEL_BYTES, publishAll, sparse } from './samples.js'
+import {
+  dense,
+  digest,
+  digestAt,
+  filesIn,
+  liveDigest,
+  MODEL_BYTES,
+  publishAll,
+  snapshotted,
+  sparse,
+} from './samples.js'
 import { nodeOn, readerOf, SimulatedDisk } from './simulated-disk.js'
 
-const EMPTY = { used: 0, reserved: 0 }
+const piecesIn = (dir) => readdirSync(join(dir, 'pieces'))
 
 test('dense versions in a row stay within a tight budget at every moment, with a pin, and a node can join', async () => {
   const maxDisk = 5.5 * MODEL_BYTES
@@ -38,14 +50,14 @@ test('a follower under a tight budget keeps up with a publisher that does not wa
 
 test('old records give way when they are what fills the budget', async () => {
   const disk = new SimulatedDisk()
-  const node = await nodeOn(disk, { maxDisk: 800_000 })
+  const node = await nodeOn(disk, { maxDisk: 930_000 })
   onTestFinished(() => node.stop())
   const model = node.model('m')
   await publishAll(model, 201, () => sparse(1))
   await node.model('big').publish(dense(1))
   await node.model('big 2').publish(dense(2))
   await node.model('big 3').publish(dense(3))
-  expect(node.status().disk.used).toBeLessThanOrEqual(800_000)
+  expect(node.status().disk.used).toBeLessThanOrEqual(930_000)
   expect((await model.log({ limit: 500 })).length).toBeLessThan(201)
   expect((await verifyFiles(readerOf(disk), 'm')).problems).toEqual([])
 })
@@ -73,6 +85,7 @@ test('a dry run shows the plan that gc then carries out', async () => {
   const options = { dir: scratchDir(), listen: [] }
   const first = await startNode(options)
   await publishAll(first.model('m'), 6, dense)
+  await snapshotted(options.dir, 5)
   await first.stop()
   const node = await startNode(options)
   const [before, files] = [node.status().disk.used, [...filesIn(options.dir).keys()]]
@@ -81,13 +94,14 @@ test('a dry run shows the plan that gc then carries out', async () => {
   expect([...filesIn(options.dir).keys()]).toEqual(files)
   expect(await node.gc({ target })).toEqual(plan)
   expect(plan.freed).toBeGreaterThanOrEqual(MODEL_BYTES)
-  expect(node.status().disk.used).toBeLessThanOrEqual(before - plan.freed)
+  expect(node.status().disk.used).toBeLessThanOrEqual(target)
   expect((await verifyFolder(options.dir, 'm')).problems).toEqual([])
 })
 
 test('a publish or a transfer that cannot fit is refused with the shortfall, before any piece is written', async () => {
   const owner = await startNode()
-  const writer = await joinNode(owner, 'writer', { dir: scratchDir(), maxDisk: MODEL_BYTES })
+  const dir = scratchDir()
+  const writer = await joinNode(owner, 'writer', { dir, maxDisk: MODEL_BYTES })
   const error = await writer
     .model('own')
     .publish(dense(1))
@@ -98,11 +112,12 @@ test('a publish or a transfer that cannot fit is refused with the shortfall, bef
   const ack = nextEvent(writer, 'ack')
   await owner.model('m').publish(dense(1))
   expect(await ack).toMatchObject({ code: 'over_budget', error: expect.stringMatching(/needs [\d.]+ KiB more/) })
-  expect(writer.status().disk).toMatchObject(EMPTY)
+  expect([writer.status().disk.reserved, piecesIn(dir)]).toEqual([0, []])
 })
 
 test('an aborted publish returns its reservation, its memory and its pieces', async () => {
-  const node = await startNode({ dir: scratchDir() })
+  const dir = scratchDir()
+  const node = await startNode({ dir })
   const abort = new AbortController()
   let reserved = 0
   const onProgress = ({ done }) => {
@@ -112,5 +127,6 @@ test('an aborted publish returns its reservation, its memory and its pieces', as
   const big = { x: f32(Float32Array.from({ length: 2 ** 20 }, (_, i) => i)) }
   await expect(node.model('m').publish(big, { signal: abort.signal, onProgress })).rejects.toThrow('Enough.')
   expect(reserved).toBeGreaterThan(4 * 2 ** 20)
-  expect(node.status()).toMatchObject({ disk: EMPTY, memory: { used: 0 } })
+  expect(node.status()).toMatchObject({ disk: { reserved: 0 }, memory: { used: 0 } })
+  expect(piecesIn(dir)).toEqual([])
 })

@@ -1,4 +1,4 @@
-import { existsSync, readFileSync, rmSync, writeFileSync } from 'node:fs'
+import { readFileSync, rmSync, writeFileSync } from 'node:fs'
 import { join } from 'node:path'
 import { describe, expect, test } from 'vitest'
 import { modelFolder } from '../../src/history/paths.js'
@@ -18,6 +18,7 @@ import {
   liveDigest,
   piecePath,
   publishAll,
+  snapshotted,
   sparse,
 } from './samples.js'
 
@@ -57,7 +58,7 @@ describe('with a peer that has the versions', () => {
     const options = { dir: scratchDir(), listen: [] }
     const follower = await joinNode(owner, 'reader', options)
     for (const seq of [1, 2, 3, 4]) await follower.model('m').waitFor(await owner.model('m').publish(dense(seq)))
-    await eventually(() => piecePath(options.dir, 3, 'snapshot').then(existsSync, () => false)).toBe(true)
+    await snapshotted(options.dir, 3)
     await follower.stop()
     return options
   }
@@ -110,7 +111,7 @@ describe('alone', () => {
     const dir = scratchDir()
     const owner = await startNode({ dir, listen: [] })
     await publishAll(owner.model('m'), count, make)
-    if (make === dense) await eventually(() => piecePath(dir, 3, 'snapshot').then(existsSync, () => false)).toBe(true)
+    if (make === dense) await snapshotted(dir, 3)
     await owner.stop()
     return dir
   }

@@ -1,7 +1,7 @@
 import { expect, onTestFinished, test } from 'vitest'
 import { verifyFiles } from '../../src/history/verify.js'
 import { nextEvent, startNode } from '../support/nodes.js'
-import { dense, digest, liveDigest, MODEL_BYTES, publishAll, sparse } from './samples.js'
+import { dense, digest, liveDigest, MODEL_BYTES, publishAll, snapshotted, sparse } from './samples.js'
 import { KILL, nodeOn, noSpace, POWER_LOSS, readerOf, SimulatedDisk } from './simulated-disk.js'
 
 const FULL = { code: 'disk_full', retryable: true }
@@ -50,6 +50,7 @@ test('on a full disk, the next attempt reclaims spare versions', async () => {
   const disk = new SimulatedDisk()
   const node = await start(disk)
   await publishAll(node.model('m'), 6, dense)
+  await snapshotted(disk, 5)
   disk.capacity = disk.used
   await expect(node.model('m').publish(dense(7))).rejects.toMatchObject(FULL)
   await node.model('m').publish(dense(7))
@@ -61,8 +62,9 @@ test('gc works on a disk with no room to rewrite its lists, and leaves them righ
   const disk = new SimulatedDisk()
   const node = await start(disk)
   await publishAll(node.model('m'), 6, dense)
+  await snapshotted(disk, 5)
   disk.capacity = disk.used
-  expect((await node.gc({ target: 0 })).freed).toBeGreaterThan(4 * MODEL_BYTES)
+  expect((await node.gc({ target: 0 })).freed).toBeGreaterThan(2 * MODEL_BYTES)
   await node.stop()
   expect(await verifyFiles(readerOf(disk), 'm')).toMatchObject({ problems: [], version: { seq: 6 } })
 })

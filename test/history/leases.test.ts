@@ -1,5 +1,5 @@
 import { expect, test } from 'vitest'
-import { joinNode, nextEvent, scratchDir, startNode } from '../support/nodes.js'
+import { joinNode, nextEvent, nudge, scratchDir, startNode } from '../support/nodes.js'
 import { dense, digest, digestAt, liveDigest, MODEL_BYTES, publishAll, sparse } from './samples.js'
 
 test('a lease keeps its weights while the head moves on, on publisher and follower', async () => {
@@ -31,7 +31,7 @@ test('a released lease fails, and releasing it again takes nothing from another'
 test('a leased version is not reclaimed until it is released', async () => {
   const node = await startNode({ dir: scratchDir() })
   const model = node.model('m')
-  await publishAll(model, 5, dense)
+  await publishAll(model, 6, dense)
   const lease = await model.checkout(2)
   await node.gc({ target: 0 })
   expect(await digestAt(model, 2)).toBe(digest(dense(2)))
@@ -44,7 +44,7 @@ test('a leased version is not reclaimed until it is released', async () => {
 test('a pin outlives a restart and any gc, until it is removed', async () => {
   const options = { dir: scratchDir(), listen: [] }
   const first = await startNode(options)
-  const [, { id }] = await publishAll(first.model('m'), 5, dense)
+  const [, { id }] = await publishAll(first.model('m'), 6, dense)
   await first.model('m').pin(2, '__proto__')
   await first.stop()
 
@@ -63,14 +63,14 @@ test('a pin outlives a restart and any gc, until it is removed', async () => {
 test('leases count against the memory budget, and older versions stay on disk', async () => {
   const node = await startNode({ dir: scratchDir(), maxMemory: 2.5 * MODEL_BYTES })
   const model = node.model('m')
-  await publishAll(model, 4, dense)
+  await publishAll(model, 4, (seq) => nudge(dense(1), seq))
   const lease = await model.checkout(1)
   expect(node.status().memory).toEqual({ used: 2 * MODEL_BYTES, budget: 2.5 * MODEL_BYTES })
   await expect(model.checkout(2)).rejects.toMatchObject({ code: 'over_budget', retryable: true })
   await expect(model.publish(dense(5))).rejects.toMatchObject({ code: 'over_budget' })
   lease.release()
   expect(node.status().memory.used).toBe(MODEL_BYTES)
-  expect(await digestAt(model, 2)).toBe(digest(dense(2)))
+  expect(await digestAt(model, 2)).toBe(digest(nudge(dense(1), 2)))
 })
 
 test('a reader that holds on makes the ack `pending`, stops no other reader, and the version follows its release', async () => {

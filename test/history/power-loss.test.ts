@@ -7,7 +7,7 @@ import { Store } from '../../src/history/store.js'
 import { verifyFiles } from '../../src/history/verify.js'
 import { tensorsOf } from '../../src/weights/weights.js'
 import { seeded, startNode } from '../support/nodes.js'
-import { dense, digest, liveDigest, MODEL_BYTES, publishAll, sparse } from './samples.js'
+import { dense, digest, liveDigest, MODEL_BYTES, publishAll, snapshotted, sparse } from './samples.js'
 import { KILL, nodeOn, POWER_LOSS, readerOf, SimulatedDisk } from './simulated-disk.js'
 
 const BUDGET = 7 * MODEL_BYTES
@@ -98,6 +98,7 @@ test('a power loss at any step of joining late and following loses nothing that 
   })
   await follower.model('m').waitFor(4)
   for (let seq = 5; seq <= VERSIONS; seq++) await owner.model('m').publish(dense(seq), { wait: true })
+  await snapshotted(disk, VERSIONS)
   await follower.gc({ target: 0 })
   await follower.stop()
 

@@ -34,12 +34,12 @@ test('a rollback crosses a change of layout, and can restore the head itself', a
 test('a rollback to a version that is unknown or reclaimed changes nothing', async () => {
   const node = await startNode({ dir: scratchDir() })
   const model = node.model('m')
-  await publishAll(model, 5, dense)
+  await publishAll(model, 6, dense)
   await node.gc({ target: 0 })
   await expect(model.rollback(9)).rejects.toMatchObject({ code: 'not_found' })
   await expect(model.rollback(1)).rejects.toMatchObject({ code: 'gone' })
   await expect(model.rollback('yesterday')).rejects.toMatchObject({ code: 'bad_argument' })
-  expect([model.version?.seq, await liveDigest(model)]).toEqual([5, digest(dense(5))])
+  expect([model.version?.seq, await liveDigest(model)]).toEqual([6, digest(dense(6))])
 })
 
 test('`expect` lets one of two racing publishes through, and stops a trainer after a rollback', async () => {

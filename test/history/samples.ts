@@ -4,7 +4,10 @@ import { join } from 'node:path'
 import { fileURLToPath } from 'node:url'
 import { expect } from 'vitest'
 import { readDataFolder } from '../../src/history/data-folder.js'
+import { Files } from '../../src/history/files.js'
+import { modelFolder } from '../../src/history/paths.js'
 import { Store } from '../../src/history/store.js'
+import { diskVolume } from '../../src/history/volume.js'
 import { nudge, randomModel, scratchDir } from '../support/nodes.js'
 
 export const ELEMENTS = 48_000
@@ -71,4 +74,16 @@ export async function piecePath(dir, seq, what = 'payload') {
   const { version, snapshot } = [...history.retained.values()].find((retained) => retained.version.seq === seq)
   const piece = { payload: version.pieces[0], layout: version.layout, snapshot: snapshot?.record.pieces[0] }[what]
   return join(dir, 'pieces', piece.hash)
+}
+
+/** Waits until a volume, or a folder, holds the snapshot of version `seq` of model "m". */
+export function snapshotted(where, seq) {
+  const files = new Files(typeof where === 'string' ? diskVolume(where) : where, true)
+  const seqs = async () => {
+    const paths = [...(await files.volume.list(`${modelFolder('m')}/snapshots`)).keys()].filter(
+      (path) => !path.includes('.tmp'),
+    )
+    return Promise.all(paths.map(async (path) => (await files.readSealed(path))?.version.seq))
+  }
+  return eventually(seqs).toContain(seq)
 }

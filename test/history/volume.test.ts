@@ -51,12 +51,13 @@ describe.each([
     await files.replace('models/m/log/0', Buffer.alloc(5000))
     await files.append('models/m/log/0', Buffer.alloc(5000))
     await files.replace('pieces/x', Buffer.alloc(1))
+    await files.replace('pieces/y', Buffer.alloc(1))
     await files.remove('pieces/x')
     await files.volume.write('pieces/y.tmp7', Buffer.alloc(1))
     const again = new Files(files.volume)
     await again.scan()
     expect([again.used, await again.readSealed('models/m/head')]).toEqual([files.used, { a: 1 }])
-    expect(await files.volume.list('pieces')).toEqual(new Map())
+    expect([...(await files.volume.list('pieces')).keys()]).toEqual(['pieces/y'])
   })
 
   test('grants room to one of two reservations that would not both fit, until it is released', async () => {
@@ -81,6 +82,6 @@ describe.each([
     await transfer.release()
     expect([store.reserved, fetched.equals(await store.pieces.get(sha256(fetched)))]).toEqual([0, true])
     await store.reservation('Another').reserve(800_000)
-    expect([store.used, await store.pieces.get(sha256(fetched))]).toEqual([0, undefined])
+    expect(store.pieces.all()).toEqual([])
   })
 })
