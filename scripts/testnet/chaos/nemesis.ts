@@ -10,7 +10,7 @@ import type { Mesh } from '../mesh.js'
 import type { Random } from '../random.js'
 import type { History } from './history.js'
 import type { Links } from './links.js'
-import { type Fault, NODES, type Schedule } from './schedule.js'
+import { type LinkFault, NODES, type NodeFault, type Schedule } from './schedule.js'
 
 /** Flips a bit, cuts the file short, or deletes it. */
 async function spoil(path: string, random: Random): Promise<void> {
@@ -44,18 +44,14 @@ export class Nemesis {
   }
 
   /** Resolves once every fault has ended and every node is up. */
-  async run({ faults, fragile }: Schedule): Promise<void> {
+  async run({ faults, fragile, duration }: Schedule): Promise<void> {
     const began = performance.now()
     const until = (ms: number): Promise<void> =>
       sleep(Math.max(0, began + ms - performance.now()), undefined, { signal: this.#mesh.signal })
-    const play = async (fault: Fault): Promise<void> => {
+    const strikeNode = async (fault: NodeFault): Promise<void> => {
+      const { node } = fault
       const end = (): Promise<void> => until(fault.at + fault.lasts)
       await until(fault.at)
-      if ('how' in fault) {
-        this.#history.add({ type: 'fault', fault })
-        return end().finally(this.#links.impair(fault.side, fault.other, fault.how))
-      }
-      const { node } = fault
       this.#turns[node] = this.#turns[node].then(async () => {
         this.#history.add({ type: 'fault', fault })
         if (fault.kind === 'damage') await this.#damage(node, fragile)
@@ -68,7 +64,18 @@ export class Nemesis {
       })
       return this.#turns[node]
     }
-    await Promise.all(faults.map(play))
+    const nodesUp = Promise.all([
+      until(duration),
+      ...faults.flatMap((fault) => ('node' in fault ? strikeNode(fault) : [])),
+    ])
+    // Links that are impaired at the end stay so through the last restarts, so that no later publish helps the healing.
+    const strikeLink = async (fault: LinkFault): Promise<void> => {
+      await until(fault.at)
+      this.#history.add({ type: 'fault', fault })
+      const end = fault.at + fault.lasts
+      await (end < duration ? until(end) : nodesUp).finally(this.#links.impair(fault.side, fault.other, fault.how))
+    }
+    await Promise.all([nodesUp, ...faults.flatMap((fault) => ('how' in fault ? strikeLink(fault) : []))])
   }
 
   /** Lets the node's proxy reach it. */

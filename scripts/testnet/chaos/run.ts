@@ -68,9 +68,11 @@ async function play(mesh: Mesh, links: Links, history: History, seed: number, du
   await (await workload.write(0, 'publish', random)).answered
   await settle(mesh, history)
 
-  const stopping = sleep(duration, undefined, { signal: mesh.signal }).then(() => workload.stop())
-  const healing = nemesis.run(schedule).then(() => history.add({ type: 'healed' }))
-  await Promise.all([workload.run(random), stopping, healing])
+  const healing = nemesis.run(schedule).then(() => {
+    workload.stop()
+    history.add({ type: 'healed' })
+  })
+  await Promise.all([workload.run(random), healing])
   await settle(mesh, history)
   await Promise.all(NODES.map((node) => workload.read(node)))
   await Promise.all(NODES.map((node) => nemesis.kill(node)))

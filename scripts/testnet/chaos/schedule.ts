@@ -11,16 +11,18 @@ const LENGTH_MS = [500, 4000] as const
 /** One fault in ten lasts this many times as long, which in a long run outlasts the nodes' own timeouts. */
 const LONG = 8
 
-export type Fault = { at: number; lasts: number } & (
-  | { kind: 'kill' | 'pause'; node: number }
-  | { kind: 'damage'; node: number; kill: boolean }
-  | { kind: 'cut' | 'throttle'; side: number[]; other: number[]; how: Impairment }
-)
+/** In milliseconds, from the start of the faults. */
+type Timing = { at: number; lasts: number }
+
+export type NodeFault = Timing & { node: number } & ({ kind: 'kill' | 'pause' } | { kind: 'damage'; kill: boolean })
+export type LinkFault = Timing & { kind: 'cut' | 'throttle'; side: number[]; other: number[]; how: Impairment }
+export type Fault = NodeFault | LinkFault
 
 export interface Schedule {
   /** The nodes whose stores may be damaged. The others' never are, so nothing excuses a loss there. */
   fragile: number[]
   faults: Fault[]
+  duration: number
 }
 
 function sides(random: Random): { side: number[]; other: number[] } {
@@ -37,8 +39,8 @@ export function planFaults(random: Random, duration: number): Schedule {
   for (let at = random.between(...GAP_MS); at < duration; at += random.between(...GAP_MS)) {
     if (deck.length === 0) deck = random.shuffled(KINDS)
     const kind = deck.pop() as Fault['kind']
-    const lasts = Math.min(duration - at, random.between(...LENGTH_MS) * (random.chance(0.1) ? LONG : 1))
-    const when = { at: Math.floor(at), lasts: Math.floor(lasts) }
+    const lasts = random.between(...LENGTH_MS) * (random.chance(0.1) ? LONG : 1)
+    const when = { at: Math.floor(at), lasts: Math.min(duration - Math.floor(at), Math.floor(lasts)) }
     if (kind === 'kill' || kind === 'pause') faults.push({ ...when, kind, node: random.pick(NODES) })
     else if (kind === 'damage') faults.push({ ...when, kind, node: random.pick(fragile), kill: random.chance(0.5) })
     else {
@@ -46,5 +48,5 @@ export function planFaults(random: Random, duration: number): Schedule {
       faults.push({ ...when, kind, ...sides(random), how })
     }
   }
-  return { fragile, faults }
+  return { fragile, faults, duration }
 }

@@ -16,6 +16,17 @@ function softmax(logits: Float32Array): Float32Array {
   return powers.map((power) => power / total)
 }
 
+function addScaled(
+  to: Float32Array,
+  at: number,
+  scale: number,
+  from: Float32Array,
+  start: number,
+  count: number,
+): void {
+  for (let index = 0; index < count; index++) to[at + index] += scale * from[start + index]
+}
+
 /** A multilayer perceptron with ReLUs and a cross-entropy loss. */
 export class Classifier {
   readonly #layers: Layer[]
@@ -70,18 +81,16 @@ export class Classifier {
       for (let at = this.#layers.length - 1; at >= 0; at--) {
         const { inputs, weight } = this.#layers[at]
         const input = values[at]
-        const ofWeight = gradients[2 * at]
-        const earlier = new Float32Array(inputs)
+        // The pixels need no slopes.
+        const earlier = new Float32Array(at > 0 ? inputs : 0)
         for (let row = 0; row < slopes.length; row++) {
-          const slope = slopes[row]
-          if (slope === 0) continue
-          gradients[2 * at + 1][row] += slope
-          for (let column = 0, cell = row * inputs; column < inputs; column++, cell++) {
-            ofWeight[cell] += slope * input[column]
-            earlier[column] += slope * weight[cell]
-          }
+          if (slopes[row] === 0) continue
+          gradients[2 * at + 1][row] += slopes[row]
+          addScaled(gradients[2 * at], row * inputs, slopes[row], input, 0, inputs)
+          addScaled(earlier, 0, slopes[row], weight, row * inputs, earlier.length)
         }
-        slopes = earlier.map((slope, column) => (input[column] > 0 ? slope : 0))
+        for (let column = 0; column < earlier.length; column++) if (input[column] <= 0) earlier[column] = 0
+        slopes = earlier
       }
     }
     return gradients
