@@ -1,13 +1,20 @@
-// One of two processes that each hold an in-memory node, and beside it a bare libp2p node with the same settings.
-import { generateKeyPair } from '@libp2p/crypto/keys'
+// One of two processes that each hold an in-memory node, and beside it a bare libp2p node at its defaults.
+import { noise } from '@chainsafe/libp2p-noise'
+import { yamux } from '@chainsafe/libp2p-yamux'
+import { tcp } from '@libp2p/tcp'
 import { multiaddr } from '@multiformats/multiaddr'
+import { createLibp2p } from 'libp2p'
 import { createNode, type WeightSyncNode } from '../../src/index.js'
-import { startLibp2p } from '../../src/node/libp2p-node.js'
 import { now, serve } from './agent.js'
 
 const ECHO = '/bench/echo'
 const WARM_UP = 1000
-const { libp2p } = await startLibp2p(await generateKeyPair('Ed25519'), {})
+const libp2p = await createLibp2p({
+  addresses: { listen: ['/ip4/127.0.0.1/tcp/0'] },
+  transports: [tcp()],
+  connectionEncrypters: [noise()],
+  streamMuxers: [yamux()],
+})
 const data = new Float32Array(1024)
 const tensors = new Map([['weight', { dtype: 'F32' as const, shape: [data.length], data }]])
 let node: WeightSyncNode
@@ -32,7 +39,7 @@ await serve({
     node = await createNode({ join: ticket })
     await node.model('tiny').waitFor(1)
     await libp2p.handle(ECHO, (stream) => stream.addEventListener('message', (event) => stream.send(event.data)))
-    return { peer: node.peer, address: String(libp2p.getMultiaddrs()[0]) }
+    return { address: String(libp2p.getMultiaddrs()[0]) }
   },
   echo: async ({ address, count }: { address: string; count: number }) => {
     const stream = await libp2p.dialProtocol(multiaddr(address), ECHO)
@@ -42,9 +49,9 @@ await serve({
       return reply
     })
   },
-  publish: ({ peer, count }: { peer: string; count: number }) =>
+  publish: ({ count }: { count: number }) =>
     time(count, (index) => {
       data[index % data.length]++
-      return node.model('tiny').publish(tensors, { waitFor: [peer] })
+      return node.model('tiny').publish(tensors, { waitFor: 1 })
     }),
 })

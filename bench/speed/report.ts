@@ -17,7 +17,7 @@ function targets(results: Results): string[][] {
   const most = (key: Key, field: keyof Sample): number => quantile(all(key, field), 1)
   const row = (measure: string, bound: '≤' | '≥', target: number, value: number, unit = ''): string[][] => {
     const met = bound === '≤' ? value <= target : value >= target
-    if (!Number.isFinite(value)) return []
+    if (!Number.isFinite(value + target)) return []
     return [[measure, `${bound} ${figure(target)}${unit}`, `${figure(value)}${unit}`, met ? 'yes' : '**no**']]
   }
   const bytes = (name: Case, target: number): string[][] => {

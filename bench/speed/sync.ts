@@ -86,7 +86,15 @@ async function withPublisher<T>(
 }
 
 /** On each link, times steps 1 to its count. Before each, an untimed change to step 0 warms the system up. */
-export function timeSteps(setup: Setup, counts: [Link, number][]): Promise<[Link, Sample[]][]> {
+export async function timeSteps(setup: Setup, counts: [Link, number][]): Promise<[Link, Sample[]][]> {
+  if (setup.system !== 'weightsync') return timePair(setup, counts)
+  // A follower keeps the pieces that it has fetched, so each link needs a new one.
+  const results: [Link, Sample[]][] = []
+  for (const count of counts) results.push(...(await timePair(setup, [count])))
+  return results
+}
+
+function timePair(setup: Setup, counts: [Link, number][]): Promise<[Link, Sample[]][]> {
   const { place, files, tiles } = setup
   return withPublisher(setup, (publisher, withFollower) =>
     withFollower(async (follower, joining) => {
@@ -95,6 +103,7 @@ export function timeSteps(setup: Setup, counts: [Link, number][]): Promise<[Link
         await Promise.all([publisher.call('prepare'), follower.call('prepare')])
         const before = place.sent()
         const [received, sent] = await Promise.all([follower.call<Reply>('receive'), publisher.call<Reply>('send')])
+        if (received.fetchedBytes < (sent.bytes ?? 0)) throw new Error('The follower had some of the step already.')
         return {
           ms: received.at - sent.at,
           bytes: sent.bytes,
@@ -106,7 +115,7 @@ export function timeSteps(setup: Setup, counts: [Link, number][]): Promise<[Link
         }
       }
       await Promise.all([publisher.call('accept'), follower.call('connect', joining)])
-      if (setup.system === 'weightsync') await step(1)
+      if (setup.system === 'weightsync') await step(2)
       const results: [Link, Sample[]][] = []
       for (const [link, count] of counts) {
         place.shape()
