@@ -57,8 +57,8 @@ class Child:
 
 
 def start_daemon(stack: ExitStack, folder: Path, *flags: str) -> Child:
-    command = [*WEIGHTSYNC, "run", "--listen", "/ip4/127.0.0.1/tcp/0", "--dir", str(folder), "--json", *flags]
-    daemon = Child(stack, f"The daemon of {folder.name}", command)
+    command = [*WEIGHTSYNC, "run", "--listen", "/ip4/127.0.0.1/tcp/0", "--dir", str(folder), "--json"]
+    daemon = Child(stack, f"The daemon of {folder.name}", [*command, "--log-level", "warn", *flags])
     daemon.report()
     return daemon
 
