@@ -1,6 +1,7 @@
 // What `run` remembers. A setting is kept as it was typed, so that settings.json can be read and edited.
 import { open, readFile, rename } from 'node:fs/promises'
 import { join, resolve } from 'node:path'
+import { isDeepStrictEqual } from 'node:util'
 import { multiaddr } from '@multiformats/multiaddr'
 import { decodeText, isRecord } from '../checkpoints/json-text.js'
 import { printable, quote, toWeightSyncError, WeightSyncError } from '../errors.js'
@@ -126,7 +127,9 @@ export async function loadSettings(dir: string): Promise<TypedSettings> {
   return Object.fromEntries(entries.map(([name, value]) => [name, typed(name, value)]))
 }
 
+/** Writes nothing if nothing has changed, so that a daemon can start on a full disk. */
 export async function saveSettings(dir: string, typed: TypedSettings): Promise<void> {
+  if (isDeepStrictEqual(await loadSettings(dir).catch(() => undefined), typed)) return
   const temporary = join(dir, 'tmp-settings.json')
   const file = await open(temporary, 'w', 0o600)
   try {

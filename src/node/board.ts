@@ -142,7 +142,7 @@ export class Board {
 
     this.#put(notice, age, arrival.via)
     if (notice.type === 'roster') this.#dropRevoked()
-    if (notice.type === 'card') this.#saveMembers.within(50)
+    if (notice.type === 'card' && notice.author !== this.#core.peer) this.#saveMembers.within(50)
     try {
       if (notice.type === 'roster' || notice.type === 'policy') await this.#saveRules()
     } finally {

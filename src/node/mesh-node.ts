@@ -1,3 +1,4 @@
+import { isDeepStrictEqual } from 'node:util'
 import { TypedEventEmitter } from '@libp2p/interface'
 import { WeightSyncError } from '../errors.js'
 import type { Ack } from '../framing/ack.js'
@@ -118,8 +119,10 @@ export class MeshNode extends TypedEventEmitter<api.NodeEvents> implements Hoste
             `One of the two copies in the file ${path} was damaged, and has been repaired.`,
           ),
         )
-      // Stored before anything is fetched, so that a folder with weights always says whose they are.
-      await files.writeSealed('membership', membership)
+      // Stored before anything is fetched, so that a folder with weights always says whose they are. If it is
+      // unchanged nothing is written, so that a node can start on a full disk.
+      if (!isDeepStrictEqual(await files.readSealed('membership'), membership))
+        await files.writeSealed('membership', membership)
       await network.open()
       if (first) await joinFirst(network, contacts, joining)
       network.neighbours.start()

@@ -14,7 +14,7 @@ test('it remembers its port and settings, refuses a second daemon, and stops cle
   expect(await first.run('run')).toMatchObject({ code: 1, stdout: '', stderr: expect.stringMatching(/folder_in_use/) })
   await first.json('publish', 'm', await saveModel(join(scratch(), 'm.safetensors'), smallModel()))
   expect(await first.stop('SIGINT')).toMatchObject({ code: 0 })
-  expect(readdirSync(dir).filter((name) => /^(control|tmp)/.test(name) && name !== 'tmp')).toEqual([])
+  expect(readdirSync(dir).filter((name) => /^(control|tmp)/.test(name) && name !== 'tmp')).toEqual(['control.json'])
 
   const { port } = JSON.parse(readFileSync(join(dir, 'settings.json'), 'utf8'))
   const second = await startDaemon({ dir, flags: ['--forget', 'announce'] })

@@ -52,16 +52,14 @@ function listen(server: Server, path: string): Promise<void> {
   })
 }
 
-/** Removes what a daemon on this folder made. The caller holds the folder's lock. */
-export async function removeEndpoint(dir: string): Promise<void> {
-  await rm(join(dir, ENDPOINT_FILE), { force: true })
-  await rm(join(dir, SOCKET_FILE), { force: true })
-}
-
-/** Listens, then tells clients where. Returns what cleans up, for after the server has closed. */
+/**
+ * Listens, then tells clients where. Returns what cleans up, for after the server has closed. The caller holds the
+ * folder's lock. The usual endpoint file stays from run to run, so that a daemon can start on a full disk.
+ */
 export async function openEndpoint(server: Server, dir: string, token?: string): Promise<() => Promise<void>> {
-  await removeEndpoint(dir)
   const usual = join(await realpath(dir), SOCKET_FILE)
+  const file = join(dir, ENDPOINT_FILE)
+  await rm(usual, { force: true })
   let socket = SOCKET_FILE
   let elsewhere = false
   if (process.platform === 'win32') {
@@ -77,11 +75,15 @@ export async function openEndpoint(server: Server, dir: string, token?: string):
     await listen(server, elsewhere ? socket : usual)
     await chmod(usual, 0o600)
   }
-  const temporary = join(dir, `tmp-${ENDPOINT_FILE}`)
-  await writeFile(temporary, `${JSON.stringify({ socket, token })}\n`, { mode: 0o600 })
-  await rename(temporary, join(dir, ENDPOINT_FILE))
+  const content = `${JSON.stringify({ socket, token })}\n`
+  if (content !== (await readFile(file, 'utf8').catch(() => undefined))) {
+    const temporary = join(dir, `tmp-${ENDPOINT_FILE}`)
+    await writeFile(temporary, content, { mode: 0o600 })
+    await rename(temporary, file)
+  }
   return async () => {
-    await removeEndpoint(dir)
+    await rm(usual, { force: true })
+    if (socket !== SOCKET_FILE) await rm(file, { force: true })
     if (elsewhere) await rmdir(dirname(socket)).catch(() => {})
   }
 }
