@@ -88,7 +88,9 @@ export class Board {
   saveMembers(): Promise<void> {
     if (!this.#core.store.files.volume.durable) return Promise.resolve()
     return this.#saving.run(() => {
-      const stored: StoredMembers = this.others().map((member) => ({
+      // The file has no reports, so one that has left for good would look as if it had only vanished.
+      const lasting = this.others().filter(({ card, report }) => !card.ephemeral || report?.next !== 0)
+      const stored: StoredMembers = lasting.map((member) => ({
         card: member.card,
         absentMs: Math.round(this.#absence(member)),
       }))
