@@ -11,6 +11,8 @@ import { raceSignal } from './waiting.js'
 /** Pieces are drawn at random from the next so many, so that neighbours get different ones and can trade. */
 const WINDOW = 128
 const MAX_IN_FLIGHT = 24
+/** With this many pieces waiting for the disk, no more are asked for: a crash would lose them all. */
+const MAX_WRITES = 4
 /** Below this, sparing the author is not worth a round trip. */
 const SHARE_FROM_BYTES = 256 * 1024
 const TICK_MS = { least: 15, most: 100 }
@@ -24,6 +26,7 @@ export interface TransferPlan extends Supply {
   pieces: readonly PieceRef[]
   /** Pieces of a whole copy, which a slow link may compress. */
   raw?: ReadonlySet<string>
+  /** Counts what is in the store, and would survive a restart. */
   onBytes?: (done: number, total: number) => void
 }
 
@@ -141,15 +144,15 @@ export class Transfer {
     wanted.state = 'arrived'
     wanted.arrival.resolve(bytes)
     this.fetchedBytes += wireBytes
-    this.#done += bytes.length
     this.#progressAt = performance.now()
-    this.#plan.onBytes?.(this.#done, this.#total)
     const write: Promise<void> = this.#reservation
       .put(wanted.piece.hash, bytes)
       .then(
         () => {
           this.#wanted.delete(wanted.piece.hash)
           wanted.storing.resolve()
+          this.#done += bytes.length
+          this.#plan.onBytes?.(this.#done, this.#total)
         },
         (error: unknown) => {
           for (const other of this.#wanted.values())
@@ -188,7 +191,7 @@ export class Transfer {
     if (insists) this.#insisted++
     const overdue = this.#hedge(asked, sources, now)
     for (const source of sources) {
-      if (now < source.restsUntil) continue
+      if (now < source.restsUntil || this.#writes.size >= MAX_WRITES) continue
       const patient = mayShare && !insists && source.peer === this.#plan.author
       busy += this.#assign(source, window, patient ? sources : undefined, MAX_IN_FLIGHT - busy)
     }
