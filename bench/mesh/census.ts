@@ -2,6 +2,7 @@
 import { EventEmitter, getEventListeners } from 'node:events'
 import { readdirSync } from 'node:fs'
 import { setImmediate as nextTurn } from 'node:timers/promises'
+import { getHeapCodeStatistics } from 'node:v8'
 
 type Target = EventTarget | EventEmitter
 
@@ -22,6 +23,8 @@ for (const method of ['on', 'addListener', 'prependListener']) watch(EventEmitte
 export interface Census {
   /** The heap and the buffers outside it. */
   memoryKiB: number
+  /** The part of that which is compiled code. */
+  codeKiB: number
   /** Sockets, timers and requests that keep the process alive. */
   handles: number
   files: number
@@ -43,8 +46,10 @@ export async function takeCensus(): Promise<Census> {
     else for (const type of types.get(target) ?? []) listeners += getEventListeners(target, type).length
   }
   const { heapUsed, external } = process.memoryUsage()
+  const code = getHeapCodeStatistics()
   return {
     memoryKiB: Math.round((heapUsed + external) / 1024),
+    codeKiB: Math.round((code.code_and_metadata_size + code.bytecode_and_metadata_size) / 1024),
     handles: process.getActiveResourcesInfo().length,
     files: readdirSync('/dev/fd').length,
     listeners,

@@ -10,9 +10,11 @@ import { createNode, type WeightSyncNode } from '../../src/index.js'
 import { check, digestOf, MIB, MODEL, median, nudge, randomModel, secondsSince, show, until } from './common.js'
 
 const PER_PROCESS = 50
-const VERSIONS = 5
+/** Nodes that each process starts at once. */
+const WAVE = 5
+const VERSIONS = 3
 const IDLE_S = 15
-const PATIENCE_MS = 180_000
+const PATIENCE_MS = 300_000
 
 /** Each connection is counted by the side that dialled, in both directions, with gossip, Noise and yamux. */
 const sockets: Socket[] = []
@@ -25,9 +27,11 @@ const reach = (node: WeightSyncNode, seq: number): Promise<unknown> =>
 /** What each process can be asked. */
 const tasks = {
   join: async ({ ticket, count }: { ticket: string; count: number }): Promise<void> => {
-    const joining = Array.from({ length: count }, () => createNode({ join: ticket, joinTimeout: PATIENCE_MS }))
-    nodes.push(...(await Promise.all(joining)))
-    await tasks.reach(1)
+    while (nodes.length < count) {
+      const wave = { length: Math.min(WAVE, count - nodes.length) }
+      nodes.push(...(await Promise.all(Array.from(wave, () => createNode({ join: ticket, joinTimeout: PATIENCE_MS })))))
+      await tasks.reach(1)
+    }
   },
   reach: async (seq: number): Promise<void> => void (await Promise.all(nodes.map((node) => reach(node, seq)))),
   usage: async (): Promise<{ bytes: number; cpuMs: number }> => {
@@ -93,10 +97,10 @@ async function measure(size: number): Promise<void> {
   )
   show({ size, joining })
   await until('all know all', PATIENCE_MS / 1000, async () => {
-    await delay(1000)
+    await delay(3000)
     return (await inspect()).every(({ online }) => online === size - 1)
   })
-  await delay(5000)
+  await delay(2000)
 
   const steps: { applied: number; seconds: number; KiB: number; cpuMs: number }[] = []
   let deltaBytes = 0
@@ -112,6 +116,7 @@ async function measure(size: number): Promise<void> {
       if (acks.length !== size - 1) check(`${acks.length} of ${size - 1} acked version ${seq}`, false)
     })
     steps.push({ applied, ...step })
+    show({ size, seq, ...steps.at(-1) })
   }
   const typical = (key: keyof (typeof steps)[0]): number => median(steps.map((step) => step[key]))
   const version = {

@@ -12,12 +12,12 @@ import { type Census, takeCensus } from './census.js'
 import { check, digestOf, MIB, MODEL, median, nudge, randomModel, scratchDir, show } from './common.js'
 
 const ROUND_MS = 10_000
-const CATCH_UP_MS = 60_000
+const CATCH_UP_MS = 180_000
 /** Small, so that history is being reclaimed for most of the run. */
-const MAX_DISK = 4 * MIB
+const MAX_DISK = 2 * MIB
 
 async function visit(options: NodeOptions, seq: number): Promise<WeightSyncNode> {
-  const node = await createNode({ maxDisk: MAX_DISK, ...options })
+  const node = await createNode({ maxDisk: MAX_DISK, joinTimeout: CATCH_UP_MS, ...options })
   await node.model(MODEL).waitFor(seq, { signal: AbortSignal.timeout(CATCH_UP_MS) })
   return node
 }

@@ -54,9 +54,12 @@ async function resume(): Promise<void> {
   const version = await source.publish(tensors)
   const follower = await new Daemon(join(dir, 'killed')).start(...LOOPBACK, '--join', await source.invite())
   let killedAt = 0
+  let receivedByThen = 0
   while (killedAt < 0.9) {
     await delay(15)
-    const model = (await follower.status()).models[MODEL]
+    const { models, traffic } = await follower.status()
+    const model = models[MODEL]
+    receivedByThen = share(traffic.received)
     if (model?.id) throw new Error('The transfer ended before it could be killed.')
     killedAt = share(model?.transfer?.done ?? 0)
   }
@@ -64,7 +67,7 @@ async function resume(): Promise<void> {
   await follower.start()
   await converged([follower], version, 120)
   const fetched = share((await follower.status()).traffic.received)
-  show({ scenario: 'resume', killedAt, fetched })
+  show({ scenario: 'resume', killedAt, receivedByThen, fetched })
   check(`killed at ${killedAt}, it fetched ${fetched} after the restart, of at most 0.15`, fetched <= 0.15)
   check('it serves the published bits', await allHold([follower], tensors))
   await Promise.all([source.stop(), follower.stop()])

@@ -69,6 +69,8 @@ export class Neighbours {
         failures: 1,
         after: performance.now() + (stopping ? REDIAL_MS.first : REDIAL_MS.afterParting),
       })
+      // Its last report says that it stops, and gossip may not have brought that.
+      if (link && stopping) await presence.compare(link)
       if (report) await presence.spread(report)
       return { body: {} }
     })
@@ -180,7 +182,8 @@ export class Neighbours {
     this.#retries.delete(peer)
     if (!known) core.emit('member', { peer, role: board.roleOf(peer) ?? 'reader', connected: true })
     gossip.add(connection)
-    presence.changed()
+    // A report costs every member something, and one more link changes nothing that they rely on.
+    if (known || this.#links.size === 1) presence.changed()
     void presence.compare(link).then(() => this.#settle())
     onLink(link)
     this.review()
@@ -254,13 +257,24 @@ export class Neighbours {
     }
     if (alone && [...this.#dialling.keys()].every((peer) => this.#retries.has(peer))) this.#settle()
 
-    for (const peer of this.#retries.keys())
-      if (!board.members.has(peer) && !known.has(peer)) this.#retries.delete(peer)
+    for (const peer of this.#retries.keys()) if (!board.members.has(peer) && !known.has(peer)) this.#forget(peer)
     const staying = [...this.#links.values()].filter(({ parting }) => !parting)
     const spare = staying
       .filter(({ degree, since }) => degree >= LINKS.spare && now - since > 1000)
       .sort((a, b) => b.degree - a.degree)
     for (const link of spare.slice(0, Math.max(0, staying.length - LINKS.ample))) core.spawn(this.#part(link))
+  }
+
+  /** libp2p notes each failed dial in its peer store, and would keep that for every member that there ever was. */
+  #forget(peer: string): void {
+    const { core, connectionManager, peerStore } = this.#parts
+    const id = peerIdFromString(peer)
+    this.#retries.delete(peer)
+    const dropNote = async (): Promise<void> => {
+      const { addresses, tags } = await peerStore.get(id)
+      if (addresses.length + tags.size + connectionManager.getConnections(id).length === 0) await peerStore.delete(id)
+    }
+    core.spawn(dropNote().catch(() => {}))
   }
 
   #try(peer: string, longestWait: number): void {

@@ -9,9 +9,9 @@ import type { Link } from './link.js'
 import { MAX_KEYS } from './messages.js'
 import { Chore } from './waiting.js'
 
-const COMPARE_EVERY_MS = 4000
+const COMPARE_MS = { least: 4000, perMember: 150 }
 /** Reports slow down as the mesh grows, since each one reaches every member. */
-const HEARTBEAT_MS = { least: 5000, perMember: 500 }
+const HEARTBEAT_MS = { least: 5000, perMember: 1000 }
 const REPORT_GAP_MS = { least: 50, perMember: 30, allNeighbours: 1000 }
 const GOODBYE_MS = 20_000
 /** A card needs the roster, and a report its card. */
@@ -51,13 +51,13 @@ export class Presence {
     })
     exchange.handle('notices', ({ keys }) => ({ body: { notices: keys.flatMap((key) => board.get(key) ?? []) } }))
     const comparison: Chore = new Chore(core, async () => {
-      comparison.within(Math.max(COMPARE_EVERY_MS, 60 * board.members.size))
+      comparison.within(Math.max(COMPARE_MS.least, COMPARE_MS.perMember * board.members.size))
       for (const link of exchange.links.values()) if (!this.#comparing.has(link)) void this.compare(link)
       board.forgetAbsent()
       // Members go offline by the mere passing of time.
       core.changes.notify()
     })
-    comparison.within(COMPARE_EVERY_MS)
+    comparison.within(COMPARE_MS.least)
   }
 
   /** Greater than any that this peer has used, even before a restart with the clock set back. */
