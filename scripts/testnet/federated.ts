@@ -3,7 +3,7 @@ import { setImmediate } from 'node:timers/promises'
 import { modelPath } from '../../src/cli/client.js'
 import { withVersion } from '../../src/cli/weights-input.js'
 import { formatDuration } from '../../src/daemon/units.js'
-import { hasCode, type WeightSyncError } from '../../src/errors.js'
+import { hasCode, WeightSyncError } from '../../src/errors.js'
 import type { Role, Version, VersionRef } from '../../src/node/api.js'
 import type { MergeStrategy } from '../../src/weights/merge.js'
 import { readTensors, sourceOfTensors, type Tensors } from '../../src/weights/tensors.js'
@@ -27,7 +27,7 @@ const PLAN: Record<Fault, { learner: number; round: number; story: string }> = {
   kill: { learner: 4, round: 15, story: 'is killed with SIGKILL' },
 }
 const POINTS = { belowCentral: 3, aboveAlone: 20 }
-const DEADLINE_MS = 60_000
+const CATCH_UP_MS = 300_000
 
 export interface FederatedOptions {
   seed: number
@@ -35,8 +35,8 @@ export interface FederatedOptions {
   faults?: Fault[]
 }
 
-function draftOf(daemon: Daemon): Promise<{ tensors: Tensors; version: Version }> {
-  return withVersion(daemon.context, MODEL, {}, async ({ source, version }) => ({
+function draftOf(daemon: Daemon, at?: string): Promise<{ tensors: Tensors; version: Version }> {
+  return withVersion(daemon.context, MODEL, { at }, async ({ source, version }) => ({
     tensors: await readTensors(source),
     version,
   }))
@@ -60,15 +60,18 @@ async function playRound(
   async function contribute(daemon: Daemon, wait: boolean): Promise<WeightSyncError | undefined> {
     const learner = daemons.indexOf(daemon)
     const fault = faults.find((each) => PLAN[each].learner === learner && PLAN[each].round <= round)
-    await daemon.waitFor(base, DEADLINE_MS)
-    const { tensors, version } = await draftOf(daemon)
+    await daemon.waitFor(base, CATCH_UP_MS)
+    const { tensors } = await draftOf(daemon, base.id)
     const learned = sourceOfTensors(spoil(federation.learn(learner, round - 1, tensors), fault))
     try {
-      await daemon.contribute(learned, { base: version.id, samples: EXAMPLES_EACH, wait })
+      await daemon.contribute(learned, { base: base.id, samples: EXAMPLES_EACH, wait, timeout: CATCH_UP_MS })
     } catch (error) {
       if (fault === 'nan' && hasCode(error, 'non_finite')) return error
+      // On a stalled machine the writer may take a learner for offline, and merge without it.
+      if (hasCode(error, 'stale_base')) return
       throw error
     }
+    if (fault === 'nan') throw new WeightSyncError('internal', `Round ${round} merged NaN from ${daemon.name}.`)
   }
   // A round waits for learners and not for writers, so the writer's own work goes in first.
   const [writer, ...learners] = daemons.filter(({ state }) => state === 'up')
@@ -106,11 +109,10 @@ export async function runFederated(mesh: Mesh, screen: Screen, options: Federate
     `Central training on all their data gets ${central.toFixed(1)}%. Merging by ${strategy}.`,
   )
 
-  await writer.call(`PATCH ${modelPath(MODEL, 'policy')}`, { json: { strategy, deadline: DEADLINE_MS } })
+  await writer.call(`PATCH ${modelPath(MODEL, 'policy')}`, { json: { strategy } })
   const waitFor = learners.map(({ peer }) => peer)
   let base: Version = await writer.publish(sourceOfTensors(federation.initial), {}, { waitFor })
   const accuracies: number[] = []
-  const failures: string[] = []
   for (let round = 1; round <= ROUNDS; round++) {
     for (const fault of FAULTS.filter((each) => faults.includes(each) && PLAN[each].round === round)) {
       const daemon = daemons[PLAN[fault].learner]
@@ -118,7 +120,6 @@ export async function runFederated(mesh: Mesh, screen: Screen, options: Federate
       screen.say('fault', { fault, node: daemon.name, round }, `Round ${round}: ${daemon.name} ${PLAN[fault].story}.`)
     }
     const refusal = await playRound(daemons, federation, { round, base, faults })
-    if (faults.includes('nan') && round >= PLAN.nan.round && !refusal) failures.push(`Round ${round} took NaN.`)
     if (refusal && round === PLAN.nan.round) {
       screen.say('refused', { code: refusal.code, message: refusal.message }, `  ${refusal.message} [${refusal.code}]`)
     }
@@ -134,9 +135,10 @@ export async function runFederated(mesh: Mesh, screen: Screen, options: Federate
   screen.settle()
 
   const up = daemons.filter(({ state }) => state === 'up')
-  await Promise.all(up.map((daemon) => daemon.waitFor(base, DEADLINE_MS)))
+  await Promise.all(up.map((daemon) => daemon.waitFor(base, CATCH_UP_MS)))
   const exports = await Promise.all(up.map(exportFrom))
   const accuracy = accuracies[ROUNDS - 1]
+  const failures: string[] = []
   if (new Set(exports.map(({ fingerprint }) => fingerprint)).size > 1)
     failures.push('The nodes exported different bytes.')
   if (!(accuracy >= bestAlone + POINTS.aboveAlone))

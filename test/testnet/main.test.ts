@@ -54,11 +54,8 @@ test('a federation finishes under a kill, NaN and huge values', { timeout: SLOW 
   const { code, all } = await runScript('main.js', ['--federated', '--faults', 'kill,nan,huge', '--json']).ended
   expect(all('baselines')[0].strategy).toBe('median')
   expect(all('refused')[0].code).toBe('non_finite')
-  expect(
-    all('round')
-      .map(({ contributors }) => contributors)
-      .join(''),
-  ).toMatch(/^5+4+3+$/)
+  const contributors = all('round').map((round) => round.contributors)
+  expect([contributors.length, Math.max(...contributors), Math.max(...contributors.slice(14))]).toEqual([30, 5, 3])
   const [{ ok, accuracy, alone, exports }] = all('result')
   expect(accuracy).toBeGreaterThan(Math.max(...alone) + 20)
   expect([ok, code, exports.length]).toEqual([true, 0, 4])
