@@ -53,7 +53,7 @@ function targets(results: Results): string[][] {
     row("A joiner's full transfer at 1gbit, against the link's rate", '≥', 85, 100 * linkShare, '%'),
     row('A tiny update, publish to ack, in round trips of a bare libp2p stream', '≤', 5, trips),
     row("Readers blocked, of a bf16-1e-6 step's time", '≤', 10, (100 * mid(SPARSE, 'lockMs')) / mid(SPARSE), '%'),
-    row('Longest event-loop stall in any case, the lock included', '≤', 50, stall, ' ms'),
+    row('Longest event-loop stall outside the lock, in any case', '≤', 50, stall, ' ms'),
     memory('bf16-1e-6', 1.25),
     memory('f32-2e-5', 2.2),
     row('Time for ten times the model', '≤', 11, mid('ten-times weightsync loopback') / mid(SPARSE), '×'),
