@@ -1,4 +1,4 @@
-// Time and traffic against the size of the mesh, with a 256 KiB model and up to 50 followers to a process.
+// Time and traffic against the size of the mesh, with a 256 KiB model and up to 34 followers to a process.
 // Usage: node dist/bench/mesh/scale.js [NODES...]
 import { type ChildProcess, fork } from 'node:child_process'
 import { subscribe } from 'node:diagnostics_channel'
@@ -9,7 +9,7 @@ import { fileURLToPath } from 'node:url'
 import { createNode, type WeightSyncNode } from '../../src/index.js'
 import { check, digestOf, MIB, MODEL, median, nudge, randomModel, secondsSince, show, until } from './common.js'
 
-const PER_PROCESS = 50
+const PER_PROCESS = 34
 /** Nodes that each process starts at once. */
 const WAVE = 5
 const VERSIONS = 3
@@ -31,6 +31,7 @@ const tasks = {
       const wave = { length: Math.min(WAVE, count - nodes.length) }
       nodes.push(...(await Promise.all(Array.from(wave, () => createNode({ join: ticket, joinTimeout: PATIENCE_MS })))))
       await tasks.reach(1)
+      console.error(`${nodes.length} of this process's ${count} have joined.`)
     }
   },
   reach: async (seq: number): Promise<void> => void (await Promise.all(nodes.map((node) => reach(node, seq)))),
@@ -71,7 +72,7 @@ async function measure(size: number): Promise<void> {
   await model.publish(tensors)
   const ticket = await publisher.invite()
   const processes = Math.max(2, Math.ceil(size / PER_PROCESS))
-  const children = Array.from({ length: processes }, () => fork(fileURLToPath(import.meta.url)))
+  const children = Array.from({ length: processes }, () => fork(fileURLToPath(import.meta.url), { detached: true }))
   for (const child of children) child.on('exit', (code) => code && process.exit(1))
   await Promise.all(children.map((child) => once(child, 'message')))
   const inspect = async (): ReturnType<Tasks['inspect']> =>

@@ -49,25 +49,25 @@ async function spread(): Promise<void> {
 
 async function resume(): Promise<void> {
   // The cap makes the transfer slow enough to be caught at 90%.
-  const source = await new Daemon(join(dir, 'source')).start(...LOOPBACK, '--max-upload-rate', '16MiB/s')
+  const source = await new Daemon(join(dir, 'source')).start(...LOOPBACK, '--max-upload-rate', '4MiB/s')
   const tensors = randomModel(BYTES)
   const version = await source.publish(tensors)
   const follower = await new Daemon(join(dir, 'killed')).start(...LOOPBACK, '--join', await source.invite())
   let killedAt = 0
-  let receivedByThen = 0
+  let stored = 0
   while (killedAt < 0.9) {
-    await delay(15)
+    await delay(100)
     const { models, traffic } = await follower.status()
     const model = models[MODEL]
-    receivedByThen = share(traffic.received)
+    killedAt = share(traffic.received)
     if (model?.id) throw new Error('The transfer ended before it could be killed.')
-    killedAt = share(model?.transfer?.done ?? 0)
+    stored = share(model?.transfer?.done ?? 0)
   }
   await follower.stop('SIGKILL')
   await follower.start()
   await converged([follower], version, 120)
   const fetched = share((await follower.status()).traffic.received)
-  show({ scenario: 'resume', killedAt, receivedByThen, fetched })
+  show({ scenario: 'resume', killedAt, stored, fetched })
   check(`killed at ${killedAt}, it fetched ${fetched} after the restart, of at most 0.15`, fetched <= 0.15)
   check('it serves the published bits', await allHold([follower], tensors))
   await Promise.all([source.stop(), follower.stop()])

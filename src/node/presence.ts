@@ -35,6 +35,7 @@ export class Presence {
   #card: CardRecord | undefined
   #counter = 0
   #reportedAt = -Infinity
+  #stopping = false
 
   constructor(core: Core, board: Board, exchange: Exchange, gossip: Gossip, self: Self) {
     this.#core = core
@@ -100,12 +101,14 @@ export class Presence {
     this.#reporting.within(Math.max(beyond ? 5 : REPORT_GAP_MS.least, this.#reportedAt + gap - performance.now()))
   }
 
+  /** Once one report has said that the node stops, so does any that was due just then. */
   async report(stopping = false): Promise<void> {
+    this.#stopping ||= stopping
     await this.card()
     const online = this.#board.others().filter((member) => this.#board.isOnline(member)).length
-    const next = stopping ? 0 : Math.max(HEARTBEAT_MS.least, HEARTBEAT_MS.perMember * online)
+    const next = this.#stopping ? 0 : Math.max(HEARTBEAT_MS.least, HEARTBEAT_MS.perMember * online)
     this.#reportedAt = performance.now()
-    if (!stopping) this.#reporting.within(next)
+    if (!this.#stopping) this.#reporting.within(next)
     const body = { type: 'report', counter: this.nextCounter(), next, positions: this.#self.positions() } as const
     await this.spread(await this.#core.signer.sign<ReportRecord>(body))
   }
