@@ -27,7 +27,7 @@ export interface Report {
   ok: boolean
   violations: string[]
   counts: Record<'faults' | 'damagedPieces' | 'versions' | 'forks' | 'reads' | 'proxiedBytes', number>
-  /** From the end of the last fault until all nodes agreed. */
+  /** From the end of the last fault until the last node applied its last version. */
   settledMs: number | null
   /** Holds the history, logs and data, if they were kept. */
   folder: string | null
@@ -81,7 +81,7 @@ async function play(mesh: Mesh, links: Links, history: History, seed: number, du
 function summarise(entries: Entry[], proxiedBytes: number): Pick<Report, 'counts' | 'settledMs'> {
   const versions = new Map(only(entries, 'applied').map(({ version }) => [version.id, version.seq]))
   const [healed] = only(entries, 'healed')
-  const settled = healed && only(entries, 'settled').find(({ ms }) => ms >= healed.ms)
+  const last = only(entries, 'applied').at(-1)
   return {
     counts: {
       faults: only(entries, 'fault').length,
@@ -91,7 +91,7 @@ function summarise(entries: Entry[], proxiedBytes: number): Pick<Report, 'counts
       reads: only(entries, 'read').length,
       proxiedBytes,
     },
-    settledMs: settled ? settled.ms - healed.ms : null,
+    settledMs: healed && last ? Math.max(0, last.ms - healed.ms) : null,
   }
 }
 
