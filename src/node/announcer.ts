@@ -53,13 +53,16 @@ export class Announcer {
     try {
       while (state.again) {
         state.again = false
-        const position = this.#position()
-        const text = JSON.stringify(position)
-        if (this.#told.get(link) === text || (!position.head && !position.problem)) continue
-        const counter = this.#network.presence.nextCounter()
+        const first = this.#position()
+        if (this.#told.get(link) === JSON.stringify(first) || (!first.head && !first.problem)) continue
         const { tail, ...attached } = await this.#attachments(link)
+        // The author has usually applied the version by now, and saying so here saves a second announcement.
+        const latest = this.#position()
+        const isSameHead = latest.head?.id === first.head?.id
+        const position = isSameHead ? latest : first
+        const counter = this.#network.presence.nextCounter()
         await this.#network.exchange.request(link.peer, 'head', { counter, position, ...attached }, tail)
-        this.#told.set(link, text)
+        this.#told.set(link, JSON.stringify(position))
       }
     } catch {
       // The next report tells it the same.
