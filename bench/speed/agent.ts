@@ -4,7 +4,7 @@ import { once } from 'node:events'
 import { createInterface } from 'node:readline'
 import { fileURLToPath } from 'node:url'
 
-const REPLY_MS = 300_000
+const REPLY_MS = 1_200_000
 const running = new Set<ChildProcess>()
 
 /** Milliseconds on the monotonic clock, which all processes of a machine share. */

@@ -1,12 +1,15 @@
-// node dist/bench/speed/merge-memory.js [STRATEGY]: the peak memory of a writer that receives and merges 2, and then
-// 20, dense contributions to a 256 MiB model. It fails if the second is over 20% more. Needs 7 GB of disk.
-import { mkdirSync, rmSync } from 'node:fs'
+// node dist/bench/speed/merge-memory.js [STRATEGY]: the peak memory of a writer that receives and merges 2, and of
+// one that merges 20, dense contributions to a 256 MiB model. It fails if the second is over 20% more.
+// Needs 7 GB of disk and 10 GB of memory.
+import { join } from 'node:path'
 import { createNode, type MergeStrategy, type Tensors, type WeightSyncNode } from '../../src/index.js'
 import { script, serve, withAgents } from './agent.js'
 import { SCRATCH } from './setup.js'
 
 const TENSORS = 16
 const ELEMENTS = 4 * 2 ** 20
+/** Learners that join and contribute at the same time. */
+const AT_ONCE = 4
 const MAX_RATIO = 1.2
 const FOLDER = { maxDisk: 16 * 2 ** 30 }
 
@@ -41,7 +44,7 @@ function serveNodes(): Promise<void> {
     contribute: async ({ ticket, seed }: { ticket: string; seed: number }) => {
       const node = await createNode({ join: ticket, ...FOLDER })
       const base = await node.model('model').waitFor(1)
-      const { status } = await node.model('model').contribute(weightsOf(seed), { base, timeout: 280_000 })
+      const { status } = await node.model('model').contribute(weightsOf(seed), { base, timeout: 900_000 })
       await node.stop()
       if (status === 'queued') throw new Error('The writer did not take a contribution.')
     },
@@ -55,21 +58,26 @@ function serveNodes(): Promise<void> {
 /** The writer is a fresh process, which has never held the arrays that the first version was published from. */
 function peakOf(quorum: number, strategy: string): Promise<number> {
   const command = [...script('merge-memory.js'), '--serve']
-  mkdirSync(SCRATCH, { recursive: true })
-  return withAgents([command, command], async (writer, learners) => {
-    await learners.call('found', { dir: SCRATCH })
-    const ticket = await writer.call<string>('open', { dir: SCRATCH, quorum, strategy })
-    for (let seed = 1; seed <= quorum; seed++) await learners.call('contribute', { ticket, seed })
+  const dir = join(SCRATCH, String(quorum))
+  return withAgents(Array(1 + Math.min(quorum, AT_ONCE)).fill(command), async (writer, ...learners) => {
+    await learners[0].call('found', { dir })
+    const ticket = await writer.call<string>('open', { dir, quorum, strategy })
+    let seed = 0
+    await Promise.all(
+      learners.map(async (learner) => {
+        while (seed < quorum) await learner.call('contribute', { ticket, seed: ++seed })
+      }),
+    )
     const { contributors, peakMB } = await writer.call<{ contributors: number; peakMB: number }>('merged')
     if (contributors !== quorum) throw new Error(`${contributors} of ${quorum} contributions were merged.`)
     console.log(`${strategy}, ${quorum} contributions: ${peakMB.toFixed(0)} MB`)
     return peakMB
-  }).finally(() => rmSync(SCRATCH, { recursive: true }))
+  })
 }
 
 const [argument = 'contributor-mean'] = process.argv.slice(2)
 if (argument === '--serve') await serveNodes()
-const few = await peakOf(2, argument)
-const ratio = (await peakOf(20, argument)) / few
+const [few, many] = await Promise.all([peakOf(2, argument), peakOf(20, argument)])
+const ratio = many / few
 console.log(`20 take ${ratio.toFixed(2)} times the memory of 2; the limit is ${MAX_RATIO}`)
 if (ratio > MAX_RATIO) process.exitCode = 1
