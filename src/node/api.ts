@@ -161,7 +161,7 @@ export interface RoundPolicy {
 
 export interface Round {
   policy: RoundPolicy
-  /** The writer that will merge, and whose view this is. `null` when none is online. */
+  /** The writer that will merge, and whose view this is. `null` when none is in reach. */
   writer: string | null
   base: VersionRef | null
   quorum: number

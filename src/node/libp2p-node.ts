@@ -44,6 +44,9 @@ export async function startLibp2p(
       maxIncomingPendingConnections: 100,
       maxConnections: 400,
       dialTimeout: 20_000,
+      // A busy node can take longer over a handshake than the defaults allow.
+      addressDialTimeout: 20_000,
+      inboundUpgradeTimeout: 20_000,
     },
     peerDiscovery: mdns
       ? [(await import('@libp2p/mdns')).mdns({ serviceTag: '_weightsync._udp.local', interval: 5000 })]

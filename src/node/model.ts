@@ -217,11 +217,15 @@ export class MeshModel extends TypedEventEmitter<api.ModelEvents> implements Hos
   round(options: api.WaitOptions = {}): Promise<api.Round> {
     return this.#core.call(options.signal, async (signal) => {
       const { network, merger } = this.#parts
-      const [writer = null] = writersOf(network, this.name)
-      const isHere = writer === null || writer === this.#core.peer
-      const { base, quorum, contributions, missing, closesAt } = isHere
-        ? merger.view()
-        : (await raceSignal(network.exchange.request(writer, 'round', { model: this.name }), signal)).body
+      const [first = null] = writersOf(network, this.name)
+      const isHere = first === null || first === this.#core.peer
+      // The policy is known here, even when the writer has only just gone out of reach.
+      const asking = isHere
+        ? undefined
+        : network.exchange.request(first, 'round', { model: this.name }).catch(() => undefined)
+      const answer = asking && (await raceSignal(asking, signal))
+      const writer = isHere || answer ? first : null
+      const { base, quorum, contributions, missing, closesAt } = answer?.body ?? merger.view()
       const policy = structuredClone(policyOf(network, this.name))
       return {
         policy,
