@@ -16,7 +16,8 @@ export const MODEL = 'demo'
 export const CLI = fileURLToPath(new URL('../../src/cli/main.js', import.meta.url))
 
 const LIFELINE = new URL('./lifeline.js', import.meta.url).href
-const STOP_MS = 10_000
+/** A machine that starts many daemons at once can need more than the default. */
+const JOIN_TIMEOUT = '5m'
 
 /** The fields of a daemon's `version` log line. */
 export interface Applied extends Pick<Version, 'seq' | 'id' | 'author' | 'checksum' | 'time'> {
@@ -63,7 +64,10 @@ export class Daemon extends EventEmitter<DaemonEvents> {
     const flags = ['--dir', dir, '--json', '--listen', '/ip4/127.0.0.1/tcp/0', ...this.extras.flags]
     // The user's own settings could make it listen elsewhere, or join a real mesh.
     const inherited = Object.entries(process.env).filter(([name]) => !name.startsWith('WEIGHTSYNC_'))
-    const env = { ...Object.fromEntries(inherited), ...(ticket && { WEIGHTSYNC_JOIN: ticket }) }
+    const env = {
+      ...Object.fromEntries(inherited),
+      ...(ticket && { WEIGHTSYNC_JOIN: ticket, WEIGHTSYNC_JOIN_TIMEOUT: JOIN_TIMEOUT }),
+    }
     const child = spawn(process.execPath, [...imports, CLI, 'run', ...flags], { env })
     let lastWords = ''
     child.on('error', ({ message }) => (lastWords = message))
@@ -90,14 +94,12 @@ export class Daemon extends EventEmitter<DaemonEvents> {
   }
 
   /** Resolves once the process is gone, and all that it logged has been heard. */
-  async stop(signal: 'SIGTERM' | 'SIGKILL'): Promise<void> {
+  async kill(): Promise<void> {
     const running = this.#running
     if (!running) return
     running.dismissed = true
-    running.child.kill(signal)
-    const insist = setTimeout(() => running.child.kill('SIGKILL'), STOP_MS)
+    running.child.kill('SIGKILL')
     await running.closed
-    clearTimeout(insist)
   }
 
   signal(name: 'SIGSTOP' | 'SIGCONT'): void {

@@ -116,7 +116,7 @@ export async function runFederated(mesh: Mesh, screen: Screen, options: Federate
   for (let round = 1; round <= ROUNDS; round++) {
     for (const fault of FAULTS.filter((each) => faults.includes(each) && PLAN[each].round === round)) {
       const daemon = daemons[PLAN[fault].learner]
-      if (fault === 'kill') await daemon.stop('SIGKILL')
+      if (fault === 'kill') await daemon.kill()
       screen.say('fault', { fault, node: daemon.name, round }, `Round ${round}: ${daemon.name} ${PLAN[fault].story}.`)
     }
     const refusal = await playRound(daemons, federation, { round, base, faults })

@@ -50,14 +50,14 @@ export class Mesh {
 
   async close(): Promise<void> {
     this.#ending.abort()
-    await Promise.all(this.daemons.map((daemon) => daemon.stop('SIGKILL')))
+    await Promise.all(this.daemons.map((daemon) => daemon.kill()))
     process.off('exit', this.#abandon)
     this.#abandon()
   }
 
   /** Synchronous, for a process that is made to exit before `close` has finished. */
   readonly #abandon = (): void => {
-    for (const daemon of this.daemons) void daemon.stop('SIGKILL')
+    for (const daemon of this.daemons) void daemon.kill()
     if (!this.keepFolder) rmSync(this.folder, { recursive: true, force: true, maxRetries: 3 })
   }
 }

@@ -73,7 +73,7 @@ export async function runSync(mesh: Mesh, screen: Screen, series: Series): Promi
       return version
     })
     if (at + 1 === killAfter) {
-      await victim.stop('SIGKILL')
+      await victim.kill()
       screen.say('killed', { node: victim.name }, `Killed ${victim.name} with SIGKILL at version ${head.seq}.`)
     }
     if (at + 1 === restartAfter) {

@@ -90,7 +90,7 @@ export class Nemesis {
     const daemon = this.#mesh.daemons[node]
     this.#history.add({ type: 'killing', node })
     this.#links.route(node)
-    await daemon.stop('SIGKILL')
+    await daemon.kill()
     const found = await verifyFolder(daemon.context.dir, MODEL, { signal: this.#mesh.signal }).catch((error) => ({
       version: null,
       problems: [toWeightSyncError(error)],
