@@ -49,14 +49,15 @@ test('a follower stays within a tight budget', async () => {
 
 test('old records give way when they are what fills the budget', async () => {
   const disk = new SimulatedDisk()
-  const node = await nodeOn(disk, { maxDisk: 930_000 })
+  const node = await nodeOn(disk, { maxDisk: 880_000 })
   onTestFinished(() => node.stop())
   const model = node.model('m')
   await publishAll(model, 201, () => sparse(1))
+  await node.gc({ target: 0 })
   await node.model('big').publish(dense(1))
   await node.model('big 2').publish(dense(2))
   await node.model('big 3').publish(dense(3))
-  expect(node.status().disk.used).toBeLessThanOrEqual(930_000)
+  expect(node.status().disk.used).toBeLessThanOrEqual(880_000)
   expect((await model.log({ limit: 500 })).length).toBeLessThan(201)
   expect((await verifyFiles(readerOf(disk), 'm')).problems).toEqual([])
 })
