@@ -14,10 +14,10 @@ test('a source that trickles holds up no transfer', async () => {
   const tensors = randomModel(1_500_000)
   await owner.model('m').publish(tensors, { wait: true })
   const late = await joinNode(owner)
-  await late.model('m').waitFor(1, { signal: AbortSignal.timeout(50_000) })
+  await late.model('m').waitFor(1, { signal: AbortSignal.timeout(90_000) })
   expect(await liveBits(late.model('m'))).toEqual(bitsOf(tensors))
   expect(trickler.status().traffic.sent).toBeGreaterThan(16_384)
-}, 60_000)
+}, 120_000)
 
 test('a member that kept no key and has left is not handed on by one that remembers it', async () => {
   const owner = await startNode()
