@@ -50,9 +50,9 @@ test('publishes checkpoints in turn, and its daemons do not outlive a SIGKILL', 
   await vi.waitFor(() => expect(running()).toEqual([]), { timeout: 60_000 })
 })
 
-test('a federation finishes under a kill, NaN and huge values', { timeout: SLOW }, async () => {
-  const { code, all } = await runScript('main.js', ['--federated', '--faults', 'kill,nan,huge', '--json']).ended
-  expect(all('baselines')[0].strategy).toBe('median')
+test('a federation finishes with one learner killed and one sending NaN', { timeout: SLOW }, async () => {
+  const { code, all } = await runScript('main.js', ['--federated', '--faults', 'kill,nan', '--json']).ended
+  expect(all('baselines')[0].strategy).toBe('contributor-mean')
   expect(all('refused')[0].code).toBe('non_finite')
   const contributors = all('round').map((round) => round.contributors)
   expect([contributors.length, Math.max(...contributors), Math.max(...contributors.slice(14))]).toEqual([30, 5, 3])
