@@ -1,11 +1,19 @@
 // One attempt to bring a replica to a version that another member has.
 import { hasCode, WeightSyncError } from '../errors.js'
-import { beats, parentOf, payloadOf, refOf, type VersionRecord, type VersionRef } from '../history/model-records.js'
+import {
+  beats,
+  parentOf,
+  payloadOf,
+  refOf,
+  sizeOf,
+  type VersionRecord,
+  type VersionRef,
+} from '../history/model-records.js'
 import { checkChecksum, EntryCursor, stageDelta } from '../history/payload.js'
 import { idOf } from '../history/record.js'
 import { checkLink, nameOf, patchInPlace, readWhole } from '../history/replay.js'
 import { Update } from '../weights/update.js'
-import { type FetchPlan, planFetch } from './fetch-plan.js'
+import { type FetchPlan, firstStep, planFetch } from './fetch-plan.js'
 import { fetchLineage, fetchSnapshots } from './lineage.js'
 import type { Network } from './network.js'
 import type { Replica } from './replica.js'
@@ -40,13 +48,17 @@ export class CatchUp {
 
   /** Ends quietly if the head moves by other means meanwhile. */
   async run(): Promise<void> {
-    const { signal } = this.#network.core
+    const { signal, store } = this.#network.core
     const { model } = this.#replica
     const { version, suppliers, given, onBytes } = this.#target
     await this.#aimAt(version, given?.version)
     let failure: unknown
+    let isTight = false
     while (this.#improves(this.#last)) {
-      const plan = await this.#plan()
+      const whole = await this.#plan()
+      // A run of deltas must not take the room of a snapshot that falls due within it.
+      if (whole && !whole.base) isTight ||= store.lacksRoomFor(sizeOf(whole.pieces) + this.#last.modelBytes)
+      const plan = whole && isTight ? firstStep(whole) : whole
       const last = this.#last
       if (!plan)
         throw (
@@ -71,6 +83,15 @@ export class CatchUp {
           plan.base ? this.#rebuild(plan, transfer) : this.#step(plan, transfer),
         )
       } catch (error) {
+        const first = firstStep(plan)
+        if (
+          hasCode(error, 'over_budget') &&
+          first.deltas.length < plan.deltas.length &&
+          (!first.base || this.#improves(first.base))
+        ) {
+          isTight = true
+          continue
+        }
         if (!hasCode(error, 'gone', 'unavailable')) throw error
         failure = new WeightSyncError(error.code, `Cannot fetch ${nameOf(last)}. ${error.message}`)
         this.#gone.add(String(error.details.hash))

@@ -24,6 +24,12 @@ export type FetchPlan = ({ base: undefined; snapshot?: undefined; deltas: Versio
   cost: number
 }
 
+/** The least of a plan that still makes progress, for a store that has no room for all of it at once. */
+export function firstStep(plan: FetchPlan): FetchPlan {
+  if (plan.base) return { ...plan, deltas: [], pieces: piecesOf({ ...plan, deltas: [] }) }
+  return { ...plan, deltas: plan.deltas.slice(0, 1), pieces: payloadOf(plan.deltas[0]) }
+}
+
 export function planFetch({ lineage, live, snapshots, has, gone }: Situation): FetchPlan | undefined {
   const { modelBytes } = lineage[lineage.length - 1]
   const costOf = (pieces: PieceRef[]): number =>
