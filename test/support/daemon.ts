@@ -17,7 +17,7 @@ export const LOOPBACK = ['--listen', '/ip4/127.0.0.1/tcp/0']
 
 export function scratch() {
   const dir = mkdtempSync(join(tmpdir(), 'ws-'))
-  onTestFinished(() => rmSync(dir, { recursive: true, force: true }))
+  onTestFinished(() => rmSync(dir, { recursive: true, force: true, maxRetries: 5 }))
   return dir
 }
 

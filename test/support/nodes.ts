@@ -7,7 +7,7 @@ import { createNode } from '../../src/index.js'
 /** Removed when the test ends, after the nodes that were started later have stopped. */
 export function scratchDir() {
   const dir = mkdtempSync(join(tmpdir(), 'weightsync-test-'))
-  onTestFinished(() => rmSync(dir, { recursive: true, force: true }))
+  onTestFinished(() => rmSync(dir, { recursive: true, force: true, maxRetries: 5 }))
   return dir
 }
 

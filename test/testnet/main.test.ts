@@ -1,5 +1,5 @@
 import { execSync } from 'node:child_process'
-import { existsSync, readdirSync } from 'node:fs'
+import { readdirSync } from 'node:fs'
 import { join } from 'node:path'
 import { expect, test, vi } from 'vitest'
 import { FIXTURES, loadModel, saveModel, scratch, smallModel } from '../support/daemon.js'
@@ -44,7 +44,9 @@ test('publishes checkpoints in turn, and its daemons do not outlive a SIGKILL', 
   for (const { path } of exports) expect(await loadModel(path)).toEqual(await loadModel(last))
 
   const { folder } = await run.event('starting')
-  const running = () => ['node-1', 'node-2'].filter((name) => existsSync(join(folder, name, 'control.sock')))
+  // The folder's lock is the last thing that a daemon gives up.
+  const isLocked = (name) => readdirSync(join(folder, name)).some((file) => file.startsWith('lock-'))
+  const running = () => ['node-1', 'node-2'].filter(isLocked)
   expect(running()).toHaveLength(2)
   run.child.kill('SIGKILL')
   await vi.waitFor(() => expect(running()).toEqual([]), { timeout: 60_000 })
