@@ -45,10 +45,10 @@ function record(name: Case, system: System, link: Link, samples: Sample[]): void
 /** Runs on loopback, at 1 Gbit/s and at 100 Mbit/s. What takes over 10 s a run gets fewer. */
 function runsOf(part: Case, system: System): number[] {
   const sendsDeltas = system === 'weightsync' || system.startsWith('xor')
-  if (part === 'bf16-1e-6') return sendsDeltas ? [9, 9, 9] : [3, 3, 2]
+  if (part === 'bf16-1e-6') return sendsDeltas ? [9, 9, 9] : [3, 3, 1]
   if (part === 'join') return system === 'weightsync' ? [3, 5, 2] : []
   if (part === 'ten-times') return system === 'weightsync' ? [5] : []
-  if (part === 'bf16-2e-5') return system === 'weightsync' || system === 'xor-zstd' ? [5, 5, 3] : []
+  if (part === 'bf16-2e-5') return system === 'weightsync' || system === 'xor-zstd' ? [5, 3, 3] : []
   return system === 'weightsync' || system === 'xor-zstd' || system === 'gloo' ? [5, 3] : []
 }
 
