@@ -8,6 +8,8 @@ const SLOTS = { first: 2, most: 6 }
 /** On a slower link, and with time to spare, compressing a whole copy wins more than it costs. */
 const COMPRESS_BELOW_BYTES_PER_S = 80e6
 const BUSY_LOOP = 0.6
+/** Decompressing is work too, so once it has begun only a loop with no time left stops it. */
+const FULL_LOOP = 0.95
 const POLL_MS = { first: 15, most: 250 }
 /** Members that are no neighbours cost those in between too. */
 const FAR_SOURCES = 2
@@ -71,7 +73,7 @@ export class Source {
     window.bytes += wireBytes
     const seconds = (performance.now() - window.since) / 1000
     if (seconds < 0.15) return
-    const waiting = performance.eventLoopUtilization(window.loop).utilization < BUSY_LOOP
+    const waiting = performance.eventLoopUtilization(window.loop).utilization < (this.compress ? FULL_LOOP : BUSY_LOOP)
     this.compress = waiting && window.bytes / seconds < COMPRESS_BELOW_BYTES_PER_S
     this.#window = { since: performance.now(), bytes: 0, loop: performance.eventLoopUtilization() }
   }
