@@ -83,10 +83,13 @@ def test_followers_catch_up_after_their_daemon_is_killed(new_daemon):
 def test_a_publish_that_loses_its_daemon_says_that_it_was_reached(new_daemon):
     daemon = new_daemon().start()
     with weightsync.connect(daemon.folder) as mesh:
-        mesh.follow("m", {}, on_version=lambda _: daemon.kill())
+        first = daemon.process
+        mesh.follow("m", {}, on_version=lambda _: first.kill())
         with pytest.raises(weightsync.NoDaemonError) as caught:
             mesh.publish("m", weights(), wait=True)
         assert caught.value.details == {"reached": True}
+        # A dying process can still be connected to, after it has dropped the connections that it had.
+        first.wait()
         daemon.launch()
         with pytest.raises(weightsync.HeadMovedError):
             mesh.publish("m", weights(), expect=0)
