@@ -6,14 +6,14 @@ import { ByteReader } from '../daemon/control/byte-reader.js'
 import type { StreamSource } from '../daemon/control/stream-source.js'
 import { type BodyFacts, decodeWeights, encodeWeights } from '../daemon/control/weights-body.js'
 import type { Body } from '../daemon/control/write-chunks.js'
-import { hasCode, WeightSyncError } from '../errors.js'
+import { hasCode } from '../errors.js'
 import type { Progress, Version } from '../node/api.js'
 import { type CastDType, castSource } from '../weights/cast.js'
-import { Layout, type TensorSpec } from '../weights/layout.js'
+import { nameByPosition } from '../weights/fit.js'
+import type { TensorSpec } from '../weights/layout.js'
 import type { TensorSource } from '../weights/source.js'
 import { call, download, modelPath } from './client.js'
 import type { Context } from './context.js'
-import { count } from './format.js'
 
 export interface ReadingOptions {
   key?: string
@@ -57,20 +57,6 @@ export function withVersion<T>(
       await downloaded.source.close()
     }
   })
-}
-
-/** Gives the tensors of an SPFC 1 file, which has no names, those at the same positions in `named`. */
-export function nameByPosition(source: TensorSource, named: readonly TensorSpec[]): TensorSource {
-  const given = source.layout.tensors
-  if (given.length !== named.length) {
-    const message = `The SPFC 1 file has ${count(given.length, 'tensor')} and the model has ${named.length}. It has no names, so they must match by position.`
-    throw new WeightSyncError('layout_mismatch', message)
-  }
-  const original = new Map(named.map(({ name }, at) => [name, given[at].name]))
-  return {
-    layout: new Layout(given.map((spec, at) => ({ ...spec, name: named[at].name }))),
-    read: (name, offset, length) => source.read(original.get(name) as string, offset, length),
-  }
 }
 
 /** The checkpoint under the names of the model's head, if it has none of its own. */

@@ -8,9 +8,11 @@ import { Announcer } from './announcer.js'
 import type { ModelEvents, ModelStatus } from './api.js'
 import { Clients } from './clients.js'
 import { Follower } from './follower.js'
+import { Intake } from './intake.js'
 import { Learner } from './learner.js'
 import { Merger } from './merger.js'
 import type { Network } from './network.js'
+import { OpenRound } from './open-round.js'
 import { Publisher } from './publisher.js'
 import { type Applied, Replica } from './replica.js'
 import { Upkeep } from './upkeep.js'
@@ -31,6 +33,7 @@ export class ModelParts {
   readonly announcer: Announcer
   readonly clients: Clients
   readonly merger: Merger
+  readonly intake: Intake
   readonly learner: Learner
   readonly #emit: EmitModel
   #fetchedBytes = 0
@@ -65,7 +68,7 @@ export class ModelParts {
       attempt: number,
     ): Promise<ReceiptRecord | null> =>
       writer === core.peer
-        ? this.merger.offer(contribution, attempt)
+        ? this.intake.offer(contribution, attempt)
         : (await exchange.request(writer, 'offer', { contribution, attempt })).body.receipt
     this.network = network
     this.replica = replica
@@ -75,7 +78,9 @@ export class ModelParts {
     this.upkeep = new Upkeep(network, replica, this.follower, changed)
     this.announcer = new Announcer(network, replica, () => this.position())
     this.clients = new Clients(changed)
-    this.merger = new Merger(network, replica, this.publisher, deliver)
+    const round = new OpenRound(network, replica, deliver)
+    this.merger = new Merger(network, replica, this.publisher, round)
+    this.intake = new Intake(network, replica, round, () => this.merger.review())
     this.learner = new Learner(network, replica, offer)
   }
 

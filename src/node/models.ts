@@ -30,7 +30,7 @@ export class Models {
       return { body: {} }
     })
     exchange.handle('offer', async ({ contribution, attempt }) => ({
-      body: { receipt: await this.#held(contribution.model).merger.offer(contribution, attempt) },
+      body: { receipt: await this.#held(contribution.model).intake.offer(contribution, attempt) },
     }))
     exchange.handle('receipt', async ({ receipt }) => {
       await this.#held(receipt.model).learner.take(receipt)

@@ -4,8 +4,8 @@ import { quote, WeightSyncError } from '../errors.js'
 import type { Payload } from '../framing/payload.js'
 import type { VersionRecord } from '../history/model-records.js'
 import { decodeBlock } from '../weights/block-codec.js'
-import { fitByName } from '../weights/fit.js'
-import { formatShape, Layout, sameShape } from '../weights/layout.js'
+import { fitByName, nameByPosition } from '../weights/fit.js'
+import { formatShape, type Layout, sameShape } from '../weights/layout.js'
 import { type TensorSource, timeSlicer } from '../weights/source.js'
 import { blockOf, sourceOfWeights, type Weights } from '../weights/weights.js'
 import { checkMetadata, type Proposal } from './publisher.js'
@@ -25,15 +25,10 @@ export async function hashPayload(bytes: Uint8Array): Promise<string> {
   return hash.digest('hex')
 }
 
-/** SPFC 1 has no names, so its tensors take those of the model by position. */
+/** The sender of SPFC 1 knows no names, so a refusal gives the tensor's position too. */
 function byPosition(head: Layout, given: TensorSource): TensorSource {
+  const named = nameByPosition(given, head.tensors)
   const { tensors } = given.layout
-  if (tensors.length !== head.tensors.length) {
-    throw new WeightSyncError(
-      'layout_mismatch',
-      `The payload has ${tensors.length} tensors, and the model has ${head.tensors.length}. ${REMEDY}`,
-    )
-  }
   for (const [index, { name, dtype, shape }] of head.tensors.entries()) {
     if (dtype !== 'F32') {
       throw new WeightSyncError(
@@ -47,11 +42,7 @@ function byPosition(head: Layout, given: TensorSource): TensorSource {
       `Tensor ${index} (${quote(name)}) has shape ${formatShape(tensors[index].shape)} in the payload, and ${formatShape(shape)} in the model. ${REMEDY}`,
     )
   }
-  const positions = new Map(head.tensors.map(({ name }, index) => [name, tensors[index].name]))
-  return {
-    layout: new Layout(head.tensors.map((spec) => ({ ...spec, tiedTo: undefined }))),
-    read: (name, offset, length) => given.read(positions.get(name) as string, offset, length),
-  }
+  return named
 }
 
 /** Must be read once, block by block in order. */

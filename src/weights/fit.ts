@@ -1,5 +1,5 @@
 import { quote, WeightSyncError } from '../errors.js'
-import { formatShape, type Layout, sameShape, type TensorSpec } from './layout.js'
+import { formatShape, Layout, sameShape, type TensorSpec } from './layout.js'
 import type { TensorSource } from './source.js'
 
 export interface Fit {
@@ -81,6 +81,22 @@ export function fitByName(
     source: { layout: head.layout, read },
     missing: missing.filter(reported),
     unexpected: unexpected.filter(reported),
+  }
+}
+
+/** SPFC 1 has no names, so its tensors take those at the same positions in `named`. */
+export function nameByPosition(source: TensorSource, named: readonly TensorSpec[]): TensorSource {
+  const given = source.layout.tensors
+  if (given.length !== named.length) {
+    throw new WeightSyncError(
+      'layout_mismatch',
+      `The SPFC 1 checkpoint has ${given.length} tensor(s), and the model has ${named.length}. It has no names, so give every tensor, in the model's order.`,
+    )
+  }
+  const original = new Map(named.map(({ name }, at) => [name, given[at].name]))
+  return {
+    layout: new Layout(given.map((spec, at) => ({ ...spec, name: named[at].name }))),
+    read: (name, offset, length) => source.read(original.get(name) as string, offset, length),
   }
 }
 

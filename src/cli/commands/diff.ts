@@ -1,9 +1,10 @@
 import { existsSync } from 'node:fs'
 import { formatBytes } from '../../errors.js'
+import { nameByPosition } from '../../weights/fit.js'
 import { type Comparison, compare, type Side } from '../compare.js'
 import type { Context } from '../context.js'
 import { count, percent, significant, table } from '../format.js'
-import { nameByPosition, type ReadingOptions, withCheckpoint, withVersion } from '../weights-input.js'
+import { type ReadingOptions, withCheckpoint, withVersion } from '../weights-input.js'
 
 interface Operand {
   side: Side
