@@ -18,6 +18,7 @@ export type Role = (typeof ROLES)[number]
 
 export const MAX_MODELS = 1024
 export const MAX_ADDRESSES = 16
+export const MAX_LOST = 128
 export const MAX_STALENESS = 64
 
 /** By the owner: whoever holds `key` may admit peers in this role until `expires`. Its id is the ticket's id. */
@@ -86,6 +87,8 @@ export const reportSchema = z.strictObject({
   /** Milliseconds until the next one at the latest; 0 when it is stopping. */
   next: countField.max(3_600_000),
   positions: z.array(positionSchema).max(MAX_MODELS),
+  /** Neighbours whose link broke, with the counter of the last report that each had made. */
+  lost: z.array(z.strictObject({ peer: peerField, counter: countField })).max(MAX_LOST),
 })
 
 /** Timers hold 2^31 ms, and a writer waits for the deadline and several takeovers. */

@@ -4,6 +4,7 @@ import type { Rules } from '../history/data-folder.js'
 import {
   type CardRecord,
   cardSchema,
+  MAX_LOST,
   MAX_MODELS,
   type PolicyRecord,
   type Position,
@@ -16,8 +17,8 @@ import {
 } from '../history/member-records.js'
 import { checkForm, checkSignature, idOf } from '../history/record.js'
 import { Serial } from '../history/serial.js'
-import type { Problem } from './api.js'
 import type { Core } from './core.js'
+import { isReportFresh, type Member, newMember, noteDoubt, seemsOnline } from './member.js'
 import { Chore } from './waiting.js'
 
 export const MAX_MEMBERS = 2048
@@ -28,23 +29,6 @@ const noticeSchema = z.discriminatedUnion('type', [rosterSchema, cardSchema, rep
 
 /** A record that replaces an earlier one, and that every member holds. */
 export type Notice = RosterRecord | CardRecord | ReportRecord | PolicyRecord
-
-/** Times are `performance.now()`, so that no two clocks are ever compared. */
-export interface Member {
-  readonly peer: string
-  card: CardRecord
-  report?: ReportRecord
-  reportedAt: number
-  /** The last sign of it, of any kind. */
-  seenAt: number
-  /** When this node's own link to it broke. */
-  lostAt: number
-  /** The neighbour that brought its newest report. */
-  via?: string
-  readonly positions: Map<string, { counter: number; position: Position }>
-  /** What this node last held against it as a source. */
-  blame?: Problem
-}
 
 /** The file `members`. */
 type StoredMembers = { card: CardRecord; absentMs: number }[]
@@ -106,12 +90,20 @@ export class Board {
     return this.#core.authority.roleOf(peer, this.members.get(peer)?.card.credential)
   }
 
-  isOnline({ peer, card, report, reportedAt, lostAt }: Member): boolean {
+  isOnline(member: Member): boolean {
+    const { peer, card, report } = member
     if (peer === this.#core.peer) return true
     // A goodbye counts before the link has closed, and until a restart brings a newer card.
     if (report?.next === 0 && report.counter > card.counter) return false
-    if (this.#isLinked(peer)) return true
-    return report !== undefined && reportedAt > lostAt && performance.now() - reportedAt < 3 * report.next
+    return this.#isLinked(peer) || seemsOnline(member, this.members.size)
+  }
+
+  /** Former neighbours that have been silent since their link broke, and that others may still take for online. */
+  lost(): ReportRecord['lost'] {
+    return this.others()
+      .filter((member) => member.lostAt > member.reportedAt && !this.#isLinked(member.peer) && isReportFresh(member))
+      .slice(0, MAX_LOST)
+      .map(({ peer, report }) => ({ peer, counter: report?.counter ?? 0 }))
   }
 
   follows(peer: string, model: string): boolean {
@@ -210,20 +202,16 @@ export class Board {
     if (notice.type === 'policy') this.policies.set(notice.model, notice)
     if (notice.type === 'card') {
       if (member) Object.assign(member, { card: notice, seenAt: Math.max(at, member.seenAt) })
-      else
-        this.members.set(peer, {
-          peer,
-          card: notice,
-          seenAt: at,
-          reportedAt: -Infinity,
-          lostAt: -Infinity,
-          positions: new Map(),
-        })
+      else this.members.set(peer, newMember(notice, at))
     }
     if (notice.type === 'report' && member) {
       Object.assign(member, { report: notice, reportedAt: at, seenAt: Math.max(at, member.seenAt), via })
       for (const [model, { counter }] of member.positions) if (counter < notice.counter) member.positions.delete(model)
       for (const position of notice.positions) this.place(member, position, notice.counter)
+      for (const lost of notice.lost) {
+        const doubted = this.members.get(lost.peer)
+        if (doubted) noteDoubt(doubted, lost.counter, at)
+      }
     }
   }
 

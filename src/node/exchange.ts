@@ -30,6 +30,8 @@ export function readAnswer<N extends MessageName>(name: N, payload: Uint8Array):
 /** Carries requests to any member, through others if it is no neighbour, and hands incoming ones to their handlers. */
 export class Exchange {
   readonly links: Map<string, Link>
+  /** Decides when, and how fast, another member's piece is passed on. */
+  passPiece = async (fetch: () => Promise<Uint8Array>): Promise<Reply> => ({ parts: [await fetch()] })
   readonly #core: Core
   readonly #board: Board
   readonly #handlers = new Map<MessageName, Handler<never>>()
@@ -95,7 +97,8 @@ export class Exchange {
     if (!name || !FORWARDED.includes(name))
       throw new WeightSyncError('forbidden', `A frame of type ${type} is not forwarded.`)
     if (to === this.#core.peer) return this.answer(name, inner, source)
-    return { parts: [await this.#send(to, name, [inner], hops - 1)] }
+    const fetch = (): Promise<Uint8Array> => this.#send(to, name, [inner], hops - 1)
+    return name === 'piece' ? this.passPiece(fetch) : { parts: [await fetch()] }
   }
 
   async #send(peer: string, name: MessageName, parts: Uint8Array[], hops: number): Promise<Uint8Array> {

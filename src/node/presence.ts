@@ -6,6 +6,7 @@ import type { Board, Notice } from './board.js'
 import type { Core } from './core.js'
 import type { Exchange } from './exchange.js'
 import type { Link } from './link.js'
+import { isDoubted } from './member.js'
 import { MAX_KEYS } from './messages.js'
 import { Chore } from './waiting.js'
 
@@ -109,7 +110,13 @@ export class Presence {
     const next = this.#stopping ? 0 : Math.max(HEARTBEAT_MS.least, HEARTBEAT_MS.perMember * online)
     this.#reportedAt = performance.now()
     if (!this.#stopping) this.#reporting.within(next)
-    const body = { type: 'report', counter: this.nextCounter(), next, positions: this.#self.positions() } as const
+    const body = {
+      type: 'report',
+      counter: this.nextCounter(),
+      next,
+      positions: this.#self.positions(),
+      lost: this.#board.lost(),
+    } as const
     await this.spread(await this.#core.signer.sign<ReportRecord>(body))
   }
 
@@ -188,6 +195,9 @@ export class Presence {
       this.#card = undefined
       this.#reporting.now()
     }
+    // A report is how a member shows that it is still there, when another says that it has lost it.
+    const own = this.#board.members.get(this.#core.peer)
+    if (own && isDoubted(own)) this.changed()
     return outcome
   }
 }

@@ -1,8 +1,8 @@
 import { ticketOf } from '../history/authority.js'
 import { knownCode } from './acks.js'
 import type { MemberStatus, NodeStatus, Problem } from './api.js'
-import type { Member } from './board.js'
 import { problemOf } from './core.js'
+import type { Member } from './member.js'
 import type { ModelParts } from './model-parts.js'
 import type { Network } from './network.js'
 

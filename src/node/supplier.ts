@@ -1,11 +1,13 @@
 import { setTimeout as delay } from 'node:timers/promises'
+import { encodeMessage } from '../framing/frames.js'
 import type { Demand } from '../history/inventory.js'
 import { parentOf, type SnapshotRecord, type VersionRecord, type VersionRef } from '../history/model-records.js'
 import type { Pace } from '../streams/bounded-stream.js'
+import type { Reply } from '../streams/handler.js'
 import { compressPiece } from '../weights/link-codec.js'
 import type { Core } from './core.js'
 import type { Exchange, Response } from './exchange.js'
-import type { Request } from './messages.js'
+import type { Answer, Request } from './messages.js'
 
 const DEFAULT_UPLOADS = 8
 /** Longer than this in the queue, and the fetcher would take this node for stalled. */
@@ -43,6 +45,7 @@ export class Supplier implements Demand {
       body: { held: hashes.map((hash) => Number(store.pieces.has(hash))).join(''), fetching: isFetching(model) },
     }))
     exchange.handle('piece', (request, { from }) => this.#piece(request, from))
+    exchange.passPiece = (fetch) => this.#passOn(fetch)
   }
 
   wasServedLately(hash: string): boolean {
@@ -98,6 +101,16 @@ export class Supplier implements Demand {
       }
     } finally {
       if (!sending) this.#freeSlot()
+    }
+  }
+
+  async #passOn(fetch: () => Promise<Uint8Array>): Promise<Reply> {
+    if (!(await this.#takeSlot())) return { parts: encodeMessage({ answer: 'busy' } satisfies Answer<'piece'>) }
+    try {
+      return { parts: [await fetch()], pace: this.#pace(), done: () => this.#freeSlot() }
+    } catch (error) {
+      this.#freeSlot()
+      throw error
     }
   }
 

@@ -50,3 +50,17 @@ test('of several addresses, only one that answers is dialled', async () => {
   const connections = { openConnection: async (targets) => targets.map(String) }
   expect(await dialAny(connections, '', [dead, live], new AbortController().signal)).toEqual([live])
 })
+
+test("pieces passed on for others keep to the relay's upload rate", async () => {
+  const rate = 1_000_000
+  const hub = await startNode({ models: ['other'], maxUploadRate: rate, maxUploads: 1 })
+  const writer = await joinNode(hub, 'writer', { listen: [] })
+  const reader = await joinNode(hub, 'reader', { listen: [] })
+  const tensors = randomModel(600_000)
+  const started = performance.now()
+  await writer.model('m').publish(tensors)
+  await reader.model('m').waitFor(1)
+  // Only a lower bound on the time, which no load on the machine can break.
+  expect(performance.now() - started).toBeGreaterThan((900 * hub.status().traffic.sent) / rate - 200)
+  expect(await liveBits(reader.model('m'))).toEqual(bitsOf(tensors))
+})

@@ -78,7 +78,7 @@ describe('a push', () => {
       ['bad_magic', 'rejected', /SPFC/, edited(v1, 0, 0)],
       ['unsupported_version', 'accepted', /9/, edited(v1, 7, 9)],
       [/truncated|too_large/, 'accepted', /tensor/, edited(v1, 8, 0, 1, 0, 0)],
-      ['layout_mismatch', 'accepted', /1 tensors.*has 2/, checkpoint(new Map([['a', filled(2).get('a')]]), 1)],
+      ['layout_mismatch', 'accepted', /1 tensor.*has 2/, checkpoint(new Map([['a', filled(2).get('a')]]), 1)],
       [
         'shape_mismatch',
         'accepted',
