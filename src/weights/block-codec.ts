@@ -136,7 +136,7 @@ export function decodeBlock(dtype: DType, base: Uint8Array, codec: number, bytes
     )
   }
   const format = codec === SPARSE ? 'sparse' : 'dense'
-  if (bytes.length > base.length) throw malformed(format, bytes, base)
+  if (bytes.length === 0 || bytes.length > base.length) throw malformed(format, bytes, base)
 
   const kernel = getKernel()
   const { at, run } = kernel

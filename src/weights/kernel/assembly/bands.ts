@@ -1,6 +1,6 @@
 // Two thresholds on the old exponent divide a block's units into three bands. A unit's rank is its place in its band.
 import { lowBits } from './bits'
-import { BANDS } from './memory'
+import { BANDS, pinned } from './memory'
 import { storeLanes, wordsOf } from './units'
 
 /** For each band: a bitmap, and a u32 for each of its words that counts the band's units before that word. */
@@ -23,9 +23,9 @@ export function ranksBefore(band: usize, word: usize): u32 {
 
 /** S is the signed integer of the unit's width. Masked exponents leave the sign bit clear. */
 function markAtLeast<S>(block: usize, words: usize, shift: u32, mask: u32, low: u32, high: u32): void {
-  const field = v128.splat<S>((u64(mask) << u64(shift)) as S)
-  const belowLow = v128.splat<S>(((u64(min(low, mask + 1)) << u64(shift)) - 1) as S)
-  const belowHigh = v128.splat<S>(((u64(min(high, mask + 1)) << u64(shift)) - 1) as S)
+  const field = pinned(v128.splat<S>((u64(mask) << u64(shift)) as S))
+  const belowLow = pinned(v128.splat<S>(((u64(min(low, mask + 1)) << u64(shift)) - 1) as S))
+  const belowHigh = pinned(v128.splat<S>(((u64(min(high, mask + 1)) << u64(shift)) - 1) as S))
   let to = BANDS + BITMAP_BYTES
   for (let at = block, end = block + words * 64 * sizeof<S>(); at < end; at += 64) {
     const a = v128.and(v128.load(at), field)
@@ -61,23 +61,26 @@ export function findBands<T>(block: usize, units: usize, shift: u32, mask: u32, 
   else if (sizeof<T>() === 4) markAtLeast<i32>(block, words, shift, mask, low, high)
   else markAtLeast<i64>(block, words, shift, mask, low, high)
 
-  let lower: u32 = 0
-  let middle: u32 = 0
-  let upper: u32 = 0
+  const last = words - 1
+  const present = u64.MAX_VALUE >> u64(words * 64 - units)
+  store<u64>(last * 8, wordOf(1, last) & present, BANDS + BITMAP_BYTES)
+  store<u64>(last * 8, wordOf(2, last) & present, BANDS + 2 * BITMAP_BYTES)
+  let fromLow: u32 = 0
+  let fromHigh: u32 = 0
   for (let word: usize = 0; word < words; word++) {
-    const left = units - word * 64
-    const present = left >= 64 ? u64.MAX_VALUE : lowBits(u64.MAX_VALUE, u32(left))
-    const fromLow = wordOf(1, word) & present
-    const fromHigh = wordOf(2, word) & present
-    store<u64>(word * 8, present ^ fromLow, BANDS)
-    store<u64>(word * 8, fromLow ^ fromHigh, BANDS + BITMAP_BYTES)
-    lower += u32(popcnt(present ^ fromLow))
-    middle += u32(popcnt(fromLow ^ fromHigh))
-    upper += u32(popcnt(fromHigh))
-    store<u32>(word * 4, lower, RANKS + 4)
-    store<u32>(word * 4, middle, RANKS + 4 + BITMAP_BYTES)
-    store<u32>(word * 4, upper, RANKS + 4 + 2 * BITMAP_BYTES)
+    const atLeastLow = wordOf(1, word)
+    const atLeastHigh = wordOf(2, word)
+    store<u64>(word * 8, ~atLeastLow, BANDS)
+    store<u64>(word * 8, atLeastLow ^ atLeastHigh, BANDS + BITMAP_BYTES)
+    fromLow += u32(popcnt(atLeastLow))
+    fromHigh += u32(popcnt(atLeastHigh))
+    store<u32>(word * 4, u32(word + 1) * 64 - fromLow, RANKS + 4)
+    store<u32>(word * 4, fromLow - fromHigh, RANKS + 4 + BITMAP_BYTES)
+    store<u32>(word * 4, fromHigh, RANKS + 4 + 2 * BITMAP_BYTES)
   }
+  // The padding is in band 0's bitmap, but not in its count. `wordOfRank` reads past the counts.
+  store<u32>(words * 4, u32(units) - fromLow, RANKS)
+  for (let band: usize = 0; band < 3; band++) memory.fill(RANKS + band * BITMAP_BYTES + words * 4 + 4, 0x7f, 64)
 }
 
 export function rankOf(band: usize, index: u32): u32 {
@@ -86,9 +89,19 @@ export function rankOf(band: usize, index: u32): u32 {
 
 /** The word that holds a rank, which must exist and lie in `from` or later. */
 export function wordOfRank(band: usize, from: usize, rank: u32): usize {
+  const wanted = i32x4.splat(rank)
+  // Sixteen words at a time: a branch for each would be mispredicted once for every change.
   let word = from
-  while (ranksBefore(band, word + 1) <= rank) word++
-  return word
+  let past = 0
+  for (; past === 0; word += 16) {
+    const at = band * BITMAP_BYTES + word * 4
+    const a = i32x4.gt_s(v128.load(at, RANKS + 4), wanted)
+    const b = i32x4.gt_s(v128.load(at, RANKS + 20), wanted)
+    const c = i32x4.gt_s(v128.load(at, RANKS + 36), wanted)
+    const d = i32x4.gt_s(v128.load(at, RANKS + 52), wanted)
+    past = i8x16.bitmask(i8x16.narrow_i16x8_s(i16x8.narrow_i32x4_s(a, b), i16x8.narrow_i32x4_s(c, d)))
+  }
+  return word - 16 + usize(ctz(past))
 }
 
 /** The bit of `word` that stands for a rank. */

@@ -1,6 +1,6 @@
 // The dense format of docs/codecs.md.
 import { bitLength, bitsAt, finishWriting, lowBits, peek, startWriting, writeLong } from './bits'
-import { BASE, CODED, CODED_DENSE, EXTRA_BITS, NEXT, PLANES, RESULT, WORK } from './memory'
+import { BASE, CODED, CODED_DENSE, EXTRA_BITS, NEXT, PLANES, pinned, RESULT, WORK } from './memory'
 import { decodePlane, encodePlane } from './plane'
 import { exponentOf, setUnit, stepOf, unitAt, widthOf } from './units'
 
@@ -61,11 +61,11 @@ function lanesAt<T>(at: usize): v128 {
 function splitSteps<T>(units: usize, shift: u32, mask: u32): usize {
   const spare = 32 - widthOf<T>()
   const zeros = i32x4.splat(0)
-  const ones = i32x4.splat(1)
-  const masks = i32x4.splat(mask)
-  const wrap = i32x4.splat(widthOf<T>() - 1)
-  const bias = i32x4.splat(126)
-  const floatExponent = i32x4.splat(0x7f800000)
+  const ones = pinned(i32x4.splat(1))
+  const masks = pinned(i32x4.splat(mask))
+  const wrap = pinned(i32x4.splat(widthOf<T>() - 1))
+  const bias = pinned(i32x4.splat(126))
+  const floatExponent = pinned(i32x4.splat(0x7f800000))
   for (let index: usize = 0; index < units; index += 4) {
     const before = lanesAt<T>(BASE + index * sizeof<T>())
     const raised = i32x4.shl(i32x4.sub(lanesAt<T>(NEXT + index * sizeof<T>()), before), spare)

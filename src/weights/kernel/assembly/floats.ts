@@ -1,12 +1,13 @@
 // What a change means as numbers. Arrays are padded with zeros to whole vectors.
+import { pinned } from './memory'
 
 /**
  * Whether a unit of `after` differs from `before` and is not finite. L is the lane of one number, which is not
  * finite when its bits under `mask` equal `pattern`.
  */
 export function anyNonFinite<T, L>(before: usize, after: usize, bytes: usize, mask: u64, pattern: u64): bool {
-  const masks = v128.splat<L>(mask as L)
-  const patterns = v128.splat<L>(pattern as L)
+  const masks = pinned(v128.splat<L>(mask as L))
+  const patterns = pinned(v128.splat<L>(pattern as L))
   let found = i64x2.splat(0)
   for (let at: usize = 0; at < bytes; at += 16) {
     const value = v128.load(after + at)

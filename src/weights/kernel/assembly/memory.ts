@@ -27,3 +27,11 @@ export const EXTRA_BITS: usize = 12 * REGION
 export const CODED_DENSE: usize = 13 * REGION
 /** Never written. */
 export const ZEROS: usize = 14 * REGION
+
+const PIN = memory.data(16, 16)
+
+/** For a vector that a loop uses. V8 builds a splat anew on every turn, but keeps a loaded vector in its register. */
+export function pinned(vector: v128): v128 {
+  v128.store(PIN, vector)
+  return v128.load(PIN)
+}

@@ -49,8 +49,8 @@ function readBand(band: usize, units: usize): bool {
     at += zeros + 1 + shift
     if (at > end || gap >= u64(size - rank)) return false
     rank += u32(gap)
-    word = wordOfRank(band, word, rank)
-    store<u64>(word * 8, load<u64>(word * 8, CHANGED) | bitOfRank(band, word, rank), CHANGED)
+    word = inline.always(wordOfRank(band, word, rank))
+    store<u64>(word * 8, load<u64>(word * 8, CHANGED) | inline.always(bitOfRank(band, word, rank)), CHANGED)
     rank++
   }
   position = at

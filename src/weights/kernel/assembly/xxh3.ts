@@ -1,4 +1,5 @@
 // XXH3-64 with seed 0 and the default secret, as the xxHash specification defines it.
+import { pinned } from './memory'
 
 // biome-ignore format: a table
 const SECRET = memory.data<u8>([
@@ -87,13 +88,16 @@ function hashUpTo240(at: usize, length: usize): u64 {
   return avalanche(sum + mix16(at + length - 16, 119))
 }
 
-/** What 16 bytes of input add to their two accumulators, but for the input itself. */
-function product(data: v128, secret: v128): v128 {
-  const keyed = v128.xor(data, secret)
-  return i64x2.extmul_low_i32x4_u(
-    v128.shuffle<u32>(keyed, keyed, 0, 2, 0, 2),
-    v128.shuffle<u32>(keyed, keyed, 1, 3, 1, 3),
-  )
+function lowHalves(a: v128, b: v128): v128 {
+  return v128.shuffle<u32>(a, b, 0, 2, 4, 6)
+}
+
+function highHalves(a: v128, b: v128): v128 {
+  return v128.shuffle<u32>(a, b, 1, 3, 5, 7)
+}
+
+function swapLanes(value: v128): v128 {
+  return v128.shuffle<u64>(value, value, 1, 0)
 }
 
 /** Adds stripes of 64 bytes to the accumulators. The secret moves on by 8 bytes a stripe. */
@@ -110,16 +114,20 @@ function accumulate(from: usize, stripes: usize, firstKey: usize): void {
   for (let at = from, secret = firstKey, end = from + stripes * 64; at < end; at += 64) {
     const data0 = v128.load(at)
     const data1 = v128.load(at, 16)
+    const keyed0 = v128.xor(data0, v128.load(secret))
+    const keyed1 = v128.xor(data1, v128.load(secret, 16))
     input0 = i64x2.add(input0, data0)
     input1 = i64x2.add(input1, data1)
-    sum0 = i64x2.add(sum0, product(data0, v128.load(secret)))
-    sum1 = i64x2.add(sum1, product(data1, v128.load(secret, 16)))
+    sum0 = i64x2.add(sum0, i64x2.extmul_low_i32x4_u(lowHalves(keyed0, keyed1), highHalves(keyed0, keyed1)))
+    sum1 = i64x2.add(sum1, i64x2.extmul_high_i32x4_u(lowHalves(keyed0, keyed1), highHalves(keyed0, keyed1)))
     const data2 = v128.load(at, 32)
     const data3 = v128.load(at, 48)
+    const keyed2 = v128.xor(data2, v128.load(secret, 32))
+    const keyed3 = v128.xor(data3, v128.load(secret, 48))
     input2 = i64x2.add(input2, data2)
     input3 = i64x2.add(input3, data3)
-    sum2 = i64x2.add(sum2, product(data2, v128.load(secret, 32)))
-    sum3 = i64x2.add(sum3, product(data3, v128.load(secret, 48)))
+    sum2 = i64x2.add(sum2, i64x2.extmul_low_i32x4_u(lowHalves(keyed2, keyed3), highHalves(keyed2, keyed3)))
+    sum3 = i64x2.add(sum3, i64x2.extmul_high_i32x4_u(lowHalves(keyed2, keyed3), highHalves(keyed2, keyed3)))
     secret += 8
   }
   v128.store(ACCUMULATORS, i64x2.add(sum0, swapLanes(input0)))
@@ -128,15 +136,11 @@ function accumulate(from: usize, stripes: usize, firstKey: usize): void {
   v128.store(ACCUMULATORS, i64x2.add(sum3, swapLanes(input3)), 48)
 }
 
-function swapLanes(value: v128): v128 {
-  return v128.shuffle<u64>(value, value, 1, 0)
-}
-
-function scramble(): void {
+function scramble(prime: v128): void {
   for (let lane: usize = 0; lane < 64; lane += 16) {
     const value = v128.load(lane, ACCUMULATORS)
     const mixed = v128.xor(v128.xor(value, i64x2.shr_u(value, 47)), v128.load(lane, SECRET + 128))
-    v128.store(lane, i64x2.mul(mixed, i64x2.splat(P32_1)), ACCUMULATORS)
+    v128.store(lane, i64x2.mul(mixed, prime), ACCUMULATORS)
   }
 }
 
@@ -148,10 +152,11 @@ export function xxh3(at: usize, length: usize): u64 {
   v128.store(ACCUMULATORS, i64x2(P64_2, P64_3), 16)
   v128.store(ACCUMULATORS, i64x2(P64_4, P32_2), 32)
   v128.store(ACCUMULATORS, i64x2(P64_5, P32_1), 48)
+  const prime = pinned(i64x2.splat(P32_1))
   let done: usize = 0
   for (; done + 1024 < length; done += 1024) {
     accumulate(at + done, 16, SECRET)
-    scramble()
+    scramble(prime)
   }
   accumulate(at + done, (length - 1 - done) >> 6, SECRET)
   accumulate(at + length - 64, 1, SECRET + 121)
