@@ -1,10 +1,11 @@
 // What all signed records share: canonical bytes, ids, signing, and a reader that fails closed.
 import { createHash } from 'node:crypto'
-import type { PrivateKey, PublicKey } from '@libp2p/interface'
-import { peerIdFromPrivateKey, peerIdFromString } from '@libp2p/peer-id'
+import type { PrivateKey } from '@libp2p/interface'
+import { peerIdFromPrivateKey } from '@libp2p/peer-id'
 import canonicalize from 'canonicalize'
 import { z } from 'zod'
 import { printable, WeightSyncError } from '../errors.js'
+import { signerOf, verifierOf } from './keys.js'
 import { isName } from './paths.js'
 
 export const RECORD_FORMAT = 1
@@ -82,21 +83,28 @@ export function idOf(record: Envelope): string {
 export class Signer {
   readonly peer: string
   readonly mesh: string
-  readonly #key: PrivateKey
+  readonly #sign: ReturnType<typeof signerOf>
 
   constructor(key: PrivateKey, mesh: string) {
     this.peer = peerIdFromPrivateKey(key).toString()
     this.mesh = mesh
-    this.#key = key
+    this.#sign = signerOf(key)
   }
 
   async sign<R extends Envelope>(body: Body<R>): Promise<R> {
     const unsigned = { ...body, format: RECORD_FORMAT, mesh: this.mesh, author: this.peer, ext: {} }
     const bytes = signedBytes(unsigned)
-    const record = { ...unsigned, signature: Buffer.from(await this.#key.sign(bytes)).toString('base64url') }
+    const record = { ...unsigned, signature: Buffer.from(await this.#sign(bytes)).toString('base64url') }
     ids.set(record, sha256(bytes))
     return record as unknown as R
   }
+}
+
+const compiledSchemas = new WeakMap<z.ZodType, z.ZodType>()
+
+function compiled(schema: z.ZodType): z.ZodType {
+  if (!compiledSchemas.has(schema)) compiledSchemas.set(schema, z.compile(schema))
+  return compiledSchemas.get(schema) as z.ZodType
 }
 
 /** Checks a record's form, but not its signature. Returns the value itself, since that is what was signed. */
@@ -108,19 +116,10 @@ export function checkForm<T>(schema: z.ZodType<T>, value: unknown, what: string)
       `${what} has format ${format}, and this release reads format ${RECORD_FORMAT}. Upgrade weightsync.`,
     )
   }
-  const [issue] = schema.safeParse(value).error?.issues ?? []
+  const [issue] = compiled(schema).safeParse(value).error?.issues ?? []
   if (!issue) return value as T
   const fault = `${issue.path.join('.') || 'its top level'}: ${issue.message}`.slice(0, 300)
   throw new WeightSyncError('bad_record', `${what} is not well formed, at ${printable(fault)}.`)
-}
-
-const MAX_REMEMBERED = 4096
-const publicKeys = new Map<string, PublicKey | undefined>()
-
-function publicKeyOf(peer: string): PublicKey | undefined {
-  if (publicKeys.size >= MAX_REMEMBERED) publicKeys.clear()
-  if (!publicKeys.has(peer)) publicKeys.set(peer, peerIdFromString(peer).publicKey)
-  return publicKeys.get(peer)
 }
 
 export async function checkSignature(record: Envelope, mesh: string): Promise<void> {
@@ -130,7 +129,7 @@ export async function checkSignature(record: Envelope, mesh: string): Promise<vo
   const bytes = signedBytes(record)
   ids.set(record, sha256(bytes))
   try {
-    if (await publicKeyOf(record.author)?.verify(bytes, Buffer.from(record.signature, 'base64url'))) return
+    if (await verifierOf(record.author)(bytes, Buffer.from(record.signature, 'base64url'))) return
   } catch {
     // A peer id or signature that cannot be decoded is as false as one that does not match.
   }

@@ -1,10 +1,10 @@
 import { randomBytes } from 'node:crypto'
 import { deflateRawSync, inflateRawSync } from 'node:zlib'
-import { generateKeyPairFromSeed } from '@libp2p/crypto/keys'
 import { peerIdFromPrivateKey } from '@libp2p/peer-id'
 import { z } from 'zod'
 import { WeightSyncError } from '../errors.js'
 import { parseStrictJson } from '../framing/strict-json.js'
+import { keyFromSeed } from '../history/keys.js'
 import {
   type AdmissionRecord,
   type Credential,
@@ -34,7 +34,7 @@ export async function makeTicket(
   addresses: string[],
 ): Promise<string> {
   const seed = randomBytes(32)
-  const key = peerIdFromPrivateKey(await generateKeyPairFromSeed('Ed25519', seed)).toString()
+  const key = peerIdFromPrivateKey(keyFromSeed(seed)).toString()
   const grant = await owner.sign<GrantRecord>({ type: 'grant', key, role, expires })
   const ticket: Ticket = { grant, seed: seed.toString('base64url'), addresses }
   return PREFIX + deflateRawSync(JSON.stringify(ticket)).toString('base64url')
@@ -80,7 +80,7 @@ export async function redeem({ grant, seed }: Ticket, peer: string): Promise<Cre
       `The ticket expired at ${new Date(grant.expires ?? 0).toISOString()}. Ask the owner for a new one (\`weightsync invite\`).`,
     )
   }
-  const key = await generateKeyPairFromSeed('Ed25519', Buffer.from(seed, 'base64url'))
+  const key = keyFromSeed(Buffer.from(seed, 'base64url'))
   return {
     grant,
     admission: await new Signer(key, grant.mesh).sign<AdmissionRecord>({ type: 'admission', peer, time }),
