@@ -1,9 +1,12 @@
 import { WeightSyncError } from '../errors.js'
+import { own } from '../weights/buffers.js'
 
 /** block u32 BE | codec u8 | length u24 BE */
 export const ENTRY_HEADER_BYTES = 8
 
 const PIECE_BYTES = 1024 * 1024
+/** A tiny delta does not pay for the room of a whole piece. */
+const SMALL_BYTES = 1024
 const MAX_ENTRY_BYTES = 2 ** 24 - 1
 /** With 4,096 headers, a piece is at most 32 KiB larger than its entries' bytes, however small the tensors are. */
 const MAX_PIECE_ENTRIES = 4096
@@ -86,9 +89,8 @@ export class PiecePacker {
     }
     const fits = this.#bytes + bytes.length <= this.#pieceBytes && this.#entries < MAX_PIECE_ENTRIES
     const finished = fits ? undefined : this.finish()
-    const capacity = Math.max(this.#pieceBytes, bytes.length) + MAX_PIECE_ENTRIES * ENTRY_HEADER_BYTES
-    if (this.#buffer.length < capacity) this.#buffer = new Uint8Array(capacity)
     const offset = this.#length
+    this.#makeRoom(offset + ENTRY_HEADER_BYTES + bytes.length)
     writeEntryHeader(this.#buffer, offset, { block, codec, length: bytes.length })
     this.#buffer.set(bytes, offset + ENTRY_HEADER_BYTES)
     this.#previous = block
@@ -107,6 +109,14 @@ export class PiecePacker {
     if (piece.length < this.#buffer.length / 2) return piece.slice()
     this.#buffer = new Uint8Array(0)
     return piece
+  }
+
+  #makeRoom(length: number): void {
+    if (length <= this.#buffer.length) return
+    const full = Math.max(this.#pieceBytes + MAX_PIECE_ENTRIES * ENTRY_HEADER_BYTES, length)
+    const buffer = own(new Uint8Array(length <= SMALL_BYTES ? SMALL_BYTES : full))
+    buffer.set(this.#buffer.subarray(0, this.#length))
+    this.#buffer = buffer
   }
 
   get #length(): number {

@@ -70,7 +70,6 @@ export class Files {
     const temporary = `${path}.tmp${this.#temporaries++}`
     try {
       await this.volume.write(temporary, bytes)
-      await this.volume.sync(temporary)
       await this.volume.rename(temporary, path)
     } catch (error) {
       this.ranOutOfSpace ||= isDiskFull(error)
@@ -89,7 +88,6 @@ export class Files {
   /** Durable, for a file that exists. A failure may leave some of the bytes. */
   async append(path: string, bytes: Uint8Array): Promise<void> {
     await this.volume.append(path, bytes)
-    await this.volume.sync(path)
     this.#count(path, (this.#sizes.get(path) ?? 0) + bytes.length)
   }
 

@@ -60,6 +60,8 @@ export class ModelHistory {
   readonly log: VersionLog
   readonly contributions: ContributionBox
   readonly retained = new Map<string, Retained>()
+  /** The few of them that have a snapshot, by the version's id. */
+  readonly snapshots = new Map<string, SnapshotRecord>()
   /** What could not be read when the folder was opened. */
   readonly damage: string[] = []
   /** The size of a version that is on its way, so that the default budget has room for it. */
@@ -219,14 +221,16 @@ export class ModelHistory {
 
   /** Lets go of the pieces in this tick, and resolves once no stored file counts on them. */
   forget(payloads: readonly string[], snapshots: readonly string[]): Promise<void> {
+    const lostPayloads = new Set(payloads)
     for (const [id, retained] of this.retained) {
-      if (payloads.includes(id)) {
+      if (lostPayloads.has(id)) {
         retained.payload?.()
         retained.payload = undefined
       }
       if (snapshots.includes(id)) {
         retained.snapshot?.release()
         retained.snapshot = undefined
+        this.snapshots.delete(id)
       }
       if (!retained.payload && !retained.snapshot) this.retained.delete(id)
     }
@@ -332,5 +336,6 @@ export class ModelHistory {
     const retained = this.#entry(version)
     retained.snapshot?.release()
     retained.snapshot = { record, release: this.#pieces.hold(payloadOf(version, record.pieces)) }
+    this.snapshots.set(idOf(version), record)
   }
 }

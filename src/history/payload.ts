@@ -4,6 +4,7 @@ import { quote, WeightSyncError } from '../errors.js'
 import { decodeEntries, ENTRY_HEADER_BYTES, type Entry, PiecePacker } from '../framing/entries.js'
 import { parseStrictJson } from '../framing/strict-json.js'
 import { decodeBlock, type EncodedBlock, encodeBlock, RAW, UNCHANGED } from '../weights/block-codec.js'
+import { release } from '../weights/buffers.js'
 import { checksumOf, hashBlock } from '../weights/checksum.js'
 import { type Block, Layout, type TensorSpec } from '../weights/layout.js'
 import { type TensorSource, timeSlicer } from '../weights/source.js'
@@ -13,7 +14,7 @@ import { MAX_PIECE_BYTES, type PieceRef } from './model-records.js'
 import { canonicalBytes, checkForm } from './record.js'
 import type { Reservation } from './reservation.js'
 
-/** Gives verified bytes, or throws. */
+/** Gives verified bytes, which the caller may `release`, or throws. */
 export type PieceReader = (piece: PieceRef) => Promise<Uint8Array>
 
 export interface Pass {
@@ -48,6 +49,7 @@ export class EntryCursor {
   readonly #read: PieceReader
   readonly #readAhead: boolean
   #nextPiece = 0
+  #piece: Uint8Array | undefined
   #ahead: Promise<Uint8Array> | undefined
   #entries: Iterator<Entry> = [][Symbol.iterator]()
   #entry: Entry | undefined
@@ -58,7 +60,7 @@ export class EntryCursor {
     this.#readAhead = readAhead
   }
 
-  /** Call it for every block, in order. An unchanged block has no entry. */
+  /** Call it for every block, in order. An unchanged block has no entry. An entry is valid until the next call. */
   async take(block: number): Promise<Entry | undefined> {
     const entry = await this.#peek()
     if (!entry || entry.block > block) return undefined
@@ -80,13 +82,15 @@ export class EntryCursor {
     while (!this.#entry) {
       const next = this.#entries.next()
       if (!next.done) this.#entry = next.value
-      else if (this.#nextPiece === this.#pieces.length) break
       else {
-        const bytes = await (this.#ahead ?? this.#read(this.#pieces[this.#nextPiece]))
+        release(this.#piece)
+        this.#piece = undefined
+        if (this.#nextPiece === this.#pieces.length) break
+        this.#piece = await (this.#ahead ?? this.#read(this.#pieces[this.#nextPiece]))
         const following = this.#pieces[++this.#nextPiece]
         this.#ahead = following && this.#readAhead ? this.#read(following) : undefined
         this.#ahead?.catch(() => {})
-        this.#entries = decodeEntries(bytes)[Symbol.iterator]()
+        this.#entries = decodeEntries(this.#piece)[Symbol.iterator]()
       }
     }
     return this.#entry
@@ -113,15 +117,19 @@ async function pack(
 ): Promise<PieceRef[]> {
   const packer = new PiecePacker(pass.pieceBytes)
   const pieces: PieceRef[] = []
+  const store = async (piece: Uint8Array): Promise<void> => {
+    pieces.push(await reservation.add(piece))
+    release(piece)
+  }
   await eachBlock(layout, pass, async (block) => {
     let piece: Uint8Array | undefined
     await entryOf(block, (entry) => {
       piece = packer.add(entry)
     })
-    if (piece) pieces.push(await reservation.add(piece))
+    if (piece) await store(piece)
   })
   const last = packer.finish()
-  if (last) pieces.push(await reservation.add(last))
+  if (last) await store(last)
   return pieces
 }
 

@@ -1,3 +1,4 @@
+import { release, share } from '../weights/buffers.js'
 import type { Files } from './files.js'
 import type { PieceRef } from './model-records.js'
 import { sha256 } from './record.js'
@@ -53,10 +54,10 @@ export class PieceStore {
     }
   }
 
-  /** Verified bytes, which must be left unchanged. */
+  /** Verified bytes, which must be left unchanged. The caller may `release` them. */
   async get(hash: string): Promise<Uint8Array | undefined> {
     const cached = this.#cache.get(hash)
-    if (cached) return cached
+    if (cached) return share(cached)
     await this.#changing.get(hash)
     // A daemon may have added to the folder since a reader listed it.
     if (!this.has(hash) && !this.#files.readOnly) return undefined
@@ -80,6 +81,7 @@ export class PieceStore {
       // A copy that is already there may have rotted, and a new version must not come to rest on it.
       const stored = this.has(hash) ? await this.#files.volume.read(pathOf(hash)) : undefined
       if (!stored || Buffer.compare(stored, bytes) !== 0) await this.#files.place(pathOf(hash), bytes)
+      release(stored)
       this.#remember(hash, bytes)
     })
   }
@@ -115,7 +117,7 @@ export class PieceStore {
 
   #remember(hash: string, bytes: Uint8Array): void {
     if (!this.#files.volume.durable || this.#cache.has(hash) || bytes.length > CACHE_BYTES / 4) return
-    this.#cache.set(hash, bytes)
+    this.#cache.set(hash, share(bytes))
     this.#cachedBytes += bytes.buffer.byteLength
     for (const oldest of this.#cache.keys()) {
       if (this.#cachedBytes <= CACHE_BYTES && this.#cache.size <= 64) break
@@ -124,7 +126,9 @@ export class PieceStore {
   }
 
   #forget(hash: string): void {
-    this.#cachedBytes -= this.#cache.get(hash)?.buffer.byteLength ?? 0
+    const bytes = this.#cache.get(hash)
+    this.#cachedBytes -= bytes?.buffer.byteLength ?? 0
     this.#cache.delete(hash)
+    release(bytes)
   }
 }

@@ -1,3 +1,4 @@
+import { release, share } from '../weights/buffers.js'
 import { type Files, footprint } from './files.js'
 import type { PieceRef } from './model-records.js'
 import type { PieceStore } from './piece-store.js'
@@ -54,11 +55,13 @@ export class Reservation {
   async put(hash: string, bytes: Uint8Array): Promise<void> {
     const size = this.#pieces.has(hash) ? 0 : footprint(this.#files.volume, bytes.length)
     this.#writing += size
+    share(bytes)
     try {
       await this.#pieces.put(hash, bytes)
       this.#bytes = Math.max(0, this.#bytes - size)
     } finally {
       this.#writing -= size
+      release(bytes)
     }
   }
 
@@ -90,7 +93,7 @@ export class Reservation {
   /** Pieces made here that no record took over are removed. Fetched ones stay, so that a transfer can resume. */
   async release(): Promise<void> {
     await Promise.all(this.#writes)
-    for (const release of this.#releases.splice(0)) release()
+    for (const letGo of this.#releases.splice(0)) letGo()
     this.#bytes = 0
     this.#budget.released()
     await this.#pieces.removeOrphans(this.#added).catch(() => {})

@@ -1,15 +1,15 @@
-import { appendFile, mkdir, open, readdir, readFile, rename, rm, stat, statfs, writeFile } from 'node:fs/promises'
+import { mkdir, open, readdir, readFile, rename, rm, stat, statfs } from 'node:fs/promises'
 import { join } from 'node:path'
+import { own, share } from '../weights/buffers.js'
 
-/** The store's whole view of a file system. Paths are relative, with `/`. Nothing is durable until it is synced. */
+/** The store's whole view of a file system. Paths are relative, with `/`. Written bytes are durable, and names once their folder is synced. */
 export interface Volume {
   /** Whether anything outlives the process. */
   readonly durable: boolean
   read(path: string): Promise<Uint8Array | undefined>
-  /** The volume may keep `bytes`, so the caller leaves them unchanged. */
+  /** The volume may keep a `share` of `bytes`, so the caller leaves them unchanged. */
   write(path: string, bytes: Uint8Array): Promise<void>
   append(path: string, bytes: Uint8Array): Promise<void>
-  sync(path: string): Promise<void>
   rename(from: string, to: string): Promise<void>
   remove(path: string): Promise<void>
   makeFolder(path: string): Promise<void>
@@ -29,9 +29,14 @@ function ifMissing<T>(fallback: T): (error: NodeJS.ErrnoException) => T {
 
 export function diskVolume(root: string): Volume {
   const at = (path: string): string => join(root, path)
-  const flush = async (path: string, flags: string): Promise<void> => {
-    const file = await open(at(path), flags)
-    await file.sync().finally(() => file.close())
+  const writeAndSync = async (path: string, flags: string, bytes: Uint8Array = new Uint8Array()): Promise<void> => {
+    const file = await open(at(path), flags, 0o600)
+    try {
+      for (let done = 0; done < bytes.length; ) done += (await file.write(bytes, done)).bytesWritten
+      await file.sync()
+    } finally {
+      await file.close()
+    }
   }
   const list = async (folder: string, found = new Map<string, number>()): Promise<Map<string, number>> => {
     const entries = await readdir(at(folder), { withFileTypes: true }).catch(ifMissing([]))
@@ -47,15 +52,14 @@ export function diskVolume(root: string): Volume {
   }
   return {
     durable: true,
-    read: (path) => readFile(at(path)).catch(ifMissing(undefined)),
-    write: (path, bytes) => writeFile(at(path), bytes, { mode: 0o600 }),
-    append: (path, bytes) => appendFile(at(path), bytes, { mode: 0o600 }),
-    sync: (path) => flush(path, 'r+'),
+    read: (path) => readFile(at(path)).then(own, ifMissing(undefined)),
+    write: (path, bytes) => writeAndSync(path, 'w', bytes),
+    append: (path, bytes) => writeAndSync(path, 'a', bytes),
     rename: (from, to) => rename(at(from), at(to)),
     remove: (path) => rm(at(path), { force: true }),
     makeFolder: async (path) => void (await mkdir(at(path), { recursive: true, mode: 0o700 })),
     // Windows cannot open a folder to sync it.
-    syncFolder: async (path) => (process.platform === 'win32' ? undefined : flush(path, 'r')),
+    syncFolder: async (path) => (process.platform === 'win32' ? undefined : writeAndSync(path, 'r')),
     list: (folder) => list(folder),
     freeBytes: async () => {
       const { bavail, bsize, blocks } = await statfs(root)
@@ -72,11 +76,10 @@ export function memoryVolume(): Volume {
     durable: false,
     read: async (path) => {
       const parts = files.get(path)
-      return parts && (parts.length === 1 ? parts[0] : Buffer.concat(parts))
+      return parts && (parts.length === 1 ? share(parts[0]) : Buffer.concat(parts))
     },
-    write: async (path, bytes) => void files.set(path, [bytes]),
-    append: async (path, bytes) => void files.set(path, [...(files.get(path) ?? []), bytes]),
-    sync: nothing,
+    write: async (path, bytes) => void files.set(path, [share(bytes)]),
+    append: async (path, bytes) => void files.set(path, [...(files.get(path) ?? []), share(bytes)]),
     rename: async (from, to) => {
       const parts = files.get(from)
       if (!parts) throw Object.assign(new Error(`ENOENT: no file ${from}`), { code: 'ENOENT', syscall: 'rename' })

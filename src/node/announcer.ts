@@ -24,11 +24,11 @@ export class Announcer {
     this.#position = position
   }
 
-  /** Changes within one turn of the event loop go out together. */
+  /** Changes within one run of promises go out together, and in one write with the reply that led to them. */
   soon(): void {
     if (this.#scheduled) return
     this.#scheduled = true
-    setImmediate(() => {
+    process.nextTick(() => {
       this.#scheduled = false
       this.now()
     })

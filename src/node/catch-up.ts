@@ -149,8 +149,7 @@ export class CatchUp {
     const anchor = parentOf(this.#fresh[0])
     const from = anchor && (await history.record(anchor))
     for await (const version of from ? history.branch.walk(from) : []) if (older.push(version) === OWN_ANCESTORS) break
-    const own = [...history.retained.values()].flatMap(({ snapshot }) => snapshot?.record ?? [])
-    const snapshots = [...own, ...theirs]
+    const snapshots = [...history.snapshots.values(), ...theirs]
     return planFetch({ ...situation, lineage: [...older.reverse(), ...this.#fresh], snapshots })
   }
 

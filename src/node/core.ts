@@ -26,19 +26,21 @@ export class Core {
   readonly store: Store
   readonly memory: MemoryLedger
   readonly emit: Emit
+  readonly ownsLibp2p: boolean
   readonly changes = new Changes()
   readonly problems: Problem[] = []
   readonly traffic = { sent: 0, received: 0 }
   readonly #stopping = new AbortController()
   readonly #tasks = new Set<Promise<unknown>>()
 
-  constructor(parts: Pick<Core, 'options' | 'signer' | 'authority' | 'credential' | 'store' | 'emit'>) {
+  constructor(parts: Pick<Core, 'options' | 'signer' | 'authority' | 'credential' | 'store' | 'emit' | 'ownsLibp2p'>) {
     this.options = parts.options
     this.signer = parts.signer
     this.authority = parts.authority
     this.credential = parts.credential
     this.store = parts.store
     this.emit = parts.emit
+    this.ownsLibp2p = parts.ownsLibp2p
     const { store } = parts
     this.memory = new MemoryLedger(memoryBudget(parts.options), () => (store.files.volume.durable ? 0 : store.used))
     setMaxListeners(0, this.signal)

@@ -33,7 +33,8 @@ export async function createHostedNode(
     )
     limitStrangers(libp2p, (peer) => node.isMember(peer))
     const close = (): Promise<void> => stopLibp2p(libp2p, components).finally(folder.close)
-    await node.open({ components, folder, ephemeral: !privateKey && !folder.files.volume.durable, close }, signal)
+    const ephemeral = !privateKey && !folder.files.volume.durable
+    await node.open({ components, folder, ephemeral, ownsLibp2p: true, close }, signal)
     return node
   } catch (error) {
     throw signal?.aborted ? signal.reason : toWeightSyncError(error)
@@ -53,7 +54,7 @@ export function weightsync(options: ServiceOptions = {}): (components: Component
       start: (): void => {},
       afterStart: async (): Promise<void> => {
         const folder = await openDataFolder(options.dir)
-        await node.open({ components, folder, ephemeral: false, close: folder.close })
+        await node.open({ components, folder, ephemeral: false, ownsLibp2p: false, close: folder.close })
       },
       beforeStop: (): Promise<void> => node.stop(),
     })

@@ -1,5 +1,4 @@
 import './node20.js'
-import { noise } from '@chainsafe/libp2p-noise'
 import { yamux } from '@chainsafe/libp2p-yamux'
 import type { GossipSubComponents } from '@libp2p/gossipsub'
 import { identify } from '@libp2p/identify'
@@ -8,6 +7,7 @@ import type { AddressManager } from '@libp2p/interface-internal'
 import { tcp } from '@libp2p/tcp'
 import { createLibp2p } from 'libp2p'
 import { printable, WeightSyncError } from '../errors.js'
+import { leanNoise } from '../streams/noise.js'
 import { parseAddress } from './addresses.js'
 import type { NodeOptions } from './api.js'
 
@@ -31,7 +31,7 @@ export async function startLibp2p(
     // Liveness is judged by the bytes that a link moves: a late ping is what a busy link looks like.
     connectionMonitor: { enabled: false },
     transports: [tcp()],
-    connectionEncrypters: [noise()],
+    connectionEncrypters: [leanNoise()],
     streamMuxers: [
       yamux({
         maxInboundStreams: 128,

@@ -27,6 +27,8 @@ export interface Host {
   folder: DataFolder
   /** Whether the node's key is lost when it stops. */
   ephemeral: boolean
+  /** False for an application's. */
+  ownsLibp2p: boolean
   /** Ends what the host has opened, once the node has finished with it. */
   close(): Promise<void>
 }
@@ -98,6 +100,7 @@ export class MeshNode extends TypedEventEmitter<api.NodeEvents> implements Hoste
         credential,
         store,
         emit,
+        ownsLibp2p: host.ownsLibp2p,
       })
       const network: Network = new Network(core, components, {
         contacts,

@@ -17,9 +17,11 @@ import { Publisher } from './publisher.js'
 import { type Applied, Replica } from './replica.js'
 import { Upkeep } from './upkeep.js'
 import { toVersion } from './versions.js'
+import { Chore } from './waiting.js'
 
 /** A node that has caught up once stays ready through a lag this short, or readiness would flap at every version. */
 const TOLERATED_LAG_MS = 30_000
+const REVIEW_MS_PER_MEMBER = 2
 
 export type EmitModel = <K extends keyof ModelEvents>(type: K, detail: ModelEvents[K]['detail']) => void
 
@@ -36,6 +38,7 @@ export class ModelParts {
   readonly intake: Intake
   readonly learner: Learner
   readonly #emit: EmitModel
+  readonly #reviewing: Chore
   #fetchedBytes = 0
   #caughtUp = false
   #behindSince: number | undefined
@@ -73,6 +76,7 @@ export class ModelParts {
     this.network = network
     this.replica = replica
     this.#emit = emit
+    this.#reviewing = new Chore(core, async () => this.#review())
     this.follower = new Follower(network, replica, (done, total) => emit('progress', { phase: 'fetch', done, total }))
     this.publisher = new Publisher(core, replica)
     this.upkeep = new Upkeep(network, replica, this.follower, changed)
@@ -94,12 +98,11 @@ export class ModelParts {
     this.upkeep.repair()
   }
 
-  /** Call it when what other members report has changed. */
-  review(): void {
-    this.#lag()
-    this.follower.review()
-    this.upkeep.adopt()
-    this.merger.review()
+  /** Call it when what other members report has changed. A review reads every report, so one serves for many. */
+  review(reported?: VersionRef): void {
+    const { head } = this.replica.history
+    if (reported && beats(reported, head && refOf(head))) this.follower.review()
+    this.#reviewing.within(REVIEW_MS_PER_MEMBER * this.network.board.members.size)
   }
 
   get live(): VersionRef | null {
@@ -140,6 +143,13 @@ export class ModelParts {
       pins: Object.fromEntries([...history.pins].map(([name, version]) => [name, { ...version }])),
       leases,
     }
+  }
+
+  #review(): void {
+    this.#lag()
+    this.follower.review()
+    this.upkeep.adopt()
+    this.merger.review()
   }
 
   #lag(): number {

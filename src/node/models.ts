@@ -78,7 +78,7 @@ export class Models {
     if (notice.type === 'policy') this.#parts.get(notice.model)?.merger.review()
     if (notice.type !== 'report' || notice.author === this.#network.core.peer) return
     for (const { model, head } of notice.positions)
-      if (head && this.#network.core.follows(model)) this.#partsOf(model).review()
+      if (head && this.#network.core.follows(model)) this.#partsOf(model).review(head)
   }
 
   onLink(link: Link): void {

@@ -4,6 +4,7 @@ import type { Demand } from '../history/inventory.js'
 import { parentOf, type SnapshotRecord, type VersionRecord, type VersionRef } from '../history/model-records.js'
 import type { Pace } from '../streams/bounded-stream.js'
 import type { Reply } from '../streams/handler.js'
+import { release } from '../weights/buffers.js'
 import { compressPiece } from '../weights/link-codec.js'
 import type { Core } from './core.js'
 import type { Exchange, Response } from './exchange.js'
@@ -58,11 +59,8 @@ export class Supplier implements Demand {
 
   /** Newest first. */
   vouchedSnapshots(model: string): SnapshotRecord[] {
-    const snapshots: SnapshotRecord[] = []
-    for (const { snapshot } of this.#core.store.histories.get(model)?.retained.values() ?? []) {
-      if (snapshot && this.isVouched(snapshot.record)) snapshots.push(snapshot.record)
-    }
-    return snapshots.sort((a, b) => b.version.seq - a.version.seq)
+    const snapshots = [...(this.#core.store.histories.get(model)?.snapshots.values() ?? [])]
+    return snapshots.filter((snapshot) => this.isVouched(snapshot)).sort((a, b) => b.version.seq - a.version.seq)
   }
 
   async #versions(model: string, from: VersionRef, count: number): Promise<VersionRecord[]> {
@@ -92,12 +90,12 @@ export class Supplier implements Demand {
       const bytes = await pieces.get(hash)
       if (!bytes) return { body: { answer: 'gone' } }
       const packed = compress && bytes.length <= MAX_COMPRESSED_PIECE ? compressPiece(bytes) : undefined
+      if (packed) release(bytes)
       sending = true
       return {
         body: { answer: packed ? 'compressed' : 'raw' },
         tail: [packed ?? bytes],
-        pace: this.#pace(),
-        done: () => this.#freeSlot(),
+        ...this.#upload(packed ?? bytes),
       }
     } finally {
       if (!sending) this.#freeSlot()
@@ -107,11 +105,21 @@ export class Supplier implements Demand {
   async #passOn(fetch: () => Promise<Uint8Array>): Promise<Reply> {
     if (!(await this.#takeSlot())) return { parts: encodeMessage({ answer: 'busy' } satisfies Answer<'piece'>) }
     try {
-      return { parts: [await fetch()], pace: this.#pace(), done: () => this.#freeSlot() }
+      const reply = await fetch()
+      return { parts: [reply], ...this.#upload(reply) }
     } catch (error) {
       this.#freeSlot()
       throw error
     }
+  }
+
+  #upload(bytes: Uint8Array): Pick<Reply, 'pace' | 'done'> {
+    const done = (written: boolean): void => {
+      this.#freeSlot()
+      // An application's libp2p may keep what it is given for as long as it likes.
+      if (written && this.#core.ownsLibp2p) release(bytes)
+    }
+    return { pace: this.#pace(), done }
   }
 
   #noteServed(hash: string, to: string): void {

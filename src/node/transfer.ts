@@ -3,6 +3,7 @@ import type { PieceRef } from '../history/model-records.js'
 import type { PieceReader } from '../history/payload.js'
 import { isPiece } from '../history/piece-store.js'
 import type { Reservation } from '../history/reservation.js'
+import { release, share } from '../weights/buffers.js'
 import { decompressPiece } from '../weights/link-codec.js'
 import type { Network } from './network.js'
 import { type Source, Sources, type Supply } from './sources.js'
@@ -93,7 +94,7 @@ export class Transfer {
     if (stored) return stored
     const wanted = this.#wanted.get(piece.hash) ?? this.#want(piece)
     this.#pump()
-    return raceSignal(wanted.arrival.promise, this.#signal)
+    return raceSignal(wanted.arrival.promise.then(share), this.#signal)
   }
 
   /** Resolves once these are all in the store. */
@@ -142,7 +143,7 @@ export class Transfer {
 
   #accept(wanted: Wanted, bytes: Uint8Array, wireBytes: number): Promise<void> {
     wanted.state = 'arrived'
-    wanted.arrival.resolve(bytes)
+    wanted.arrival.resolve(share(bytes))
     this.fetchedBytes += wireBytes
     this.#progressAt = performance.now()
     const write: Promise<void> = this.#reservation
@@ -159,7 +160,10 @@ export class Transfer {
             if (other === wanted || other.state !== 'arrived') this.#fail(other, toWeightSyncError(error))
         },
       )
-      .finally(() => this.#writes.delete(write))
+      .finally(() => {
+        this.#writes.delete(write)
+        release(bytes)
+      })
     this.#writes.add(write)
     return write
   }
@@ -274,6 +278,8 @@ export class Transfer {
           if (source.peer !== this.#plan.author) this.#insisted = 0
           void this.#accept(wanted, bytes, tail.length).then(() => this.#pump())
         }
+        if (bytes !== tail) release(bytes)
+        release(tail)
       } else if (body.answer === 'gone') {
         source.holds.delete(hash)
         source.lacks.add(hash)

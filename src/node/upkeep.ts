@@ -129,9 +129,8 @@ export class Upkeep {
     const { core, board, supplier } = this.#network
     const { model, history } = this.#replica
     const vouched = supplier.vouchedSnapshots(model)[0]?.version.seq ?? 0
-    const own = [...history.retained.values()].flatMap(({ snapshot }) =>
-      snapshot && snapshot.record.version.seq > vouched ? snapshot.record : [],
-    )
+    const own = [...history.snapshots.values()].filter(({ version }) => version.seq > vouched)
+    if (own.length === 0) return
     const oldest = Math.min(...own.map(({ version }) => version.seq))
     const peers = board
       .followers(model)
@@ -146,7 +145,7 @@ export class Upkeep {
     const { links } = this.#network.exchange
     const nearestFirst = peers.map(({ peer }) => peer).sort((a, b) => Number(links.has(b)) - Number(links.has(a)))
     for (const snapshot of await fetchSnapshots(this.#network, model, nearestFirst)) {
-      const held = history.retained.get(snapshot.version.id)?.snapshot?.record
+      const held = history.snapshots.get(snapshot.version.id)
       if (
         !held ||
         supplier.isVouched(held) ||

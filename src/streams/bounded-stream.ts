@@ -1,11 +1,15 @@
 import type { Stream, StreamMessageEvent } from '@libp2p/interface'
 import { Uint8ArrayList } from 'uint8arraylist'
 import { WeightSyncError } from '../errors.js'
+import { release, share } from '../weights/buffers.js'
+import { NOISE_BYTES, partsOf, YAMUX_HEADER_BYTES } from './frame-batcher.js'
 
 /** With yamux's header, a slice fills one Noise message. Larger writes would keep other streams waiting. */
-const SLICE_BYTES = 65_519 - 12
+const SLICE_BYTES = NOISE_BYTES - YAMUX_HEADER_BYTES
 const PACED_SLICE_BYTES = 16 * 1024
 const PAUSE_AT_BYTES = 256 * 1024
+
+const endsItsBuffer = (chunk: Uint8Array): boolean => chunk.byteOffset + chunk.length === chunk.buffer.byteLength
 
 /** Told of every sign of life on a stream. */
 export interface Meter {
@@ -82,6 +86,7 @@ export class BoundedStream {
       if (!chunk) break
       target.set(chunk, count)
       count += chunk.length
+      if (endsItsBuffer(chunk)) release(chunk)
       onBytes?.(count)
     }
     return count
@@ -130,7 +135,11 @@ export class BoundedStream {
   }
 
   #receive({ data }: StreamMessageEvent): void {
-    for (const chunk of data instanceof Uint8Array ? [data] : data) if (chunk.length > 0) this.#queue.push(chunk)
+    for (const chunk of partsOf(data)) {
+      // Reading a chunk frees its buffer, unless other frames may lie in that too.
+      if (chunk.byteOffset > YAMUX_HEADER_BYTES || !endsItsBuffer(chunk)) share(chunk)
+      if (chunk.length > 0) this.#queue.push(chunk)
+    }
     this.#queued += data.byteLength
     this.lastProgress = performance.now()
     this.#meter.received(data.byteLength)

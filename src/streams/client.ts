@@ -9,6 +9,7 @@ import {
   PROTOCOL,
   WEIGHT_SYNC,
 } from '../framing/frames.js'
+import { own } from '../weights/buffers.js'
 import { BoundedStream, type Meter } from './bounded-stream.js'
 
 /** The largest piece, and the message around it. */
@@ -31,7 +32,7 @@ async function open(connection: Connection, meter: Meter): Promise<BoundedStream
 
 async function readFrame(stream: BoundedStream): Promise<Frame> {
   const fill = async (length: number): Promise<Uint8Array> => {
-    const bytes = Buffer.allocUnsafeSlow(length)
+    const bytes = own(Buffer.allocUnsafeSlow(length))
     if ((await stream.readInto(bytes, Infinity)) === length) return bytes
     throw new WeightSyncError('unreachable', 'The connection closed before the reply was complete.')
   }

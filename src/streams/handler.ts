@@ -19,7 +19,7 @@ export interface Reply {
   parts: Uint8Array[]
   pace?: Pace
   /** Called once the reply has been written, or cannot be. */
-  done?: () => void
+  done?: (written: boolean) => void
 }
 
 /** What the handler calls, for the frames of one stream. */
@@ -151,7 +151,13 @@ export async function serveStream(raw: Stream, responder: Responder): Promise<vo
       async (replies) => {
         for await (const { type, parts, pace, done } of replies) {
           const header = encodeFrameHeader({ type, length: lengthOf(parts) })
-          await stream.write([header, ...parts], responder.patience.frame, pace).finally(done)
+          let written = false
+          try {
+            await stream.write([header, ...parts], responder.patience.frame, pace)
+            written = true
+          } finally {
+            done?.(written)
+          }
         }
       },
     )

@@ -1,5 +1,6 @@
 // Compression of snapshot pieces for slow links. docs/codecs.md defines the format.
 import { WeightSyncError } from '../errors.js'
+import { own } from './buffers.js'
 import { getKernel } from './kernel/kernel.js'
 
 const BYTE_PLANES = 1
@@ -26,7 +27,7 @@ export function compressPiece(piece: Uint8Array): Uint8Array | undefined {
     scratch.set(kernel.view(kernel.at.CODED, length), end)
     end += length
   }
-  return new Uint8Array(scratch.subarray(0, end))
+  return own(new Uint8Array(scratch.subarray(0, end)))
 }
 
 function malformed(cause: string): WeightSyncError {
@@ -41,7 +42,7 @@ export function decompressPiece(bytes: Uint8Array, size: number): Uint8Array {
   if (bytes[0] !== BYTE_PLANES) throw malformed('does not start with a known codec')
   const kernel = getKernel()
   const view = new DataView(bytes.buffer, bytes.byteOffset, bytes.length)
-  const piece = new Uint8Array(size)
+  const piece = own(new Uint8Array(size))
   let from = 1
   for (let offset = 0; offset < size; offset += SEGMENT_BYTES) {
     if (from + 4 > bytes.length) throw malformed('ends early')

@@ -44,21 +44,23 @@ export class SimulatedDisk {
     return this.#names.get(path)?.data
   }
 
-  write(path, bytes) {
-    return this.#change('write', path, () => {
+  async write(path, bytes) {
+    await this.#change('write', path, () => {
       this.#create(path, { data: EMPTY, synced: EMPTY })
       this.#extend(path, bytes)
     })
+    await this.#sync(path)
   }
 
-  append(path, bytes) {
-    return this.#change('append', path, () => {
+  async append(path, bytes) {
+    await this.#change('append', path, () => {
       if (!this.#names.has(path)) this.#create(path, { data: EMPTY, synced: EMPTY })
       this.#extend(path, bytes)
     })
+    await this.#sync(path)
   }
 
-  sync(path) {
+  #sync(path) {
     return this.#change('sync', path, () => {
       this.#entry(path).synced = this.#entry(path).data
     })

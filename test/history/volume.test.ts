@@ -20,7 +20,6 @@ describe.each([
     await volume.write('a', Buffer.from('one'))
     await volume.append('a', Buffer.from(' two'))
     await volume.append('b', Buffer.from('old'))
-    await volume.sync('a')
     await volume.rename('a', 'b')
     await volume.syncFolder('.')
     expect([await volume.read('a'), await text(volume, 'b')]).toEqual([undefined, 'one two'])
