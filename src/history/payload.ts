@@ -4,7 +4,7 @@ import { quote, WeightSyncError } from '../errors.js'
 import { decodeEntries, ENTRY_HEADER_BYTES, type Entry, PiecePacker } from '../framing/entries.js'
 import { parseStrictJson } from '../framing/strict-json.js'
 import { decodeBlock, type EncodedBlock, encodeBlock, RAW, UNCHANGED } from '../weights/block-codec.js'
-import { release } from '../weights/buffers.js'
+import { own, release } from '../weights/buffers.js'
 import { checksumOf, hashBlock } from '../weights/checksum.js'
 import { type Block, Layout, type TensorSpec } from '../weights/layout.js'
 import { type TensorSource, timeSlicer } from '../weights/source.js'
@@ -165,7 +165,7 @@ export function writeDelta(
   source: TensorSource,
   reservation: Reservation,
   pass: Pass,
-  visit: (block: Block, bytes: Uint8Array, encoded: EncodedBlock) => void | Promise<void>,
+  visit: (block: Block, bytes: Uint8Array, encoded: Omit<EncodedBlock, 'bytes'>) => void | Promise<void>,
 ): Promise<PieceRef[]> {
   return pack(base.layout, reservation, pass, async (block, add) => {
     const { name, dtype } = block.tensor
@@ -173,6 +173,7 @@ export function writeDelta(
     const encoded = encodeBlock(dtype, blockOf(base, block), bytes)
     if (encoded.baseHash !== base.hashes[block.index]) throw alteredError(name)
     if (encoded.codec !== UNCHANGED) add({ block: block.index, codec: encoded.codec, bytes: encoded.bytes })
+    if (encoded.codec !== RAW) release(own(encoded.bytes))
     await visit(block, bytes, encoded)
   })
 }

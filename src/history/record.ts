@@ -1,5 +1,5 @@
 // What all signed records share: canonical bytes, ids, signing, and a reader that fails closed.
-import { createHash } from 'node:crypto'
+import { hash } from 'node:crypto'
 import type { PrivateKey } from '@libp2p/interface'
 import { peerIdFromPrivateKey } from '@libp2p/peer-id'
 import canonicalize from 'canonicalize'
@@ -58,7 +58,7 @@ export function envelope<T extends string>(type: T) {
 export type Body<R extends Envelope> = Omit<R, Exclude<keyof Envelope, 'type'>>
 
 export function sha256(bytes: Uint8Array | string): string {
-  return createHash('sha256').update(bytes).digest('hex')
+  return hash('sha256', bytes)
 }
 
 /** RFC 8785. */

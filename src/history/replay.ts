@@ -28,7 +28,7 @@ export async function readWhole(
   read: PieceReader,
   pass: Pass & { shared?: boolean },
 ): Promise<Weights> {
-  const weights = emptyWeights(await readLayout(base, read), pass.shared ?? false)
+  const weights = await emptyWeights(await readLayout(base, read), pass.shared ?? false)
   const cursor = new EntryCursor(snapshot?.pieces ?? base.pieces, read)
   await eachBlock(weights.layout, pass, async (block) => {
     const entry = await cursor.take(block.index)

@@ -1,5 +1,6 @@
+import { setTimeout as delay } from 'node:timers/promises'
 import type { Position } from '../history/member-records.js'
-import { beats, refOf, sizeOf } from '../history/model-records.js'
+import { beats, refOf, sizeOf, type VersionRecord } from '../history/model-records.js'
 import type { Link } from './link.js'
 import type { Request } from './messages.js'
 import type { Network } from './network.js'
@@ -7,6 +8,8 @@ import type { Replica } from './replica.js'
 
 /** A delta this small rides along with its announcement, which saves a round trip. */
 const INLINE_BYTES = 16 * 1024
+/** Changed elements that take a millisecond or more to scatter. */
+const SLOW_TO_APPLY = 200_000
 
 /** Tells neighbours where this node stands with a model, as soon as that changes. It doubles as the ack. */
 export class Announcer {
@@ -30,11 +33,18 @@ export class Announcer {
     this.#scheduled = true
     process.nextTick(() => {
       this.#scheduled = false
-      this.now()
+      this.#now()
     })
   }
 
-  now(): void {
+  /** An author lets word of a large change go out before it applies that, so that others fetch meanwhile. */
+  async stored({ author, delta }: VersionRecord): Promise<void> {
+    if (author !== this.#network.core.peer) return this.soon()
+    this.#now()
+    if ((delta?.changed ?? 0) > SLOW_TO_APPLY) await delay(1)
+  }
+
+  #now(): void {
     const { core, exchange, presence } = this.#network
     if (core.signal.aborted) return
     for (const link of exchange.links.values()) this.tell(link)

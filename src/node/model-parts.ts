@@ -50,8 +50,7 @@ export class ModelParts {
       core.changes.notify()
     }
     const replica = new Replica(core, model, {
-      // The author speaks at once, so that others fetch while it applies.
-      stored: ({ author }) => (author === core.peer ? this.announcer.now() : this.announcer.soon()),
+      stored: (version) => this.announcer.stored(version),
       applied: (applied) => {
         this.#applied(applied)
         changed()

@@ -220,7 +220,7 @@ export class Publisher {
     allowance.take(source.layout.bytes)
     await reservation.reserve(wholeBytes(source.layout))
     const before = this.#replica.live?.weights
-    const weights = emptyWeights(source.layout, this.#core.options.sharedMemory ?? false)
+    const weights = await emptyWeights(source.layout, this.#core.options.sharedMemory ?? false)
     const guard = finiteGuard(before, allowNonFinite)
     const pieces = await writeWhole(source, reservation, pass, (block, bytes, hash) => {
       const { name, dtype } = block.tensor

@@ -51,7 +51,7 @@ export interface Applied {
 
 export interface ReplicaHooks {
   /** The stored head has moved. */
-  stored(version: VersionRecord): void
+  stored(version: VersionRecord): Promise<void>
   applied(applied: Applied): void
   problemChanged(): void
   fetchMissing(pieces: PieceRef[], signal?: AbortSignal): Promise<void>
@@ -132,7 +132,7 @@ export class Replica {
         true,
       )
     await this.history.commit(records, payloads, snapshot)
-    this.#hooks.stored(head)
+    await this.#hooks.stored(head)
 
     const { branch } = this.history
     const left: VersionRecord[] = []

@@ -10,19 +10,20 @@ export const YAMUX_HEADER_BYTES = 12
 const PLAIN_WINDOW_UPDATE = 0x00010000
 /** Window updates wait for other frames to travel with, until they grant half of a stream's first window. */
 const HELD_UPDATES = { ms: 10, bytes: 128 * 1024 }
-const SPARE_BATCHES = 16
+const LARGE_FRAME_BYTES = 16 * 1024
 
-const spareBatches: Buffer[] = []
+/** Where a large frame is joined, on its way into the cipher. */
+let scratch = Buffer.allocUnsafeSlow(NOISE_BYTES)
 
 export function partsOf(data: Uint8Array | Iterable<Uint8Array>): Uint8Array[] {
   return data instanceof Uint8Array ? [data] : [...data]
 }
 
-/** Takes over a Noise stream's `send`. It copies the frames of one turn of the event loop into one message. */
+/** Takes over a Noise stream's `send`. The small frames of one turn of the event loop go as one message. It keeps only copies. */
 export class FrameBatcher {
   readonly #stream: MessageStream
   readonly #send: MessageStream['send']
-  #batch: Buffer | undefined
+  readonly #frames: Buffer[] = []
   #length = 0
   #granted = 0
   #turn: NodeJS.Immediate | undefined
@@ -44,35 +45,38 @@ export class FrameBatcher {
   }
 
   #add(frame: Uint8Array | Uint8ArrayList): boolean {
-    const isOpen = this.#stream.status === 'open'
-    if (!isOpen || this.#length + frame.length > NOISE_BYTES) this.#sendBatch()
-    if (!isOpen || frame.length > NOISE_BYTES) return this.#send(Buffer.concat(partsOf(frame)))
-    this.#batch ??= spareBatches.pop() ?? Buffer.allocUnsafeSlow(NOISE_BYTES)
-    const start = this.#length
-    for (const part of partsOf(frame)) {
-      this.#batch.set(part, this.#length)
-      this.#length += part.length
-    }
-    const isUpdate = frame.length === YAMUX_HEADER_BYTES && this.#batch.readUint32BE(start) === PLAIN_WINDOW_UPDATE
-    if (isUpdate) this.#granted += this.#batch.readUint32BE(start + 8)
-    if (this.#length === NOISE_BYTES) this.#sendBatch()
-    else if (isUpdate && this.#granted < HELD_UPDATES.bytes) this.#timer ??= setTimeout(this.flush, HELD_UPDATES.ms)
+    const goesAlone = frame.length >= LARGE_FRAME_BYTES || this.#stream.status !== 'open'
+    if (goesAlone || this.#length + frame.length > NOISE_BYTES) this.#sendBatch()
+    if (goesAlone) return this.#sendAlone(frame)
+    const copy = Buffer.concat(partsOf(frame))
+    this.#frames.push(copy)
+    this.#length += copy.length
+    const isUpdate = copy.length === YAMUX_HEADER_BYTES && copy.readUint32BE(0) === PLAIN_WINDOW_UPDATE
+    if (isUpdate) this.#granted += copy.readUint32BE(8)
+    if (isUpdate && this.#granted < HELD_UPDATES.bytes) this.#timer ??= setTimeout(this.flush, HELD_UPDATES.ms)
     else this.#turn ??= setImmediate(this.flush)
     return !this.#stream.writableNeedsDrain
   }
 
+  #sendAlone(frame: Uint8Array | Uint8ArrayList): boolean {
+    // A stream with room enciphers at once. A full one keeps what it is given.
+    if (this.#stream.writableNeedsDrain || frame.length > scratch.length)
+      return this.#send(Buffer.concat(partsOf(frame)))
+    let length = 0
+    for (const part of partsOf(frame)) {
+      scratch.set(part, length)
+      length += part.length
+    }
+    const hasRoom = this.#send(scratch.subarray(0, length))
+    if (this.#stream.writeBufferLength > 0) scratch = Buffer.allocUnsafeSlow(NOISE_BYTES)
+    return hasRoom
+  }
+
   #sendBatch(): void {
-    const batch = this.#batch
-    if (!batch) return
-    const bytes = batch.subarray(0, this.#length)
     clearImmediate(this.#turn)
     clearTimeout(this.#timer)
-    this.#batch = this.#turn = this.#timer = undefined
+    this.#turn = this.#timer = undefined
     this.#length = this.#granted = 0
-    // A stream with room enciphers at once. A full one keeps what it is given.
-    const isFull = this.#stream.writableNeedsDrain
-    this.#send(isFull ? Buffer.from(bytes) : bytes)
-    if ((isFull || this.#stream.writeBufferLength === 0) && spareBatches.length < SPARE_BATCHES)
-      spareBatches.push(batch)
+    if (this.#frames.length > 0) this.#send(Buffer.concat(this.#frames.splice(0)))
   }
 }

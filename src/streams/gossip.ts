@@ -1,4 +1,4 @@
-import { createHash } from 'node:crypto'
+import { hash } from 'node:crypto'
 import {
   type GossipSub,
   type GossipSubComponents,
@@ -51,7 +51,7 @@ export class Gossip {
     this.#pubsub = gossipsub({
       // Each notice is a signed record, and its bytes are its identity.
       globalSignaturePolicy: StrictNoSign,
-      msgIdFn: ({ data }) => createHash('sha256').update(data).digest().subarray(0, 20),
+      msgIdFn: ({ data }) => hash('sha256', data, 'buffer').subarray(0, 20),
       allowedTopics: [this.#topic],
       allowPublishToZeroTopicPeers: true,
       ignoreDuplicatePublishError: true,

@@ -2,12 +2,13 @@
 import { getDefaultHighWaterMark } from 'node:stream'
 import { type NoiseComponents, noise } from '@chainsafe/libp2p-noise'
 import { defaultCrypto } from '@chainsafe/libp2p-noise/crypto'
-import type { ConnectionEncrypter, MessageStream } from '@libp2p/interface'
+import type { ConnectionEncrypter, MessageStream, MessageStreamReadStatus } from '@libp2p/interface'
 import { LEAST_COUNTED_BYTES, own, release } from '../weights/buffers.js'
 import { FrameBatcher, NOISE_BYTES, partsOf } from './frame-batcher.js'
 
 /** The most that one message takes on the wire: its length, its ciphertext and a tag. */
 const SEALED_BYTES = 2 + NOISE_BYTES + 16
+const BYTES_PER_TURN = 384 * 1024
 
 const crypto: typeof defaultCrypto = {
   ...defaultCrypto,
@@ -69,6 +70,21 @@ function releaseReads(socket: MessageStream): void {
   })
 }
 
+/** libuv reads up to 2 MiB from a busy socket before it lets timers run, and all the work on them would be one stall. */
+function paceReads(socket: MessageStream & { readStatus?: MessageStreamReadStatus }): void {
+  let bytes = 0
+  const nextTurn = (): void => {
+    bytes = 0
+    if (socket.readStatus === 'paused') socket.resume()
+  }
+  socket.addEventListener('message', ({ data }) => {
+    if (data.byteLength < LEAST_COUNTED_BYTES) return
+    if (bytes === 0) setImmediate(nextTurn)
+    bytes += data.byteLength
+    if (bytes >= BYTES_PER_TURN && socket.readStatus === 'readable') socket.pause()
+  })
+}
+
 /** libp2p ends a connection at its socket, past Noise. */
 function flushBeforeEnding(socket: MessageStream, batcher: FrameBatcher): void {
   const [close, abort] = [socket.close.bind(socket), socket.abort.bind(socket)]
@@ -93,6 +109,7 @@ export function leanNoise(): (components: NoiseComponents) => ConnectionEncrypte
         flushBeforeEnding(socket, new FrameBatcher(secured.connection))
         joinWrites(socket)
         releaseReads(socket)
+        paceReads(socket)
         return secured
       }
     }

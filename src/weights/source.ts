@@ -11,7 +11,7 @@ export interface TensorSource {
   read(name: string, offset: number, length: number): Promise<Uint8Array>
 }
 
-const SLICE_MS = 8
+const SLICE_MS = 3
 
 /** Await the returned function in long loops: it lets the event loop run every few milliseconds, and obeys the signal. */
 export function timeSlicer(signal?: AbortSignal): () => Promise<void> {

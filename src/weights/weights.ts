@@ -14,8 +14,14 @@ export interface Weights {
   readonly hashes: BigUint64Array
 }
 
-export function emptyWeights(layout: Layout, shared: boolean): Weights {
-  const arrays = new Map(layout.owners.map((owner) => [owner.name, allocate(owner, shared)]))
+export async function emptyWeights(layout: Layout, shared: boolean): Promise<Weights> {
+  const arrays = new Map<string, TypedArray>()
+  // Large allocations set off garbage collections.
+  const breathe = timeSlicer()
+  for (const owner of layout.owners) {
+    arrays.set(owner.name, allocate(owner, shared))
+    await breathe()
+  }
   return { layout, arrays, hashes: new BigUint64Array(layout.blocks.length) }
 }
 

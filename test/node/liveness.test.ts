@@ -22,7 +22,7 @@ async function boardOfThree() {
   const [owner, witness, far] = keys.map((key) => new Signer(key, mesh))
   const store = await Store.open(new Files(memoryVolume()))
   const parts = { options: {}, signer: owner, authority: new Authority(mesh), credential: null, store, emit() {} }
-  const core = new Core(parts)
+  const core = new Core({ ...parts, ownsLibp2p: true })
   onTestFinished(() => core.stop())
   const board = new Board(core, () => false)
   const allowed = sortBy([witness, far], ({ peer }) => peer).map(({ peer }) => ({ peer, role: 'reader' }))

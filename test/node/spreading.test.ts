@@ -64,3 +64,18 @@ test("pieces passed on for others keep to the relay's upload rate", async () => 
   expect(performance.now() - started).toBeGreaterThan((900 * hub.status().traffic.sent) / rate - 200)
   expect(await liveBits(reader.model('m'))).toEqual(bitsOf(tensors))
 })
+
+test('pieces that outgrow the cache stay whole while they are stored, read and served at once', async () => {
+  const owner = await startNode({ dir: scratchDir() })
+  const stores = [{ dir: scratchDir() }, { dir: scratchDir() }, {}]
+  const followers = await Promise.all(stores.map((options) => joinNode(owner, 'reader', options)))
+  const [first, second] = [1, 2].map((seed) => randomModel(6_000_000, seed))
+  for (const tensors of [first, second]) await owner.model('m').publish(tensors, { waitFor: 3 })
+  for (const node of [owner, ...followers]) {
+    const old = await node.model('m').checkout(1)
+    const same = [bitsOf(old.tensors), await liveBits(node.model('m'))].map(String)
+    old.release()
+    expect([same[0] === String(bitsOf(first)), same[1] === String(bitsOf(second))]).toEqual([true, true])
+    expect(node.status().problems).toEqual([])
+  }
+})
