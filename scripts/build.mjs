@@ -33,13 +33,12 @@ function whenChanged(stamp, inputs, make) {
 }
 
 whenChanged('node_modules/.weightsync-installed', ['package-lock.json'], () => {
-  // As `prepare`, this script runs after npm's own install, unless npm is packing a bare clone.
+  // As `prepare`, this script runs after npm's own install, unless npm is packing or linking a bare clone.
   if (process.argv.includes('--no-install') && existsSync('node_modules/typescript')) return
-  run(
-    'npm',
-    ['install', '--no-save', '--include=dev', '--ignore-scripts', '--loglevel=error'],
-    process.platform === 'win32',
-  )
+  // The npm that runs this script hands its flags down, such as those of `npm install -g .` and `npm pack --dry-run`.
+  const here = ['--global=false', '--location=project', '--prefix=.', '--dry-run=false']
+  const flags = ['--no-save', '--include=dev', '--ignore-scripts', '--loglevel=error']
+  run('npm', ['install', ...here, ...flags], process.platform === 'win32')
 })
 
 const kernelInputs = ['src/weights/kernel/assembly', 'scripts/build-kernel.mjs', 'package-lock.json']
