@@ -2,7 +2,10 @@ import { mkdir, open, readdir, readFile, rename, rm, stat, statfs } from 'node:f
 import { join } from 'node:path'
 import { own, share } from '../weights/buffers.js'
 
-/** The store's whole view of a file system. Paths are relative, with `/`. Written bytes are durable, and names once their folder is synced. */
+/**
+ * The store's whole view of a file system. Paths are relative, with `/`. Written bytes are durable, and names once
+ * their folder is synced.
+ */
 export interface Volume {
   /** Whether anything outlives the process. */
   readonly durable: boolean
