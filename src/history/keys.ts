@@ -1,5 +1,5 @@
 // libp2p's keys, ready to use. It imports an Ed25519 key into OpenSSL anew for every signature, which doubles the cost.
-import { createPrivateKey, createPublicKey, type JsonWebKey, type KeyObject, sign, verify } from 'node:crypto'
+import { createPrivateKey, createPublicKey, type JsonWebKey, sign, verify } from 'node:crypto'
 import { privateKeyFromRaw } from '@libp2p/crypto/keys'
 import type { PrivateKey, PublicKey } from '@libp2p/interface'
 import { peerIdFromString } from '@libp2p/peer-id'
@@ -40,7 +40,7 @@ export function verifierOf(peer: string): Verify {
 
 /** libp2p's `generateKeyPairFromSeed` makes the same key, after 30 ms of filling tables. */
 export function keyFromSeed(seed: Uint8Array): PrivateKey {
-  const key: KeyObject = createPrivateKey({ format: 'der', type: 'pkcs8', key: Buffer.concat([PKCS8_START, seed]) })
+  const key = createPrivateKey({ format: 'der', type: 'pkcs8', key: Buffer.concat([PKCS8_START, seed]) })
   const publicKey = Buffer.from(key.export({ format: 'jwk' }).x as string, 'base64url')
   return privateKeyFromRaw(new Uint8Array([...seed, ...publicKey]))
 }

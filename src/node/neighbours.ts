@@ -69,7 +69,7 @@ export class Neighbours {
         failures: 1,
         after: performance.now() + (stopping ? REDIAL_MS.first : REDIAL_MS.afterParting),
       })
-      // Its last report says that it stops, and gossip may not have brought that.
+      // This is the last chance to take from its board what gossip has not brought.
       if (link && stopping) await presence.compare(link)
       if (report) await presence.spread(report)
       return { body: {} }

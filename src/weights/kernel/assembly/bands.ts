@@ -1,7 +1,7 @@
 // Two thresholds on the old exponent divide a block's units into three bands. A unit's rank is its place in its band.
 import { lowBits } from './bits'
 import { BANDS, pinned } from './memory'
-import { storeLanes, wordsOf } from './units'
+import { bitsOfLanes32, storeLanes, wordsOf } from './units'
 
 /** For each band: a bitmap, and a u32 for each of its words that counts the band's units before that word. */
 const BITMAP_BYTES: usize = 32 * 1024 + 64
@@ -99,7 +99,7 @@ export function wordOfRank(band: usize, from: usize, rank: u32): usize {
     const b = i32x4.gt_s(v128.load(at, RANKS + 20), wanted)
     const c = i32x4.gt_s(v128.load(at, RANKS + 36), wanted)
     const d = i32x4.gt_s(v128.load(at, RANKS + 52), wanted)
-    past = i8x16.bitmask(i8x16.narrow_i16x8_s(i16x8.narrow_i32x4_s(a, b), i16x8.narrow_i32x4_s(c, d)))
+    past = bitsOfLanes32(a, b, c, d)
   }
   return word - 16 + usize(ctz(past))
 }

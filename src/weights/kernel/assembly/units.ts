@@ -28,6 +28,11 @@ export function wordsOf(units: usize): usize {
   return (units + 63) >> 6
 }
 
+/** One bit for each lane of four comparisons of 32-bit lanes. */
+export function bitsOfLanes32(a: v128, b: v128, c: v128, d: v128): i32 {
+  return i8x16.bitmask(i8x16.narrow_i16x8_s(i16x8.narrow_i32x4_s(a, b), i16x8.narrow_i32x4_s(c, d)))
+}
+
 /** Stores one bit for each lane of four comparisons: 8 / sizeof<T>() bytes. */
 export function storeLanes<T>(to: usize, a: v128, b: v128, c: v128, d: v128): void {
   if (sizeof<T>() === 1) {
@@ -37,7 +42,7 @@ export function storeLanes<T>(to: usize, a: v128, b: v128, c: v128, d: v128): vo
     store<u16>(to, i8x16.bitmask(i8x16.narrow_i16x8_s(a, b)))
     store<u16>(to, i8x16.bitmask(i8x16.narrow_i16x8_s(c, d)), 2)
   } else if (sizeof<T>() === 4) {
-    store<u16>(to, i8x16.bitmask(i8x16.narrow_i16x8_s(i16x8.narrow_i32x4_s(a, b), i16x8.narrow_i32x4_s(c, d))))
+    store<u16>(to, bitsOfLanes32(a, b, c, d))
   } else {
     store<u8>(to, i64x2.bitmask(a) | (i64x2.bitmask(b) << 2) | (i64x2.bitmask(c) << 4) | (i64x2.bitmask(d) << 6))
   }
