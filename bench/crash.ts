@@ -13,7 +13,7 @@ import { setTimeout as delay } from 'node:timers/promises'
 import { fileURLToPath } from 'node:url'
 import { parseArgs } from 'node:util'
 import { hasCode } from '../src/errors.js'
-import { verifyFolder } from '../src/history/verify.js'
+import { verifyFolder } from '../src/history/verify/verify-folder.js'
 import { createNode, type NodeOptions, type Tensors } from '../src/index.js'
 
 const ELEMENTS = 128 * 1024

@@ -8,7 +8,7 @@ import { tmpdir } from 'node:os'
 import { join } from 'node:path'
 import { fileURLToPath } from 'node:url'
 import { parseArgs } from 'node:util'
-import { verifyFolder } from '../src/history/verify.js'
+import { verifyFolder } from '../src/history/verify/verify-folder.js'
 import { createNode, type Tensors } from '../src/index.js'
 
 const PINNED = 7

@@ -14,6 +14,7 @@ const LAYERS = [
   'src/checkpoints/',
   'src/framing/',
   'src/weights/',
+  'src/job-queue.',
   'src/errors.',
 ]
 const WITHOUT_IO = ['src/framing/', 'src/weights/']

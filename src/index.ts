@@ -25,7 +25,7 @@ export type {
   WeightSyncNode,
 } from './node/api.js'
 export { createNode, weightsync } from './node/create-node.js'
-export { openSharedModel, type SharedModel } from './node/shared-model.js'
+export { openSharedModel, type SharedModel } from './node/model/shared-model.js'
 export type { DType } from './weights/dtypes.js'
 export { type MergeOptions, type MergeResult, type MergeStrategy, merge } from './weights/merge.js'
 export type { Tensor, Tensors, TensorsInput } from './weights/tensors.js'

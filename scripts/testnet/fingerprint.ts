@@ -1,8 +1,8 @@
 import { openCheckpoint } from '../../src/checkpoints/open.js'
 import { writeCheckpoint } from '../../src/checkpoints/write.js'
 import { withVersion } from '../../src/cli/weights-input.js'
-import { digestTensors } from '../../src/history/attestation.js'
-import { sha256 } from '../../src/history/record.js'
+import { sha256 } from '../../src/history/records/record.js'
+import { digestTensors } from '../../src/history/verify/attestation.js'
 import type { TensorSource } from '../../src/weights/source.js'
 import { type Daemon, MODEL } from './daemon.js'
 

@@ -1,7 +1,7 @@
 import { mkdir } from 'node:fs/promises'
 import { WeightSyncError } from '../errors.js'
 import { createHostedNode } from '../node/create-node.js'
-import type { HostedNode } from '../node/host-api.js'
+import type { HostedNode } from '../node/daemon-api.js'
 import { startControl } from './control/server.js'
 import { Deliveries } from './deliveries.js'
 import type { Log } from './log.js'

@@ -1,7 +1,7 @@
 import { setTimeout as sleep } from 'node:timers/promises'
 import { quote, toWeightSyncError } from '../errors.js'
 import type { Version, VersionEvent } from '../node/api.js'
-import type { AttachedClient, HostedModel, HostedNode } from '../node/host-api.js'
+import type { AttachedClient, HostedModel, HostedNode } from '../node/daemon-api.js'
 import { type HookFacts, runHook } from './hook.js'
 import type { Log } from './log.js'
 import { mirrorVersion } from './mirror.js'

@@ -3,7 +3,7 @@ import { lstat, mkdir, readdir, readlink, rename, rm, rmdir, stat, symlink } fro
 import { basename, join } from 'node:path'
 import { writeCheckpoint } from '../checkpoints/write.js'
 import { quote, WeightSyncError } from '../errors.js'
-import { escapeName } from '../history/paths.js'
+import { escapeName } from '../history/folder/paths.js'
 import type { Lease } from '../node/api.js'
 import { sourceOfTensors } from '../weights/tensors.js'
 import { factsOf } from './control/weights-body.js'

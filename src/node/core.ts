@@ -1,13 +1,13 @@
 import { setMaxListeners } from 'node:events'
 import { totalmem } from 'node:os'
 import { type ErrorCode, printable, toWeightSyncError, WeightSyncError } from '../errors.js'
-import { type Authority, atLeast } from '../history/authority.js'
-import type { Credential, Role } from '../history/member-records.js'
-import type { Signer } from '../history/record.js'
-import type { Store } from '../history/store.js'
+import { type Authority, atLeast } from '../history/records/authority.js'
+import type { Credential, Role } from '../history/records/member-records.js'
+import type { Signer } from '../history/records/record.js'
+import type { Store } from '../history/store/store.js'
 import { MemoryLedger } from '../weights/memory.js'
 import type { NodeEvents, Problem, ServiceOptions } from './api.js'
-import { Changes, withSignals } from './waiting.js'
+import { Changes, withSignals } from './runtime/waiting.js'
 
 const REMEMBERED_PROBLEMS = 50
 

@@ -1,13 +1,13 @@
-import './node20.js'
+import './libp2p/node20.js'
 import { setTimeout as delay } from 'node:timers/promises'
 import type { Libp2p } from '@libp2p/interface'
 import { toWeightSyncError } from '../errors.js'
-import { type DataFolder, openDataFolder, readOrMakeKey } from '../history/data-folder.js'
+import { type DataFolder, openDataFolder, readOrMakeKey } from '../history/folder/data-folder.js'
 import type { NodeOptions, ServiceOptions, WeightSync, WeightSyncNode } from './api.js'
-import type { HostedNode } from './host-api.js'
-import { type Components, startLibp2p } from './libp2p-node.js'
+import type { HostedNode } from './daemon-api.js'
+import { type Components, startLibp2p } from './libp2p/start.js'
+import { limitStrangers } from './libp2p/strangers.js'
 import { MeshNode } from './mesh-node.js'
-import { limitStrangers } from './strangers.js'
 
 async function stopLibp2p(libp2p: Libp2p, { addressManager }: Components): Promise<void> {
   await libp2p.stop()

@@ -1,23 +1,29 @@
 import { WeightSyncError } from '../errors.js'
 import { makeAck } from '../framing/ack.js'
-import type { Position } from '../history/member-records.js'
-import { beats, type ContributionRecord, type ReceiptRecord, refOf, type VersionRef } from '../history/model-records.js'
-import { idOf } from '../history/record.js'
+import type { Position } from '../history/records/member-records.js'
+import {
+  beats,
+  type ContributionRecord,
+  type ReceiptRecord,
+  refOf,
+  type VersionRef,
+} from '../history/records/model-records.js'
+import { idOf } from '../history/records/record.js'
 import { changedNames } from '../weights/weights.js'
-import { Announcer } from './announcer.js'
 import type { ModelEvents, ModelStatus } from './api.js'
-import { Clients } from './clients.js'
-import { Follower } from './follower.js'
-import { Intake } from './intake.js'
-import { Learner } from './learner.js'
-import { Merger } from './merger.js'
+import { Follower } from './follow/follower.js'
 import type { Network } from './network.js'
-import { OpenRound } from './open-round.js'
-import { Publisher } from './publisher.js'
-import { type Applied, Replica } from './replica.js'
-import { Upkeep } from './upkeep.js'
-import { toVersion } from './versions.js'
-import { Chore } from './waiting.js'
+import { Announcer } from './publish/announcer.js'
+import { Publisher } from './publish/publisher.js'
+import { Clients } from './replica/attached-clients.js'
+import { toVersion } from './replica/public-version.js'
+import { type Applied, Replica } from './replica/replica.js'
+import { Intake } from './rounds/intake.js'
+import { Learner } from './rounds/learner.js'
+import { Merger } from './rounds/merger.js'
+import { OpenRound } from './rounds/open-round.js'
+import { Chore } from './runtime/waiting.js'
+import { Upkeep } from './upkeep/repair.js'
 
 /** A node that has caught up once stays ready through a lag this short, or readiness would flap at every version. */
 const TOLERATED_LAG_MS = 30_000

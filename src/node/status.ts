@@ -1,10 +1,10 @@
-import { ticketOf } from '../history/authority.js'
-import { knownCode } from './acks.js'
+import { ticketOf } from '../history/records/authority.js'
 import type { MemberStatus, NodeStatus, Problem } from './api.js'
 import { problemOf } from './core.js'
-import type { Member } from './member.js'
+import type { Member } from './members/member.js'
 import type { ModelParts } from './model-parts.js'
 import type { Network } from './network.js'
+import { knownCode } from './publish/acks.js'
 
 function lastErrorOf({ positions, blame, peer }: Member): Problem | null {
   const own = [...positions.values()].flatMap(({ position: { model, problem } }) =>

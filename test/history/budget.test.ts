@@ -1,8 +1,8 @@
 import { readdirSync } from 'node:fs'
 import { join } from 'node:path'
 import { expect, onTestFinished, test } from 'vitest'
-import { MAX_RETAINED_VERSIONS } from '../../src/history/store.js'
-import { verifyFiles, verifyFolder } from '../../src/history/verify.js'
+import { MAX_RETAINED_VERSIONS } from '../../src/history/store/store.js'
+import { verifyFiles, verifyFolder } from '../../src/history/verify/verify-folder.js'
 import { f32, joinNode, nextEvent, scratchDir, startNode } from '../support/nodes.js'
 import {
   dense,

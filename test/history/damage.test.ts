@@ -1,8 +1,8 @@
 import { readFileSync, rmSync, writeFileSync } from 'node:fs'
 import { join } from 'node:path'
 import { describe, expect, test } from 'vitest'
-import { modelFolder } from '../../src/history/paths.js'
-import { verifyFolder } from '../../src/history/verify.js'
+import { modelFolder } from '../../src/history/folder/paths.js'
+import { verifyFolder } from '../../src/history/verify/verify-folder.js'
 import { joinNode, scratchDir, seeded, startNode } from '../support/nodes.js'
 import {
   copyOfFixture,

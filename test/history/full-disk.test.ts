@@ -1,5 +1,5 @@
 import { expect, onTestFinished, test } from 'vitest'
-import { verifyFiles } from '../../src/history/verify.js'
+import { verifyFiles } from '../../src/history/verify/verify-folder.js'
 import { nextEvent, startNode } from '../support/nodes.js'
 import { dense, digest, liveDigest, MODEL_BYTES, publishAll, snapshotted, sparse } from './samples.js'
 import { KILL, nodeOn, noSpace, POWER_LOSS, readerOf, SimulatedDisk } from './simulated-disk.js'

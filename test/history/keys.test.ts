@@ -1,7 +1,7 @@
 import { generateKeyPair, generateKeyPairFromSeed } from '@libp2p/crypto/keys'
 import { peerIdFromPrivateKey } from '@libp2p/peer-id'
 import { expect, test } from 'vitest'
-import { keyFromSeed, signerOf, verifierOf } from '../../src/history/keys.js'
+import { keyFromSeed, signerOf, verifierOf } from '../../src/history/records/keys.js'
 import { noise } from '../weights/codec-samples.js'
 
 test.each([1, 2, 3])("seed %i gives libp2p's key", async (seed) => {

@@ -1,6 +1,6 @@
 import fc from 'fast-check'
 import { expect, test } from 'vitest'
-import { isStillSafe, planReclaim, planTrim, spareBytes } from '../../src/history/retention.js'
+import { isStillSafe, planReclaim, planTrim, spareBytes } from '../../src/history/store/retention.js'
 
 /** Each shape is a version: `back` picks its parent, and `delta` and `snapshot` list pieces by number. */
 function build(shapes, sizeOf = (_piece) => 100) {

@@ -3,11 +3,11 @@ import { cpSync, readdirSync, readFileSync, statSync, writeFileSync } from 'node
 import { join } from 'node:path'
 import { fileURLToPath } from 'node:url'
 import { expect } from 'vitest'
-import { readDataFolder } from '../../src/history/data-folder.js'
-import { Files } from '../../src/history/files.js'
-import { modelFolder } from '../../src/history/paths.js'
-import { Store } from '../../src/history/store.js'
-import { diskVolume } from '../../src/history/volume.js'
+import { readDataFolder } from '../../src/history/folder/data-folder.js'
+import { Files } from '../../src/history/folder/files.js'
+import { modelFolder } from '../../src/history/folder/paths.js'
+import { diskVolume } from '../../src/history/folder/volume.js'
+import { Store } from '../../src/history/store/store.js'
 import { nudge, randomModel, scratchDir } from '../support/nodes.js'
 
 export const ELEMENTS = 48_000

@@ -1,6 +1,6 @@
 import { posix } from 'node:path'
 import { setImmediate } from 'node:timers/promises'
-import { Files } from '../../src/history/files.js'
+import { Files } from '../../src/history/folder/files.js'
 import { createHostedNode } from '../../src/node/create-node.js'
 
 const FOLDER = { data: null, synced: null }

@@ -1,8 +1,8 @@
 import { describe, expect, test } from 'vitest'
-import { Files } from '../../src/history/files.js'
-import { sha256 } from '../../src/history/record.js'
-import { Store } from '../../src/history/store.js'
-import { diskVolume, memoryVolume } from '../../src/history/volume.js'
+import { Files } from '../../src/history/folder/files.js'
+import { diskVolume, memoryVolume } from '../../src/history/folder/volume.js'
+import { sha256 } from '../../src/history/records/record.js'
+import { Store } from '../../src/history/store/store.js'
 import { scratchDir } from '../support/nodes.js'
 import { SimulatedDisk } from './simulated-disk.js'
 

@@ -1,6 +1,6 @@
 import { expect, test } from 'vitest'
-import { idOf } from '../../src/history/record.js'
-import { planFetch } from '../../src/node/fetch-plan.js'
+import { idOf } from '../../src/history/records/record.js'
+import { planFetch } from '../../src/node/follow/fetch-plan.js'
 
 /** A whole version of 1,000 bytes, then deltas of 200, and a snapshot of version 8. */
 const lineage = []

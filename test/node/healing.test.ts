@@ -1,6 +1,6 @@
 import { expect, onTestFinished, test } from 'vitest'
-import { Files } from '../../src/history/files.js'
-import { memoryVolume } from '../../src/history/volume.js'
+import { Files } from '../../src/history/folder/files.js'
+import { memoryVolume } from '../../src/history/folder/volume.js'
 import { createHostedNode } from '../../src/node/create-node.js'
 import { bitsOf, joinNode, liveBits, nextEvent, nudge, randomModel, scratchDir, startNode } from '../support/nodes.js'
 

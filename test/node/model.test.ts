@@ -2,9 +2,9 @@ import { execFile } from 'node:child_process'
 import { setImmediate } from 'node:timers/promises'
 import { promisify } from 'node:util'
 import { describe, expect, test } from 'vitest'
-import { Files } from '../../src/history/files.js'
-import { modelFolder } from '../../src/history/paths.js'
-import { diskVolume } from '../../src/history/volume.js'
+import { Files } from '../../src/history/folder/files.js'
+import { modelFolder } from '../../src/history/folder/paths.js'
+import { diskVolume } from '../../src/history/folder/volume.js'
 import { DTYPES } from '../../src/weights/dtypes.js'
 import {
   bitsOf,

@@ -1,5 +1,5 @@
 import { describe, expect, test } from 'vitest'
-import { DEFAULT_POLICY, orderWriters, tally } from '../../src/node/round-rules.js'
+import { DEFAULT_POLICY, orderWriters, tally } from '../../src/node/rounds/rules.js'
 import { f32, joinNode, scratchDir, startNode } from '../support/nodes.js'
 
 const SOON = { timeout: 60_000 }

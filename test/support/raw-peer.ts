@@ -1,5 +1,5 @@
 // A plain libp2p peer that writes bytes and reads frames, knowing nothing of the node's own client.
-import '../../src/node/node20.js'
+import '../../src/node/libp2p/node20.js'
 import { noise } from '@chainsafe/libp2p-noise'
 import { yamux } from '@chainsafe/libp2p-yamux'
 import { tcp } from '@libp2p/tcp'

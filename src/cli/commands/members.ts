@@ -36,14 +36,16 @@ export async function allow(context: Context, peer: string, { role = 'reader' }:
 export async function revoke(context: Context, given: string): Promise<void> {
   const target = given.trim()
   await call(context, 'POST revoke', { json: { target } })
-  const revoked = holdsTicket(target) ? (await import('../../node/tickets.js')).describeTicket(target).id : target
+  const revoked = holdsTicket(target)
+    ? (await import('../../node/members/tickets.js')).describeTicket(target).id
+    : target
   context.out.result({ revoked }, `Revoked ${revoked}.`)
 }
 
 export async function id(context: Context): Promise<void> {
   const { peer } = await call<NodeStatus>(context, 'GET status').catch(async (error) => {
     if (!hasCode(error, 'no_daemon')) throw error
-    return { peer: await (await import('../../node/lone-push.js')).folderPeer(context.dir) }
+    return { peer: await (await import('../../node/without-daemon.js')).folderPeer(context.dir) }
   })
   context.out.result({ peer }, peer)
 }

@@ -31,7 +31,7 @@ async function send(context: Context, address: string, path: string): Promise<Ac
   } catch (error) {
     // Only if no daemon was ever reached: one that went away may have sent the frame.
     if (!hasCode(error, 'no_daemon') || error.details.reached) throw error
-    const { pushFromFolder } = await import('../../node/lone-push.js')
+    const { pushFromFolder } = await import('../../node/without-daemon.js')
     return pushFromFolder(dir, address, length, chunks(), { signal })
   }
 }

@@ -1,6 +1,6 @@
 // The routes that send weights. None of them holds the model's lock while it writes to a client.
 import type { View } from '../../node/api.js'
-import type { HostedModel } from '../../node/host-api.js'
+import type { HostedModel } from '../../node/daemon-api.js'
 import type { Change } from '../../weights/change.js'
 import { DTYPES, unitBytes } from '../../weights/dtypes.js'
 import type { TensorSpec } from '../../weights/layout.js'

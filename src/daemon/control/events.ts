@@ -1,7 +1,7 @@
 import { randomUUID } from 'node:crypto'
 import { WeightSyncError } from '../../errors.js'
 import type { VersionEvent, VersionRef } from '../../node/api.js'
-import type { AttachedClient, HostedModel } from '../../node/host-api.js'
+import type { AttachedClient, HostedModel } from '../../node/daemon-api.js'
 import type { Call } from './call.js'
 
 const HEARTBEAT_MS = 15_000

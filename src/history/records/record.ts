@@ -1,0 +1,140 @@
+// What all signed records share: canonical bytes, ids, signing, and a reader that fails closed.
+import { hash } from 'node:crypto'
+import type { PrivateKey } from '@libp2p/interface'
+import { peerIdFromPrivateKey } from '@libp2p/peer-id'
+import canonicalize from 'canonicalize'
+import { z } from 'zod'
+import { printable, WeightSyncError } from '../../errors.js'
+import { isName } from '../folder/paths.js'
+import { signerOf, verifierOf } from './keys.js'
+
+export const RECORD_FORMAT = 1
+
+export const hashField = z.string().regex(/^[0-9a-f]{64}$/)
+export const peerField = z.string().regex(/^[1-9A-HJ-NP-Za-km-z]{40,64}$/)
+export const nameField = z.string().refine(isName, 'must be a name')
+export const countField = z.int().nonnegative()
+/** Milliseconds since 1970, within what a `Date` holds. */
+export const timeField = countField.max(8.64e15)
+export const versionRefField = z.strictObject({ seq: z.int().positive(), id: hashField })
+
+/** A list in strictly ascending order of its keys, so that it has one spelling and no repeats. */
+export function sortedList<T extends z.ZodType>(item: T, key: (item: z.infer<T>) => string) {
+  return z
+    .array(item)
+    .refine(
+      (items) => items.every((next, i) => i === 0 || key(items[i - 1]) < key(next)),
+      'must be sorted, without repeats',
+    )
+}
+
+export function sortBy<T>(items: Iterable<T>, key: (item: T) => string): T[] {
+  return [...items].sort((a, b) => (key(a) < key(b) ? -1 : key(a) > key(b) ? 1 : 0))
+}
+
+export interface Envelope {
+  type: string
+  format: number
+  mesh: string
+  author: string
+  ext: Record<string, unknown>
+  signature: string
+}
+
+export function envelope<T extends string>(type: T) {
+  return {
+    type: z.literal(type),
+    format: z.literal(RECORD_FORMAT),
+    mesh: peerField,
+    author: peerField,
+    ext: z.record(z.string(), z.unknown()),
+    signature: z
+      .string()
+      .max(128)
+      .refine((text) => Buffer.from(text, 'base64url').toString('base64url') === text, 'must be base64url'),
+  }
+}
+
+export type Body<R extends Envelope> = Omit<R, Exclude<keyof Envelope, 'type'>>
+
+export function sha256(bytes: Uint8Array | string): string {
+  return hash('sha256', bytes)
+}
+
+/** RFC 8785. */
+export function canonicalBytes(value: unknown): Buffer {
+  try {
+    return Buffer.from(canonicalize(value) as string)
+  } catch (cause) {
+    throw new WeightSyncError('bad_record', `A record has no canonical form: ${(cause as Error).message}.`, { cause })
+  }
+}
+
+const ids = new WeakMap<object, string>()
+const signedBytes = (record: object): Buffer => canonicalBytes({ ...record, signature: undefined })
+
+/** The SHA-256 of the bytes that are signed. Records are never changed once made. */
+export function idOf(record: Envelope): string {
+  const id = ids.get(record) ?? sha256(signedBytes(record))
+  ids.set(record, id)
+  return id
+}
+
+export class Signer {
+  readonly peer: string
+  readonly mesh: string
+  readonly #sign: ReturnType<typeof signerOf>
+
+  constructor(key: PrivateKey, mesh: string) {
+    this.peer = peerIdFromPrivateKey(key).toString()
+    this.mesh = mesh
+    this.#sign = signerOf(key)
+  }
+
+  async sign<R extends Envelope>(body: Body<R>): Promise<R> {
+    const unsigned = { ...body, format: RECORD_FORMAT, mesh: this.mesh, author: this.peer, ext: {} }
+    const bytes = signedBytes(unsigned)
+    const record = { ...unsigned, signature: Buffer.from(await this.#sign(bytes)).toString('base64url') }
+    ids.set(record, sha256(bytes))
+    return record as unknown as R
+  }
+}
+
+const compiledSchemas = new WeakMap<z.ZodType, z.ZodType>()
+
+function compiled(schema: z.ZodType): z.ZodType {
+  if (!compiledSchemas.has(schema)) compiledSchemas.set(schema, z.compile(schema))
+  return compiledSchemas.get(schema) as z.ZodType
+}
+
+/** Checks a record's form, but not its signature. Returns the value itself, since that is what was signed. */
+export function checkForm<T>(schema: z.ZodType<T>, value: unknown, what: string): T {
+  const format = (value as Partial<Envelope> | null)?.format
+  if (typeof format === 'number' && format !== RECORD_FORMAT) {
+    throw new WeightSyncError(
+      'unsupported_version',
+      `${what} has format ${format}, and this release reads format ${RECORD_FORMAT}. Upgrade weightsync.`,
+    )
+  }
+  const [issue] = compiled(schema).safeParse(value).error?.issues ?? []
+  if (!issue) return value as T
+  const fault = `${issue.path.join('.') || 'its top level'}: ${issue.message}`.slice(0, 300)
+  throw new WeightSyncError('bad_record', `${what} is not well formed, at ${printable(fault)}.`)
+}
+
+export async function checkSignature(record: Envelope, mesh: string): Promise<void> {
+  if (record.mesh !== mesh) {
+    throw new WeightSyncError('wrong_mesh', `A ${record.type} record is of mesh ${record.mesh}, not of mesh ${mesh}.`)
+  }
+  const bytes = signedBytes(record)
+  ids.set(record, sha256(bytes))
+  try {
+    if (await verifierOf(record.author)(bytes, Buffer.from(record.signature, 'base64url'))) return
+  } catch {
+    // A peer id or signature that cannot be decoded is as false as one that does not match.
+  }
+  throw new WeightSyncError(
+    'bad_signature',
+    `A ${record.type} record's signature is not that of its author, ${record.author}.`,
+  )
+}

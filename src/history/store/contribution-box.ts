@@ -1,0 +1,77 @@
+import { Serial } from '../../job-queue.js'
+import type { Files } from '../folder/files.js'
+import type { ContributionRecord } from '../records/model-records.js'
+import { idOf } from '../records/record.js'
+import type { PieceStore } from './piece-store.js'
+
+/** Why a contribution is kept. A node that is learner and writer can have several reasons at once. */
+export interface Keeping {
+  /** This node made it, and offers it until its fate is known. */
+  outgoing: boolean
+  /** When it entered this writer's round. */
+  queuedAt: number | null
+  /** The `seq` of the version that merged it. */
+  mergedInto: number | null
+}
+
+export interface KeptContribution extends Keeping {
+  record: ContributionRecord
+}
+
+const UNKEPT: Keeping = { outgoing: false, queuedAt: null, mergedInto: null }
+
+/** A model's contributions on this node. */
+export class ContributionBox {
+  readonly #files: Files
+  readonly #pieces: PieceStore
+  readonly #folder: string
+  readonly #serial = new Serial()
+  readonly #kept = new Map<string, KeptContribution & { release: () => void }>()
+
+  constructor(files: Files, pieces: PieceStore, modelFolder: string) {
+    this.#files = files
+    this.#pieces = pieces
+    this.#folder = `${modelFolder}/contributions`
+  }
+
+  async load(onDamage: (error: unknown) => void): Promise<void> {
+    for (const path of this.#files.under(this.#folder)) {
+      const kept = await this.#files.readSealed<KeptContribution>(path).catch(onDamage)
+      if (kept) this.#kept.set(idOf(kept.record), { ...kept, release: this.#pieces.hold(kept.record.pieces) })
+    }
+  }
+
+  get(id: string): KeptContribution | undefined {
+    return this.#kept.get(id)
+  }
+
+  all(): KeptContribution[] {
+    return [...this.#kept.values()]
+  }
+
+  /** Durable. The caller holds the pieces meanwhile. With no reason left, the contribution is dropped. */
+  keep(record: ContributionRecord, changes: Partial<Keeping>): Promise<void> {
+    return this.#serial.run(() => this.#keep(record, changes))
+  }
+
+  async #keep(record: ContributionRecord, changes: Partial<Keeping>): Promise<void> {
+    const id = idOf(record)
+    const before = this.#kept.get(id)
+    const { outgoing, queuedAt, mergedInto } = { ...UNKEPT, ...before, ...changes }
+    if (!outgoing && queuedAt === null && mergedInto === null) return this.drop(id)
+    const kept = { record, outgoing, queuedAt, mergedInto }
+    if (!before && record.pieces.length > 0) await this.#pieces.sync()
+    await this.#files.writeSealed(`${this.#folder}/${id}`, kept)
+    this.#kept.set(id, { ...kept, release: this.#kept.get(id)?.release ?? this.#pieces.hold(record.pieces) })
+  }
+
+  /** Its pieces are orphans from this tick on. */
+  async drop(id: string): Promise<void> {
+    const kept = this.#kept.get(id)
+    if (!kept) return
+    kept.release()
+    this.#kept.delete(id)
+    await this.#files.remove(`${this.#folder}/${id}`)
+    await this.#files.volume.syncFolder(this.#folder)
+  }
+}

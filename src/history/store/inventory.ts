@@ -1,0 +1,84 @@
+import { payloadOf, type SnapshotRecord } from '../records/model-records.js'
+import { idOf } from '../records/record.js'
+import type { ModelHistory, Route } from './model-history.js'
+import type { Item, StoredVersion } from './retention.js'
+
+/** What peers may be counting on. */
+export interface Demand {
+  wasServedLately(hash: string): boolean
+  /** Whether a joiner would accept it. */
+  isVouched(snapshot: SnapshotRecord): boolean
+}
+
+type Kind = 'payload' | 'snapshot' | 'contribution'
+
+const keyOf = (kind: Kind, id: string): string => `${kind}/${id}`
+
+export function idsOfKind(items: readonly Item[], kind: Kind): string[] {
+  return items.filter(({ key }) => key.startsWith(`${kind}/`)).map(({ key }) => key.slice(kind.length + 1))
+}
+
+function keysOf(route: Route | undefined): string[] {
+  if (!route) return []
+  return [
+    keyOf(route.snapshot ? 'snapshot' : 'payload', idOf(route.base)),
+    ...route.deltas.map((delta) => keyOf('payload', idOf(delta))),
+  ]
+}
+
+/** What a joiner would fetch from this node: back from the head to the first whole copy that a writer signed. */
+function joinersKeys(history: ModelHistory, demand: Demand): string[] {
+  const keys: string[] = []
+  for (
+    let at = history.head && history.retained.get(idOf(history.head));
+    at;
+    at = history.retained.get(at.version.parent ?? '')
+  ) {
+    const id = idOf(at.version)
+    if (at.snapshot && demand.isVouched(at.snapshot.record)) return [...keys, keyOf('snapshot', id)]
+    if (!at.payload) break
+    keys.push(keyOf('payload', id))
+    if (!at.version.delta) return keys
+  }
+  return []
+}
+
+/** One model's part of what retention plans over. */
+export function inventoryOf(
+  history: ModelHistory,
+  demand: Demand,
+): { versions: StoredVersion[]; contributions: Item[] } {
+  const { model } = history
+  const needed = new Set(
+    [...history.protectedIds()].flatMap((id) => [...keysOf(history.route(id)), ...keysOf(history.route(id, true))]),
+  )
+  const forJoiners = new Set(joinersKeys(history, demand))
+  const item = (key: string, what: Item['what'], seq: number, all: { hash: string }[], own = all): Item => ({
+    key,
+    what,
+    model,
+    seq,
+    hashes: all.map(({ hash }) => hash),
+    needed: needed.has(key),
+    wanted: forJoiners.has(key) || own.some(({ hash }) => demand.wasServedLately(hash)),
+  })
+
+  const versions = [...history.retained]
+    .sort(([, a], [, b]) => a.version.seq - b.version.seq)
+    .map(([id, { version, payload, snapshot }]): StoredVersion => {
+      const { seq, parent, delta, pieces } = version
+      const own = payload && item(keyOf('payload', id), delta ? 'delta' : 'snapshot', seq, payloadOf(version), pieces)
+      const copied = snapshot?.record.pieces
+      const copy = copied && item(keyOf('snapshot', id), 'snapshot', seq, payloadOf(version, copied), copied)
+      // A whole version with a snapshot too has no use for its own pieces, just as a delta into one has little.
+      const parts = delta || copy ? { delta: own, snapshot: copy } : { snapshot: own }
+      return { id, parent, age: (history.head?.seq ?? 0) - seq, ...parts }
+    })
+  const contributions = history.contributions
+    .all()
+    .filter(({ outgoing, queuedAt }) => !outgoing && queuedAt === null)
+    .map(({ record, mergedInto }) =>
+      item(keyOf('contribution', idOf(record)), 'contribution', mergedInto ?? 0, record.pieces),
+    )
+  return { versions, contributions }
+}

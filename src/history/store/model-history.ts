@@ -1,0 +1,341 @@
+import { quote, WeightSyncError } from '../../errors.js'
+import { Serial } from '../../job-queue.js'
+import { type Files, unlessDiskFull } from '../folder/files.js'
+import { modelFolder } from '../folder/paths.js'
+import {
+  type PieceRef,
+  payloadOf,
+  refOf,
+  type SnapshotRecord,
+  type VersionRecord,
+  type VersionRef,
+} from '../records/model-records.js'
+import { idOf } from '../records/record.js'
+import { Branch } from './branch.js'
+import { ContributionBox } from './contribution-box.js'
+import type { PieceStore } from './piece-store.js'
+import { SEGMENT_VERSIONS, segmentOf, VersionLog } from './version-log.js'
+
+const ID_DIGITS = 16
+
+/** The file `head` of a model's folder. Replacing it is what commits a version. */
+interface HeadFile {
+  model: string
+  head: VersionRecord | null
+  floor: number
+  /** The versions whose own pieces are retained, by `seq` and the start of the id. */
+  payloads: [number, string][]
+  pins: [string, VersionRef][]
+}
+
+/** A version that was retained, but whose record could not be read when the folder was opened. */
+interface Lost {
+  seq: number
+  start: string
+  retain(version: VersionRecord): void
+}
+
+export interface Retained {
+  readonly version: VersionRecord
+  /** Present while the version's own pieces are retained. Calling it lets go of them. */
+  payload?: () => void
+  snapshot?: { record: SnapshotRecord; release: () => void }
+}
+
+/** A way to a version's weights: a whole copy of `base`, then deltas in order. */
+export interface Route {
+  base: VersionRecord
+  /** Absent when `base` is whole itself. */
+  snapshot?: SnapshotRecord
+  deltas: VersionRecord[]
+}
+
+export function piecesOf({ base, snapshot, deltas }: Route): PieceRef[] {
+  return [...payloadOf(base, snapshot?.pieces), ...deltas.flatMap((delta) => payloadOf(delta))]
+}
+
+/** What the store holds of one model: its head, the records behind it, and which versions can still be rebuilt. */
+export class ModelHistory {
+  readonly model: string
+  readonly log: VersionLog
+  readonly contributions: ContributionBox
+  readonly retained = new Map<string, Retained>()
+  /** The few of them that have a snapshot, by the version's id. */
+  readonly snapshots = new Map<string, SnapshotRecord>()
+  /** What could not be read when the folder was opened. */
+  readonly damage: string[] = []
+  /** The size of a version that is on its way, so that the default budget has room for it. */
+  expectedBytes = 0
+  head: VersionRecord | undefined
+  pins: ReadonlyMap<string, VersionRef> = new Map()
+  /** From this `seq` up, the log holds every ancestor of the head. */
+  #floor = 1
+  #lost: Lost[] = []
+  readonly #files: Files
+  readonly #pieces: PieceStore
+  readonly #folder: string
+  readonly #inUse = new Map<string, number>()
+  readonly #serial = new Serial()
+  /** Holds on the pieces of commits that failed, but that the file `head` may name until it is next replaced. */
+  readonly #inDoubt: (() => void)[] = []
+
+  constructor(model: string, files: Files, pieces: PieceStore) {
+    this.model = model
+    this.#files = files
+    this.#pieces = pieces
+    this.#folder = modelFolder(model)
+    this.log = new VersionLog(files, this.#folder)
+    this.contributions = new ContributionBox(files, pieces, this.#folder)
+  }
+
+  static async load(path: string, files: Files, pieces: PieceStore): Promise<ModelHistory> {
+    const stored = (await files.readSealed<HeadFile>(path)) as HeadFile
+    const history = new ModelHistory(stored.model, files, pieces)
+    await history.#restore(stored)
+    if (files.readOnly) return history
+    // A process that was killed may have left the head in place but not synced, and it is about to be acked.
+    await files.volume.syncFolder(history.#folder)
+    // The file `head` holds a second copy of its record, but only until the head moves on.
+    const { head, log } = history
+    if (head && !(await log.get(refOf(head)))) await log.add([head]).catch(unlessDiskFull)
+    return history
+  }
+
+  /** The head's ancestry as it is now. */
+  get branch(): Branch {
+    return new Branch(this, this.head, this.#floor)
+  }
+
+  async record(version: VersionRef): Promise<VersionRecord | undefined> {
+    return this.retained.get(version.id)?.version ?? this.log.get(version)
+  }
+
+  /** The shortest retained route. With `intact`, only one that lacks no piece of the weights; a companion file may be missing. */
+  route(id: string, intact = false): Route | undefined {
+    const present = (pieces: PieceRef[]): boolean => !intact || pieces.every(({ hash }) => this.#pieces.has(hash))
+    const deltas: VersionRecord[] = []
+    for (let at = this.retained.get(id); at; at = this.retained.get(at.version.parent ?? '')) {
+      const { version, payload, snapshot } = at
+      if (snapshot && present([version.layout, ...snapshot.record.pieces])) {
+        return { base: version, snapshot: snapshot.record, deltas: deltas.reverse() }
+      }
+      if (!payload || !present([version.layout, ...version.pieces])) break
+      if (!version.delta) return { base: version, deltas: deltas.reverse() }
+      deltas.push(version)
+    }
+    return undefined
+  }
+
+  /** Keeps a version, and what it needs, from being reclaimed until the returned function is called. */
+  protect(id: string): () => void {
+    this.#inUse.set(id, (this.#inUse.get(id) ?? 0) + 1)
+    let released = false
+    return () => {
+      if (released) return
+      released = true
+      const left = (this.#inUse.get(id) ?? 0) - 1
+      if (left > 0) this.#inUse.set(id, left)
+      else this.#inUse.delete(id)
+    }
+  }
+
+  /** The versions that must stay recoverable. */
+  protectedIds(): Set<string> {
+    const bases = this.contributions.all().filter(({ queuedAt }) => queuedAt !== null)
+    return new Set([
+      ...(this.head ? [idOf(this.head)] : []),
+      ...[...this.pins.values(), ...bases.map(({ record }) => record.base)].map(({ id }) => id),
+      ...this.#inUse.keys(),
+    ])
+  }
+
+  /**
+   * Moves the head, durably. `records` run without a gap up to the new head, oldest first. The caller has stored,
+   * and still holds, the pieces of `payloads` and `snapshot`.
+   */
+  commit(
+    records: readonly VersionRecord[],
+    payloads: readonly VersionRecord[],
+    snapshot?: SnapshotRecord,
+  ): Promise<void> {
+    return this.#serial.run(async () => {
+      const [first] = records
+      const head = records[records.length - 1]
+      const joined = first.seq - 1 >= this.#floor && (await this.branch.at(first.seq - 1))
+      const floor = joined && idOf(joined) === first.parent ? this.#floor : first.seq
+      await Promise.all([this.#pieces.sync(), this.log.add(records)])
+      if (snapshot) await this.#storeSnapshot(snapshot)
+      await this.#save({ head, floor }, payloads).catch(async (error: unknown) => {
+        await this.#takeBack(head, payloads)
+        throw error
+      })
+      for (const version of payloads) this.#retainPayload(version)
+      this.head = head
+      this.#floor = floor
+    })
+  }
+
+  /** Adds a snapshot of a version in the log, or replaces the one that it has. The caller holds the pieces. */
+  addSnapshot(snapshot: SnapshotRecord): Promise<void> {
+    return this.#serial.run(async () => {
+      await this.#pieces.sync()
+      await this.#storeSnapshot(snapshot)
+    })
+  }
+
+  /** The newest lost record whose whole id is known, from a child or a pin. */
+  async lostRecord(): Promise<VersionRef | undefined> {
+    for (const { seq, start } of this.#lost.toSorted((a, b) => b.seq - a.seq)) {
+      const parents = (await this.log.at(seq + 1)).map(({ parent }) => parent)
+      const id = [...parents, ...[...this.pins.values()].map((pin) => pin.id)].find((one) => one?.startsWith(start))
+      if (id) return { seq, id }
+    }
+    return undefined
+  }
+
+  /** Takes back a checked copy of a lost record, and retains what was retained of it. */
+  recover(version: VersionRecord): Promise<void> {
+    return this.#serial.run(async () => {
+      await this.log.add([version])
+      const found = this.#lost.filter(({ start }) => idOf(version).startsWith(start))
+      this.#lost = this.#lost.filter((lost) => !found.includes(lost))
+      for (const { retain } of found) retain(version)
+      await this.#save({})
+    })
+  }
+
+  setPin(name: string, version: VersionRef | undefined): Promise<void> {
+    return this.#serial.run(async () => {
+      const pins = new Map(this.pins)
+      if (version) pins.set(name, version)
+      else if (!pins.delete(name)) {
+        throw new WeightSyncError(
+          'not_found',
+          `Model ${quote(this.model)} has no pin named ${quote(name)}. \`status\` lists them.`,
+        )
+      }
+      await this.#save({ pins: [...pins] })
+      this.pins = pins
+    })
+  }
+
+  /** Lets go of the pieces in this tick, and resolves once no stored file counts on them. */
+  forget(payloads: readonly string[], snapshots: readonly string[]): Promise<void> {
+    const lostPayloads = new Set(payloads)
+    for (const [id, retained] of this.retained) {
+      if (lostPayloads.has(id)) {
+        retained.payload?.()
+        retained.payload = undefined
+      }
+      if (snapshots.includes(id)) {
+        retained.snapshot?.release()
+        retained.snapshot = undefined
+        this.snapshots.delete(id)
+      }
+      if (!retained.payload && !retained.snapshot) this.retained.delete(id)
+    }
+    return this.#serial.run(async () => {
+      const gone = snapshots.filter((id) => !this.retained.get(id)?.snapshot)
+      for (const id of gone) await this.#files.remove(`${this.#folder}/snapshots/${id}`)
+      if (gone.length > 0) await this.#files.volume.syncFolder(`${this.#folder}/snapshots`)
+      if (payloads.length > 0) await this.#save({})
+    })
+  }
+
+  /** Drops the oldest records, but none of a retained version, until the log is within `bytes`. */
+  pruneLog(bytes: number): Promise<void> {
+    return this.#serial.run(async () => {
+      const segments = this.log.segments()
+      const kept = new Set([...this.retained.values()].map(({ version }) => segmentOf(version.seq)))
+      let excess = segments.reduce((sum, { size }) => sum + size, 0) - bytes
+      for (const { number, size } of segments) {
+        if (excess <= 0 || number >= segmentOf(this.head?.seq ?? 1)) break
+        if (kept.has(number)) continue
+        const floor = Math.max(this.#floor, (number + 1) * SEGMENT_VERSIONS + 1)
+        await this.#save({ floor })
+        this.#floor = floor
+        await this.log.remove(number)
+        excess -= size
+      }
+    })
+  }
+
+  /** Writes the list of retained versions again, after `forget` had no room to. */
+  saveAgain(): Promise<void> {
+    return this.#serial.run(() => this.#save({}))
+  }
+
+  async idle(): Promise<void> {
+    await this.#serial.idle()
+  }
+
+  /** A commit can fail after its rename. Its pieces must then stay until the old head is back. */
+  async #takeBack(head: VersionRecord, payloads: readonly VersionRecord[]): Promise<void> {
+    const stored = await this.#files.readSealed<HeadFile>(`${this.#folder}/head`).catch(() => ({ head }))
+    if (!stored?.head || idOf(stored.head) !== idOf(head)) return
+    this.#inDoubt.push(this.#pieces.hold(payloads.flatMap((version) => payloadOf(version))))
+    await this.#save({}).catch(() => {})
+  }
+
+  async #save(changes: Partial<HeadFile>, added: readonly VersionRecord[] = []): Promise<void> {
+    if (!this.#files.volume.durable) return
+    const kept = [...this.retained.values()].filter(({ payload }) => payload).map(({ version }) => version)
+    const payloads = new Map([...kept, ...added].map((version) => [idOf(version).slice(0, ID_DIGITS), version.seq]))
+    const file: HeadFile = {
+      model: this.model,
+      head: this.head ?? null,
+      floor: this.#floor,
+      payloads: [...payloads].map(([id, seq]): [number, string] => [seq, id]).sort(([a], [b]) => a - b),
+      pins: [...this.pins],
+      ...changes,
+    }
+    await this.#files.writeSealed(`${this.#folder}/head`, file)
+    for (const release of this.#inDoubt.splice(0)) release()
+  }
+
+  async #restore(stored: HeadFile): Promise<void> {
+    this.head = stored.head ?? undefined
+    this.#floor = stored.floor
+    this.pins = new Map(stored.pins)
+    const find = async (seq: number, start: string, retain: Lost['retain']): Promise<void> => {
+      const found = [this.head, ...(await this.log.at(seq))].find((record) => record && idOf(record).startsWith(start))
+      if (found) return retain(found)
+      this.#lost.push({ seq, start, retain })
+      this.damage.push(
+        `The record of version ${seq} (${start.slice(0, 12)}) of ${quote(this.model)} is damaged or missing.`,
+      )
+    }
+    const noteDamage = (error: unknown): void => void this.damage.push((error as Error).message)
+    for (const [seq, start] of stored.payloads) await find(seq, start, (version) => this.#retainPayload(version))
+    for (const path of this.#files.under(`${this.#folder}/snapshots`)) {
+      const snapshot = await this.#files.readSealed<SnapshotRecord>(path).catch(noteDamage)
+      if (snapshot)
+        await find(snapshot.version.seq, snapshot.version.id, (version) => this.#retainSnapshot(version, snapshot))
+    }
+    await this.contributions.load(noteDamage)
+  }
+
+  async #storeSnapshot(snapshot: SnapshotRecord): Promise<void> {
+    const version = await this.record(snapshot.version)
+    if (!version) return
+    await this.#files.writeSealed(`${this.#folder}/snapshots/${snapshot.version.id}`, snapshot)
+    this.#retainSnapshot(version, snapshot)
+  }
+
+  #entry(version: VersionRecord): Retained {
+    const retained = this.retained.get(idOf(version)) ?? { version }
+    this.retained.set(idOf(version), retained)
+    return retained
+  }
+
+  #retainPayload(version: VersionRecord): void {
+    this.#entry(version).payload ??= this.#pieces.hold(payloadOf(version))
+  }
+
+  #retainSnapshot(version: VersionRecord, record: SnapshotRecord): void {
+    const retained = this.#entry(version)
+    retained.snapshot?.release()
+    retained.snapshot = { record, release: this.#pieces.hold(payloadOf(version, record.pieces)) }
+    this.snapshots.set(idOf(version), record)
+  }
+}

@@ -1,0 +1,101 @@
+import { release, share } from '../../weights/buffers.js'
+import { type Files, footprint } from '../folder/files.js'
+import type { PieceRef } from '../records/model-records.js'
+import { sha256 } from '../records/record.js'
+import type { PieceStore } from './piece-store.js'
+
+/** Enough writes at once to keep a disk busy, and few enough to bound the memory that they hold. */
+const WRITES_IN_FLIGHT = 8
+
+interface Budget {
+  /** Reclaims or refuses, and calls `grant` before anyone else can take the room. */
+  makeRoom(bytes: number, grant: () => void): Promise<void>
+  released(): void
+}
+
+/** Space promised to one transfer or publish, and a hold on its pieces until a record takes them over. */
+export class Reservation {
+  readonly #files: Files
+  readonly #pieces: PieceStore
+  readonly #budget: Budget
+  readonly #releases: (() => void)[] = []
+  readonly #added = new Set<string>()
+  readonly #writes = new Set<Promise<void>>()
+  #failure: { error: unknown } | undefined
+  #bytes = 0
+  /** The part of `bytes` that writes in flight will use. */
+  #writing = 0
+
+  constructor(files: Files, pieces: PieceStore, budget: Budget) {
+    this.#files = files
+    this.#pieces = pieces
+    this.#budget = budget
+  }
+
+  /** Promised, and not yet written. */
+  get bytes(): number {
+    return this.#bytes
+  }
+
+  /** Holds these pieces, and reserves room for those that are not stored yet. */
+  async expect(pieces: readonly PieceRef[]): Promise<void> {
+    this.#releases.push(this.#pieces.hold(pieces))
+    const absent = new Map(pieces.filter(({ hash }) => !this.#pieces.has(hash)).map(({ hash, size }) => [hash, size]))
+    await this.reserve([...absent.values()].reduce((sum, size) => sum + footprint(this.#files.volume, size), 0))
+  }
+
+  async reserve(bytes: number): Promise<void> {
+    if (bytes <= 0) return
+    await this.#budget.makeRoom(bytes, () => {
+      this.#bytes += bytes
+    })
+  }
+
+  /** Stores a verified piece that `expect` was told of. */
+  async put(hash: string, bytes: Uint8Array): Promise<void> {
+    const size = this.#pieces.has(hash) ? 0 : footprint(this.#files.volume, bytes.length)
+    this.#writing += size
+    share(bytes)
+    try {
+      await this.#pieces.put(hash, bytes)
+      this.#bytes = Math.max(0, this.#bytes - size)
+    } finally {
+      this.#writing -= size
+      release(bytes)
+    }
+  }
+
+  /** Stores a piece that was made here, in the background. `flush` tells how that went. */
+  async add(bytes: Uint8Array): Promise<PieceRef> {
+    const piece = { hash: sha256(bytes), size: bytes.length }
+    if (this.#added.has(piece.hash)) return piece
+    this.#added.add(piece.hash)
+    this.#releases.push(this.#pieces.hold([piece]))
+    while (this.#writes.size >= WRITES_IN_FLIGHT) await Promise.race(this.#writes)
+    if (this.#failure) throw this.#failure.error
+    if (!this.#pieces.has(piece.hash)) {
+      await this.reserve(footprint(this.#files.volume, piece.size) - (this.#bytes - this.#writing))
+    }
+    const write: Promise<void> = this.put(piece.hash, bytes)
+      .catch((error: unknown) => {
+        this.#failure ??= { error }
+      })
+      .finally(() => this.#writes.delete(write))
+    this.#writes.add(write)
+    return piece
+  }
+
+  async flush(): Promise<void> {
+    await Promise.all(this.#writes)
+    if (this.#failure) throw this.#failure.error
+  }
+
+  /** Pieces made here that no record took over are removed. Fetched ones stay, so that a transfer can resume. */
+  async release(): Promise<void> {
+    await Promise.all(this.#writes)
+    for (const letGo of this.#releases.splice(0)) letGo()
+    this.#bytes = 0
+    this.#budget.released()
+    await this.#pieces.removeOrphans(this.#added).catch(() => {})
+  }
+}

@@ -1,0 +1,261 @@
+// A portable, signed statement that a version's history was replayed, and of what came out.
+import { createHash } from 'node:crypto'
+import { z } from 'zod'
+import { hasCode, quote, WeightSyncError } from '../../errors.js'
+import { parseStrictJson } from '../../framing/strict-json.js'
+import { checksumOf, hashBlock } from '../../weights/checksum.js'
+import { formatShape, Layout, sameShape, type TensorSpec } from '../../weights/layout.js'
+import type { TensorSource } from '../../weights/source.js'
+import { eachBlock, encodeLayout, type Pass } from '../content/payload.js'
+import { Authority } from '../records/authority.js'
+import {
+  type Credential,
+  credentialSchema,
+  type Role,
+  type RosterRecord,
+  rosterSchema,
+} from '../records/member-records.js'
+import { refOf, type VersionRecord, type VersionRef, versionSchema } from '../records/model-records.js'
+import {
+  canonicalBytes,
+  checkForm,
+  countField,
+  envelope,
+  hashField,
+  idOf,
+  nameField,
+  type Signer,
+  sha256,
+  sortBy,
+  sortedList,
+  timeField,
+  versionRefField,
+} from '../records/record.js'
+import type { Route } from '../store/model-history.js'
+
+export const MAX_ATTESTATION_BYTES = 256 * 2 ** 20
+
+const tensorField = z.strictObject({
+  name: z.string(),
+  dtype: z.string(),
+  shape: z.array(countField),
+  tiedTo: z.string().optional(),
+  /** Its place in the model. */
+  index: countField,
+  sha256: hashField,
+})
+
+const attestationSchema = z.strictObject({
+  ...envelope('attestation'),
+  time: timeField,
+  credential: credentialSchema.nullable(),
+  request: z.strictObject({ model: nameField, from: versionRefField, to: versionRefField }),
+  /** The records whose pieces were replayed, in order: one whole copy, then deltas. */
+  inputs: z
+    .array(z.strictObject({ kind: z.enum(['snapshot', 'version']), id: hashField, version: versionRefField }))
+    .min(1),
+  lineage: z.array(versionSchema).min(1),
+  roster: rosterSchema.nullable(),
+  counts: z.strictObject({ versions: countField, inputs: countField, tensors: countField, bytes: countField }),
+  tensors: sortedList(tensorField, ({ name }) => name),
+  fingerprint: hashField,
+})
+
+export type Attestation = z.infer<typeof attestationSchema>
+type TensorDigest = z.infer<typeof tensorField>
+
+const fingerprintOf = (document: object): string => sha256(canonicalBytes({ ...document, fingerprint: undefined }))
+
+/** The SHA-256 of each tensor's bytes, by name. `onBlock` gets each block's checksum value. */
+export async function digestTensors(
+  source: TensorSource,
+  pass: Pass,
+  onBlock?: (index: number, hash: bigint) => void,
+): Promise<TensorDigest[]> {
+  const hashes = new Map(source.layout.owners.map(({ name }) => [name, createHash('sha256')]))
+  await eachBlock(source.layout, pass, async ({ index, tensor, offset, length }) => {
+    const bytes = await source.read(tensor.name, offset, length)
+    hashes.get(tensor.name)?.update(bytes)
+    onBlock?.(index, hashBlock(bytes))
+  })
+  const digests = new Map([...hashes].map(([name, hash]) => [name, hash.digest('hex')]))
+  return sortBy(
+    source.layout.tensors.map((spec, index) => ({
+      ...spec,
+      shape: [...spec.shape],
+      index,
+      sha256: digests.get(spec.tiedTo ?? spec.name) as string,
+    })),
+    ({ name }) => name,
+  )
+}
+
+export async function makeAttestation(
+  signer: Signer,
+  facts: {
+    lineage: VersionRecord[]
+    route: Route
+    roster: RosterRecord | null
+    credential: Credential | null
+    tensors: TensorDigest[]
+  },
+): Promise<Attestation> {
+  const { lineage, route, roster, credential, tensors } = facts
+  const last = lineage[lineage.length - 1]
+  const inputs = [route.base, ...route.deltas].map((version) => {
+    const snapshot = version === route.base ? route.snapshot : undefined
+    return {
+      kind: snapshot ? ('snapshot' as const) : ('version' as const),
+      id: idOf(snapshot ?? version),
+      version: refOf(version),
+    }
+  })
+  const signed = await signer.sign<Omit<Attestation, 'fingerprint'>>({
+    type: 'attestation',
+    time: Date.now(),
+    credential,
+    request: { model: last.model, from: refOf(lineage[0]), to: refOf(last) },
+    inputs,
+    lineage,
+    roster,
+    counts: { versions: lineage.length, inputs: inputs.length, tensors: tensors.length, bytes: last.modelBytes },
+    tensors,
+  })
+  return { ...signed, fingerprint: fingerprintOf(signed) }
+}
+
+export interface Attested {
+  model: string
+  mesh: string
+  version: VersionRef
+  /** The writer that signed the version. */
+  author: string
+  /** The member that replayed its history, and vouches for the tensors' SHA-256. */
+  attester: string
+  attesterRole: Role
+  /** ISO 8601, by the attester's clock. */
+  time: string
+  fingerprint: string
+  counts: Attestation['counts']
+}
+
+function demand(holds: boolean, fault: string): void {
+  if (!holds) throw new WeightSyncError('bad_attestation', `The attestation cannot be trusted: ${fault}.`)
+}
+
+const sameRef = (a: VersionRef, b: VersionRef): boolean => a.seq === b.seq && a.id === b.id
+
+/** Every part must agree with the others, so that none can be taken from another document. */
+function checkParts({ request, inputs, lineage, counts, tensors }: Attestation): Layout {
+  const last = lineage[lineage.length - 1]
+  demand(
+    sameRef(request.from, refOf(lineage[0])) && sameRef(request.to, refOf(last)),
+    'its lineage is not the range of its request',
+  )
+  for (const [index, version] of lineage.entries()) {
+    const parent = lineage[index - 1]
+    demand(version.model === request.model, `version ${version.seq} is of another model`)
+    demand(
+      !parent || (version.parent === idOf(parent) && version.seq === parent.seq + 1),
+      `version ${version.seq} does not follow the one before it`,
+    )
+  }
+  for (const [index, { kind, id, version }] of inputs.entries()) {
+    const record = lineage[version.seq - request.from.seq]
+    const fits = version.seq === last.seq - (inputs.length - 1 - index) && (!record || idOf(record) === version.id)
+    demand(fits && (kind === 'snapshot' ? index === 0 : id === version.id), `input ${index + 1} is not of its lineage`)
+    const isWhole = kind === 'snapshot' || record?.delta === null
+    demand(!record || isWhole === (index === 0), 'its inputs are not one whole copy and then deltas')
+  }
+  const actual = { versions: lineage.length, inputs: inputs.length, tensors: tensors.length, bytes: last.modelBytes }
+  demand(canonicalBytes(counts).equals(canonicalBytes(actual)), 'its counts disagree with its content')
+  const ordered = tensors.toSorted((a, b) => a.index - b.index)
+  const layout = new Layout(ordered as TensorSpec[])
+  demand(
+    ordered.every(({ index }, place) => index === place) && sha256(encodeLayout(layout)) === last.layout.hash,
+    "its tensors are not the version's",
+  )
+  return layout
+}
+
+async function readAttestation(
+  bytes: Uint8Array,
+  mesh: string,
+): Promise<{ attestation: Attestation; layout: Layout; role: Role }> {
+  demand(bytes.length <= MAX_ATTESTATION_BYTES, 'it is larger than 256 MiB')
+  const attestation = checkForm(attestationSchema, parseStrictJson(bytes, 'The attestation'), 'The attestation')
+  const { fingerprint, ...signed } = attestation
+  demand(fingerprint === fingerprintOf(signed), 'its fingerprint does not match its content')
+  const authority = new Authority(mesh)
+  await authority.authenticate(signed)
+  if (attestation.roster) await authority.adopt(attestation.roster)
+  const role = authority.roleOf(attestation.author, attestation.credential)
+  demand(role !== undefined, `its attester, ${attestation.author}, is not a member of the mesh`)
+  for (const version of attestation.lineage) await authority.checkVersion(version)
+  const last = attestation.lineage[attestation.lineage.length - 1]
+  demand(!authority.isPastCutoff(last), `its version's author, ${last.author}, had lost the writer role`)
+  return { attestation, layout: checkParts(attestation), role: role as Role }
+}
+
+/** Checks an attestation (UTF-8 JSON) against a mesh id that the user trusts, and then weights against it. */
+export async function checkAttested(
+  bytes: Uint8Array,
+  mesh: string,
+  weights: TensorSource,
+  pass: Pass = {},
+): Promise<Attested> {
+  const { attestation, layout, role } = await readAttestation(bytes, mesh).catch((cause: unknown) => {
+    if (!hasCode(cause, 'malformed', 'bad_record', 'bad_tensor', 'forbidden')) throw cause
+    throw new WeightSyncError('bad_attestation', cause.message, { cause })
+  })
+  const { request, lineage, tensors, author, time, fingerprint, counts } = attestation
+  const differs = (fault: string): WeightSyncError =>
+    new WeightSyncError(
+      'bad_hash',
+      `The weights are not those of version ${request.to.seq} of ${quote(request.model)}: ${fault}.`,
+    )
+  for (const { name, dtype, shape } of weights.layout.tensors) {
+    const spec = layout.get(name)
+    if (!spec) throw differs(`it has no tensor ${quote(name)}`)
+    if (spec.dtype !== dtype || !sameShape(spec.shape, shape))
+      throw differs(`its tensor ${quote(name)} is ${spec.dtype} ${formatShape(spec.shape)}`)
+  }
+  // A file may hold a tied tensor under any of its names, or under several. Each one that it has is checked.
+  const nameInFile = new Map(weights.layout.tensors.map(({ name }) => [layout.get(name)?.tiedTo ?? name, name]))
+  const absent = layout.owners.find(({ name }) => !nameInFile.has(name))
+  if (absent) throw differs(`tensor ${quote(absent.name)} is missing`)
+  const hashes = new BigUint64Array(layout.blocks.length)
+  const inOrder: TensorSource = {
+    layout,
+    read: (name, offset, length) => weights.read(nameInFile.get(name) as string, offset, length),
+  }
+  const digests = await digestTensors(inOrder, pass, (index, hash) => {
+    hashes[index] = hash
+  })
+  const used = new Set(nameInFile.values())
+  const copies = weights.layout.tensors
+    .filter(({ name }) => !used.has(name))
+    .map((spec) => ({ ...spec, tiedTo: undefined }))
+  digests.push(
+    ...(await digestTensors(
+      { layout: new Layout(copies), read: (...range) => weights.read(...range) },
+      { signal: pass.signal },
+    )),
+  )
+  const expected = new Map(tensors.map(({ name, sha256: digest }) => [name, digest]))
+  const wrong = digests.find(({ name, sha256: digest }) => expected.get(name) !== digest)
+  if (wrong) throw differs(`tensor ${quote(wrong.name)} has another SHA-256`)
+  const last = lineage[lineage.length - 1]
+  demand(checksumOf(hashes) === last.checksum, 'its tensors do not have the checksum that the author signed')
+  return {
+    model: request.model,
+    mesh,
+    version: request.to,
+    author: last.author,
+    attester: author,
+    attesterRole: role,
+    time: new Date(time).toISOString(),
+    fingerprint,
+    counts,
+  }
+}

@@ -1,0 +1,196 @@
+import { createHash } from 'node:crypto'
+import { hasCode, quote, toWeightSyncError, WeightSyncError } from '../../errors.js'
+import type { TensorSource } from '../../weights/source.js'
+import { sourceOfWeights, type Weights } from '../../weights/weights.js'
+import { type Based, mergeSource } from '../content/merge-source.js'
+import { eachBlock, type PieceReader } from '../content/payload.js'
+import { checkLink, nameOf, patchInPlace, readWhole, replay } from '../content/replay.js'
+import type { Authority } from '../records/authority.js'
+import {
+  contributionSchema,
+  describe,
+  payloadOf,
+  refOf,
+  snapshotSchema,
+  type VersionRecord,
+  versionSchema,
+} from '../records/model-records.js'
+import { checkForm, idOf } from '../records/record.js'
+import type { ModelHistory } from '../store/model-history.js'
+import { SEGMENT_VERSIONS } from '../store/version-log.js'
+
+/** Checks one model's versions, oldest first, and collects what is wrong. */
+export class Verifier {
+  readonly counts = { records: 0, rebuilt: 0, snapshots: 0, merges: 0 }
+  readonly problems: { seq: number | null; message: string }[] = []
+  readonly #history: ModelHistory
+  readonly #authority: Authority
+  readonly #read: PieceReader
+  readonly #pass: { signal?: AbortSignal }
+  /** The last version rebuilt, from which its child is one delta away. */
+  #current: { id: string; weights: Weights } | undefined
+
+  constructor(history: ModelHistory, authority: Authority, read: PieceReader, signal?: AbortSignal) {
+    this.#history = history
+    this.#authority = authority
+    this.#read = read
+    this.#pass = { signal }
+  }
+
+  async checkRecords(first: number, last: VersionRecord): Promise<void> {
+    const { branch, log, model } = this.#history
+    let lowest = last
+    for await (const version of branch.walk(last)) {
+      if (version.seq < first) break
+      lowest = version
+      await this.#attempt(version, () => this.#checkRecord(version))
+    }
+    if (lowest.seq > Math.max(first, branch.floor)) {
+      const message = `The record of version ${lowest.seq - 1} (${lowest.parent?.slice(0, 12)}) of ${quote(model)} is damaged or missing.`
+      this.problems.push({ seq: lowest.seq - 1, message })
+    }
+    if (!(await log.get(refOf(last))))
+      this.problems.push({ seq: last.seq, message: `The log lacks a sound record of ${nameOf(last)}.` })
+    for (const { number } of log.segments()) {
+      const [low, high] = [number * SEGMENT_VERSIONS + 1, (number + 1) * SEGMENT_VERSIONS]
+      if (high < first || low > last.seq || (await log.segment(number)).damagedLines === 0) continue
+      this.problems.push({
+        seq: null,
+        message: `The log of versions ${low} to ${high} of ${quote(model)} has a damaged line.`,
+      })
+    }
+    if (last === branch.head && this.#authority.isPastCutoff(last)) {
+      this.problems.push({
+        seq: last.seq,
+        message: `The head, ${nameOf(last)}, was signed by ${last.author}, which is no longer a writer.`,
+      })
+    }
+  }
+
+  async checkWeights(version: VersionRecord): Promise<void> {
+    const { payload, snapshot } = this.#history.retained.get(idOf(version)) ?? {}
+    await this.#attempt(version, async () => {
+      if (!(await this.#history.branch.includes(refOf(version)))) await this.#checkRecord(version)
+      for (const piece of payloadOf(version, [])) await this.#read(piece)
+      if (payload && version.delta) await this.#checkDelta(version)
+      else if (payload) this.#reached(version, await readWhole({ base: version }, this.#read, this.#pass))
+    })
+    if (!snapshot) return
+    await this.#attempt(version, async () => {
+      await this.#authority.authenticate(checkForm(snapshotSchema, snapshot.record, 'Its snapshot'))
+      const weights = await readWhole({ base: version, snapshot: snapshot.record }, this.#read, this.#pass)
+      this.counts.snapshots++
+      if (this.#current?.id !== idOf(version)) return this.#reached(version, weights)
+      // The checksum would not stand up to a forger, so a snapshot is compared with what the deltas give.
+      if ((await this.#sha256(weights)) === (await this.#sha256(this.#current.weights))) return
+      throw new WeightSyncError('bad_hash', 'Its snapshot differs from what its deltas give.')
+    })
+  }
+
+  /** Reads the kept contributions, which a merge that cannot be repeated, or none yet, has left unread. */
+  async checkContributions(first: number, last: number): Promise<void> {
+    for (const { record } of this.#history.contributions.all()) {
+      if (record.base.seq < first || record.base.seq > last) continue
+      try {
+        for (const piece of record.pieces) await this.#read(piece)
+      } catch (error) {
+        if (hasCode(error, 'gone')) continue
+        const message = `In a contribution to ${describe(record.model, record.base)}: ${toWeightSyncError(error).message}`
+        this.problems.push({ seq: record.base.seq, message })
+      }
+    }
+  }
+
+  async weightsOf(id: string): Promise<Weights | undefined> {
+    if (this.#current?.id === id) return this.#current.weights
+    const route = this.#history.route(id)
+    return route && replay(route, this.#read, this.#pass)
+  }
+
+  async #checkRecord(version: VersionRecord): Promise<void> {
+    this.counts.records++
+    await this.#authority.checkVersion(checkForm(versionSchema, version, 'Its record'))
+  }
+
+  async #checkDelta(version: VersionRecord): Promise<void> {
+    // Read first, so that a fault is laid to the version that has it and not only to an ancestor.
+    for (const piece of version.pieces) await this.#read(piece)
+    const parent = this.#history.retained.get(version.parent ?? '')?.version
+    const weights =
+      parent &&
+      (await this.weightsOf(idOf(parent)).catch((error: Error) => {
+        if (hasCode(error, 'gone')) throw error
+        throw new WeightSyncError('damaged', `Its parent cannot be rebuilt. ${error.message}`)
+      }))
+    if (!weights) return
+    checkLink(parent, version)
+    const merged = version.merge && (await this.#mergeAgain(version, version.merge, weights))
+    this.#current = undefined
+    await patchInPlace(weights, version, this.#read, this.#pass)
+    if (merged && merged !== (await this.#sha256(weights))) {
+      throw new WeightSyncError('bad_hash', 'Merging its contributions gives other weights.')
+    }
+    this.#reached(version, weights)
+  }
+
+  /** The SHA-256 of the recomputed weights, if the contributions and their bases are retained. */
+  async #mergeAgain(
+    version: VersionRecord,
+    merge: NonNullable<VersionRecord['merge']>,
+    parent: Weights,
+  ): Promise<string | undefined> {
+    const bases = new Map<string, Weights | undefined>([[version.parent ?? '', parent]])
+    const contributions: Based[] = []
+    for (const { id, learner, samples } of merge.contributors) {
+      const record = this.#history.contributions.get(id)?.record
+      if (!record) continue
+      await this.#authority.authenticate(checkForm(contributionSchema, record, 'A contribution'))
+      for (const piece of record.pieces) await this.#read(piece)
+      if (record.author !== learner || record.samples !== samples) {
+        throw new WeightSyncError(
+          'bad_record',
+          `It lists contribution ${id.slice(0, 12)} with another learner or sample count.`,
+        )
+      }
+      if (!bases.has(record.base.id)) bases.set(record.base.id, await this.weightsOf(record.base.id))
+      const base = bases.get(record.base.id)
+      if (base) contributions.push({ record, base })
+    }
+    if (contributions.length < merge.contributors.length) return undefined
+    const source = mergeSource(parent, contributions, merge, this.#read)
+    const merged = await this.#sha256Of(source)
+    const { mergedElements, norm } = source.totals()
+    if (mergedElements !== merge.mergedElements || norm !== merge.norm) {
+      throw new WeightSyncError('bad_record', 'Merging its contributions gives another norm or count than it records.')
+    }
+    this.counts.merges++
+    return merged
+  }
+
+  #sha256(weights: Weights): Promise<string> {
+    return this.#sha256Of(sourceOfWeights(weights))
+  }
+
+  async #sha256Of(source: TensorSource): Promise<string> {
+    const hash = createHash('sha256')
+    await eachBlock(source.layout, this.#pass, async ({ tensor, offset, length }) => {
+      hash.update(await source.read(tensor.name, offset, length))
+    })
+    return hash.digest('hex')
+  }
+
+  #reached(version: VersionRecord, weights: Weights): void {
+    this.#current = { id: idOf(version), weights }
+    this.counts.rebuilt++
+  }
+
+  async #attempt(version: VersionRecord, check: () => Promise<void>): Promise<void> {
+    try {
+      await check()
+    } catch (error) {
+      this.#pass.signal?.throwIfAborted()
+      if (hasCode(error, 'gone')) return
+      this.problems.push({ seq: version.seq, message: `In ${nameOf(version)}: ${toWeightSyncError(error).message}` })
+    }
+  }
+}

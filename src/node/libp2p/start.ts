@@ -1,0 +1,73 @@
+import './node20.js'
+import { yamux } from '@chainsafe/libp2p-yamux'
+import type { GossipSubComponents } from '@libp2p/gossipsub'
+import { identify } from '@libp2p/identify'
+import type { Libp2p, Libp2pEvents, PrivateKey, TypedEventTarget } from '@libp2p/interface'
+import type { AddressManager } from '@libp2p/interface-internal'
+import { tcp } from '@libp2p/tcp'
+import { createLibp2p } from 'libp2p'
+import { printable, WeightSyncError } from '../../errors.js'
+import { leanNoise } from '../../streams/noise.js'
+import type { NodeOptions } from '../api.js'
+import { parseAddress } from '../members/addresses.js'
+
+/** What weightsync uses of a libp2p node, be it our own or an application's. */
+export interface Components extends GossipSubComponents {
+  addressManager: AddressManager
+  events: TypedEventTarget<Libp2pEvents>
+}
+
+/** Started, and listening. It contacts nobody by itself. */
+export async function startLibp2p(
+  privateKey: PrivateKey,
+  { listen = ['/ip4/127.0.0.1/tcp/0'], announce = [], mdns }: Pick<NodeOptions, 'listen' | 'announce' | 'mdns'>,
+): Promise<{ libp2p: Libp2p; components: Components }> {
+  for (const address of [...listen, ...announce]) parseAddress(address)
+  let components: Components | undefined
+  const libp2p = await createLibp2p({
+    start: false,
+    privateKey,
+    addresses: { listen, announce },
+    // Liveness is judged by the bytes that a link moves: a late ping is what a busy link looks like.
+    connectionMonitor: { enabled: false },
+    transports: [tcp()],
+    connectionEncrypters: [leanNoise()],
+    streamMuxers: [
+      yamux({
+        maxInboundStreams: 128,
+        streamOptions: { maxStreamWindowSize: 4 * 2 ** 20, maxReadBufferLength: 8 * 2 ** 20 },
+      }),
+    ],
+    // The default of 5 a second from one address would shut out members behind one NAT.
+    connectionManager: {
+      inboundConnectionThreshold: 100,
+      maxIncomingPendingConnections: 100,
+      maxConnections: 400,
+      dialTimeout: 20_000,
+      // A busy node can take longer over a handshake than the defaults allow.
+      addressDialTimeout: 20_000,
+      inboundUpgradeTimeout: 20_000,
+    },
+    peerDiscovery: mdns
+      ? [(await import('@libp2p/mdns')).mdns({ serviceTag: '_weightsync._udp.local', interval: 5000 })]
+      : [],
+    services: {
+      identify: identify(),
+      weightsync: (given: Components) => {
+        components = given
+        return {}
+      },
+    },
+  })
+  try {
+    await libp2p.start()
+  } catch (cause) {
+    const reason = /listen \w+[^\n]*/.exec((cause as Error).message)?.[0] ?? 'it is not a TCP address of this machine'
+    throw new WeightSyncError(
+      'cannot_listen',
+      `Cannot listen on ${printable(listen.join(', '))}: ${printable(reason)}. Choose another with --listen.`,
+      { cause },
+    )
+  }
+  return { libp2p, components: components as Components }
+}

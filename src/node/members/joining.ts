@@ -1,0 +1,164 @@
+// Which mesh a node belongs to, and its first contact with it.
+import { setTimeout as delay } from 'node:timers/promises'
+import type { ConnectionManager } from '@libp2p/interface-internal'
+import { toWeightSyncError, WeightSyncError } from '../../errors.js'
+import type { Membership, Rules } from '../../history/folder/data-folder.js'
+import type { Files } from '../../history/folder/files.js'
+import { Authority, atLeast } from '../../history/records/authority.js'
+import { idOf } from '../../history/records/record.js'
+import { UNMETERED } from '../../streams/bounded-stream.js'
+import type { Network } from '../network.js'
+import { raceSignal, withSignals } from '../runtime/waiting.js'
+import { dialAny, peerOfAddress } from './addresses.js'
+import { sayHello } from './admission.js'
+import { parseTicket, redeem, type Ticket } from './tickets.js'
+
+const DEFAULT_JOIN_MS = 30_000
+const MAX_CONTACTS = 64
+
+export type Invitation = Ticket | { address: string }
+
+export function parseInvitation(join: string | undefined): Invitation | undefined {
+  if (join === undefined) return undefined
+  const text = String(join).trim()
+  if (!text.startsWith('/')) return parseTicket(text)
+  if (peerOfAddress(text)) return { address: text }
+  throw new WeightSyncError(
+    'bad_ticket',
+    "To join by address, give a member's whole multiaddr, which ends in /p2p/ and its peer id.",
+  )
+}
+
+/** Tries until one attempt succeeds, all are refused for good, or the time is up. */
+async function keepTrying<T>(
+  attempts: (() => Promise<T>)[],
+  options: { joinTimeout?: number; signal?: AbortSignal },
+): Promise<T> {
+  let last: WeightSyncError | undefined
+  const ms = options.joinTimeout ?? DEFAULT_JOIN_MS
+  const error = (): Error =>
+    new WeightSyncError(
+      'unreachable',
+      `No member of the mesh answered within ${ms / 1000} s. ${last?.message ?? 'Check that one runs, and that its port is open.'}`,
+    )
+  return withSignals(
+    [options.signal],
+    async (signal) => {
+      for (let wait = 100; ; wait = Math.min(2000, 2 * wait)) {
+        try {
+          return await raceSignal(Promise.any(attempts.map((attempt) => attempt())), signal)
+        } catch (failure) {
+          signal.throwIfAborted()
+          const errors = (failure as AggregateError).errors.map((cause) => toWeightSyncError(cause))
+          const refusal = errors.find(({ retryable }) => !retryable)
+          if (refusal) throw refusal
+          last = errors[0]
+        }
+        await delay(wait, undefined, { signal }).catch(() => signal.throwIfAborted())
+      }
+    },
+    { ms, error },
+  )
+}
+
+async function fromTicket(ticket: Ticket, peer: string): Promise<Membership> {
+  const { mesh } = ticket.grant
+  const credential = await redeem(ticket, peer)
+  try {
+    await new Authority(mesh).checkCredential(credential, peer)
+  } catch (cause) {
+    throw new WeightSyncError('bad_ticket', 'The ticket is damaged. Copy it again, or ask the owner for a new one.', {
+      cause,
+    })
+  }
+  return { peer, mesh, credential, contacts: ticket.addresses }
+}
+
+/** A later ticket for the same mesh takes the place of the first unless that would lose the node something. */
+async function renewed(stored: Membership, ticket: Ticket, files: Files): Promise<Membership> {
+  const contacts = [...new Set([...ticket.addresses, ...stored.contacts])].slice(0, MAX_CONTACTS)
+  const revoked = (await files.readSealed<Rules>('rules'))?.roster?.revoked ?? []
+  const held = stored.credential?.grant
+  const { grant } = ticket
+  const usable =
+    stored.peer !== stored.mesh && Date.now() < (grant.expires ?? Infinity) && !revoked.includes(idOf(grant))
+  const better =
+    !held || (idOf(held) !== idOf(grant) && (atLeast(grant.role, held.role) || revoked.includes(idOf(held))))
+  return { ...(usable && better ? await fromTicket(ticket, stored.peer) : stored), contacts }
+}
+
+/** `first` means that the node has yet to be admitted, which is `joinFirst`'s job. */
+export async function resolveMembership(
+  node: { peer: string; files: Files; connections: ConnectionManager },
+  invitation: Invitation | undefined,
+  options: { joinTimeout?: number; signal?: AbortSignal },
+): Promise<{ membership: Membership; first: boolean }> {
+  const { peer, files } = node
+  const stored = await files.readSealed<Membership>('membership')
+  if (stored && stored.peer !== peer) {
+    throw new WeightSyncError(
+      'bad_folder',
+      `The data folder belongs to peer ${stored.peer}, but this node's key is that of ${peer}. Use the key that it was made with.`,
+    )
+  }
+  if (!invitation) return { membership: stored ?? { peer, mesh: peer, credential: null, contacts: [] }, first: false }
+  if ('address' in invitation) {
+    const { address } = invitation
+    if (stored)
+      return {
+        membership: { ...stored, contacts: [...new Set([address, ...stored.contacts])].slice(0, MAX_CONTACTS) },
+        first: false,
+      }
+    const ask = async (): Promise<string> => {
+      const connection = await dialAny(
+        node.connections,
+        peerOfAddress(address),
+        [address],
+        options.signal ?? new AbortController().signal,
+      )
+      const { card } = await sayHello(connection, UNMETERED, { card: null, roster: null, degree: 0 })
+      if (!card) throw new WeightSyncError('malformed', 'The member answered with no card.')
+      return card.mesh
+    }
+    return {
+      membership: { peer, mesh: await keepTrying([ask], options), credential: null, contacts: [address] },
+      first: true,
+    }
+  }
+  if (!stored) {
+    if (invitation.addresses.length === 0) {
+      throw new WeightSyncError(
+        'bad_ticket',
+        'The ticket holds no address. Start the owner with one to listen on, and invite again.',
+      )
+    }
+    return { membership: await fromTicket(invitation, peer), first: true }
+  }
+  if (stored.mesh !== invitation.grant.mesh) {
+    throw new WeightSyncError(
+      'wrong_mesh',
+      `The data folder belongs to mesh ${stored.mesh}, and the ticket to mesh ${invitation.grant.mesh}. To join that one, use a new folder with --dir.`,
+    )
+  }
+  return { membership: await renewed(stored, invitation, files), first: false }
+}
+
+/** If no member admits the node, its folder is left free to join another mesh. */
+export async function joinFirst(
+  { core, board, neighbours }: Network,
+  contacts: string[],
+  options: { joinTimeout?: number; signal?: AbortSignal },
+): Promise<void> {
+  const peers = [...new Set(contacts.map(peerOfAddress))].filter((peer) => peer !== '' && peer !== core.peer)
+  try {
+    await keepTrying(
+      peers.map((peer) => () => neighbours.connect(peer)),
+      options,
+    )
+  } catch (error) {
+    await core.stop()
+    if (board.others().length === 0)
+      for (const path of ['rules', 'members', 'membership']) await core.store.files.remove(path)
+    throw error
+  }
+}

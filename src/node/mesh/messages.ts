@@ -1,0 +1,101 @@
+// The JSON of each message and of its reply. Unknown keys are ignored here, though never inside a record.
+import { z } from 'zod'
+import type { MessageName } from '../../framing/frames.js'
+import { cardSchema, positionSchema, reportSchema, rosterSchema } from '../../history/records/member-records.js'
+import {
+  contributionSchema,
+  pieceField,
+  receiptSchema,
+  snapshotSchema,
+  versionSchema,
+} from '../../history/records/model-records.js'
+import {
+  countField,
+  hashField,
+  nameField,
+  peerField,
+  timeField,
+  versionRefField,
+} from '../../history/records/record.js'
+
+export const MAX_HOPS = 48
+export const MAX_KEYS = 256
+export const MAX_VERSIONS = 256
+
+const nothing = z.object({})
+const greeting = z.object({ card: cardSchema.nullable(), roster: rosterSchema.nullable(), degree: countField })
+/** Milliseconds since the author was last heard of. */
+const age = z.number().nonnegative()
+
+export const MESSAGES = {
+  hello: { request: greeting, reply: greeting },
+  bye: { request: z.object({ stopping: z.boolean(), report: reportSchema.optional() }), reply: nothing },
+  sync: {
+    request: z.object({ since: countField }),
+    reply: z.object({ cursor: countField, degree: countField, changed: z.array(z.tuple([z.string(), countField])) }),
+  },
+  notices: {
+    request: z.object({ keys: z.array(z.string()).max(MAX_KEYS) }),
+    reply: z.object({ notices: z.array(z.object({ record: z.unknown(), age })) }),
+  },
+  head: {
+    request: z.object({
+      counter: countField,
+      position: positionSchema,
+      version: versionSchema.optional(),
+      /** The pieces that follow the JSON. */
+      pieces: z.array(pieceField).optional(),
+    }),
+    reply: nothing,
+  },
+  versions: {
+    request: z.object({ model: nameField, from: versionRefField, count: z.int().min(1).max(MAX_VERSIONS) }),
+    reply: z.object({ versions: z.array(versionSchema).max(MAX_VERSIONS) }),
+  },
+  snapshots: {
+    request: z.object({ model: nameField }),
+    reply: z.object({ snapshots: z.array(snapshotSchema).max(8) }),
+  },
+  holds: {
+    request: z.object({ model: nameField, hashes: z.array(hashField).max(MAX_KEYS) }),
+    reply: z.object({ held: z.string(), fetching: z.boolean() }),
+  },
+  piece: {
+    request: z.object({ hash: hashField, patient: z.boolean(), compress: z.boolean() }),
+    reply: z.object({ answer: z.enum(['raw', 'compressed', 'gone', 'elsewhere', 'busy']) }),
+  },
+  offer: {
+    request: z.object({ contribution: contributionSchema, attempt: countField }),
+    reply: z.object({ receipt: receiptSchema.nullable() }),
+  },
+  receipt: { request: z.object({ receipt: receiptSchema }), reply: nothing },
+  round: {
+    request: z.object({ model: nameField }),
+    reply: z.object({
+      base: versionRefField.nullable(),
+      quorum: countField,
+      contributions: z.array(z.object({ id: hashField, learner: peerField, samples: z.number() })),
+      missing: z.array(peerField),
+      closesAt: timeField.nullable(),
+    }),
+  },
+  /** The inner request follows the JSON, and the reply is the inner reply. */
+  forward: {
+    request: z.object({ to: peerField, hops: z.int().min(1).max(MAX_HOPS), type: countField }),
+    reply: nothing,
+  },
+} satisfies Record<MessageName, { request: z.ZodType; reply: z.ZodType }>
+
+export type Request<N extends MessageName> = z.infer<(typeof MESSAGES)[N]['request']>
+export type Answer<N extends MessageName> = z.infer<(typeof MESSAGES)[N]['reply']>
+
+/** Those that mean the same whoever sent them, and so may pass through other members. */
+export const FORWARDED: readonly MessageName[] = [
+  'versions',
+  'snapshots',
+  'holds',
+  'piece',
+  'offer',
+  'receipt',
+  'round',
+]

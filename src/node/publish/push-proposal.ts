@@ -1,0 +1,105 @@
+// What a pushed SPFC payload proposes.
+import { createHash } from 'node:crypto'
+import { quote, WeightSyncError } from '../../errors.js'
+import type { Payload } from '../../framing/payload.js'
+import type { VersionRecord } from '../../history/records/model-records.js'
+import { decodeBlock } from '../../weights/block-codec.js'
+import { fitByName, nameByPosition } from '../../weights/fit.js'
+import { formatShape, type Layout, sameShape } from '../../weights/layout.js'
+import { type TensorSource, timeSlicer } from '../../weights/source.js'
+import { blockOf, sourceOfWeights, type Weights } from '../../weights/weights.js'
+import { encodeStep } from '../replica/public-version.js'
+import type { Live } from '../replica/replica.js'
+import { checkMetadata, type Proposal } from './publisher.js'
+
+const HASH_SLICE_BYTES = 2 ** 20
+const REMEDY = 'A push cannot change the layout; `weightsync publish --new-layout` can.'
+
+export async function hashPayload(bytes: Uint8Array): Promise<string> {
+  const hash = createHash('sha256')
+  const breathe = timeSlicer()
+  for (let offset = 0; offset < bytes.length; offset += HASH_SLICE_BYTES) {
+    hash.update(bytes.subarray(offset, offset + HASH_SLICE_BYTES))
+    await breathe()
+  }
+  return hash.digest('hex')
+}
+
+/** The sender of SPFC 1 knows no names, so a refusal gives the tensor's position too. */
+function byPosition(head: Layout, given: TensorSource): TensorSource {
+  const named = nameByPosition(given, head.tensors)
+  const { tensors } = given.layout
+  for (const [index, { name, dtype, shape }] of head.tensors.entries()) {
+    if (dtype !== 'F32') {
+      throw new WeightSyncError(
+        'layout_mismatch',
+        `SPFC 1 holds only F32, and the model's tensor ${quote(name)} is ${dtype}. Push SPFC 2.`,
+      )
+    }
+    if (sameShape(shape, tensors[index].shape)) continue
+    throw new WeightSyncError(
+      'shape_mismatch',
+      `Tensor ${index} (${quote(name)}) has shape ${formatShape(tensors[index].shape)} in the payload, and ${formatShape(shape)} in the model. ${REMEDY}`,
+    )
+  }
+  return named
+}
+
+/** Must be read once, block by block in order. */
+function patched(base: Weights, { entries }: Payload & { kind: 'delta' }): TensorSource {
+  const byBlock = new Map(entries.map((entry) => [entry.block, entry]))
+  let next = 0
+  return {
+    layout: base.layout,
+    async read() {
+      const block = base.layout.blocks[next++]
+      const entry = byBlock.get(block.index)
+      const before = blockOf(base, block)
+      return entry ? new Uint8Array(decodeBlock(block.tensor.dtype, before, entry.codec, entry.bytes).result) : before
+    },
+  }
+}
+
+function contentOf(payload: Payload, live: Live | undefined): Pick<Proposal, 'source' | 'checksum'> {
+  if (payload.kind === 'checkpoint') {
+    if (!live) return { source: payload.source }
+    const given = payload.format === 1 ? byPosition(live.weights.layout, payload.source) : payload.source
+    return { source: fitByName(sourceOfWeights(live.weights), given, { remedy: REMEDY }).source }
+  }
+  if (!live)
+    throw new WeightSyncError(
+      'wrong_base',
+      `There is no model ${quote(payload.model)} here for the delta to patch. Push a checkpoint first.`,
+    )
+  const head = sourceOfWeights(live.weights)
+  fitByName(head, { layout: payload.layout, read: head.read }, { remedy: REMEDY })
+  if (payload.base !== live.version.checksum) {
+    throw new WeightSyncError(
+      'wrong_base',
+      `The delta's base has checksum ${payload.base}, but the head, version ${live.version.seq}, has ${live.version.checksum}. Push a checkpoint, or a delta from the head.`,
+    )
+  }
+  if (String(payload.layout.owners.map(({ name }) => name)) !== String(head.layout.owners.map(({ name }) => name))) {
+    throw new WeightSyncError(
+      'layout_mismatch',
+      "The delta's tensors are not ordered and tied as the model's are. Push a checkpoint.",
+    )
+  }
+  return { source: patched(live.weights, payload), checksum: payload.checksum }
+}
+
+/** A repeat of the push that made the head gives the head. */
+export function proposePush(
+  payload: Payload,
+  push: { peer: string; hash: string },
+  live: Live | undefined,
+): Proposal | VersionRecord {
+  if (live?.version.push?.hash === push.hash) return live.version
+  const { metadata, step } = payload
+  checkMetadata(metadata)
+  return {
+    ...contentOf(payload, live),
+    allowNonFinite: metadata.allowNonFinite === 'true',
+    facts: () => ({ step: encodeStep(step), metadata: { ...metadata }, push }),
+  }
+}

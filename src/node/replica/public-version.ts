@@ -1,0 +1,42 @@
+// Version records as callers see them.
+import { WeightSyncError } from '../../errors.js'
+import { refOf, sizeOf, type VersionRecord } from '../../history/records/model-records.js'
+import type { Step, Version } from '../api.js'
+
+export function encodeStep(step: Step | undefined): string | null {
+  if (step === undefined || step === null) return null
+  if ((typeof step === 'bigint' || Number.isSafeInteger(step)) && step >= 0 && step < 2n ** 64n) return String(step)
+  throw new WeightSyncError(
+    'bad_argument',
+    'A step must be a whole number from 0 to 2^64 - 1, and a bigint if it is past 2^53.',
+  )
+}
+
+export function toVersion(record: VersionRecord): Version {
+  const { model, parent, kind, author, push, step, metadata, checksum, modelBytes, delta, restores, merge } = record
+  return {
+    model,
+    ...refOf(record),
+    parent,
+    kind,
+    author,
+    ...(push && { pushedBy: push.peer }),
+    ...(step !== null && { step: Number.isSafeInteger(Number(step)) ? Number(step) : BigInt(step) }),
+    time: new Date(record.time).toISOString(),
+    metadata: { ...metadata },
+    checksum,
+    bytes: sizeOf(record.pieces) + record.extraBytes,
+    modelBytes,
+    ...(delta && { changedElements: delta.changed, movement: delta.movement }),
+    files: record.files.map(({ name }) => name),
+    ...(restores && { restores: { ...restores } }),
+    ...(merge && {
+      merge: {
+        strategy: merge.strategy,
+        contributors: structuredClone(merge.contributors),
+        mergedElements: merge.mergedElements,
+        norm: merge.norm,
+      },
+    }),
+  }
+}
