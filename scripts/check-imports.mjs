@@ -1,27 +1,59 @@
-// Fails if an import points up the table in docs/architecture.md.
+// Fails if an import points up the tables in docs/architecture.md, or if code that the simulator runs asks the machine
+// for the time or for randomness.
 import { readdirSync, readFileSync } from 'node:fs'
 import { posix } from 'node:path'
 
+const NODE = [
+  'model',
+  'rounds',
+  'upkeep',
+  'publish',
+  'follow',
+  'transfer',
+  'replica',
+  'libp2p',
+  'mesh',
+  'members',
+  'runtime',
+]
+const HISTORY = ['verify', 'content', 'store', 'folder', 'records']
 const LAYERS = [
+  'scripts/simulate/',
   'scripts/testnet/',
   'src/cli/',
   'src/daemon/',
   'src/index.',
   'src/spfc.',
   'src/node/',
+  ...NODE.map((folder) => `src/node/${folder}/`),
+  'src/node/daemon-api.',
+  'src/node/api.',
   'src/streams/',
-  'src/history/',
+  ...HISTORY.map((folder) => `src/history/${folder}/`),
   'src/checkpoints/',
   'src/framing/',
   'src/weights/',
   'src/job-queue.',
+  'src/clock.',
   'src/errors.',
 ]
 const WITHOUT_IO = ['src/framing/', 'src/weights/']
 const IO_MODULE = /^(node:(fs|net|http|https|child_process|dgram)\b|libp2p$|@libp2p\/)/
 
+const SIMULATED = /^src\/(node\/(?!libp2p\/|runtime\/system-env\.)|history\/|weights\/|job-queue\.)/
+const AMBIENT = new RegExp(
+  [
+    /\bDate\.now\b|\bnew Date\(\)|\bperformance\.\w|\bprocess\.(hrtime|uptime|nextTick)\b/,
+    /(?<![.#\w])set(Timeout|Interval|Immediate)\(|\bAbortSignal\.timeout\b|'node:(timers|perf_hooks)[^']*'/,
+    /\bMath\.random\b|\bgetRandomValues\b|\brandom(Bytes|Int|UUID|Fill\w*)\b[^\n]*'node:crypto'|\bgenerateKeyPair\(/,
+  ]
+    .map(({ source }) => source)
+    .join('|'),
+  'g',
+)
+
 /** @type {(path: string) => number} */
-const layerOf = (path) => LAYERS.findIndex((layer) => path.startsWith(layer))
+const layerOf = (path) => LAYERS.findLastIndex((layer) => path.startsWith(layer))
 
 const files = ['src', 'scripts/testnet'].flatMap((root) =>
   readdirSync(root, { recursive: true, encoding: 'utf8' })
@@ -33,7 +65,10 @@ const files = ['src', 'scripts/testnet'].flatMap((root) =>
 const faults = []
 for (const file of files) {
   if (layerOf(file) < 0) faults.push(`${file} is in no layer`)
-  for (const [, target] of readFileSync(file, 'utf8').matchAll(/\b(?:from|import)\s*\(?\s*'([^']+)'/g)) {
+  const text = readFileSync(file, 'utf8')
+  for (const [use] of SIMULATED.test(file) ? text.matchAll(AMBIENT) : [])
+    faults.push(`${file} uses ${use}, and should ask its Env`)
+  for (const [, target] of text.matchAll(/\b(?:from|import)\s*\(?\s*'([^']+)'/g)) {
     if (target.startsWith('.')) {
       const resolved = posix.join(posix.dirname(file), target)
       if (layerOf(resolved) < layerOf(file)) faults.push(`${file} imports ${resolved}, which is not below it`)

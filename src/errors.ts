@@ -29,6 +29,7 @@ const RETRYABLE = {
   revoked: false,
   forbidden: false,
   cannot_sign: false,
+  key_in_use: false,
   // History and the store
   not_found: false,
   gone: false,
@@ -62,6 +63,7 @@ const RETRYABLE = {
   // The caller, and ourselves
   bad_argument: false,
   internal: false,
+  broken_invariant: false,
 } as const
 
 export type ErrorCode = keyof typeof RETRYABLE
@@ -90,6 +92,15 @@ export class WeightSyncError extends Error {
 
 export function hasCode(error: unknown, ...codes: ErrorCode[]): error is WeightSyncError {
   return error instanceof WeightSyncError && codes.includes(error.code)
+}
+
+/** For what the code relies on, and no input can make false. The model that it concerns is stopped. */
+export function invariant(isTrue: unknown, claim: string): asserts isTrue {
+  if (isTrue) return
+  throw new WeightSyncError(
+    'broken_invariant',
+    `weightsync has a bug: it relies on this, which is not so: ${claim}. The model is stopped, and nothing was signed. Restart the node, and please report it.`,
+  )
 }
 
 /** Gives any thrown value a code. What is not recognised gets `fallback`. */

@@ -5,6 +5,8 @@ export type {
   AckOptions,
   ContributeOptions,
   Contribution,
+  Cutoff,
+  CutoffOptions,
   Lease,
   Model,
   NodeOptions,

@@ -1,27 +1,34 @@
-/** Runs jobs one at a time, in the order in which they came. */
-export class Serial {
-  #last: Promise<unknown> = Promise.resolve()
+import PQueue from 'p-queue'
 
-  /** The signal ends the wait for a turn. A job that has begun must watch it for itself. */
-  run<T>(job: () => Promise<T>, signal?: AbortSignal): Promise<T> {
-    return new Promise((resolve, reject) => {
-      signal?.throwIfAborted()
-      const giveUp = (): void => reject(signal?.reason)
-      signal?.addEventListener('abort', giveUp, { once: true })
-      this.#last = this.#last.then(async () => {
-        signal?.removeEventListener('abort', giveUp)
-        if (signal?.aborted) return
-        try {
-          resolve(await job())
-        } catch (error) {
-          reject(error)
-        }
-      })
-    })
+/** Runs jobs in the order in which they came, by default one at a time. */
+export class JobQueue {
+  readonly #queue: PQueue
+
+  constructor(concurrency = 1) {
+    this.#queue = new PQueue({ concurrency })
   }
 
-  /** Resolves once the jobs given so far have ended. */
-  async idle(): Promise<void> {
-    await this.#last
+  /** Jobs that run or wait. */
+  get size(): number {
+    return this.#queue.size + this.#queue.pending
+  }
+
+  /** The signal ends the wait for a turn. A job that has begun keeps its turn, and must watch the signal itself. */
+  async run<T>(job: () => Promise<T>, signal?: AbortSignal): Promise<T> {
+    if (!signal) return this.#queue.add(job)
+    signal.throwIfAborted()
+    // Given the signal itself, p-queue would start the next job beside one that has yet to notice.
+    const waiting = new AbortController()
+    const giveUp = (): void => waiting.abort(signal.reason)
+    signal.addEventListener('abort', giveUp, { once: true })
+    const begin = (): Promise<T> => {
+      signal.removeEventListener('abort', giveUp)
+      return job()
+    }
+    return this.#queue.add(begin, { signal: waiting.signal })
+  }
+
+  idle(): Promise<void> {
+    return this.#queue.onIdle()
   }
 }

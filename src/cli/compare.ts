@@ -2,7 +2,8 @@ import { ENTRY_HEADER_BYTES } from '../framing/entries.js'
 import { encodeBlock } from '../weights/block-codec.js'
 import { unitBytes } from '../weights/dtypes.js'
 import { BLOCK_BYTES, formatShape, sameShape, type TensorSpec, tensorBytes } from '../weights/layout.js'
-import { type TensorSource, timeSlicer } from '../weights/source.js'
+import { realPacing, timeSlicer } from '../weights/pacing.js'
+import type { TensorSource } from '../weights/source.js'
 
 /** A stream has `keep`, and is best read in its own order. */
 export type Side = TensorSource & { keep?(name: string): void }
@@ -67,7 +68,7 @@ export async function compare(
 
   const specs = distinctPairs(a, b, alike)
   const bytes = specs.reduce((sum, spec) => sum + tensorBytes(spec), 0)
-  const breathe = timeSlicer(options.signal)
+  const breathe = timeSlicer(realPacing({ signal: options.signal }))
   const tensors: Comparison['changed'] = []
   let done = 0
   for (const spec of specs) {

@@ -1,15 +1,17 @@
 import { setTimeout as sleep } from 'node:timers/promises'
-import { quote, toWeightSyncError } from '../errors.js'
+import { hasCode, quote, toWeightSyncError } from '../errors.js'
 import type { Version, VersionEvent } from '../node/api.js'
 import type { AttachedClient, HostedModel, HostedNode } from '../node/daemon-api.js'
+import { backOff } from '../node/runtime/back-off.js'
 import { type HookFacts, runHook } from './hook.js'
 import type { Log } from './log.js'
 import { mirrorVersion } from './mirror.js'
 import { nameVersion } from './node-log.js'
 import type { ProblemLog } from './problem-log.js'
 
-const FIRST_RETRY_MS = 1000
-const LAST_RETRY_MS = 30_000
+const RETRY_MS = { first: 1000, most: 30_000 }
+/** A copy in the mirror, with its header, and with what the store writes meanwhile. */
+const HEADROOM = 2
 
 export interface DeliveryOptions {
   dir: string
@@ -60,20 +62,19 @@ export class Deliveries {
     const { dir, mirror, onVersion, log, problems } = this.#options
     const { signal } = this.#stop
     let delivered: string | undefined
-    let retryMs = FIRST_RETRY_MS
+    let failures = 0
     do {
       try {
         const facts = await (mirror ? this.#switch(model, mirror) : { version: model.version as Version })
         delivered = facts.version.id
-        retryMs = FIRST_RETRY_MS
+        failures = 0
         if (onVersion && !signal.aborted) await runHook(onVersion, { dir, ...facts }, log, signal)
       } catch (error) {
         if (signal.aborted) break
         const { code, message } = toWeightSyncError(error)
         const what = mirror ? 'The mirror of' : '--on-version for'
         problems.add({ code, model: model.name, message: `${what} ${quote(model.name)} is behind: ${message}` })
-        await sleep(retryMs, undefined, { signal }).catch(() => {})
-        retryMs = Math.min(LAST_RETRY_MS, 2 * retryMs)
+        await sleep(backOff(failures++, RETRY_MS), undefined, { signal }).catch(() => {})
       }
     } while (model.version?.id !== delivered && !signal.aborted)
     this.#running.delete(model.name)
@@ -83,7 +84,16 @@ export class Deliveries {
     const { signal } = this.#stop
     const lease = await model.checkout(undefined, { signal })
     const { version } = lease
-    const path = await mirrorVersion(mirror, lease, signal).finally(() => lease.release())
+    const write = (): Promise<string> => mirrorVersion(mirror, lease, signal)
+    const path = await write()
+      .catch(async (error: unknown) => {
+        if (!hasCode(toWeightSyncError(error), 'disk_full')) throw error
+        // If the store lies on the same disk, its spare versions make way.
+        const files = [...(await lease.files()).values()].reduce((sum, { length }) => sum + length, 0)
+        await this.#node.freeDisk(HEADROOM * (version.modelBytes + files))
+        return write()
+      })
+      .finally(() => lease.release())
     this.#clients.get(model.name)?.holds(version)
     const fields = { model: model.name, seq: version.seq, id: version.id, path }
     this.#options.log('info', 'mirror', `${quote(path)} holds ${nameVersion(version)}.`, fields)

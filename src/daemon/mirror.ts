@@ -1,4 +1,5 @@
 // DIR/MODEL is a link to a complete folder under DIR/.versions/MODEL. Replacing the link is the switch.
+import { randomBytes } from 'node:crypto'
 import { lstat, mkdir, readdir, readlink, rename, rm, rmdir, stat, symlink } from 'node:fs/promises'
 import { basename, join } from 'node:path'
 import { writeCheckpoint } from '../checkpoints/write.js'
@@ -10,6 +11,9 @@ import { factsOf } from './control/weights-body.js'
 import { shortId } from './node-log.js'
 
 const VERSIONS = '.versions'
+
+/** A network file system keeps a folder in which a reader has a file open. It is tried again at the next version. */
+const tryToRemove = (path: string): Promise<void> => rm(path, { recursive: true, force: true }).catch(() => {})
 
 /** The name of the folder that the link leads to, if there is a link. */
 async function linked(link: string): Promise<string | undefined> {
@@ -32,24 +36,24 @@ export async function mirrorVersion(mirror: string, lease: Lease, signal: AbortS
   const name = escapeName(version.model)
   const link = join(mirror, name)
   const store = join(mirror, VERSIONS, name)
-  const folder = `${version.seq}-${shortId(version.id)}`
+  const usual = `${version.seq}-${shortId(version.id)}`
+  const unique = randomBytes(4).toString('hex')
   await mkdir(store, { recursive: true })
   const current = await linked(link)
-  if (current === folder && (await stat(link).catch(() => undefined))) return link
+  if (current?.startsWith(usual) && (await stat(link).catch(() => undefined))) return link
 
-  for (const entry of await readdir(store)) {
-    if (entry !== current) await rm(join(store, entry), { recursive: true, force: true })
-  }
-  const staging = join(store, 'writing')
+  for (const entry of await readdir(store)) if (entry !== current) await tryToRemove(join(store, entry))
+  const folder = (await readdir(store)).includes(usual) ? `${usual}-${unique}` : usual
+  const staging = join(store, `writing-${unique}`)
   try {
     const options = { ...factsOf(version), files: await lease.files(), signal }
     await writeCheckpoint(staging, sourceOfTensors(lease.tensors), options)
     await rename(staging, join(store, folder))
   } finally {
-    await rm(staging, { recursive: true, force: true })
+    await tryToRemove(staging)
   }
 
-  const next = join(store, 'link')
+  const next = join(store, `link-${unique}`)
   if (process.platform === 'win32') {
     // Windows cannot rename over a junction, so the folder is missing for an instant.
     await symlink(join(store, folder), next, 'junction')

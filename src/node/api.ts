@@ -299,6 +299,20 @@ export interface NodeEvents {
   problem: CustomEvent<Problem>
 }
 
+/** Where a former writer's work on a model ends. */
+export interface Cutoff {
+  model: string
+  /** The newest version that stays good. `null` when no other member is known to have one. */
+  kept: VersionRef | null
+  /** The `seq` numbers past it that some member has reported. Those that the former writer signed are given up. */
+  cut: { from: number; to: number } | null
+}
+
+export interface CutoffOptions {
+  /** Called for each model before the call resolves, if a writer has lost the role. */
+  onCutoff?: (cutoff: Cutoff) => void
+}
+
 export interface WeightSync extends TypedEventTarget<NodeEvents> {
   readonly peer: string
   readonly mesh: string
@@ -308,9 +322,9 @@ export interface WeightSync extends TypedEventTarget<NodeEvents> {
   model(name: string): Model
   /** Returns a ticket, which is a secret. `expires` is in milliseconds from now, default 24 hours. */
   invite(options?: { role?: Role; expires?: number | 'never' }): Promise<string>
-  allow(peer: string | { toString(): string }, options?: Role | { role?: Role }): Promise<void>
+  allow(peer: string | { toString(): string }, options?: Role | ({ role?: Role } & CutoffOptions)): Promise<void>
   /** Takes a peer id, a ticket, or a ticket's id. */
-  revoke(peerOrTicket: string | { toString(): string }): Promise<void>
+  revoke(peerOrTicket: string | { toString(): string }, options?: CutoffOptions): Promise<void>
   /** One frame to one peer. A refusal is an ack too. */
   push(address: string | { toString(): string }, payload: Uint8Array, options?: ProgressOptions): Promise<Ack>
   status(): NodeStatus

@@ -1,5 +1,4 @@
 import './libp2p/node20.js'
-import { setTimeout as delay } from 'node:timers/promises'
 import type { Libp2p } from '@libp2p/interface'
 import { toWeightSyncError } from '../errors.js'
 import { type DataFolder, openDataFolder, readOrMakeKey } from '../history/folder/data-folder.js'
@@ -7,19 +6,22 @@ import type { NodeOptions, ServiceOptions, WeightSync, WeightSyncNode } from './
 import type { HostedNode } from './daemon-api.js'
 import { type Components, startLibp2p } from './libp2p/start.js'
 import { limitStrangers } from './libp2p/strangers.js'
+import { Libp2pTransport } from './libp2p/transport.js'
 import { MeshNode } from './mesh-node.js'
+import { systemEnv } from './runtime/system-env.js'
+import { sleep } from './runtime/waiting.js'
 
 async function stopLibp2p(libp2p: Libp2p, { addressManager }: Components): Promise<void> {
   await libp2p.stop()
   // libp2p leaves a timer of 1 s for its addresses, and its queues some of 1 ms.
   await (addressManager as { _updatePeerStoreAddresses?: { stop?(): unknown } })._updatePeerStoreAddresses?.stop?.()
-  await delay(2)
+  await sleep(systemEnv, 2)
 }
 
 /** `openFolder` lets tests put a volume of their own under a real node. */
 export async function createHostedNode(
   options: NodeOptions = {},
-  openFolder: (dir: string | undefined) => Promise<DataFolder> = openDataFolder,
+  openFolder: (dir: string | undefined) => Promise<DataFolder> = (dir) => openDataFolder(dir, systemEnv),
 ): Promise<HostedNode> {
   const { signal, privateKey } = options
   signal?.throwIfAborted()
@@ -27,14 +29,15 @@ export async function createHostedNode(
   const folder = await openFolder(options.dir)
   try {
     const start = async (): ReturnType<typeof startLibp2p> =>
-      startLibp2p(privateKey ?? (await readOrMakeKey(folder.files)), options)
+      startLibp2p(privateKey ?? (await readOrMakeKey(folder.files, systemEnv.randomBytes)), options)
     const { libp2p, components } = await start().catch((error: unknown) =>
       folder.close().then(() => Promise.reject(error)),
     )
     limitStrangers(libp2p, (peer) => node.isMember(peer))
     const close = (): Promise<void> => stopLibp2p(libp2p, components).finally(folder.close)
     const ephemeral = !privateKey && !folder.files.volume.durable
-    await node.open({ components, folder, ephemeral, ownsLibp2p: true, close }, signal)
+    const transport = new Libp2pTransport(components, { isOurs: true })
+    await node.open({ env: systemEnv, transport, folder, privateKey: components.privateKey, ephemeral, close }, signal)
     return node
   } catch (error) {
     throw signal?.aborted ? signal.reason : toWeightSyncError(error)
@@ -53,8 +56,10 @@ export function weightsync(options: ServiceOptions = {}): (components: Component
     return Object.assign(node, {
       start: (): void => {},
       afterStart: async (): Promise<void> => {
-        const folder = await openDataFolder(options.dir)
-        await node.open({ components, folder, ephemeral: false, ownsLibp2p: false, close: folder.close })
+        const folder = await openDataFolder(options.dir, systemEnv)
+        const transport = new Libp2pTransport(components, { isOurs: false })
+        const { privateKey } = components
+        await node.open({ env: systemEnv, transport, folder, privateKey, ephemeral: false, close: folder.close })
       },
       beforeStop: (): Promise<void> => node.stop(),
     })

@@ -31,7 +31,20 @@ export interface HostedModel extends Model {
   changesBetween(fromId: string, toId: string): Map<string, Change> | undefined
 }
 
+/** Counts what a client's upload makes the daemon keep against the node's budgets. Release it in the end. */
+export interface UploadRoom {
+  /** Once. It waits for other uploads, if that could make room. */
+  takeMemory(bytes: number): Promise<void>
+  takeDisk(bytes: number): Promise<void>
+  release(): Promise<void>
+}
+
 export interface HostedNode extends WeightSyncNode {
+  /** Fires if another host takes the data folder over. The node then stops by itself. */
+  readonly folderLost: AbortSignal | undefined
+  /** Reclaims spare versions until the store's disk has this much free, as far as it can. */
+  freeDisk(bytes: number): Promise<void>
+  uploadRoom(signal: AbortSignal): UploadRoom
   model(name: string): HostedModel
   /** As `push`, for a payload that is not in memory. */
   pushFrom(address: string, length: number, chunks: AsyncIterable<Uint8Array>, options?: ProgressOptions): Promise<Ack>

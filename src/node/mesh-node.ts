@@ -1,134 +1,64 @@
-import { isDeepStrictEqual } from 'node:util'
 import { TypedEventEmitter } from '@libp2p/interface'
 import { WeightSyncError } from '../errors.js'
 import type { Ack } from '../framing/ack.js'
-import type { DataFolder } from '../history/folder/data-folder.js'
-import { checkName } from '../history/folder/paths.js'
-import { Authority } from '../history/records/authority.js'
-import { Signer } from '../history/records/record.js'
-import { Store } from '../history/store/store.js'
+import { MAX_MODELS } from '../history/records/member-records.js'
+import { checkName } from '../history/records/names.js'
 import type { PushPayload } from '../streams/client.js'
 import type * as api from './api.js'
-import { Core, memoryBudget } from './core.js'
-import type { HostedModel, HostedNode } from './daemon-api.js'
-import { pushTo } from './libp2p/push-client.js'
-import type { Components } from './libp2p/start.js'
+import { type Assembled, assemble } from './assemble.js'
+import type { HostedModel, HostedNode, UploadRoom } from './daemon-api.js'
+import type { Host } from './host.js'
+import { findMesh, start, stop } from './life-cycle.js'
 import { peerOfAddress } from './members/addresses.js'
-import { type Invitation, joinFirst, parseInvitation, resolveMembership } from './members/joining.js'
-import { Owner } from './members/owner.js'
-import { Models } from './model/models.js'
-import { Network } from './network.js'
-import { checkPositive } from './runtime/waiting.js'
+import { type Invitation, parseInvitation } from './members/joining.js'
+import { checkPositive, onAbort } from './runtime/waiting.js'
 import { statusOf } from './status.js'
 
-/** The host of a node: whoever opened its folder and started its libp2p. */
-export interface Host {
-  components: Components
-  folder: DataFolder
-  /** Whether the node's key is lost when it stops. */
-  ephemeral: boolean
-  /** False for an application's. */
-  ownsLibp2p: boolean
-  /** Ends what the host has opened, once the node has finished with it. */
-  close(): Promise<void>
-}
+const POSITIVE_OPTIONS = [
+  'joinTimeout',
+  'maxMemory',
+  'maxDisk',
+  'maxFrameBytes',
+  'maxUploads',
+  'maxUploadRate',
+  'lockTimeout',
+] as const
 
-interface Running {
-  host: Host
-  network: Network
-  models: Models
-  owner: Owner
-}
-
-/** The public face of a node, and its life from opening to stopping. */
+/** The public face of a node. */
 export class MeshNode extends TypedEventEmitter<api.NodeEvents> implements HostedNode {
   readonly #options: api.ServiceOptions
   readonly #invitation: Invitation | undefined
-  #running: Running | undefined
+  #running: (Assembled & { host: Host }) | undefined
   #stopping: Promise<void> | undefined
 
   /** Checks the options, and does no I/O. */
   constructor(options: api.ServiceOptions) {
     super()
-    for (const name of [
-      'joinTimeout',
-      'maxMemory',
-      'maxDisk',
-      'maxFrameBytes',
-      'maxUploads',
-      'maxUploadRate',
-      'lockTimeout',
-    ] as const) {
-      checkPositive(options[name], name)
-    }
+    for (const name of POSITIVE_OPTIONS) checkPositive(options[name], name)
     for (const model of options.models ?? []) checkName(model, 'model')
+    if ((options.models?.length ?? 0) > MAX_MODELS)
+      throw new WeightSyncError(
+        'too_large',
+        `A node can follow ${MAX_MODELS} models by name. Leave the list out to follow all.`,
+      )
     this.#invitation = parseInvitation(options.join)
     this.#options = { ...options, join: undefined }
   }
 
   /** After a failure the host has been closed. */
   async open(host: Host, signal?: AbortSignal): Promise<void> {
-    const { components, folder } = host
-    const { files } = folder
-    const options = this.#options
+    const options = { clock: host.env, joinTimeout: this.#options.joinTimeout, signal }
     this.#running = undefined
     this.#stopping = undefined
     try {
-      const { privateKey, peerId, connectionManager } = components
-      if (privateKey.type !== 'Ed25519' && privateKey.type !== 'secp256k1') {
-        throw new WeightSyncError(
-          'bad_argument',
-          `A ${privateKey.type} key cannot be checked from its peer id alone. Use an Ed25519 key.`,
-        )
-      }
-      const joining = { joinTimeout: options.joinTimeout, signal }
-      const { membership, first } = await resolveMembership(
-        { peer: peerId.toString(), files, connections: connectionManager },
-        this.#invitation,
-        joining,
+      const joining = await findMesh(host, this.#invitation, options)
+      const node = await assemble(host, this.#options, joining.membership, (type, detail) =>
+        this.safeDispatchEvent(type, { detail }),
       )
-      const { mesh, credential, contacts } = membership
-      const store = await Store.open(files, {
-        maxBytes: options.maxDisk,
-        defaultAtMost: files.volume.durable ? undefined : memoryBudget(options) / 3,
-      })
-      const emit: Core['emit'] = (type, detail) => this.safeDispatchEvent(type, { detail })
-      const core = new Core({
-        options,
-        signer: new Signer(privateKey, mesh),
-        authority: new Authority(mesh),
-        credential,
-        store,
-        emit,
-        ownsLibp2p: host.ownsLibp2p,
-      })
-      const network: Network = new Network(core, components, {
-        contacts,
-        ephemeral: host.ephemeral,
-        positions: () => models.positions(),
-        push: (payload, from) => models.push(payload, from),
-        onNotice: (notice) => models.onNotice(notice),
-        onLink: (link) => models.onLink(link),
-      })
-      const models = new Models(network)
-      this.#running = { host, network, models, owner: new Owner(core, network.board, network.presence) }
-      await network.board.load()
-      await models.load()
-      signal?.throwIfAborted()
-      for (const path of files.repaired)
-        core.report(
-          new WeightSyncError(
-            'damaged',
-            `One of the two copies in the file ${path} was damaged, and has been repaired.`,
-          ),
-        )
-      // Stored before anything is fetched, so that a folder with weights always says whose they are. If it is
-      // unchanged nothing is written, so that a node can start on a full disk.
-      if (!isDeepStrictEqual(await files.readSealed('membership'), membership))
-        await files.writeSealed('membership', membership)
-      await network.open()
-      if (first) await joinFirst(network, contacts, joining)
-      network.neighbours.start()
+      this.#running = { ...node, host }
+      const { lost } = host.folder
+      if (lost) onAbort(lost, () => this.#abandon(lost.reason))
+      await start(host, node, joining, options)
     } catch (error) {
       await (this.#running ? this.stop() : host.close())
       throw error
@@ -136,40 +66,49 @@ export class MeshNode extends TypedEventEmitter<api.NodeEvents> implements Hoste
   }
 
   get peer(): string {
-    return this.#core.peer
+    return this.#node.identity.peer
   }
 
   get mesh(): string {
-    return this.#core.authority.mesh
+    return this.#node.authority.mesh
   }
 
   get role(): api.Role {
-    return this.#core.role
+    return this.#node.identity.role
   }
 
   get addresses(): string[] {
-    return this.#parts.network.addresses
+    return this.#node.host.transport.addresses()
+  }
+
+  get folderLost(): AbortSignal | undefined {
+    return this.#node.host.folder.lost
   }
 
   isMember(peer: string): boolean {
-    return this.#running?.network.board.roleOf(peer) !== undefined
+    return this.#running?.directory.roleOf(peer) !== undefined
   }
 
   model(name: string): HostedModel {
-    return this.#parts.models.get(name)
+    return this.#node.handles.get(name)
   }
 
   async invite(options: { role?: api.Role; expires?: number | 'never' } = {}): Promise<string> {
-    return this.#core.call(undefined, () => this.#parts.owner.invite(options))
+    return this.#node.tasks.call(undefined, () => this.#node.owner.invite(options))
   }
 
-  async allow(peer: { toString(): string }, options: api.Role | { role?: api.Role } = {}): Promise<void> {
-    const role = typeof options === 'string' ? options : (options.role ?? 'reader')
-    return this.#core.call(undefined, () => this.#parts.owner.allow(String(peer), role))
+  async allow(
+    peer: { toString(): string },
+    given: api.Role | ({ role?: api.Role } & api.CutoffOptions) = {},
+  ): Promise<void> {
+    const { role = 'reader', onCutoff } = typeof given === 'string' ? { role: given, onCutoff: undefined } : given
+    for (const cutoff of await this.#node.tasks.call(undefined, () => this.#node.owner.allow(String(peer), role)))
+      onCutoff?.(cutoff)
   }
 
-  async revoke(peerOrTicket: { toString(): string }): Promise<void> {
-    return this.#core.call(undefined, () => this.#parts.owner.revoke(String(peerOrTicket)))
+  async revoke(peerOrTicket: { toString(): string }, { onCutoff }: api.CutoffOptions = {}): Promise<void> {
+    for (const cutoff of await this.#node.tasks.call(undefined, () => this.#node.owner.revoke(String(peerOrTicket))))
+      onCutoff?.(cutoff)
   }
 
   async push(address: { toString(): string }, payload: Uint8Array, options: api.ProgressOptions = {}): Promise<Ack> {
@@ -188,14 +127,14 @@ export class MeshNode extends TypedEventEmitter<api.NodeEvents> implements Hoste
   }
 
   status(): api.NodeStatus {
-    return statusOf(this.#parts.network, this.#parts.models.parts)
+    return statusOf({ ...this.#node, addresses: this.addresses })
   }
 
   async gc({ dryRun = false, target }: { dryRun?: boolean; target?: number } = {}): Promise<api.ReclaimReport> {
-    const { store } = this.#core
+    const { tasks, store } = this.#node
     if (target !== undefined && !(target >= 0))
       throw new WeightSyncError('bad_argument', '`target` must be a number of bytes.')
-    const { freed, steps } = await this.#core.call(undefined, () => store.collect(target ?? store.budget, dryRun))
+    const { freed, steps } = await tasks.call(undefined, () => store.collect(target, dryRun))
     return {
       freed,
       steps: steps.map(({ items: [item], bytes, versionsLost }) => ({
@@ -208,37 +147,46 @@ export class MeshNode extends TypedEventEmitter<api.NodeEvents> implements Hoste
     }
   }
 
+  freeDisk(bytes: number): Promise<void> {
+    return this.#node.tasks.call(undefined, () => this.#node.store.freeDisk(bytes))
+  }
+
+  uploadRoom(signal: AbortSignal): UploadRoom {
+    const { uploads, store } = this.#node
+    const reservation = store.reservation('Putting an upload in order')
+    let giveBack = (): void => {}
+    return {
+      takeMemory: async (bytes) => {
+        giveBack = await uploads.takeInTurn(bytes, "Reading the upload's header and companion files", signal)
+      },
+      takeDisk: (bytes) => reservation.spill(bytes),
+      release: () => {
+        giveBack()
+        return reservation.release()
+      },
+    }
+  }
+
   stop(): Promise<void> {
-    this.#stopping ??= this.#running ? stopRunning(this.#running) : Promise.resolve()
+    this.#stopping ??= this.#running ? stop(this.#running.host, this.#running) : Promise.resolve()
     return this.#stopping
   }
 
-  get #parts(): Running {
+  get #node(): Assembled & { host: Host } {
     if (this.#running) return this.#running
     throw new WeightSyncError('stopped', 'The node has not started. Start its libp2p node first.')
   }
 
-  get #core(): Core {
-    return this.#parts.network.core
+  /** Whoever calls `stop` later hears how that went. */
+  #abandon(reason: unknown): void {
+    this.#node.problems.report(reason)
+    this.stop().catch(() => {})
   }
 
-  #push(address: string, payload: PushPayload, options: api.ProgressOptions): Promise<Ack> {
-    const { host, network } = this.#parts
-    const meter = network.exchange.meter(peerOfAddress(address))
-    return this.#core.call(options.signal, (signal) =>
-      pushTo(host.components.connectionManager, address, payload, { ...options, signal, meter }),
-    )
-  }
-}
-
-async function stopRunning({ host, network }: Running): Promise<void> {
-  try {
-    // Saying goodbye and noting who was seen are courtesies, and a full disk must not keep a node from stopping.
-    await network.leave().catch(() => {})
-    await network.core.stop()
-    if (network.board.others().length > 0) await network.board.saveMembers().catch(() => {})
-    await network.close()
-  } finally {
-    await host.close()
+  #push(address: string, payload: PushPayload, { signal: callers, onProgress }: api.ProgressOptions): Promise<Ack> {
+    const { host, tasks, links } = this.#node
+    const meter = links.meter(peerOfAddress(address))
+    const onBytes = (done: number): void => onProgress?.({ phase: 'write', done, total: payload.length })
+    return tasks.call(callers, (signal) => host.transport.push(address, payload, { signal, meter, onBytes }))
   }
 }

@@ -6,12 +6,13 @@ import type { Ack } from '../framing/ack.js'
 import { openDataFolder, readDataFolder, readKey, readOrMakeKey } from '../history/folder/data-folder.js'
 import { UNMETERED } from '../streams/bounded-stream.js'
 import type { ProgressOptions } from './api.js'
+import { systemEnv } from './runtime/system-env.js'
 
 async function folderKey(dir: string): Promise<PrivateKey> {
   const stored = await readDataFolder(dir).then(readKey, () => undefined)
   if (stored) return stored
-  const folder = await openDataFolder(dir)
-  return readOrMakeKey(folder.files).finally(folder.close)
+  const folder = await openDataFolder(dir, systemEnv)
+  return readOrMakeKey(folder.files, systemEnv.randomBytes).finally(folder.close)
 }
 
 /** Makes the key if there is none yet. */
@@ -37,7 +38,7 @@ export async function pushFromFolder(
       components.connectionManager,
       address,
       { length, chunks },
-      { ...options, signal, meter: UNMETERED },
+      { signal, meter: UNMETERED, onBytes: (done) => options.onProgress?.({ phase: 'write', done, total: length }) },
     )
   } finally {
     await libp2p.stop()

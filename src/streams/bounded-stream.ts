@@ -29,8 +29,6 @@ export type Pace = (bytes: number) => Promise<void>
  * bound, its `onDrain` works only once, and a dropped socket can look like a clean end.
  */
 export class BoundedStream {
-  /** When bytes last moved, in `performance.now()` time. */
-  lastProgress = performance.now()
   readonly #stream: Stream
   readonly #meter: Meter
   readonly #queue: Uint8Array[] = []
@@ -50,7 +48,6 @@ export class BoundedStream {
     }
     stream.addEventListener('message', (event) => this.#receive(event))
     stream.addEventListener('drain', () => {
-      this.lastProgress = performance.now()
       meter.drained()
       this.#wakeWriter?.()
     })
@@ -141,7 +138,6 @@ export class BoundedStream {
       if (chunk.length > 0) this.#queue.push(chunk)
     }
     this.#queued += data.byteLength
-    this.lastProgress = performance.now()
     this.#meter.received(data.byteLength)
     this.#pauseIfFull()
     this.#wakeReader?.()

@@ -30,7 +30,7 @@ async function open(connection: Connection, meter: Meter): Promise<BoundedStream
   }
 }
 
-async function readFrame(stream: BoundedStream): Promise<Frame> {
+async function readFrame(stream: BoundedStream, screen: (length: number) => void): Promise<Frame> {
   const fill = async (length: number): Promise<Uint8Array> => {
     const bytes = own(Buffer.allocUnsafeSlow(length))
     if ((await stream.readInto(bytes, Infinity)) === length) return bytes
@@ -39,84 +39,59 @@ async function readFrame(stream: BoundedStream): Promise<Frame> {
   const { type, length } = decodeFrameHeader(await fill(FRAME_HEADER_BYTES))
   if (length > MAX_MESSAGE_BYTES)
     throw new WeightSyncError('too_large', `A reply claims ${length} bytes, which is over the limit.`)
+  screen(length)
   return { type, payload: await fill(length) }
 }
 
+/** Throws the refusal, if that is what came in place of a reply of the request's type. */
+export function payloadOfReply(type: number, reply: Frame): Uint8Array {
+  if (reply.type === type) return reply.payload
+  if (reply.type !== WEIGHT_SYNC)
+    throw new WeightSyncError('malformed', `A frame of type ${type} was answered by one of type ${reply.type}.`)
+  const { code, error } = decodeAck(reply.payload)
+  throw new WeightSyncError(code === 'applied' ? 'malformed' : code, error ?? 'A message was answered by an ack.')
+}
+
 /** One stream with many requests in flight. After any failure it is spent, and every open request has its error. */
-export class Lane {
-  readonly connection: Connection
+export class StreamLane {
   failure: WeightSyncError | undefined
   readonly #opening: Promise<BoundedStream>
-  readonly #waiting: PromiseWithResolvers<Frame>[] = []
-  readonly #isStalled: (quietMs: number) => boolean
+  readonly #waiting: (PromiseWithResolvers<Frame> & { screen?: (length: number) => void })[] = []
   #stream: BoundedStream | undefined
   #writes: Promise<unknown>
-  #watchdog: NodeJS.Timeout | undefined
-  #busySince = 0
 
-  /** `isStalled` is asked every second while requests are open, with the time since this lane last moved a byte. */
-  constructor(connection: Connection, meter: Meter, isStalled: (quietMs: number) => boolean) {
-    this.connection = connection
-    this.#isStalled = isStalled
+  constructor(connection: Connection, meter: Meter) {
     this.#opening = open(connection, meter)
     this.#writes = this.#opening.catch(() => {})
     this.#readReplies().catch((error: unknown) => this.close(toWeightSyncError(error, 'unreachable')))
   }
 
   /** Gives the reply's payload. An ack in its place is thrown, as the refusal that it is. */
-  async request(type: number, parts: readonly Uint8Array[]): Promise<Uint8Array> {
+  async request(type: number, parts: readonly Uint8Array[], screen?: (length: number) => void): Promise<Uint8Array> {
     if (this.failure) throw this.failure
     const header = encodeFrameHeader({ type, length: lengthOf(parts) })
     const pending = Promise.withResolvers<Frame>()
-    if (this.#waiting.push(pending) === 1) this.#busySince = performance.now()
-    this.#watchdog ??= this.#watch()
+    this.#waiting.push({ ...pending, screen })
     this.#writes = this.#writes
       .then(() => this.#stream?.write([header, ...parts], Infinity))
       .catch((error: unknown) => this.close(toWeightSyncError(error, 'unreachable')))
-    const reply = await pending.promise
-    if (reply.type === type) return reply.payload
-    if (reply.type !== WEIGHT_SYNC)
-      throw new WeightSyncError('malformed', `A frame of type ${type} was answered by one of type ${reply.type}.`)
-    const { code, error } = decodeAck(reply.payload)
-    throw new WeightSyncError(code === 'applied' ? 'malformed' : code, error ?? 'A message was answered by an ack.')
+    return payloadOfReply(type, await pending.promise)
   }
 
   close(error: WeightSyncError): void {
     this.failure ??= error
-    clearInterval(this.#watchdog)
     for (const { reject } of this.#waiting.splice(0)) reject(this.failure)
     this.#opening.then((stream) => stream.abort(error)).catch(() => {})
-  }
-
-  #watch(): NodeJS.Timeout {
-    let lastTick = performance.now()
-    return setInterval(() => {
-      const now = performance.now()
-      // A late tick means that this process was the one that stood still.
-      if (now - lastTick > 3000) this.#busySince = now
-      lastTick = now
-      const quietMs = now - Math.max(this.#busySince, this.#stream?.lastProgress ?? 0)
-      if (this.#waiting.length === 0) {
-        clearInterval(this.#watchdog)
-        this.#watchdog = undefined
-      } else if (this.#isStalled(quietMs)) {
-        this.close(
-          new WeightSyncError(
-            'stalled',
-            `${this.connection.remotePeer} sent nothing for ${Math.round(quietMs / 1000)} s.`,
-          ),
-        )
-      }
-    }, 1000)
   }
 
   async #readReplies(): Promise<void> {
     this.#stream = await this.#opening
     for (;;) {
-      const frame = await readFrame(this.#stream)
-      const request = this.#waiting.shift()
-      if (!request) throw new WeightSyncError('malformed', 'A reply came to no request.')
-      request.resolve(frame)
+      const frame = await readFrame(this.#stream, (length) => {
+        if (this.#waiting.length === 0) throw new WeightSyncError('malformed', 'A reply came to no request.')
+        this.#waiting[0].screen?.(length)
+      })
+      this.#waiting.shift()?.resolve(frame)
     }
   }
 }
@@ -124,6 +99,13 @@ export class Lane {
 /** Long enough for the receiver to diff, store and apply the largest frame. */
 const ACK_MS = 120_000
 const WRITE_MS = 30_000
+
+const MAX_ACK_BYTES = 2 ** 20
+
+function screenAck(length: number): void {
+  if (length > MAX_ACK_BYTES)
+    throw new WeightSyncError('too_large', `The reply claims ${length} bytes, which no ack has.`)
+}
 
 export interface PushPayload {
   length: number
@@ -156,7 +138,7 @@ export async function pushFrame(
     if (done < length) throw new WeightSyncError('truncated', `The payload ended after ${done} of its ${length} bytes.`)
     const late = new WeightSyncError(
       'timeout',
-      `${connection.remotePeer} sent no ack within ${ACK_MS / 1000} s. Pushing again is safe.`,
+      `${connection.remotePeer} sent no ack within ${ACK_MS / 1000} s. Pushing the same bytes again is safe: they make one version at most.`,
     )
     if (!ended) timer = setTimeout(() => failure.reject(late), ACK_MS)
   }
@@ -166,7 +148,7 @@ export async function pushFrame(
     if (toWeightSyncError(error).code !== 'unreachable') failure.reject(error)
   })
   try {
-    return decodeAck((await Promise.race([readFrame(stream), failure.promise])).payload)
+    return decodeAck((await Promise.race([readFrame(stream, screenAck), failure.promise])).payload)
   } finally {
     ended = true
     clearTimeout(timer)

@@ -37,7 +37,7 @@ export interface Responder {
 }
 
 /** A frame that was read whole, or the reason why not. */
-type Incoming = { header: FrameHeader; payload: Uint8Array } | Unread
+export type Incoming = { header: FrameHeader; payload: Uint8Array } | Unread
 
 interface Unread {
   type?: number
@@ -115,7 +115,8 @@ async function* readFrames(stream: BoundedStream, responder: Responder): AsyncGe
   }
 }
 
-async function replyTo(frame: Incoming, responder: Responder): Promise<Reply & { type: number }> {
+/** The one reply that a frame gets. It never rejects. */
+export async function replyTo(frame: Incoming, responder: Responder): Promise<Reply & { type: number }> {
   const acknowledge = ({ type, bytes, start, error }: Unread, version?: Ack['version']): Reply & { type: number } => {
     const ack = makeAck({
       from: responder.from,

@@ -154,6 +154,14 @@ export function decodeBlock(dtype: DType, base: Uint8Array, codec: number, bytes
   return decoded
 }
 
+/** Whether a block has NaN or infinity where its bits differ from the base's. A base may hold a mask of -inf. */
+export function addsNonFinite(dtype: DType, base: Uint8Array, values: Uint8Array): boolean {
+  const kernel = getKernel()
+  kernel.load(kernel.at.BASE, base)
+  kernel.load(kernel.at.NEXT, values)
+  return becameNonFinite(dtype, kernel.at.BASE, kernel.at.NEXT, base.length)
+}
+
 /** Whether any element is NaN or infinite. `bytes` are whole elements, and may be longer than a block. */
 export function hasNonFinite(dtype: DType, bytes: Uint8Array): boolean {
   if (!NON_FINITE_BITS[dtype]) return false

@@ -1,6 +1,7 @@
 import { quote, WeightSyncError } from '../errors.js'
 import type { TypedArray } from './dtypes.js'
-import { BLOCK_BYTES, type Block, formatShape, type Layout, sameShape, type TensorSpec, tensorBytes } from './layout.js'
+import { BLOCK_BYTES, type Block, formatShape, type Layout, type TensorSpec, tensorBytes } from './layout.js'
+import { matchByName } from './match.js'
 import { bytesOf, sourceOfTensors, type TensorInput, type TensorsInput, tensorEntries } from './tensors.js'
 
 /** The bytes of a block, in place. */
@@ -42,21 +43,25 @@ function mismatch(message: string): WeightSyncError {
  */
 export function matchTensors(layout: Layout, tensors: TensorsInput, whose: string, others = 'the base'): BlockReader {
   const { layout: given, read } = checkTensors(tensors)
-  for (const { name, dtype, shape } of layout.tensors) {
-    const spec = given.get(name)
-    if (!spec) throw mismatch(`Tensor ${quote(name)} is in ${others}, but not in ${whose}.`)
-    if (spec.dtype !== dtype) {
-      throw mismatch(`Tensor ${quote(name)} is ${dtype} in ${others}, but ${spec.dtype} in ${whose}.`)
-    }
-    if (!sameShape(spec.shape, shape)) {
-      throw new WeightSyncError(
-        'shape_mismatch',
-        `Tensor ${quote(name)} has the shape ${formatShape(shape)} in ${others}, but ${formatShape(spec.shape)} in ${whose}.`,
-      )
-    }
+  const { unexpected, otherShape, otherDType } = matchByName(layout, given.tensors)
+  const absent = layout.tensors.find(({ name }) => !given.get(name))
+  if (absent) throw mismatch(`Tensor ${quote(absent.name)} is in ${others}, but not in ${whose}.`)
+  for (const {
+    expected,
+    given: { name, dtype },
+  } of otherDType) {
+    throw mismatch(`Tensor ${quote(name)} is ${expected.dtype} in ${others}, but ${dtype} in ${whose}.`)
   }
-  const extra = given.tensors.find(({ name }) => !layout.get(name))
-  if (extra) throw mismatch(`Tensor ${quote(extra.name)} is in ${whose}, but not in ${others}.`)
+  for (const {
+    expected,
+    given: { name, shape },
+  } of otherShape) {
+    throw new WeightSyncError(
+      'shape_mismatch',
+      `Tensor ${quote(name)} has the shape ${formatShape(expected.shape)} in ${others}, but ${formatShape(shape)} in ${whose}.`,
+    )
+  }
+  for (const name of unexpected) throw mismatch(`Tensor ${quote(name)} is in ${whose}, but not in ${others}.`)
 
   for (const tensor of layout.tensors) {
     if (tensor.tiedTo === undefined || given.get(tensor.name)?.tiedTo === tensor.tiedTo) continue

@@ -2,23 +2,40 @@ import { quote, WeightSyncError } from '../errors.js'
 import { widenToF32 } from './cast.js'
 import { parseDType, unitBytes } from './dtypes.js'
 import { isFloat } from './floats.js'
-import { BLOCK_BYTES, formatShape, sameShape, type TensorSpec, tensorBytes } from './layout.js'
-import { timeSlicer } from './source.js'
+import { BLOCK_BYTES, formatShape, type TensorSpec, tensorBytes } from './layout.js'
+import { matchByName } from './match.js'
+import { type Pacing, timeSlicer } from './pacing.js'
+import type { TensorSource } from './source.js'
 import { bytesOf, checkData, type TensorsInput, tensorEntries } from './tensors.js'
-import { arrayOf, type Weights } from './weights.js'
 
 /** Fills the caller's arrays, which may be any of the model's tensors. All are checked before any is written. */
-export async function copyOut(weights: Weights, targets: TensorsInput, skipped: ReadonlySet<string>): Promise<void> {
-  const jobs = tensorEntries(targets).map(([name, { dtype: given, shape, data }]) => {
-    const spec = weights.layout.get(name)
-    const dtype = parseDType(given)
-    if (!spec) throw new WeightSyncError('layout_mismatch', `The model has no tensor ${quote(name)}. Leave it out.`)
-    if (!sameShape(spec.shape, shape)) {
-      throw new WeightSyncError(
-        'shape_mismatch',
-        `Tensor ${quote(name)} has shape ${formatShape(spec.shape)}, not ${formatShape(shape)}.`,
-      )
-    }
+export async function copyOut(
+  source: TensorSource,
+  targets: TensorsInput,
+  skipped: ReadonlySet<string>,
+  pacing: Pacing,
+): Promise<void> {
+  const given = tensorEntries(targets).map(([name, { dtype, shape, data }]) => ({
+    name,
+    dtype: parseDType(dtype),
+    shape,
+    data,
+  }))
+  const { unexpected, otherShape } = matchByName(source.layout, given)
+  for (const name of unexpected) {
+    throw new WeightSyncError('layout_mismatch', `The model has no tensor ${quote(name)}. Leave it out.`)
+  }
+  for (const {
+    expected,
+    given: { name, shape },
+  } of otherShape) {
+    throw new WeightSyncError(
+      'shape_mismatch',
+      `Tensor ${quote(name)} has shape ${formatShape(expected.shape)}, not ${formatShape(shape)}.`,
+    )
+  }
+  const jobs = given.map(({ name, dtype, shape, data }) => {
+    const spec = source.layout.get(name) as TensorSpec
     const widens = dtype === 'F32' && data instanceof Float32Array && isFloat(spec.dtype) && unitBytes(spec.dtype) < 4
     if (dtype !== spec.dtype && !widens) {
       throw new WeightSyncError(
@@ -26,14 +43,14 @@ export async function copyOut(weights: Weights, targets: TensorsInput, skipped: 
         `Tensor ${quote(name)} is ${spec.dtype}, which does not fit ${dtype} exactly. Give an array of its own dtype.`,
       )
     }
-    checkData({ name, dtype, shape } satisfies TensorSpec, data)
+    checkData({ name, dtype, shape }, data)
     return { spec, data, widens }
   })
-  const breathe = timeSlicer()
+  const breathe = timeSlicer(pacing)
   for (const { spec, data, widens } of jobs.filter((job) => !skipped.has(job.spec.tiedTo ?? job.spec.name))) {
     const width = unitBytes(spec.dtype)
     for (let offset = 0, size = tensorBytes(spec); offset < size; offset += BLOCK_BYTES) {
-      const bytes = bytesOf(arrayOf(weights, spec.name), offset, Math.min(BLOCK_BYTES, size - offset))
+      const bytes = await source.read(spec.name, offset, Math.min(BLOCK_BYTES, size - offset))
       if (widens)
         widenToF32(spec.dtype, bytes, (data as Float32Array).subarray(offset / width, (offset + bytes.length) / width))
       else bytesOf(data, offset, bytes.length).set(bytes)

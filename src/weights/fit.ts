@@ -1,5 +1,6 @@
 import { quote, WeightSyncError } from '../errors.js'
 import { formatShape, Layout, sameShape, type TensorSpec } from './layout.js'
+import { matchByName } from './match.js'
 import type { TensorSource } from './source.js'
 
 export interface Fit {
@@ -15,16 +16,6 @@ function list(items: string[], separator = ', '): string {
   return items.slice(0, LISTED).join(separator) + (items.length > LISTED ? ` and ${items.length - LISTED} more` : '')
 }
 
-/** For each untied tensor of the head, the given tensors that name it or one tied to it. */
-function suppliers(head: Layout, given: Layout): Map<string, TensorSpec[]> {
-  const groups = new Map<string, TensorSpec[]>()
-  for (const { name, tiedTo } of head.tensors) {
-    const spec = given.get(name)
-    if (spec) groups.set(tiedTo ?? name, [...(groups.get(tiedTo ?? name) ?? []), spec])
-  }
-  return groups
-}
-
 /**
  * Matches given weights to the head's layout by name. Any name of a tied group supplies the group. With `partial`,
  * what is not given is read from `head`.
@@ -34,18 +25,14 @@ export function fitByName(
   given: TensorSource,
   options: { partial?: boolean; ignore?: readonly string[]; remedy: string },
 ): Fit {
-  const groups = suppliers(head.layout, given.layout)
-  const missing = head.layout.tensors.filter((spec) => !groups.has(spec.tiedTo ?? spec.name)).map(({ name }) => name)
-  const unexpected = given.layout.tensors.filter(({ name }) => !head.layout.get(name)).map(({ name }) => name)
-  const shapes: string[] = []
-  const dtypes: string[] = []
-  for (const { name, shape, dtype } of given.layout.tensors) {
-    const held = head.layout.get(name)
-    if (held && !sameShape(held.shape, shape)) {
-      shapes.push(`tensor ${quote(name)} has shape ${formatShape(shape)}, not ${formatShape(held.shape)}`)
-    }
-    if (held && held.dtype !== dtype) dtypes.push(`tensor ${quote(name)} is ${dtype}, not ${held.dtype}`)
-  }
+  const { groups, missing, unexpected, otherShape, otherDType } = matchByName(head.layout, given.layout.tensors)
+  const shapes = otherShape.map(
+    ({ given: { name, shape }, expected }) =>
+      `tensor ${quote(name)} has shape ${formatShape(shape)}, not ${formatShape(expected.shape)}`,
+  )
+  const dtypes = otherDType.map(
+    ({ given: { name, dtype }, expected }) => `tensor ${quote(name)} is ${dtype}, not ${expected.dtype}`,
+  )
 
   const differences = [list(shapes, '; '), list(dtypes, '; ')]
   if (!options.partial || (groups.size === 0 && missing.length > 0)) {

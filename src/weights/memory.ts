@@ -1,4 +1,4 @@
-import { formatBytes, WeightSyncError } from '../errors.js'
+import { formatBytes, hasCode, WeightSyncError } from '../errors.js'
 import type { TypedArray } from './dtypes.js'
 
 /** Room in the memory budget for work in progress. Release it when the work ends, either way. */
@@ -7,10 +7,13 @@ export interface Allowance {
   release(): void
 }
 
-/** Counts the arrays that versions hold, each once however many share it, and the room promised to work in progress. */
+export const lacksMemory = (error: unknown): boolean =>
+  hasCode(error, 'over_budget') && error.details.budget === 'memory'
+
+/** Counts the arrays of versions, each once however many share it, and the room promised to work in progress. */
 export class MemoryLedger {
   readonly budget: number
-  readonly #holders = new Map<TypedArray, number>()
+  readonly #users = new Map<TypedArray, number>()
   readonly #otherUse: () => number
   #bytes = 0
 
@@ -23,40 +26,48 @@ export class MemoryLedger {
     return this.#bytes + this.#otherUse()
   }
 
-  hold(arrays: Iterable<TypedArray>): void {
+  get free(): number {
+    return this.budget - this.used
+  }
+
+  addUser(arrays: Iterable<TypedArray>): void {
     for (const array of arrays) {
-      const holders = this.#holders.get(array) ?? 0
-      if (holders === 0) this.#bytes += array.byteLength
-      this.#holders.set(array, holders + 1)
+      const users = this.#users.get(array) ?? 0
+      if (users === 0) this.#bytes += array.byteLength
+      this.#users.set(array, users + 1)
     }
   }
 
-  drop(arrays: Iterable<TypedArray>): void {
+  removeUser(arrays: Iterable<TypedArray>): void {
     for (const array of arrays) {
-      const holders = this.#holders.get(array) ?? 0
-      if (holders > 1) this.#holders.set(array, holders - 1)
-      else if (this.#holders.delete(array)) this.#bytes -= array.byteLength
+      const users = this.#users.get(array) ?? 0
+      if (users > 1) this.#users.set(array, users - 1)
+      else if (this.#users.delete(array)) this.#bytes -= array.byteLength
     }
   }
 
-  /** An array with a second holder belongs to a lease, and must not be patched. */
+  /** An array with a second user belongs to a lease, and must not be patched. */
   isShared(array: TypedArray): boolean {
-    return (this.#holders.get(array) ?? 0) > 1
+    return (this.#users.get(array) ?? 0) > 1
+  }
+
+  /** Throws unless this many more bytes fit. */
+  require(bytes: number, purpose: string): void {
+    const shortfall = bytes - this.free
+    if (shortfall <= 0 || bytes <= 0) return
+    throw new WeightSyncError(
+      'over_budget',
+      `${purpose} needs ${formatBytes(shortfall)} more than the memory budget of ${formatBytes(this.budget)} ` +
+        'has left. Release leases, or raise --max-memory.',
+      { details: { shortfall, budget: 'memory' } },
+    )
   }
 
   allowance(purpose: string): Allowance {
     let taken = 0
     return {
       take: (bytes) => {
-        const shortfall = this.used + bytes - this.budget
-        if (shortfall > 0 && bytes > 0) {
-          throw new WeightSyncError(
-            'over_budget',
-            `${purpose} needs ${formatBytes(shortfall)} more than the memory budget of ${formatBytes(this.budget)} ` +
-              'has left. Release leases, or raise --max-memory.',
-            { details: { shortfall } },
-          )
-        }
+        this.require(bytes, purpose)
         taken += bytes
         this.#bytes += bytes
       },
@@ -65,5 +76,66 @@ export class MemoryLedger {
         taken = 0
       },
     }
+  }
+}
+
+/**
+ * Memory for something other than weights, such as messages on their way. The first `spare` bytes are part of the
+ * process's own overhead, so that a budget which the weights fill still lets the node talk. The rest counts.
+ */
+export class MemoryPool {
+  readonly #ledger: MemoryLedger
+  readonly #onRelease = new Set<() => void>()
+  #spare: number
+  #users = 0
+
+  constructor(ledger: MemoryLedger, spare: number) {
+    this.#ledger = ledger
+    this.#spare = spare
+  }
+
+  /** The most that could be taken now. */
+  get free(): number {
+    return this.#spare + Math.max(0, this.#ledger.free)
+  }
+
+  /** Whether waiting could bring more room. */
+  get isInUse(): boolean {
+    return this.#users > 0
+  }
+
+  /** Throws `over_budget`, or returns what gives the room back. */
+  take(bytes: number, purpose: string): () => void {
+    const fromSpare = Math.min(bytes, this.#spare)
+    const rest = this.#ledger.allowance(purpose)
+    rest.take(bytes - fromSpare)
+    this.#spare -= fromSpare
+    this.#users++
+    let released = false
+    return () => {
+      if (released) return
+      released = true
+      rest.release()
+      this.#spare += fromSpare
+      this.#users--
+      for (const wake of [...this.#onRelease]) wake()
+    }
+  }
+
+  /** As `take`, but first waits for others to finish, for as long as that could help. */
+  async takeInTurn(bytes: number, purpose: string, signal: AbortSignal): Promise<() => void> {
+    while (bytes > this.free && this.isInUse) {
+      signal.throwIfAborted()
+      await new Promise<void>((resolve) => {
+        const wake = (): void => {
+          this.#onRelease.delete(wake)
+          signal.removeEventListener('abort', wake)
+          resolve()
+        }
+        this.#onRelease.add(wake)
+        signal.addEventListener('abort', wake)
+      })
+    }
+    return this.take(bytes, purpose)
   }
 }

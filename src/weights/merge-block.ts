@@ -201,18 +201,3 @@ export function blockMovement(dtype: DType, base: Uint8Array, values: Uint8Array
     return Math.min(sum, Number.MAX_VALUE)
   })
 }
-
-/** Whether `values` has NaN or infinity in an element whose bits differ from the base's. */
-export function addsNonFinite(dtype: DType, base: Uint8Array, values: Uint8Array): boolean {
-  const float = isFloat(dtype) ? dtype : averagedAs(dtype)
-  if (!float) return false
-  const unit = unitBytes(float)
-  return withScratch(base.length / unit, (take) => {
-    const numbers = take()
-    readFloats(float, values, numbers)
-    for (let i = 0; i < numbers.length; i++) {
-      if (!Number.isFinite(numbers[i]) && unitDiffers(base, values, i, unit)) return true
-    }
-    return false
-  })
-}

@@ -1,7 +1,8 @@
 import { quote, WeightSyncError } from '../errors.js'
+import { addsNonFinite } from './block-codec.js'
 import { checkTensors, matchTensors } from './checked-tensors.js'
 import type { Layout } from './layout.js'
-import { addsNonFinite, checkMergeRule, type MergeStrategy, mergeBlock, type Vote } from './merge-block.js'
+import { checkMergeRule, type MergeStrategy, mergeBlock, type Vote } from './merge-block.js'
 import { allocate, assemble, bytesOf, type Tensor, type Tensors, type TensorsInput } from './tensors.js'
 
 export { blockMovement, MERGE_STRATEGIES, type MergeStrategy, mergeBlock, type Vote } from './merge-block.js'

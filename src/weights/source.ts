@@ -1,7 +1,6 @@
-import { setImmediate } from 'node:timers/promises'
-import type { Layout } from './layout.js'
+import type { Block, Layout } from './layout.js'
 
-/** Weights that are read a range at a time, so that a file or a merge never has to fit in memory. */
+/** Weights that are read a range at a time, so that a file or an upload never has to fit in memory. */
 export interface TensorSource {
   readonly layout: Layout
   /**
@@ -11,15 +10,19 @@ export interface TensorSource {
   read(name: string, offset: number, length: number): Promise<Uint8Array>
 }
 
-const SLICE_MS = 3
+/** Weights as a node reads them: a live version, a snapshot with its deltas, a checkpoint, an upload or a merge. */
+export interface BlockSource {
+  readonly layout: Layout
+  /** Call it for every block, once and in order. The result is valid, and must be left unchanged, until the next call. */
+  readBlock(block: Block): Promise<Uint8Array>
+}
 
-/** Await the returned function in long loops: it lets the event loop run every few milliseconds, and obeys the signal. */
-export function timeSlicer(signal?: AbortSignal): () => Promise<void> {
-  let since = performance.now()
-  return async () => {
-    signal?.throwIfAborted()
-    if (performance.now() - since < SLICE_MS) return
-    await setImmediate()
-    since = performance.now()
-  }
+/** The blocks of a signed version. */
+export interface VersionSource extends BlockSource {
+  /** What each block should hash to. An entry is sure to be set once its block has been read. */
+  readonly hashes: BigUint64Array
+}
+
+export function blocksOf(source: TensorSource): BlockSource {
+  return { layout: source.layout, readBlock: ({ tensor, offset, length }) => source.read(tensor.name, offset, length) }
 }

@@ -1,7 +1,8 @@
 import { quote, WeightSyncError } from '../errors.js'
 import { DTYPES, type DType, type TypedArray } from './dtypes.js'
 import { formatShape, Layout, type TensorSpec, tensorBytes } from './layout.js'
-import { type TensorSource, timeSlicer } from './source.js'
+import { eachBlock, type Pacing, realPacing } from './pacing.js'
+import type { TensorSource } from './source.js'
 
 export interface Tensor {
   dtype: DType
@@ -84,19 +85,11 @@ export function sourceOfTensors(tensors: TensorsInput): TensorSource {
 }
 
 /** Copies a whole source into new arrays. */
-export async function readTensors(
-  source: TensorSource,
-  options: { signal?: AbortSignal; onBytes?: (done: number, total: number) => void } = {},
-): Promise<Tensors> {
+export async function readTensors(source: TensorSource, pacing: Partial<Pacing> = {}): Promise<Tensors> {
   const tensors = assemble(source.layout, (owner) => allocate(owner))
-  const breathe = timeSlicer(options.signal)
-  let done = 0
-  for (const { tensor, offset, length } of source.layout.blocks) {
+  await eachBlock(source.layout, { ...realPacing(), ...pacing }, async ({ tensor, offset, length }) => {
     const bytes = await source.read(tensor.name, offset, length)
     bytesOf((tensors.get(tensor.name) as Tensor).data, offset, length).set(bytes)
-    done += length
-    options.onBytes?.(done, source.layout.bytes)
-    await breathe()
-  }
+  })
   return tensors
 }

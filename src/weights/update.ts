@@ -3,6 +3,7 @@ import type { Change } from './change.js'
 import { type TypedArray, unitBytes } from './dtypes.js'
 import { type Block, type TensorSpec, tensorBytes } from './layout.js'
 import type { Allowance } from './memory.js'
+import type { Pacing } from './pacing.js'
 import { allocate } from './tensors.js'
 import { arrayOf, copyBytes, type Weights, writeBlock } from './weights.js'
 
@@ -27,12 +28,14 @@ export class Update {
   readonly #replaced = new Map<TensorSpec, TypedArray>()
   readonly #allowance: Allowance
   readonly #shared: boolean
+  readonly #pacing: Pacing
 
-  constructor(base: Weights, allowance: Allowance, shared: boolean) {
+  constructor(base: Weights, allowance: Allowance, shared: boolean, pacing: Pacing) {
     this.base = base
     this.hashes = base.hashes.slice()
     this.#allowance = allowance
     this.#shared = shared
+    this.#pacing = pacing
   }
 
   /** Takes every block, in order. `bytes` is its new content, which is not needed once this call has returned. */
@@ -69,9 +72,9 @@ export class Update {
   }
 
   /** Gives these tensors new arrays, so that `apply` leaves their old ones alone. */
-  async unshare(tensors: TensorSpec[], charge: boolean): Promise<void> {
+  async unshare(tensors: TensorSpec[]): Promise<void> {
     for (const tensor of tensors) {
-      if (charge) this.#allowance.take(tensorBytes(tensor))
+      this.#allowance.take(tensorBytes(tensor))
       await this.#replace(tensor, allocate(tensor, this.#shared), tensorBytes(tensor))
     }
   }
@@ -108,7 +111,7 @@ export class Update {
   }
 
   async #replace(tensor: TensorSpec, array: TypedArray, bytesToCopy: number): Promise<void> {
-    await copyBytes(arrayOf(this.base, tensor.name), array, bytesToCopy)
+    await copyBytes(arrayOf(this.base, tensor.name), array, bytesToCopy, this.#pacing)
     for (const { block, change } of this.#patched.get(tensor)?.blocks ?? []) writeBlock(array, block, change)
     this.#patched.delete(tensor)
     this.#replaced.set(tensor, array)

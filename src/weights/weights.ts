@@ -1,8 +1,8 @@
 import type { BlockPatch } from './block-codec.js'
-import { hashBlock } from './checksum.js'
 import { type TypedArray, unitBytes } from './dtypes.js'
 import { BLOCK_BYTES, type Block, type Layout } from './layout.js'
-import { type TensorSource, timeSlicer } from './source.js'
+import { type Pacing, timeSlicer } from './pacing.js'
+import type { TensorSource, VersionSource } from './source.js'
 import { allocate, assemble, bytesOf, type Tensors } from './tensors.js'
 
 /** One version's values in memory. */
@@ -14,10 +14,10 @@ export interface Weights {
   readonly hashes: BigUint64Array
 }
 
-export async function emptyWeights(layout: Layout, shared: boolean): Promise<Weights> {
+export async function emptyWeights(layout: Layout, shared: boolean, pacing: Pacing): Promise<Weights> {
   const arrays = new Map<string, TypedArray>()
   // Large allocations set off garbage collections.
-  const breathe = timeSlicer()
+  const breathe = timeSlicer(pacing)
   for (const owner of layout.owners) {
     arrays.set(owner.name, allocate(owner, shared))
     await breathe()
@@ -37,26 +37,19 @@ export function tensorsOf(weights: Weights): Tensors {
   return assemble(weights.layout, (owner) => arrayOf(weights, owner.name))
 }
 
-export function sourceOfWeights(weights: Weights): TensorSource {
+/** Its blocks may be read in any order, and stay valid for as long as the arrays are left alone. */
+export function sourceOfWeights(weights: Weights): TensorSource & VersionSource {
   return {
     layout: weights.layout,
+    hashes: weights.hashes,
     read: async (name, offset, length) => bytesOf(arrayOf(weights, name), offset, length),
+    readBlock: async (block) => blockOf(weights, block),
   }
-}
-
-/** The name of a tensor that someone has written to, if there is one. */
-export async function findAltered(weights: Weights, signal?: AbortSignal): Promise<string | undefined> {
-  const breathe = timeSlicer(signal)
-  for (const block of weights.layout.blocks) {
-    if (hashBlock(blockOf(weights, block)) !== weights.hashes[block.index]) return block.tensor.name
-    await breathe()
-  }
-  return undefined
 }
 
 /** Copies the first `length` bytes, in slices that leave the event loop running. */
-export async function copyBytes(from: TypedArray, to: TypedArray, length = from.byteLength): Promise<void> {
-  const breathe = timeSlicer()
+export async function copyBytes(from: TypedArray, to: TypedArray, length: number, pacing: Pacing): Promise<void> {
+  const breathe = timeSlicer(pacing)
   for (let offset = 0; offset < length; offset += 4 * BLOCK_BYTES) {
     const size = Math.min(4 * BLOCK_BYTES, length - offset)
     bytesOf(to, offset, size).set(bytesOf(from, offset, size))
@@ -64,12 +57,12 @@ export async function copyBytes(from: TypedArray, to: TypedArray, length = from.
   }
 }
 
-/** The tensors of `after`, tied ones too, that differ in `before`, which has the same layout. */
-export function changedNames(before: Weights | undefined, after: Weights): string[] {
+/** The tensors of `after`, tied ones too, whose blocks had other hashes `before`, in the same layout. */
+export function changedNames(before: BigUint64Array | undefined, after: VersionSource): string[] {
   const { layout } = after
   const changed = new Set<string>()
   for (const block of before ? layout.blocks : []) {
-    if (before?.hashes[block.index] !== after.hashes[block.index]) changed.add(block.tensor.name)
+    if (before?.[block.index] !== after.hashes[block.index]) changed.add(block.tensor.name)
   }
   return layout.tensors.filter(({ name, tiedTo }) => !before || changed.has(tiedTo ?? name)).map(({ name }) => name)
 }

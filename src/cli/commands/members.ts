@@ -1,6 +1,6 @@
 import { holdsTicket } from '../../daemon/redact.js'
-import { hasCode } from '../../errors.js'
-import type { NodeStatus, Role } from '../../node/api.js'
+import { hasCode, quote } from '../../errors.js'
+import type { Cutoff, NodeStatus, Role } from '../../node/api.js'
 import { call } from '../client.js'
 import type { Context } from '../context.js'
 import { localTime } from '../format.js'
@@ -28,18 +28,29 @@ export async function invite(context: Context, options: { role?: Role; expires?:
   )
 }
 
+function describeCutoff({ model, kept, cut }: Cutoff): string {
+  const stays = kept
+    ? `stays good up to version ${kept.seq} (${kept.id.slice(0, 12)})`
+    : 'has no version that another member is known to hold'
+  if (!cut) return `${quote(model)} ${stays}. No known version is cut off.`
+  const versions = cut.from === cut.to ? `version ${cut.from}` : `versions ${cut.from} to ${cut.to}`
+  return `${quote(model)} ${stays}. What it signed of ${versions} is cut off.`
+}
+
 export async function allow(context: Context, peer: string, { role = 'reader' }: { role?: Role }): Promise<void> {
-  await call(context, 'POST allow', { json: { peer, role } })
-  context.out.result({ peer, role }, `${peer} is now a ${role}.`)
+  const { cutoffs } = await call<{ cutoffs?: Cutoff[] }>(context, 'POST allow', { json: { peer, role } })
+  context.out.result({ peer, role, cutoffs }, `${peer} is now a ${role}.`)
+  context.out.note(...(cutoffs ?? []).map(describeCutoff))
 }
 
 export async function revoke(context: Context, given: string): Promise<void> {
   const target = given.trim()
-  await call(context, 'POST revoke', { json: { target } })
+  const { cutoffs } = await call<{ cutoffs?: Cutoff[] }>(context, 'POST revoke', { json: { target } })
   const revoked = holdsTicket(target)
     ? (await import('../../node/members/tickets.js')).describeTicket(target).id
     : target
-  context.out.result({ revoked }, `Revoked ${revoked}.`)
+  context.out.result({ revoked, cutoffs }, `Revoked ${revoked}.`)
+  context.out.note(...(cutoffs ?? []).map(describeCutoff))
 }
 
 export async function id(context: Context): Promise<void> {

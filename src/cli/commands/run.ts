@@ -47,12 +47,14 @@ export async function run({ dir, out, signal }: Context, flags: RunFlags): Promi
   if (recalled) log('info', 'settings', `Remembered from before: ${recalled}`, { remembered })
   if (options.join) log('info', 'joining', 'Joining the mesh.')
 
-  const { startDaemon } = await import('../../daemon/daemon.js')
-  const daemon = await startDaemon({ ...options, dir, log, signal }).catch((thrown) => {
-    if (signal.aborted) return
+  const fail = (thrown: unknown): void => {
     const error = toWeightSyncError(thrown)
     log('error', 'failed', `${error.message} [${error.code}]`, { code: error.code, retryable: error.retryable })
     process.exitCode = exitCodeOf(error)
+  }
+  const { startDaemon } = await import('../../daemon/daemon.js')
+  const daemon = await startDaemon({ ...options, dir, log, signal }).catch((thrown) => {
+    if (!signal.aborted) fail(thrown)
   })
   if (daemon) {
     const { node, http } = daemon
@@ -65,9 +67,11 @@ export async function run({ dir, out, signal }: Context, flags: RunFlags): Promi
 
     // A node that only dials out may have no handle open between its attempts.
     const alive = setInterval(() => {}, 2 ** 30)
-    if (!signal.aborted) await once(signal, 'abort')
+    const ends = [signal, node.folderLost ?? []].flat()
+    if (!ends.some(({ aborted }) => aborted)) await Promise.race(ends.map((end) => once(end, 'abort')))
     clearInterval(alive)
     await daemon.stop()
+    if (node.folderLost?.aborted) fail(node.folderLost.reason)
   }
   if (signal.aborted) log('info', 'stopped', signal.reason.message)
   setTimeout(() => process.exit(), LINGER_MS).unref()

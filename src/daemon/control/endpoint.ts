@@ -1,6 +1,18 @@
 // Where the control API listens, and how a client finds it.
 import { randomBytes } from 'node:crypto'
-import { chmod, mkdtemp, readFile, realpath, rename, rm, rmdir, stat, symlink, writeFile } from 'node:fs/promises'
+import {
+  chmod,
+  lstat,
+  mkdtemp,
+  readFile,
+  realpath,
+  rename,
+  rm,
+  rmdir,
+  stat,
+  symlink,
+  writeFile,
+} from 'node:fs/promises'
 import type { Server } from 'node:net'
 import { tmpdir } from 'node:os'
 import { dirname, join, resolve } from 'node:path'
@@ -59,6 +71,8 @@ function listen(server: Server, path: string): Promise<void> {
 export async function openEndpoint(server: Server, dir: string, token?: string): Promise<() => Promise<void>> {
   const usual = join(await realpath(dir), SOCKET_FILE)
   const file = join(dir, ENDPOINT_FILE)
+  // A server removes the name that it was bound to when it closes, whoever has that name by then.
+  const bound = join(dirname(usual), `control.${randomBytes(2).toString('hex')}`)
   await rm(usual, { force: true })
   let socket = SOCKET_FILE
   let elsewhere = false
@@ -72,7 +86,9 @@ export async function openEndpoint(server: Server, dir: string, token?: string):
       socket = resolve(await mkdtemp(join(parent, 'weightsync-')), SOCKET_FILE)
       await symlink(socket, usual)
     }
-    await listen(server, elsewhere ? socket : usual)
+    await rm(bound, { force: true })
+    await listen(server, elsewhere ? socket : bound)
+    if (!elsewhere) await rename(bound, usual)
     await chmod(usual, 0o600)
   }
   const content = `${JSON.stringify({ socket, token })}\n`
@@ -81,9 +97,14 @@ export async function openEndpoint(server: Server, dir: string, token?: string):
     await writeFile(temporary, content, { mode: 0o600 })
     await rename(temporary, file)
   }
+  const inodeOf = async (): Promise<number | undefined> => (await lstat(usual).catch(() => undefined))?.ino
+  const ours = await inodeOf()
   return async () => {
-    await rm(usual, { force: true })
-    if (socket !== SOCKET_FILE) await rm(file, { force: true })
+    // A host that has taken the folder over has put its own there.
+    if ((await inodeOf()) === ours) {
+      await rm(usual, { force: true })
+      if (socket !== SOCKET_FILE) await rm(file, { force: true })
+    }
     if (elsewhere) await rmdir(dirname(socket)).catch(() => {})
   }
 }

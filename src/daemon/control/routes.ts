@@ -1,6 +1,6 @@
 import { listNames } from '../../checkpoints/refusals.js'
 import { quote, WeightSyncError } from '../../errors.js'
-import type { Version, View } from '../../node/api.js'
+import type { Cutoff, CutoffOptions, Version, View } from '../../node/api.js'
 import type { HostedModel, HostedNode } from '../../node/daemon-api.js'
 import { describeTicket } from '../../node/members/tickets.js'
 import { formatDuration } from '../units.js'
@@ -25,6 +25,12 @@ async function keepUntied(source: StreamSource, model: HostedModel, signal: Abor
     }
   }
   await model.read(compare, { signal })
+}
+
+async function withCutoffs(decide: (options: CutoffOptions) => Promise<void>): Promise<{ cutoffs?: Cutoff[] }> {
+  const cutoffs: Cutoff[] = []
+  await decide({ onCutoff: (cutoff) => cutoffs.push(cutoff) })
+  return cutoffs.length > 0 ? { cutoffs } : {}
 }
 
 export function createRoutes(node: HostedNode, dir: string): Record<string, Route> {
@@ -52,12 +58,14 @@ export function createRoutes(node: HostedNode, dir: string): Record<string, Rout
     model: HostedModel,
     use: (source: StreamSource, facts: BodyFacts) => Promise<T>,
   ): Promise<T> {
-    const { source, ...facts } = await decodeWeights(call.body, { length: call.length, spillDir: dir })
+    const room = node.uploadRoom(call.signal)
     try {
-      await keepUntied(source, model, call.signal)
-      return await use(source, facts)
+      const { source, ...facts } = await decodeWeights(call.body, { length: call.length, spillDir: dir, room })
+      return await keepUntied(source, model, call.signal)
+        .then(() => use(source, facts))
+        .finally(() => source.close())
     } finally {
-      await source.close()
+      await room.release()
     }
   }
 
@@ -124,9 +132,12 @@ export function createRoutes(node: HostedNode, dir: string): Record<string, Rout
     },
     'POST /v1/allow': async (call) => {
       const { peer, role } = await call.json(BODIES.allow)
-      await node.allow(peer, { role })
+      return withCutoffs((options) => node.allow(peer, { role, ...options }))
     },
-    'POST /v1/revoke': async (call) => node.revoke((await call.json(BODIES.revoke)).target),
+    'POST /v1/revoke': async (call) => {
+      const { target } = await call.json(BODIES.revoke)
+      return withCutoffs((options) => node.revoke(target, options))
+    },
     'POST /v1/gc': async (call) => node.gc(await call.json(BODIES.gc)),
     'PUT /v1/clients/*': async (call, client) => clients.holds(client, await call.json(BODIES.holds)),
     'GET /v1/models/*': (_, name) => held(name).version,

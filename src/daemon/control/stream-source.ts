@@ -8,6 +8,12 @@ import type { ByteReader } from './byte-reader.js'
 
 const SPILL_BYTES = 1024 * 1024
 
+export interface Spill {
+  dir: string
+  /** Awaited before so many more bytes are written there. */
+  take?(bytes: number): Promise<void>
+}
+
 /**
  * Tensors that arrive once, in the sender's order. A read at the front of the stream costs one copy. What a read
  * skips over waits in a temporary file, at the offset that it had in the stream.
@@ -16,7 +22,7 @@ export class StreamSource implements TensorSource {
   readonly layout: Layout
   readonly #reader: ByteReader
   readonly #starts: ReadonlyMap<string, number>
-  readonly #spillDir: string
+  readonly #place: Spill
   readonly #kept = new Set<string>()
   /** For each tensor, the end of the last bytes that were handed out and not stored. */
   readonly #spent = new Map<string, number>()
@@ -25,11 +31,11 @@ export class StreamSource implements TensorSource {
   #spill: Promise<FileHandle> | undefined
 
   /** `starts` gives each owner's offset in what is left of `reader`. Together they cover it exactly. */
-  constructor(reader: ByteReader, layout: Layout, starts: ReadonlyMap<string, number>, spillDir: string) {
+  constructor(reader: ByteReader, layout: Layout, starts: ReadonlyMap<string, number>, spill: Spill) {
     this.layout = layout
     this.#reader = reader
     this.#starts = starts
-    this.#spillDir = spillDir
+    this.#place = spill
   }
 
   /** Says that a tensor may be read more than once, as the owner of a tie may be. */
@@ -84,6 +90,7 @@ export class StreamSource implements TensorSource {
   }
 
   async #spillUntil(end: number): Promise<void> {
+    if (this.#position < end) await this.#place.take?.(end - this.#position)
     while (this.#position < end) {
       const at = this.#position
       const bytes = await this.#take(Math.min(SPILL_BYTES, end - at))
@@ -96,7 +103,7 @@ export class StreamSource implements TensorSource {
 
   /** It has no name once it is open, so no crash can leave it behind. */
   #spillFile(): Promise<FileHandle> {
-    const path = join(this.#spillDir, `tmp-weights-${randomBytes(8).toString('hex')}`)
+    const path = join(this.#place.dir, `tmp-weights-${randomBytes(8).toString('hex')}`)
     this.#spill ??= open(path, 'wx+', 0o600).then((file) => unlink(path).then(() => file))
     return this.#spill
   }

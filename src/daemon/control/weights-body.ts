@@ -9,6 +9,7 @@ import {
 } from '../../checkpoints/safetensors-header.js'
 import { quote, WeightSyncError } from '../../errors.js'
 import type { Version } from '../../node/api.js'
+import type { UploadRoom } from '../../node/daemon-api.js'
 import { type TensorSpec, tensorBytes } from '../../weights/layout.js'
 import type { TensorSource } from '../../weights/source.js'
 import { toJson } from '../json.js'
@@ -21,6 +22,8 @@ const VERSION = 'weightsync.version'
 const COMPLETE = 'weightsync.complete'
 /** Whole elements of every dtype. */
 const CHUNK_BYTES = 3 * 512 * 1024
+/** A header is in memory as its bytes, as text, as parsed JSON, and as the files in it. */
+const COPIES_OF_A_HEADER = 4
 
 export interface BodyFacts extends HeaderFacts {
   files?: ReadonlyMap<string, Uint8Array>
@@ -72,13 +75,14 @@ function decodeFiles(text: string | undefined): Map<string, Uint8Array> | undefi
   )
 }
 
-async function readHeader(reader: ByteReader): Promise<Buffer> {
+async function readHeader(reader: ByteReader, room: UploadRoom | undefined): Promise<Buffer> {
   const start = await reader.collect(LENGTH_BYTES)
   if (start.length < LENGTH_BYTES || start.readUInt32LE(4) !== 0) {
     const message = 'The body is not a safetensors file. Other formats go through "weightsync publish" or "convert".'
     throw new WeightSyncError('bad_checkpoint', message)
   }
   const length = safetensorsHeaderLength(start)
+  await room?.takeMemory(COPIES_OF_A_HEADER * length)
   const json = await reader.collect(length)
   if (json.length === length) return json
   throw new WeightSyncError('truncated', 'The body ends inside its safetensors header. Send it whole.')
@@ -87,18 +91,18 @@ async function readHeader(reader: ByteReader): Promise<Buffer> {
 /** Reads the header, and leaves the tensors to `source`, which the caller closes. */
 export async function decodeWeights(
   reader: ByteReader,
-  options: { length: number | undefined; spillDir: string },
+  options: { length: number | undefined; spillDir: string; room?: UploadRoom },
 ): Promise<BodyFacts & { source: StreamSource }> {
-  const json = await readHeader(reader)
+  const json = await readHeader(reader, options.room)
   const { layout, offsets, dataBytes, metadata, step, model } = parseSafetensorsHeader(json)
   const needed = LENGTH_BYTES + json.length + dataBytes
-  const { length = needed, spillDir } = options
+  const { length = needed, spillDir, room } = options
   if (length !== needed) {
     const message = `The body has ${length} bytes, but its safetensors header describes ${needed}. Send one whole file.`
     throw new WeightSyncError(length < needed ? 'truncated' : 'malformed', message)
   }
   return {
-    source: new StreamSource(reader, layout, offsets, spillDir),
+    source: new StreamSource(reader, layout, offsets, { dir: spillDir, take: room?.takeDisk }),
     step,
     model,
     metadata: ownMetadata(metadata),

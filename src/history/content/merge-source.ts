@@ -1,30 +1,30 @@
 // A merge as a stream of blocks, for the writer that makes it and for whoever checks it.
 import { quote, WeightSyncError } from '../../errors.js'
 import type { Entry } from '../../framing/entries.js'
-import { decodeBlock, hasNonFinite } from '../../weights/block-codec.js'
-import { type DType, unitBytes } from '../../weights/dtypes.js'
+import { addsNonFinite, decodeBlock } from '../../weights/block-codec.js'
 import { blockMovement, excludedOwners, type MergeStrategy, mergeBlock, type Vote } from '../../weights/merge.js'
-import type { TensorSource } from '../../weights/source.js'
-import { blockOf, type Weights } from '../../weights/weights.js'
+import type { Pacing } from '../../weights/pacing.js'
+import type { BlockSource, VersionSource } from '../../weights/source.js'
 import type { ContributionRecord } from '../records/model-records.js'
 import { idOf, sortBy } from '../records/record.js'
-import { checkChecksum, EntryCursor, eachBlock, type Pass, type PieceReader } from './payload.js'
+import { PatchedSource } from './delta.js'
+import { checkChecksum, EntryCursor, type PieceReader } from './payload.js'
 
 /** A contribution, with the weights that it started from. They have the head's layout. */
-export interface Based {
+export interface BasedContribution {
   record: ContributionRecord
-  base: Weights
+  base: VersionSource
 }
 
-export interface MergeSource extends TensorSource {
+export interface MergeSource extends BlockSource {
   /** Complete once every block has been read. */
   totals(): { mergedElements: number; norm: number }
 }
 
-/** Must be read once, block by block in order. It holds one piece of each contribution, and no more. */
+/** It keeps one piece of each contribution, and no more. */
 export function mergeSource(
-  head: Weights,
-  contributions: readonly Based[],
+  head: VersionSource,
+  contributions: readonly BasedContribution[],
   rule: { strategy: MergeStrategy; trim: number; exclude: readonly string[] },
   read: PieceReader,
 ): MergeSource {
@@ -33,23 +33,24 @@ export function mergeSource(
     cursor: new EntryCursor(based.record.pieces, read, false),
   }))
   const excluded = excludedOwners(head.layout, rule.exclude)
-  let next = 0
   let mergedElements = 0
   let sumSquares = 0
   return {
     layout: head.layout,
     totals: () => ({ mergedElements, norm: Math.min(Number.MAX_VALUE, Math.sqrt(sumSquares)) }),
-    async read() {
-      const block = head.layout.blocks[next++]
+    async readBlock(block) {
       const { name, dtype } = block.tensor
-      const current = blockOf(head, block)
+      const current = await head.readBlock(block)
       const entries: (Entry | undefined)[] = []
       for (const { cursor } of voters) entries.push(await cursor.take(block.index))
       if (excluded.has(name) || entries.every((entry) => !entry)) return current
+      const starts = new Map([[head, current]])
+      for (const { base } of voters) if (!starts.has(base)) starts.set(base, await base.readBlock(block))
+      // Votes are decoded one at a time into the same memory, so that it does not grow with their number.
       function* votes(): Iterable<Vote> {
         for (const [index, { record, base }] of voters.entries()) {
           const entry = entries[index]
-          const from = blockOf(base, block)
+          const from = starts.get(base) as Uint8Array
           const values = entry ? decodeBlock(dtype, from, entry.codec, entry.bytes).result : from
           yield { values, weight: record.samples, base: base === head ? undefined : from }
         }
@@ -62,37 +63,21 @@ export function mergeSource(
   }
 }
 
-/** Whether a unit that differs from the base is NaN or infinite. A base may hold a mask of -inf, which is no fault. */
-function touchedNonFinite(dtype: DType, base: Uint8Array, values: Uint8Array): boolean {
-  if (!hasNonFinite(dtype, values)) return false
-  const width = unitBytes(dtype)
-  return hasNonFinite(
-    dtype,
-    new Uint8Array(values).map((byte, at) => {
-      const start = at - (at % width)
-      return Buffer.compare(base.subarray(start, start + width), values.subarray(start, start + width)) === 0 ? 0 : byte
-    }),
-  )
-}
-
 /** Decodes a contribution whole, and gives the L2 norm of its movement. Throws if it could not be merged. */
-export async function measureContribution({ record, base }: Based, read: PieceReader, pass: Pass): Promise<number> {
-  const cursor = new EntryCursor(record.pieces, read)
-  const hashes = base.hashes.slice()
+export async function measureContribution(
+  { record, base }: BasedContribution,
+  read: PieceReader,
+  pacing: Pacing,
+): Promise<number> {
+  const patched = new PatchedSource(base, new EntryCursor(record.pieces, read))
   let sumSquares = 0
-  await eachBlock(base.layout, pass, async (block) => {
-    const entry = await cursor.take(block.index)
-    if (!entry) return
-    const { name, dtype } = block.tensor
-    const from = blockOf(base, block)
-    const { result, hash } = decodeBlock(dtype, from, entry.codec, entry.bytes)
-    const values = new Uint8Array(result)
-    hashes[block.index] = hash
-    if (touchedNonFinite(dtype, from, values))
+  await patched.each(pacing, ({ tensor: { name, dtype } }, { before, bytes, change }) => {
+    if (change === 'unchanged') return
+    const values = new Uint8Array(bytes)
+    if (addsNonFinite(dtype, before, values))
       throw new WeightSyncError('non_finite', `Tensor ${quote(name)} holds NaN or infinity.`)
-    sumSquares += blockMovement(dtype, from, values)
+    sumSquares += blockMovement(dtype, before, values)
   })
-  await cursor.finish()
-  checkChecksum(hashes, record.checksum, 'the contribution')
+  checkChecksum(patched.hashes, record.checksum, 'the contribution')
   return Math.sqrt(sumSquares)
 }

@@ -3,26 +3,19 @@ import { z } from 'zod'
 import { quote, WeightSyncError } from '../../errors.js'
 import { decodeEntries, ENTRY_HEADER_BYTES, type Entry, PiecePacker } from '../../framing/entries.js'
 import { parseStrictJson } from '../../framing/strict-json.js'
-import { decodeBlock, type EncodedBlock, encodeBlock, RAW, UNCHANGED } from '../../weights/block-codec.js'
+import { type EncodedBlock, encodeBlock, RAW, UNCHANGED } from '../../weights/block-codec.js'
 import { own, release } from '../../weights/buffers.js'
 import { checksumOf, hashBlock } from '../../weights/checksum.js'
 import { type Block, Layout, type TensorSpec } from '../../weights/layout.js'
-import { type TensorSource, timeSlicer } from '../../weights/source.js'
-import type { Update } from '../../weights/update.js'
-import { blockOf, type Weights } from '../../weights/weights.js'
+import { eachBlock, type Pacing } from '../../weights/pacing.js'
+import type { BlockSource, VersionSource } from '../../weights/source.js'
 import { MAX_PIECE_BYTES, type PieceRef } from '../records/model-records.js'
 import { canonicalBytes, checkForm } from '../records/record.js'
 import type { Reservation } from '../store/reservation.js'
+import type { Entries } from './delta.js'
 
 /** Gives verified bytes, which the caller may `release`, or throws. */
 export type PieceReader = (piece: PieceRef) => Promise<Uint8Array>
-
-export interface Pass {
-  signal?: AbortSignal
-  onBytes?: (done: number, total: number) => void
-  /** Sets where pieces are cut, which no result depends on. */
-  pieceBytes?: number
-}
 
 const layoutSchema = z.array(
   z.strictObject({ name: z.string(), dtype: z.string(), shape: z.array(z.number()), tiedTo: z.string().optional() }),
@@ -44,7 +37,7 @@ export function decodeLayout(bytes: Uint8Array, modelBytes: number): Layout {
 }
 
 /** Hands out a payload's entries block by block, holding one piece and reading the next ahead. */
-export class EntryCursor {
+export class EntryCursor implements Entries {
   readonly #pieces: readonly PieceRef[]
   readonly #read: PieceReader
   readonly #readAhead: boolean
@@ -97,31 +90,19 @@ export class EntryCursor {
   }
 }
 
-/** Visits every block in order, with progress, leaving the event loop running. */
-export async function eachBlock(layout: Layout, pass: Pass, visit: (block: Block) => Promise<void>): Promise<void> {
-  const breathe = timeSlicer(pass.signal)
-  let done = 0
-  for (const block of layout.blocks) {
-    await visit(block)
-    done += block.length
-    pass.onBytes?.(done, layout.bytes)
-    await breathe()
-  }
-}
-
 async function pack(
   layout: Layout,
   reservation: Reservation,
-  pass: Pass,
+  pacing: Pacing,
   entryOf: (block: Block, add: (entry: Entry) => void) => Promise<void>,
 ): Promise<PieceRef[]> {
-  const packer = new PiecePacker(pass.pieceBytes)
+  const packer = new PiecePacker()
   const pieces: PieceRef[] = []
   const store = async (piece: Uint8Array): Promise<void> => {
     pieces.push(await reservation.add(piece))
     release(piece)
   }
-  await eachBlock(layout, pass, async (block) => {
+  await eachBlock(layout, pacing, async (block) => {
     let piece: Uint8Array | undefined
     await entryOf(block, (entry) => {
       piece = packer.add(entry)
@@ -140,14 +121,14 @@ export function wholeBytes(layout: Layout): number {
 
 /** Stores every block raw. `visit` sees each block first, and may throw. */
 export function writeWhole(
-  source: TensorSource,
+  source: BlockSource,
   reservation: Reservation,
-  pass: Pass,
-  visit: (block: Block, bytes: Uint8Array, hash: bigint) => void,
+  pacing: Pacing,
+  visit: (block: Block, bytes: Uint8Array, hash: bigint) => void | Promise<void>,
 ): Promise<PieceRef[]> {
-  return pack(source.layout, reservation, pass, async (block, add) => {
-    const bytes = await source.read(block.tensor.name, block.offset, block.length)
-    visit(block, bytes, hashBlock(bytes))
+  return pack(source.layout, reservation, pacing, async (block, add) => {
+    const bytes = await source.readBlock(block)
+    await visit(block, bytes, hashBlock(bytes))
     add({ block: block.index, codec: RAW, bytes })
   })
 }
@@ -161,16 +142,16 @@ export function alteredError(tensor: string): WeightSyncError {
 
 /** Stores what differs between `base` and `source`, which has its layout. `visit` sees each block, and may throw. */
 export function writeDelta(
-  base: Weights,
-  source: TensorSource,
+  base: VersionSource,
+  source: BlockSource,
   reservation: Reservation,
-  pass: Pass,
+  pacing: Pacing,
   visit: (block: Block, bytes: Uint8Array, encoded: Omit<EncodedBlock, 'bytes'>) => void | Promise<void>,
 ): Promise<PieceRef[]> {
-  return pack(base.layout, reservation, pass, async (block, add) => {
+  return pack(base.layout, reservation, pacing, async (block, add) => {
     const { name, dtype } = block.tensor
-    const bytes = await source.read(name, block.offset, block.length)
-    const encoded = encodeBlock(dtype, blockOf(base, block), bytes)
+    const bytes = await source.readBlock(block)
+    const encoded = encodeBlock(dtype, await base.readBlock(block), bytes)
     if (encoded.baseHash !== base.hashes[block.index]) throw alteredError(name)
     if (encoded.codec !== UNCHANGED) add({ block: block.index, codec: encoded.codec, bytes: encoded.bytes })
     if (encoded.codec !== RAW) release(own(encoded.bytes))
@@ -182,16 +163,4 @@ export function checkChecksum(hashes: BigUint64Array, expected: string, what: st
   const actual = checksumOf(hashes)
   if (actual !== expected)
     throw new WeightSyncError('checksum_mismatch', `The weights of ${what} have checksum ${actual}, not ${expected}.`)
-}
-
-/** Decodes a delta into `update`, and hashes every block on the way, so that the result can be checked before it is live. */
-export async function stageDelta(update: Update, cursor: EntryCursor, pass: Pass): Promise<void> {
-  await eachBlock(update.base.layout, pass, async (block) => {
-    const entry = await cursor.take(block.index)
-    const before = blockOf(update.base, block)
-    if (!entry) return update.put(block, hashBlock(before), before, 'unchanged')
-    const { hash, result, patch } = decodeBlock(block.tensor.dtype, before, entry.codec, entry.bytes)
-    return update.put(block, hash, result, patch)
-  })
-  await cursor.finish()
 }

@@ -1,15 +1,22 @@
-// Rebuilds weights from pieces, in arrays that nobody else can see yet.
-import { WeightSyncError } from '../../errors.js'
-import { decodeBlock, RAW } from '../../weights/block-codec.js'
+// Rebuilds a version's weights from a route: into arrays, or as a stream of blocks.
+import { hasCode, WeightSyncError } from '../../errors.js'
+import { RAW } from '../../weights/block-codec.js'
 import { hashBlock } from '../../weights/checksum.js'
 import type { Layout } from '../../weights/layout.js'
-import { arrayOf, blockOf, emptyWeights, type Weights, writeBlock } from '../../weights/weights.js'
-import { describe, refOf, type VersionRecord } from '../records/model-records.js'
-import type { Route } from '../store/model-history.js'
+import { eachBlock, type Pacing } from '../../weights/pacing.js'
+import type { VersionSource } from '../../weights/source.js'
+import { arrayOf, emptyWeights, sourceOfWeights, type Weights, writeBlock } from '../../weights/weights.js'
+import { nameOf, type SnapshotRecord, type VersionRecord } from '../records/model-records.js'
+import { idOf } from '../records/record.js'
+import type { WholeRoute } from '../records/route.js'
 import type { PieceStore } from '../store/piece-store.js'
-import { checkChecksum, decodeLayout, EntryCursor, eachBlock, type Pass, type PieceReader } from './payload.js'
+import { type DecodedChange, PatchedSource } from './delta.js'
+import { checkChecksum, decodeLayout, EntryCursor, type PieceReader } from './payload.js'
 
-export const nameOf = (version: VersionRecord): string => describe(version.model, refOf(version))
+/** Call `finish` after the last block. Until it has passed, the blocks may not be the version's. */
+export interface CheckedSource extends VersionSource {
+  finish(): Promise<void>
+}
 
 export function storedPieces(pieces: PieceStore): PieceReader {
   return async ({ hash }) => {
@@ -19,67 +26,133 @@ export function storedPieces(pieces: PieceStore): PieceReader {
   }
 }
 
-export async function readLayout(version: VersionRecord, read: PieceReader): Promise<Layout> {
-  return decodeLayout(await read(version.layout), version.modelBytes)
+/** The id of the version or snapshot whose pieces, though sound, do not give the weights that were signed. */
+export function falseRecordOf(error: unknown): string | undefined {
+  return error instanceof WeightSyncError ? (error.details.falseRecord as string | undefined) : undefined
 }
 
-export async function readWhole(
-  { base, snapshot }: Pick<Route, 'base' | 'snapshot'>,
-  read: PieceReader,
-  pass: Pass & { shared?: boolean },
-): Promise<Weights> {
-  const weights = await emptyWeights(await readLayout(base, read), pass.shared ?? false)
-  const cursor = new EntryCursor(snapshot?.pieces ?? base.pieces, read)
-  await eachBlock(weights.layout, pass, async (block) => {
-    const entry = await cursor.take(block.index)
-    if (entry?.codec !== RAW || entry.bytes.length !== block.length) {
-      throw new WeightSyncError(
-        'malformed',
-        `The whole copy of ${nameOf(base)} lacks the raw bytes of block ${block.index}.`,
-      )
-    }
-    writeBlock(arrayOf(weights, block.tensor.name), block, entry.bytes)
-    weights.hashes[block.index] = hashBlock(entry.bytes)
-  })
-  await cursor.finish()
-  checkChecksum(weights.hashes, base.checksum, nameOf(base))
-  return weights
+function blaming(record: VersionRecord | SnapshotRecord): (error: unknown) => never {
+  return (error) => {
+    if (hasCode(error, 'checksum_mismatch', 'malformed', 'truncated')) error.details.falseRecord ??= idOf(record)
+    throw error
+  }
 }
 
-/** Turns the parent's weights into the version's. After a failure they are neither. */
-export async function patchInPlace(
-  weights: Weights,
-  version: VersionRecord,
-  read: PieceReader,
-  pass: Pass,
-): Promise<void> {
-  const cursor = new EntryCursor(version.pieces, read)
-  await eachBlock(weights.layout, pass, async (block) => {
-    const entry = await cursor.take(block.index)
-    if (!entry) return
-    const { hash, result, patch } = decodeBlock(block.tensor.dtype, blockOf(weights, block), entry.codec, entry.bytes)
-    writeBlock(arrayOf(weights, block.tensor.name), block, patch ?? result)
-    weights.hashes[block.index] = hash
-  })
-  await cursor.finish()
-  checkChecksum(weights.hashes, version.checksum, nameOf(version))
-}
-
-export function checkLink(parent: VersionRecord, delta: VersionRecord): void {
+function checkLink(parent: VersionRecord, delta: VersionRecord): void {
   if (delta.layout.hash === parent.layout.hash && delta.modelBytes === parent.modelBytes) return
   throw new WeightSyncError('bad_record', `The delta of ${nameOf(delta)} has another layout than its parent.`)
 }
 
-export async function replay(route: Route, read: PieceReader, pass: Pass & { shared?: boolean }): Promise<Weights> {
-  const total = route.base.modelBytes * (route.deltas.length + 1)
-  const passAt = (step: number): Pass => ({
-    ...pass,
-    onBytes: (done, bytes) => pass.onBytes?.(step * bytes + done, total),
+function wholeSource({ base, snapshot }: Omit<WholeRoute, 'deltas'>, layout: Layout, read: PieceReader): CheckedSource {
+  const cursor = new EntryCursor(snapshot?.pieces ?? base.pieces, read)
+  const hashes = new BigUint64Array(layout.blocks.length)
+  const blame = blaming(snapshot ?? base)
+  return {
+    layout,
+    hashes,
+    async readBlock({ index, length }) {
+      const entry = await cursor.take(index).catch(blame)
+      if (entry?.codec !== RAW || entry.bytes.length !== length) {
+        return blame(
+          new WeightSyncError('malformed', `The whole copy of ${nameOf(base)} lacks the raw bytes of block ${index}.`),
+        )
+      }
+      hashes[index] = hashBlock(entry.bytes)
+      return entry.bytes
+    },
+    finish: () =>
+      cursor
+        .finish()
+        .then(() => checkChecksum(hashes, base.checksum, nameOf(base)))
+        .catch(blame),
+  }
+}
+
+async function readLayout(version: VersionRecord, read: PieceReader): Promise<Layout> {
+  return decodeLayout(await read(version.layout), version.modelBytes)
+}
+
+/** Hands each block of a version to `visit`, decoded against its parent's, and then checks what they came to. */
+export async function decodeDelta(
+  parent: { version: VersionRecord; source: VersionSource },
+  version: VersionRecord,
+  read: PieceReader,
+  pacing: Pacing,
+  visit: Parameters<PatchedSource['each']>[1],
+): Promise<void> {
+  checkLink(parent.version, version)
+  const patched = new PatchedSource(parent.source, new EntryCursor(version.pieces, read))
+  await patched
+    .each(pacing, visit)
+    .then(() => checkChecksum(patched.hashes, version.checksum, nameOf(version)))
+    .catch(blaming(version))
+}
+
+/** Turns the parent's weights into the version's. After a failure they are neither. */
+export function patchInPlace(
+  parent: { version: VersionRecord; weights: Weights },
+  version: VersionRecord,
+  read: PieceReader,
+  pacing: Pacing,
+): Promise<void> {
+  const { weights } = parent
+  const source = sourceOfWeights(weights)
+  return decodeDelta({ ...parent, source }, version, read, pacing, (block, { bytes, hash, change }: DecodedChange) => {
+    if (change !== 'unchanged') writeBlock(arrayOf(weights, block.tensor.name), block, change ?? bytes)
+    weights.hashes[block.index] = hash
   })
-  const weights = await readWhole(route, read, passAt(0))
-  for (const [index, delta] of route.deltas.entries()) {
-    checkLink(route.base, delta)
-    await patchInPlace(weights, delta, read, passAt(index + 1))
+}
+
+/** Deltas that are still arriving may end early, and so does the route. */
+export type ArrivingRoute = Omit<WholeRoute, 'deltas'> & {
+  deltas: readonly VersionRecord[] | AsyncIterable<VersionRecord>
+}
+
+/** One pass for each step, into new arrays or `into` those of a version with the same layout. */
+export async function replay(
+  route: ArrivingRoute,
+  read: PieceReader,
+  pacing: Pacing & { shared?: boolean },
+  into?: Weights,
+): Promise<Weights> {
+  const steps = 1 + (Array.isArray(route.deltas) ? route.deltas.length : 0)
+  let step = 0
+  const overall: Pacing = { ...pacing, onBytes: (done, bytes) => pacing.onBytes?.(step * bytes + done, steps * bytes) }
+  const source = wholeSource(route, into?.layout ?? (await readLayout(route.base, read)), read)
+  const weights = into ?? (await emptyWeights(source.layout, pacing.shared ?? false, pacing))
+  await eachBlock(source.layout, overall, async (block) =>
+    writeBlock(arrayOf(weights, block.tensor.name), block, await source.readBlock(block)),
+  )
+  await source.finish()
+  weights.hashes.set(source.hashes)
+  for await (const delta of route.deltas) {
+    step++
+    await patchInPlace({ version: route.base, weights }, delta, read, overall)
   }
   return weights
+}
+
+/** What `streamRoute` keeps in memory: a piece of each delta, and two of the whole copy. */
+export function streamingBytes({ base, snapshot, deltas }: WholeRoute): number {
+  const largest = ({ pieces }: VersionRecord | SnapshotRecord): number =>
+    pieces.reduce((most, { size }) => Math.max(most, size), 0)
+  return deltas.reduce((sum, delta) => sum + largest(delta), 2 * largest(snapshot ?? base))
+}
+
+/** The same weights as `replay` gives, a block at a time, for where there is no room for them. */
+export async function streamRoute(route: WholeRoute, read: PieceReader): Promise<CheckedSource> {
+  let source = wholeSource(route, await readLayout(route.base, read), read)
+  for (const delta of route.deltas) {
+    checkLink(route.base, delta)
+    const [parent, cursor, blame] = [source, new EntryCursor(delta.pieces, read, false), blaming(delta)]
+    const patched = new PatchedSource(parent, cursor)
+    const check = (): void => checkChecksum(patched.hashes, delta.checksum, nameOf(delta))
+    source = {
+      layout: patched.layout,
+      hashes: patched.hashes,
+      readBlock: (block) => patched.readBlock(block).catch(blame),
+      finish: () => parent.finish().then(() => cursor.finish().then(check).catch(blame)),
+    }
+  }
+  return source
 }

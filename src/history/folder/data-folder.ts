@@ -1,12 +1,15 @@
 import { mkdir, readdir, rm } from 'node:fs/promises'
 import { dirname, join, resolve } from 'node:path'
-import { generateKeyPair, privateKeyFromProtobuf, privateKeyToProtobuf } from '@libp2p/crypto/keys'
+import { privateKeyFromProtobuf, privateKeyToProtobuf } from '@libp2p/crypto/keys'
 import type { PrivateKey } from '@libp2p/interface'
+import type { Clock } from '../../clock.js'
 import { quote, toWeightSyncError, WeightSyncError } from '../../errors.js'
+import { keyFromSeed } from '../records/keys.js'
 import type { Credential, PolicyRecord, RosterRecord } from '../records/member-records.js'
 import { Files } from './files.js'
-import { isLockFile, lockFolder } from './folder-lock.js'
-import { diskVolume, memoryVolume } from './volume.js'
+import { HostLock, isHostFile } from './host-lock.js'
+import { isLockFile, lockBySocket } from './socket-lock.js'
+import { diskVolume, guardedVolume, memoryVolume } from './volume.js'
 
 export const FOLDER_FORMAT = 1
 
@@ -26,11 +29,17 @@ export interface Membership {
 /** The file `rules`: what the owner and the writers have decided. */
 export interface Rules {
   roster: RosterRecord | null
+  /** Older rosters with decisions that `roster` lacks. */
+  rivals?: RosterRecord[]
   policies: PolicyRecord[]
 }
 
+export const rostersOf = (rules: Rules | undefined): RosterRecord[] => [rules?.roster ?? [], rules?.rivals ?? []].flat()
+
 export interface DataFolder {
   files: Files
+  /** Fires if another host takes the folder over. Nothing more can be written then. */
+  lost?: AbortSignal
   close(): Promise<void>
 }
 
@@ -58,7 +67,10 @@ function folderError(dir: string, error: unknown): WeightSyncError {
 }
 
 /** Makes the folder if need be, and locks it. Without a path, the files are in memory. */
-export async function openDataFolder(path: string | undefined): Promise<DataFolder> {
+export async function openDataFolder(
+  path: string | undefined,
+  env: Clock & { randomBytes(length: number): Buffer },
+): Promise<DataFolder> {
   if (path === undefined) return { files: new Files(memoryVolume()), close: async () => {} }
   if (path === '')
     throw new WeightSyncError('bad_argument', 'The path of the data folder is empty. Give one, or leave it out.')
@@ -70,18 +82,22 @@ export async function openDataFolder(path: string | undefined): Promise<DataFold
     const names = await readdir(dir)
     const foreign = (await checkFormat(dir))
       ? undefined
-      : names.find((name) => !HARMLESS.test(name) && !isLockFile(name))
+      : names.find((name) => !HARMLESS.test(name) && !isLockFile(name) && !isHostFile(name))
     if (foreign !== undefined) {
       throw new WeightSyncError(
         'bad_folder',
         `${quote(dir)} holds ${quote(foreign)} and is not a weightsync data folder. Choose an empty or new one with --dir.`,
       )
     }
-    close = await lockFolder(dir)
+    const id = env.randomBytes(6).toString('hex')
+    const unlock = await lockBySocket(dir, id)
+    close = unlock
+    const lock = await HostLock.take(dir, id, env)
+    close = () => lock.release().finally(unlock)
     for (const name of names.filter((entry) => TEMPORARY.test(entry))) await rm(join(dir, name), { force: true })
-    const files = new Files(diskVolume(dir))
+    const files = new Files(guardedVolume(diskVolume(dir), () => lock.confirm()))
     if (!(await files.readSealed('format'))) await files.writeSealed('format', { format: FOLDER_FORMAT })
-    return { files, close }
+    return { files, lost: lock.lost, close }
   } catch (error) {
     await close?.()
     throw folderError(dir, error)
@@ -104,7 +120,7 @@ export async function readKey(files: Files): Promise<PrivateKey | undefined> {
   return stored && privateKeyFromProtobuf(Buffer.from(stored.key, 'base64'))
 }
 
-export async function readOrMakeKey(files: Files): Promise<PrivateKey> {
+export async function readOrMakeKey(files: Files, randomBytes: (length: number) => Buffer): Promise<PrivateKey> {
   const stored = await readKey(files)
   if (stored) return stored
   if (await files.readSealed('membership')) {
@@ -113,7 +129,7 @@ export async function readOrMakeKey(files: Files): Promise<PrivateKey> {
       'The data folder belongs to a member, but holds no key. Pass the `privateKey` that it was made with, or restore its `key` file.',
     )
   }
-  const key = await generateKeyPair('Ed25519')
+  const key = keyFromSeed(randomBytes(32))
   await files.writeSealed('key', { key: Buffer.from(privateKeyToProtobuf(key)).toString('base64') })
   return key
 }

@@ -12,6 +12,8 @@ export function footprint(volume: Volume, size: number): number {
   return volume.durable ? Math.ceil(size / BLOCK_BYTES) * BLOCK_BYTES + 128 : size + 256
 }
 
+export const sealedBytes = (value: unknown): number => 2 * (66 + Buffer.byteLength(JSON.stringify(value)))
+
 function isSealed(line: Buffer): boolean {
   return line.at(-1) === 0x0a && line.toString('latin1', 0, 65) === `${sha256(line.subarray(65, -1))} `
 }
@@ -32,6 +34,7 @@ export class Files {
   /** Whether a write has ever failed for want of space. */
   ranOutOfSpace = false
   readonly #sizes = new Map<string, number>()
+  readonly #byFolder = new Map<string, Set<string>>()
   readonly #folders = new Map<string, Promise<void>>()
   readonly #countedFolders = new Set<string>()
   #used = 0
@@ -47,7 +50,7 @@ export class Files {
     for (const folder of COUNTED_FOLDERS) {
       for (const [path, size] of await this.volume.list(folder)) {
         if (!TEMPORARY.test(path)) this.#count(path, size)
-        else if (!this.readOnly) await this.volume.remove(path)
+        else if (!this.readOnly) await this.volume.remove(path).catch(() => this.#count(path, size))
       }
     }
   }
@@ -58,6 +61,11 @@ export class Files {
 
   sizeOf(path: string): number | undefined {
     return this.#sizes.get(path)
+  }
+
+  /** The files that lie in the folder itself. */
+  in(folder: string): string[] {
+    return [...(this.#byFolder.get(folder) ?? [])]
   }
 
   under(folder: string): string[] {
@@ -87,13 +95,21 @@ export class Files {
 
   /** Durable, for a file that exists. A failure may leave some of the bytes. */
   async append(path: string, bytes: Uint8Array): Promise<void> {
-    await this.volume.append(path, bytes)
     this.#count(path, (this.#sizes.get(path) ?? 0) + bytes.length)
+    await this.volume.append(path, bytes).catch((error: unknown) => {
+      this.ranOutOfSpace ||= isDiskFull(error)
+      throw error
+    })
   }
 
+  /** The file is unlisted at once, and listed again if it turns out to stay. */
   async remove(path: string): Promise<void> {
+    const size = this.#sizes.get(path)
     this.#count(path, undefined)
-    await this.volume.remove(path)
+    await this.volume.remove(path).catch((error: unknown) => {
+      this.#count(path, this.#sizes.get(path) ?? size)
+      throw error
+    })
   }
 
   /** A sealed file is one line, `SHA-256 JSON`, twice over: damage to either half loses nothing. */
@@ -140,12 +156,16 @@ export class Files {
   #count(path: string, size: number | undefined): void {
     const before = this.#sizes.get(path)
     if (before !== undefined) this.#used -= footprint(this.volume, before)
+    const siblings = this.#byFolder.get(posix.dirname(path)) ?? new Set()
+    this.#byFolder.set(posix.dirname(path), siblings)
     if (size === undefined) {
+      siblings.delete(path)
       this.#sizes.delete(path)
       return
     }
     this.#used += footprint(this.volume, size)
     this.#sizes.set(path, size)
+    siblings.add(path)
     for (let at = posix.dirname(path); this.volume.durable && !this.#countedFolders.has(at); at = posix.dirname(at)) {
       this.#countedFolders.add(at)
       this.#used += BLOCK_BYTES

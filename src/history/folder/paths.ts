@@ -1,19 +1,4 @@
 import { createHash } from 'node:crypto'
-import { quote, WeightSyncError } from '../../errors.js'
-
-export const MAX_NAME_BYTES = 512
-
-export function isName(name: unknown): name is string {
-  return typeof name === 'string' && name !== '' && !/\p{Cs}/u.test(name) && Buffer.byteLength(name) <= MAX_NAME_BYTES
-}
-
-export function checkName(name: string, what: 'model' | 'pin'): void {
-  if (isName(name)) return
-  throw new WeightSyncError(
-    'bad_argument',
-    `${quote(String(name))} cannot name a ${what}. Use text that is not empty, of at most ${MAX_NAME_BYTES} bytes.`,
-  )
-}
 
 const shortHash = (name: string): string => createHash('sha256').update(name).digest('hex').slice(0, 16)
 

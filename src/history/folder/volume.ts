@@ -72,6 +72,16 @@ export function diskVolume(root: string): Volume {
   }
 }
 
+/** Awaits `guard` before each change to a name or to a file that others may read. */
+export function guardedVolume(volume: Volume, guard: () => Promise<void>): Volume {
+  return {
+    ...volume,
+    append: (path, bytes) => guard().then(() => volume.append(path, bytes)),
+    rename: (from, to) => guard().then(() => volume.rename(from, to)),
+    remove: (path) => guard().then(() => volume.remove(path)),
+  }
+}
+
 export function memoryVolume(): Volume {
   const files = new Map<string, Uint8Array[]>()
   const nothing = async (): Promise<void> => {}

@@ -1,12 +1,12 @@
+import { LRUCache } from 'lru-cache'
 import { WeightSyncError } from '../../errors.js'
 import { type Credential, ROLES, type Role, type RosterRecord } from './member-records.js'
-import { describe, refOf, type VersionRecord } from './model-records.js'
+import { describe, refOf, type SnapshotRecord, type VersionRecord } from './model-records.js'
 import { checkSignature, type Envelope, idOf } from './record.js'
+import { type Cutoff, type Retirement, type Standings, standingsUnder, withRoster } from './roster.js'
 
 /** A record that carries the proof of its author's role. */
 export type Credited = Envelope & { credential: Credential | null }
-
-const MAX_REMEMBERED = 4096
 
 export function atLeast(role: Role | undefined, needed: Role): boolean {
   return role !== undefined && ROLES.indexOf(role) >= ROLES.indexOf(needed)
@@ -19,26 +19,35 @@ export function ticketOf(credential: Credential | null | undefined): string | nu
 /** Who may do what in a mesh, judged from its id (the owner's peer id), the roster and credentials alone. */
 export class Authority {
   readonly mesh: string
-  #roster: RosterRecord | null = null
-  #allowed = new Map<string, Role>()
-  #revoked = new Set<string>()
-  readonly #proven = new Set<string>()
+  #rosters: readonly RosterRecord[] = []
+  #standings: Standings = new Map()
+  readonly #proven = new LRUCache<string, true>({ max: 2048 })
 
   constructor(mesh: string) {
     this.mesh = mesh
   }
 
+  /** The newest. */
   get roster(): RosterRecord | null {
-    return this.#roster
+    return this.#rosters[0] ?? null
   }
 
-  /** Says whether it was newer than the one held. An older roster changes nothing. */
+  /** Newest first. There are several only while the owner has yet to reconcile them. */
+  get rosters(): readonly RosterRecord[] {
+    return this.#rosters
+  }
+
+  get standings(): Standings {
+    return this.#standings
+  }
+
+  /** Says whether it held anything new. No roster undoes a decision that its signer did not know of. */
   async adopt(roster: RosterRecord): Promise<boolean> {
     await this.#checkByOwner(roster)
-    if (this.#roster && roster.counter <= this.#roster.counter) return false
-    this.#roster = roster
-    this.#allowed = new Map(roster.allowed.map(({ peer, role }) => [peer, role]))
-    this.#revoked = new Set(roster.revoked)
+    const rosters = withRoster(this.#rosters, roster)
+    if (!rosters) return false
+    this.#rosters = rosters
+    this.#standings = standingsUnder(rosters)
     return true
   }
 
@@ -57,19 +66,18 @@ export class Authority {
     if (this.#proven.has(proof)) return
     await this.#checkByOwner(grant)
     await checkSignature(admission, this.mesh)
-    if (this.#proven.size >= MAX_REMEMBERED) this.#proven.clear()
-    this.#proven.add(proof)
+    this.#proven.set(proof, true)
   }
 
   isRevoked(peer: string, credential: Credential | null | undefined): boolean {
-    return this.#revoked.has(peer) || (!this.#allowed.has(peer) && this.#revoked.has(ticketOf(credential) ?? ''))
+    return this.#standingOf(peer, credential) === 'revoked'
   }
 
   /** The credential must have been authenticated. The roster's word goes before a ticket's. */
   roleOf(peer: string, credential: Credential | null | undefined): Role | undefined {
     if (peer === this.mesh) return 'writer'
-    if (this.isRevoked(peer, credential)) return undefined
-    return this.#allowed.get(peer) ?? credential?.grant.role
+    const standing = this.#standingOf(peer, credential)
+    return standing === 'revoked' ? undefined : (standing ?? credential?.grant.role)
   }
 
   isWriter(record: Credited): boolean {
@@ -94,14 +102,33 @@ export class Authority {
 
   /** Whether a head that is already held must be given up. One below the owner's will simply be overtaken. */
   isPastCutoff(version: VersionRecord): boolean {
-    return !this.mayBeHead(version) && this.#cutoffs(version).every(({ seq }) => version.seq >= seq)
+    if (this.mayBeHead(version)) return false
+    const cutoffs = this.#cutoffs(version)
+    if (cutoffs.length > 0) return cutoffs.every(({ seq }) => version.seq >= seq)
+    return this.#retirements(version).every(({ open }) => !open)
   }
 
-  #retirements({ author, credential }: Credited): RosterRecord['retired'] {
-    return this.#roster?.retired.filter(({ subject }) => subject === author || subject === ticketOf(credential)) ?? []
+  /** Whether others may rely on a snapshot: a writer signed it, or the owner named it when its author lost the role. */
+  vouchesFor(snapshot: SnapshotRecord): boolean {
+    return (
+      this.isWriter(snapshot) ||
+      this.#retirements(snapshot).some(({ snapshots }) => snapshots?.includes(idOf(snapshot)))
+    )
   }
 
-  #cutoffs(version: VersionRecord): { seq: number; id: string }[] {
+  isByFormerWriter(record: Credited): boolean {
+    return !this.isWriter(record) && this.#retirements(record).length > 0
+  }
+
+  #standingOf(peer: string, credential: Credential | null | undefined): Role | 'revoked' | undefined {
+    return (this.#standings.get(peer) ?? this.#standings.get(ticketOf(credential) ?? ''))?.role
+  }
+
+  #retirements({ author, credential }: Credited): Retirement[] {
+    return [author, ticketOf(credential) ?? ''].flatMap((subject) => this.#standings.get(subject)?.retirement ?? [])
+  }
+
+  #cutoffs(version: VersionRecord): Cutoff[] {
     return this.#retirements(version).flatMap(({ heads }) => heads.filter(({ model }) => model === version.model))
   }
 

@@ -1,8 +1,10 @@
 // libp2p's keys, ready to use. It imports an Ed25519 key into OpenSSL anew for every signature, which doubles the cost.
+
 import { createPrivateKey, createPublicKey, type JsonWebKey, sign, verify } from 'node:crypto'
 import { privateKeyFromRaw } from '@libp2p/crypto/keys'
 import type { PrivateKey, PublicKey } from '@libp2p/interface'
 import { peerIdFromString } from '@libp2p/peer-id'
+import { LRUCache } from 'lru-cache'
 
 type Sign = (bytes: Uint8Array) => Uint8Array | Promise<Uint8Array>
 type Verify = (bytes: Uint8Array, signature: Uint8Array) => boolean | Promise<boolean>
@@ -10,9 +12,8 @@ type Verify = (bytes: Uint8Array, signature: Uint8Array) => boolean | Promise<bo
 const SEED_BYTES = 32
 /** RFC 8410: what comes before the seed in PKCS #8. */
 const PKCS8_START = Buffer.from('302e020100300506032b657004220420', 'hex')
-const MAX_REMEMBERED = 4096
 
-const verifiers = new Map<string, Verify>()
+const verifiers = new LRUCache<string, Verify>({ max: 4096 })
 
 const encode = (bytes: Uint8Array): string => Buffer.from(bytes).toString('base64url')
 const jwkOf = ({ raw }: PublicKey): JsonWebKey => ({ kty: 'OKP', crv: 'Ed25519', x: encode(raw) })
@@ -32,7 +33,6 @@ function makeVerifier(key: PublicKey | undefined): Verify {
 
 /** Throws if `peer` is no peer id. */
 export function verifierOf(peer: string): Verify {
-  if (verifiers.size >= MAX_REMEMBERED) verifiers.clear()
   const verifier = verifiers.get(peer) ?? makeVerifier(peerIdFromString(peer).publicKey)
   verifiers.set(peer, verifier)
   return verifier

@@ -149,3 +149,8 @@ export function payloadOf(version: VersionRecord, pieces: readonly PieceRef[] = 
 export function describe(model: string, version: VersionRef): string {
   return `version ${version.seq} (${version.id.slice(0, 12)}) of ${quote(model)}`
 }
+
+export const nameOf = (version: VersionRecord): string => describe(version.model, refOf(version))
+
+/** The `seq` of the newest version, up to this one, at which its author asked for a snapshot. */
+export const snapshotDueAt = ({ seq, delta }: VersionRecord): number => seq - (delta?.run ?? 0)

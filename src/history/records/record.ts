@@ -5,8 +5,8 @@ import { peerIdFromPrivateKey } from '@libp2p/peer-id'
 import canonicalize from 'canonicalize'
 import { z } from 'zod'
 import { printable, WeightSyncError } from '../../errors.js'
-import { isName } from '../folder/paths.js'
 import { signerOf, verifierOf } from './keys.js'
+import { isName } from './names.js'
 
 export const RECORD_FORMAT = 1
 
@@ -55,7 +55,7 @@ export function envelope<T extends string>(type: T) {
   }
 }
 
-export type Body<R extends Envelope> = Omit<R, Exclude<keyof Envelope, 'type'>>
+export type Body<R extends Envelope> = Omit<R, Exclude<keyof Envelope, 'type'>> & Partial<Pick<Envelope, 'ext'>>
 
 export function sha256(bytes: Uint8Array | string): string {
   return hash('sha256', bytes)
@@ -92,7 +92,7 @@ export class Signer {
   }
 
   async sign<R extends Envelope>(body: Body<R>): Promise<R> {
-    const unsigned = { ...body, format: RECORD_FORMAT, mesh: this.mesh, author: this.peer, ext: {} }
+    const unsigned = { ...body, format: RECORD_FORMAT, mesh: this.mesh, author: this.peer, ext: body.ext ?? {} }
     const bytes = signedBytes(unsigned)
     const record = { ...unsigned, signature: Buffer.from(await this.#sign(bytes)).toString('base64url') }
     ids.set(record, sha256(bytes))

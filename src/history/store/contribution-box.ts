@@ -1,5 +1,5 @@
-import { Serial } from '../../job-queue.js'
-import type { Files } from '../folder/files.js'
+import { JobQueue } from '../../job-queue.js'
+import { type Files, footprint, sealedBytes } from '../folder/files.js'
 import type { ContributionRecord } from '../records/model-records.js'
 import { idOf } from '../records/record.js'
 import type { PieceStore } from './piece-store.js'
@@ -8,7 +8,7 @@ import type { PieceStore } from './piece-store.js'
 export interface Keeping {
   /** This node made it, and offers it until its fate is known. */
   outgoing: boolean
-  /** When it entered this writer's round. */
+  /** The date at which it entered this writer's round. */
   queuedAt: number | null
   /** The `seq` of the version that merged it. */
   mergedInto: number | null
@@ -25,7 +25,7 @@ export class ContributionBox {
   readonly #files: Files
   readonly #pieces: PieceStore
   readonly #folder: string
-  readonly #serial = new Serial()
+  readonly #queue = new JobQueue()
   readonly #kept = new Map<string, KeptContribution & { release: () => void }>()
 
   constructor(files: Files, pieces: PieceStore, modelFolder: string) {
@@ -35,9 +35,9 @@ export class ContributionBox {
   }
 
   async load(onDamage: (error: unknown) => void): Promise<void> {
-    for (const path of this.#files.under(this.#folder)) {
+    for (const path of this.#files.in(this.#folder)) {
       const kept = await this.#files.readSealed<KeptContribution>(path).catch(onDamage)
-      if (kept) this.#kept.set(idOf(kept.record), { ...kept, release: this.#pieces.hold(kept.record.pieces) })
+      if (kept) this.#kept.set(idOf(kept.record), { ...kept, release: this.#pieces.claim(kept.record.pieces) })
     }
   }
 
@@ -49,9 +49,14 @@ export class ContributionBox {
     return [...this.#kept.values()]
   }
 
-  /** Durable. The caller holds the pieces meanwhile. With no reason left, the contribution is dropped. */
+  /** What keeping it adds to the store, beside its pieces. */
+  bytesOf(record: ContributionRecord): number {
+    return footprint(this.#files.volume, sealedBytes({ record, ...UNKEPT }) + 64)
+  }
+
+  /** Durable. The caller claims the pieces meanwhile. With no reason left, the contribution is dropped. */
   keep(record: ContributionRecord, changes: Partial<Keeping>): Promise<void> {
-    return this.#serial.run(() => this.#keep(record, changes))
+    return this.#queue.run(() => this.#keep(record, changes))
   }
 
   async #keep(record: ContributionRecord, changes: Partial<Keeping>): Promise<void> {
@@ -62,7 +67,7 @@ export class ContributionBox {
     const kept = { record, outgoing, queuedAt, mergedInto }
     if (!before && record.pieces.length > 0) await this.#pieces.sync()
     await this.#files.writeSealed(`${this.#folder}/${id}`, kept)
-    this.#kept.set(id, { ...kept, release: this.#kept.get(id)?.release ?? this.#pieces.hold(record.pieces) })
+    this.#kept.set(id, { ...kept, release: this.#kept.get(id)?.release ?? this.#pieces.claim(record.pieces) })
   }
 
   /** Its pieces are orphans from this tick on. */

@@ -1,13 +1,14 @@
 import { payloadOf, type SnapshotRecord } from '../records/model-records.js'
 import { idOf } from '../records/record.js'
-import type { ModelHistory, Route } from './model-history.js'
+import type { WholeRoute } from '../records/route.js'
+import type { ModelHistory } from './model-history.js'
 import type { Item, StoredVersion } from './retention.js'
 
 /** What peers may be counting on. */
 export interface Demand {
-  wasServedLately(hash: string): boolean
+  wasServedLately: (hash: string) => boolean
   /** Whether a joiner would accept it. */
-  isVouched(snapshot: SnapshotRecord): boolean
+  isVouched: (snapshot: SnapshotRecord) => boolean
 }
 
 type Kind = 'payload' | 'snapshot' | 'contribution'
@@ -18,29 +19,12 @@ export function idsOfKind(items: readonly Item[], kind: Kind): string[] {
   return items.filter(({ key }) => key.startsWith(`${kind}/`)).map(({ key }) => key.slice(kind.length + 1))
 }
 
-function keysOf(route: Route | undefined): string[] {
+function keysOf(route: WholeRoute | undefined): string[] {
   if (!route) return []
   return [
     keyOf(route.snapshot ? 'snapshot' : 'payload', idOf(route.base)),
     ...route.deltas.map((delta) => keyOf('payload', idOf(delta))),
   ]
-}
-
-/** What a joiner would fetch from this node: back from the head to the first whole copy that a writer signed. */
-function joinersKeys(history: ModelHistory, demand: Demand): string[] {
-  const keys: string[] = []
-  for (
-    let at = history.head && history.retained.get(idOf(history.head));
-    at;
-    at = history.retained.get(at.version.parent ?? '')
-  ) {
-    const id = idOf(at.version)
-    if (at.snapshot && demand.isVouched(at.snapshot.record)) return [...keys, keyOf('snapshot', id)]
-    if (!at.payload) break
-    keys.push(keyOf('payload', id))
-    if (!at.version.delta) return keys
-  }
-  return []
 }
 
 /** One model's part of what retention plans over. */
@@ -50,9 +34,13 @@ export function inventoryOf(
 ): { versions: StoredVersion[]; contributions: Item[] } {
   const { model } = history
   const needed = new Set(
-    [...history.protectedIds()].flatMap((id) => [...keysOf(history.route(id)), ...keysOf(history.route(id, true))]),
+    [...history.protectedIds()].flatMap((id) => [
+      ...keysOf(history.route(id)),
+      ...keysOf(history.route(id, { intact: true })),
+    ]),
   )
-  const forJoiners = new Set(joinersKeys(history, demand))
+  const joinersRoute = history.head && history.route(idOf(history.head), { usesSnapshot: demand.isVouched })
+  const forJoiners = new Set(keysOf(joinersRoute))
   const item = (key: string, what: Item['what'], seq: number, all: { hash: string }[], own = all): Item => ({
     key,
     what,

@@ -1,6 +1,6 @@
-import { quote, WeightSyncError } from '../../errors.js'
-import { Serial } from '../../job-queue.js'
-import { type Files, unlessDiskFull } from '../folder/files.js'
+import { invariant, quote, WeightSyncError } from '../../errors.js'
+import { JobQueue } from '../../job-queue.js'
+import { type Files, footprint, sealedBytes, unlessDiskFull } from '../folder/files.js'
 import { modelFolder } from '../folder/paths.js'
 import {
   type PieceRef,
@@ -11,12 +11,15 @@ import {
   type VersionRef,
 } from '../records/model-records.js'
 import { idOf } from '../records/record.js'
+import { type Route, routesBack, type Waypoint, type WholeRoute } from '../records/route.js'
 import { Branch } from './branch.js'
 import { ContributionBox } from './contribution-box.js'
 import type { PieceStore } from './piece-store.js'
-import { SEGMENT_VERSIONS, segmentOf, VersionLog } from './version-log.js'
+import { lineBytes, SEGMENT_VERSIONS, segmentOf, VersionLog } from './version-log.js'
 
 const ID_DIGITS = 16
+/** The share of the budget that a joiner spends on the records of versions that it does not fetch. */
+const PAST_SHARE = 1 / 8
 
 /** The file `head` of a model's folder. Replacing it is what commits a version. */
 interface HeadFile {
@@ -42,16 +45,19 @@ export interface Retained {
   snapshot?: { record: SnapshotRecord; release: () => void }
 }
 
-/** A way to a version's weights: a whole copy of `base`, then deltas in order. */
-export interface Route {
-  base: VersionRecord
-  /** Absent when `base` is whole itself. */
-  snapshot?: SnapshotRecord
-  deltas: VersionRecord[]
+export interface RouteFilter {
+  /** Lacks no piece of the weights. A companion file may be missing. */
+  intact?: boolean
+  usesSnapshot?: (snapshot: SnapshotRecord) => boolean
 }
 
-export function piecesOf({ base, snapshot, deltas }: Route): PieceRef[] {
-  return [...payloadOf(base, snapshot?.pieces), ...deltas.flatMap((delta) => payloadOf(delta))]
+/** A new head, and what goes into the store with it. */
+export interface Commit {
+  /** Without a gap, oldest first, up to the new head. */
+  records: readonly VersionRecord[]
+  /** Those whose own pieces are stored. */
+  payloads: readonly VersionRecord[]
+  snapshot?: SnapshotRecord
 }
 
 /** What the store holds of one model: its head, the records behind it, and which versions can still be rebuilt. */
@@ -64,8 +70,6 @@ export class ModelHistory {
   readonly snapshots = new Map<string, SnapshotRecord>()
   /** What could not be read when the folder was opened. */
   readonly damage: string[] = []
-  /** The size of a version that is on its way, so that the default budget has room for it. */
-  expectedBytes = 0
   head: VersionRecord | undefined
   pins: ReadonlyMap<string, VersionRef> = new Map()
   /** From this `seq` up, the log holds every ancestor of the head. */
@@ -75,8 +79,8 @@ export class ModelHistory {
   readonly #pieces: PieceStore
   readonly #folder: string
   readonly #inUse = new Map<string, number>()
-  readonly #serial = new Serial()
-  /** Holds on the pieces of commits that failed, but that the file `head` may name until it is next replaced. */
+  readonly #queue = new JobQueue()
+  /** Claims on the pieces of commits that failed, but that the file `head` may name until it is next replaced. */
   readonly #inDoubt: (() => void)[] = []
 
   constructor(model: string, files: Files, pieces: PieceStore) {
@@ -110,20 +114,29 @@ export class ModelHistory {
     return this.retained.get(version.id)?.version ?? this.log.get(version)
   }
 
-  /** The shortest retained route. With `intact`, only one that lacks no piece of the weights; a companion file may be missing. */
-  route(id: string, intact = false): Route | undefined {
-    const present = (pieces: PieceRef[]): boolean => !intact || pieces.every(({ hash }) => this.#pieces.has(hash))
-    const deltas: VersionRecord[] = []
+  /** The shortest retained route from a whole copy. */
+  route(id: string, filter: RouteFilter = {}): WholeRoute | undefined {
+    return this.routeFrom(undefined, id, filter) as WholeRoute | undefined
+  }
+
+  /** The same, or the deltas from the version `atHand` if they are fewer. */
+  routeFrom(atHand: string | undefined, id: string, filter: RouteFilter = {}): Route | undefined {
+    const [shortest] = routesBack(this.#waypoints(id, filter), atHand)
+    return shortest
+  }
+
+  *#waypoints(id: string, { intact, usesSnapshot }: RouteFilter): Generator<Waypoint> {
     for (let at = this.retained.get(id); at; at = this.retained.get(at.version.parent ?? '')) {
       const { version, payload, snapshot } = at
-      if (snapshot && present([version.layout, ...snapshot.record.pieces])) {
-        return { base: version, snapshot: snapshot.record, deltas: deltas.reverse() }
+      const isUsable = (pieces: PieceRef[]): boolean =>
+        !intact || [version.layout, ...pieces].every(({ hash }) => this.#pieces.has(hash))
+      const hasSnapshot = snapshot && isUsable(snapshot.record.pieces) && (usesSnapshot?.(snapshot.record) ?? true)
+      yield {
+        version,
+        snapshots: hasSnapshot ? [snapshot.record] : [],
+        hasPayload: !!payload && isUsable(version.pieces),
       }
-      if (!payload || !present([version.layout, ...version.pieces])) break
-      if (!version.delta) return { base: version, deltas: deltas.reverse() }
-      deltas.push(version)
     }
-    return undefined
   }
 
   /** Keeps a version, and what it needs, from being reclaimed until the returned function is called. */
@@ -149,18 +162,44 @@ export class ModelHistory {
     ])
   }
 
-  /**
-   * Moves the head, durably. `records` run without a gap up to the new head, oldest first. The caller has stored,
-   * and still holds, the pieces of `payloads` and `snapshot`.
-   */
-  commit(
-    records: readonly VersionRecord[],
-    payloads: readonly VersionRecord[],
-    snapshot?: SnapshotRecord,
-  ): Promise<void> {
-    return this.#serial.run(async () => {
+  /** The same commit, without the oldest of the records that only tell of the past, if they would crowd the store. */
+  withinShare(commit: Commit, budget: number): Commit {
+    const { records, payloads, snapshot } = commit
+    let first = Math.max(0, (snapshot?.version.seq ?? payloads[0].seq) - records[0].seq)
+    for (let left = budget * PAST_SHARE; first > 0; first--) {
+      left -= lineBytes(records[first - 1])
+      if (left < 0) break
+    }
+    return { ...commit, records: records.slice(first) }
+  }
+
+  /** The most that a commit adds to the store, beside its pieces. */
+  bytesToCommit({ records, snapshot }: Commit): number {
+    const headFile = sealedBytes(records.at(-1)) - (this.head ? sealedBytes(this.head) : 0)
+    return this.bytesOfRecords(records) + Math.max(0, headFile) + (snapshot ? this.bytesOfSnapshot(snapshot) : 0)
+  }
+
+  bytesOfRecords(records: readonly VersionRecord[]): number {
+    return records.reduce((sum, record) => sum + lineBytes(record), 0)
+  }
+
+  bytesOfSnapshot(snapshot: SnapshotRecord): number {
+    return footprint(this.#files.volume, sealedBytes(snapshot))
+  }
+
+  /** Moves the head, durably. The caller has stored, and still claims, the pieces of `payloads` and `snapshot`. */
+  commit({ records, payloads, snapshot }: Commit): Promise<void> {
+    return this.#queue.run(async () => {
       const [first] = records
       const head = records[records.length - 1]
+      invariant(
+        records.every(({ parent }, index) => index === 0 || parent === idOf(records[index - 1])),
+        'the records of a commit follow one another',
+      )
+      invariant(
+        snapshot || !payloads[0].delta || this.route(payloads[0].parent ?? ''),
+        'a new head can be rebuilt from the store',
+      )
       const joined = first.seq - 1 >= this.#floor && (await this.branch.at(first.seq - 1))
       const floor = joined && idOf(joined) === first.parent ? this.#floor : first.seq
       await Promise.all([this.#pieces.sync(), this.log.add(records)])
@@ -175,11 +214,22 @@ export class ModelHistory {
     })
   }
 
-  /** Adds a snapshot of a version in the log, or replaces the one that it has. The caller holds the pieces. */
+  /** Adds a snapshot of a version in the log, or replaces the one that it has. The caller claims the pieces. */
   addSnapshot(snapshot: SnapshotRecord): Promise<void> {
-    return this.#serial.run(async () => {
+    return this.#queue.run(async () => {
       await this.#pieces.sync()
       await this.#storeSnapshot(snapshot)
+    })
+  }
+
+  /** Puts another signature on a snapshot, if the version still has one of the same pieces. */
+  replaceSnapshot(snapshot: SnapshotRecord): Promise<boolean> {
+    return this.#queue.run(async () => {
+      const hashesOf = (record?: SnapshotRecord): string => String(record?.pieces.map(({ hash }) => hash))
+      if (hashesOf(this.snapshots.get(snapshot.version.id)) !== hashesOf(snapshot)) return false
+      const version = this.retained.get(snapshot.version.id)?.version as VersionRecord
+      await this.#storeSnapshot(snapshot).finally(this.#pieces.claim(payloadOf(version, snapshot.pieces)))
+      return true
     })
   }
 
@@ -195,7 +245,7 @@ export class ModelHistory {
 
   /** Takes back a checked copy of a lost record, and retains what was retained of it. */
   recover(version: VersionRecord): Promise<void> {
-    return this.#serial.run(async () => {
+    return this.#queue.run(async () => {
       await this.log.add([version])
       const found = this.#lost.filter(({ start }) => idOf(version).startsWith(start))
       this.#lost = this.#lost.filter((lost) => !found.includes(lost))
@@ -205,7 +255,7 @@ export class ModelHistory {
   }
 
   setPin(name: string, version: VersionRef | undefined): Promise<void> {
-    return this.#serial.run(async () => {
+    return this.#queue.run(async () => {
       const pins = new Map(this.pins)
       if (version) pins.set(name, version)
       else if (!pins.delete(name)) {
@@ -234,7 +284,7 @@ export class ModelHistory {
       }
       if (!retained.payload && !retained.snapshot) this.retained.delete(id)
     }
-    return this.#serial.run(async () => {
+    return this.#queue.run(async () => {
       const gone = snapshots.filter((id) => !this.retained.get(id)?.snapshot)
       for (const id of gone) await this.#files.remove(`${this.#folder}/snapshots/${id}`)
       if (gone.length > 0) await this.#files.volume.syncFolder(`${this.#folder}/snapshots`)
@@ -244,7 +294,7 @@ export class ModelHistory {
 
   /** Drops the oldest records, but none of a retained version, until the log is within `bytes`. */
   pruneLog(bytes: number): Promise<void> {
-    return this.#serial.run(async () => {
+    return this.#queue.run(async () => {
       const segments = this.log.segments()
       const kept = new Set([...this.retained.values()].map(({ version }) => segmentOf(version.seq)))
       let excess = segments.reduce((sum, { size }) => sum + size, 0) - bytes
@@ -260,20 +310,43 @@ export class ModelHistory {
     })
   }
 
+  /** About what `squeezeLog` would free, if only the versions that must stay were retained. */
+  spareLogBytes(): number {
+    const routes = [...this.protectedIds()].flatMap((id) => this.route(id) ?? [])
+    const needed = new Set(routes.flatMap(({ base, deltas }) => [base, ...deltas]))
+    return Math.max(
+      0,
+      [...needed].reduce((left, record) => left - lineBytes(record), this.log.bytes),
+    )
+  }
+
+  /** Drops every record of a version that is not retained, below those from which the head is rebuilt. */
+  squeezeLog(): Promise<void> {
+    return this.#queue.run(async () => {
+      const lowest = this.head && this.route(idOf(this.head))?.base.seq
+      if (lowest === undefined) return
+      if (lowest > this.#floor) await this.#save({ floor: lowest })
+      this.#floor = Math.max(this.#floor, lowest)
+      for (const { number } of this.log.segments().filter(({ number }) => number <= segmentOf(lowest))) {
+        await this.log.keepOnly(number, (record) => record.seq >= lowest || this.retained.has(idOf(record)))
+      }
+    })
+  }
+
   /** Writes the list of retained versions again, after `forget` had no room to. */
   saveAgain(): Promise<void> {
-    return this.#serial.run(() => this.#save({}))
+    return this.#queue.run(() => this.#save({}))
   }
 
   async idle(): Promise<void> {
-    await this.#serial.idle()
+    await this.#queue.idle()
   }
 
   /** A commit can fail after its rename. Its pieces must then stay until the old head is back. */
   async #takeBack(head: VersionRecord, payloads: readonly VersionRecord[]): Promise<void> {
     const stored = await this.#files.readSealed<HeadFile>(`${this.#folder}/head`).catch(() => ({ head }))
     if (!stored?.head || idOf(stored.head) !== idOf(head)) return
-    this.#inDoubt.push(this.#pieces.hold(payloads.flatMap((version) => payloadOf(version))))
+    this.#inDoubt.push(this.#pieces.claim(payloads.flatMap((version) => payloadOf(version))))
     await this.#save({}).catch(() => {})
   }
 
@@ -307,7 +380,7 @@ export class ModelHistory {
     }
     const noteDamage = (error: unknown): void => void this.damage.push((error as Error).message)
     for (const [seq, start] of stored.payloads) await find(seq, start, (version) => this.#retainPayload(version))
-    for (const path of this.#files.under(`${this.#folder}/snapshots`)) {
+    for (const path of this.#files.in(`${this.#folder}/snapshots`)) {
       const snapshot = await this.#files.readSealed<SnapshotRecord>(path).catch(noteDamage)
       if (snapshot)
         await find(snapshot.version.seq, snapshot.version.id, (version) => this.#retainSnapshot(version, snapshot))
@@ -329,13 +402,13 @@ export class ModelHistory {
   }
 
   #retainPayload(version: VersionRecord): void {
-    this.#entry(version).payload ??= this.#pieces.hold(payloadOf(version))
+    this.#entry(version).payload ??= this.#pieces.claim(payloadOf(version))
   }
 
   #retainSnapshot(version: VersionRecord, record: SnapshotRecord): void {
     const retained = this.#entry(version)
     retained.snapshot?.release()
-    retained.snapshot = { record, release: this.#pieces.hold(payloadOf(version, record.pieces)) }
+    retained.snapshot = { record, release: this.#pieces.claim(payloadOf(version, record.pieces)) }
     this.snapshots.set(idOf(version), record)
   }
 }

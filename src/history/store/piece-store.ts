@@ -1,5 +1,7 @@
+import { EventEmitter } from 'node:events'
+import { LRUCache } from 'lru-cache'
 import { release, share } from '../../weights/buffers.js'
-import type { Files } from '../folder/files.js'
+import { type Files, footprint } from '../folder/files.js'
 import type { PieceRef } from '../records/model-records.js'
 import { sha256 } from '../records/record.js'
 
@@ -12,45 +14,63 @@ export function isPiece(bytes: Uint8Array, hash: string): boolean {
   return sha256(bytes) === hash
 }
 
-/** Pieces by their SHA-256, each stored once. One that nobody holds is an orphan, and may be reclaimed. */
-export class PieceStore {
-  /** Called when a stored piece turns out to be damaged or missing. It is no longer listed by then. */
-  onDamage: (hash: string) => void = () => {}
+interface PieceEvents {
+  /** A stored piece turned out to be damaged or missing. It is no longer listed. */
+  damaged: [hash: string]
+}
+
+/** Pieces by their SHA-256, each stored once. One that nobody claims is an orphan, and may be reclaimed. */
+export class PieceStore extends EventEmitter<PieceEvents> {
   readonly #files: Files
-  readonly #holds = new Map<string, number>()
+  readonly #claims = new Map<string, number>()
   /** The write or removal under way for a hash. */
   readonly #changing = new Map<string, Promise<void>>()
-  readonly #cache = new Map<string, Uint8Array>()
-  #cachedBytes = 0
+  readonly #cache = new LRUCache<string, Uint8Array>({
+    max: 64,
+    maxSize: CACHE_BYTES,
+    sizeCalculation: (bytes) => Math.max(1, bytes.buffer.byteLength),
+    dispose: release,
+  })
 
   constructor(files: Files) {
+    super()
     this.#files = files
   }
 
   has(hash: string): boolean {
-    return this.#files.sizeOf(pathOf(hash)) !== undefined
+    return this.sizeOf(hash) !== undefined
+  }
+
+  sizeOf(hash: string): number | undefined {
+    return this.#files.sizeOf(pathOf(hash))
+  }
+
+  /** The space that those of these would take which are not stored yet. */
+  roomFor(pieces: readonly PieceRef[]): number {
+    const absent = new Map(pieces.filter(({ hash }) => !this.has(hash)).map(({ hash, size }) => [hash, size]))
+    return [...absent.values()].reduce((sum, size) => sum + footprint(this.#files.volume, size), 0)
   }
 
   all(): PieceRef[] {
     return this.#files
-      .under('pieces')
+      .in('pieces')
       .map((path) => ({ hash: path.slice('pieces/'.length), size: this.#files.sizeOf(path) ?? 0 }))
   }
 
-  holds(hash: string): number {
-    return this.#holds.get(hash) ?? 0
+  claims(hash: string): number {
+    return this.#claims.get(hash) ?? 0
   }
 
   /** Keeps these pieces, present or to come, from being reclaimed until the returned function is called. */
-  hold(pieces: readonly PieceRef[]): () => void {
-    let held = pieces
-    for (const { hash } of held) this.#holds.set(hash, this.holds(hash) + 1)
+  claim(pieces: readonly PieceRef[]): () => void {
+    let claimed = pieces
+    for (const { hash } of claimed) this.#claims.set(hash, this.claims(hash) + 1)
     return () => {
-      for (const { hash } of held) {
-        if (this.holds(hash) > 1) this.#holds.set(hash, this.holds(hash) - 1)
-        else this.#holds.delete(hash)
+      for (const { hash } of claimed) {
+        if (this.claims(hash) > 1) this.#claims.set(hash, this.claims(hash) - 1)
+        else this.#claims.delete(hash)
       }
-      held = []
+      claimed = []
     }
   }
 
@@ -70,7 +90,7 @@ export class PieceStore {
     }
     if (this.has(hash) && !this.#changing.has(hash)) {
       if (!this.#files.readOnly) await this.#remove(hash)
-      this.onDamage(hash)
+      this.emit('damaged', hash)
     }
     return undefined
   }
@@ -90,16 +110,17 @@ export class PieceStore {
     await this.#files.volume.syncFolder('pieces')
   }
 
-  /** Removes those that are still orphans when their turn comes. */
+  /** Removes those that are still orphans when their turn comes. One that will not go is left for next time. */
   async removeOrphans(hashes: Iterable<string>): Promise<void> {
     for (const hash of hashes) {
-      if (this.holds(hash) === 0 && this.has(hash) && !this.#changing.has(hash)) await this.#remove(hash)
+      if (this.claims(hash) === 0 && this.has(hash) && !this.#changing.has(hash))
+        await this.#remove(hash).catch(() => {})
     }
   }
 
   #remove(hash: string): Promise<void> {
-    this.#forget(hash)
-    // Unlisted in this very tick, so that nobody takes a hold on a piece that is about to go.
+    this.#cache.delete(hash)
+    // Unlisted in this very tick, so that nobody claims a piece that is about to go.
     const removal = this.#files.remove(pathOf(hash))
     return this.#change(hash, () => removal)
   }
@@ -116,19 +137,7 @@ export class PieceStore {
   }
 
   #remember(hash: string, bytes: Uint8Array): void {
-    if (!this.#files.volume.durable || this.#cache.has(hash) || bytes.length > CACHE_BYTES / 4) return
+    if (!this.#files.volume.durable || this.#cache.has(hash) || bytes.buffer.byteLength > CACHE_BYTES / 4) return
     this.#cache.set(hash, share(bytes))
-    this.#cachedBytes += bytes.buffer.byteLength
-    for (const oldest of this.#cache.keys()) {
-      if (this.#cachedBytes <= CACHE_BYTES && this.#cache.size <= 64) break
-      this.#forget(oldest)
-    }
-  }
-
-  #forget(hash: string): void {
-    const bytes = this.#cache.get(hash)
-    this.#cachedBytes -= bytes?.buffer.byteLength ?? 0
-    this.#cache.delete(hash)
-    release(bytes)
   }
 }

@@ -13,7 +13,7 @@ interface Budget {
   released(): void
 }
 
-/** Space promised to one transfer or publish, and a hold on its pieces until a record takes them over. */
+/** Space promised to one transfer or publish, and a claim on its pieces until a record takes them over. */
 export class Reservation {
   readonly #files: Files
   readonly #pieces: PieceStore
@@ -22,9 +22,11 @@ export class Reservation {
   readonly #added = new Set<string>()
   readonly #writes = new Set<Promise<void>>()
   #failure: { error: unknown } | undefined
-  #bytes = 0
-  /** The part of `bytes` that writes in flight will use. */
+  #forPieces = 0
+  /** The part of that which writes in flight will use. */
   #writing = 0
+  #forRecords = 0
+  #spilled = 0
 
   constructor(files: Files, pieces: PieceStore, budget: Budget) {
     this.#files = files
@@ -32,22 +34,45 @@ export class Reservation {
     this.#budget = budget
   }
 
-  /** Promised, and not yet written. */
+  /** Promised, and not yet among the store's files. */
   get bytes(): number {
-    return this.#bytes
+    return this.unwritten + this.#spilled
   }
 
-  /** Holds these pieces, and reserves room for those that are not stored yet. */
+  /** What the disk has yet to give. */
+  get unwritten(): number {
+    return this.#forPieces + this.#forRecords
+  }
+
+  /** Claims these pieces, and reserves room for those that are not stored yet. */
   async expect(pieces: readonly PieceRef[]): Promise<void> {
-    this.#releases.push(this.#pieces.hold(pieces))
-    const absent = new Map(pieces.filter(({ hash }) => !this.#pieces.has(hash)).map(({ hash, size }) => [hash, size]))
-    await this.reserve([...absent.values()].reduce((sum, size) => sum + footprint(this.#files.volume, size), 0))
+    this.#releases.push(this.#pieces.claim(pieces))
+    await this.reserve(this.#pieces.roomFor(pieces))
   }
 
   async reserve(bytes: number): Promise<void> {
     if (bytes <= 0) return
     await this.#budget.makeRoom(bytes, () => {
-      this.#bytes += bytes
+      this.#forPieces += bytes
+    })
+  }
+
+  /** Keeps room while `write` stores records, which count for themselves from then on. */
+  async forRecords<T>(bytes: number, write: () => Promise<T>): Promise<T> {
+    await this.#budget.makeRoom(bytes, () => {
+      this.#forRecords += bytes
+    })
+    try {
+      return await write()
+    } finally {
+      this.#forRecords -= bytes
+    }
+  }
+
+  /** Counts bytes that the caller is about to put in a temporary file of its own. */
+  spill(bytes: number): Promise<void> {
+    return this.#budget.makeRoom(bytes, () => {
+      this.#spilled += bytes
     })
   }
 
@@ -58,7 +83,7 @@ export class Reservation {
     share(bytes)
     try {
       await this.#pieces.put(hash, bytes)
-      this.#bytes = Math.max(0, this.#bytes - size)
+      this.#forPieces = Math.max(0, this.#forPieces - size)
     } finally {
       this.#writing -= size
       release(bytes)
@@ -70,12 +95,10 @@ export class Reservation {
     const piece = { hash: sha256(bytes), size: bytes.length }
     if (this.#added.has(piece.hash)) return piece
     this.#added.add(piece.hash)
-    this.#releases.push(this.#pieces.hold([piece]))
+    this.#releases.push(this.#pieces.claim([piece]))
     while (this.#writes.size >= WRITES_IN_FLIGHT) await Promise.race(this.#writes)
     if (this.#failure) throw this.#failure.error
-    if (!this.#pieces.has(piece.hash)) {
-      await this.reserve(footprint(this.#files.volume, piece.size) - (this.#bytes - this.#writing))
-    }
+    await this.reserve(this.#pieces.roomFor([piece]) - (this.#forPieces - this.#writing))
     const write: Promise<void> = this.put(piece.hash, bytes)
       .catch((error: unknown) => {
         this.#failure ??= { error }
@@ -85,17 +108,19 @@ export class Reservation {
     return piece
   }
 
+  /** Call it once every piece has been added. It gives back the room that they did not need. */
   async flush(): Promise<void> {
     await Promise.all(this.#writes)
     if (this.#failure) throw this.#failure.error
+    this.#forPieces = 0
   }
 
   /** Pieces made here that no record took over are removed. Fetched ones stay, so that a transfer can resume. */
   async release(): Promise<void> {
     await Promise.all(this.#writes)
     for (const letGo of this.#releases.splice(0)) letGo()
-    this.#bytes = 0
+    this.#forPieces = this.#spilled = 0
     this.#budget.released()
-    await this.#pieces.removeOrphans(this.#added).catch(() => {})
+    await this.#pieces.removeOrphans(this.#added)
   }
 }

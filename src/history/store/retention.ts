@@ -29,8 +29,8 @@ export interface Inventory {
   readonly versions: readonly StoredVersion[]
   /** Contributions that were merged, and serve only to check the merge. */
   readonly contributions: readonly Item[]
-  /** The space that each stored piece takes, and how many hold it: items, and work in progress. */
-  readonly pieces: ReadonlyMap<string, { bytes: number; holds: number }>
+  /** The space that each stored piece takes, and how many claim it: items, and work in progress. */
+  readonly pieces: ReadonlyMap<string, { bytes: number; claims: number }>
 }
 
 export interface Step {
@@ -73,7 +73,7 @@ class Planner {
   }
 
   removeOrphans(): void {
-    const hashes = [...this.#inventory.pieces].filter(([, { holds }]) => holds === 0).map(([hash]) => hash)
+    const hashes = [...this.#inventory.pieces].filter(([, { claims }]) => claims === 0).map(([hash]) => hash)
     if (hashes.length > 0) this.#record([], hashes, 0)
   }
 
@@ -93,7 +93,7 @@ class Planner {
       this.#gone.add(taken)
       for (const hash of taken.hashes) {
         this.#released.set(hash, (this.#released.get(hash) ?? 0) + 1)
-        if (this.#holds(hash) === 0 && this.#inventory.pieces.has(hash)) freed.push(hash)
+        if (this.#claims(hash) === 0 && this.#inventory.pieces.has(hash)) freed.push(hash)
       }
     }
     this.#record(items, freed, lost.filter(({ id }) => recoverable.has(id)).length)
@@ -158,8 +158,8 @@ class Planner {
     return item !== undefined && !this.#gone.has(item)
   }
 
-  #holds(hash: string): number {
-    return (this.#inventory.pieces.get(hash)?.holds ?? 0) - (this.#released.get(hash) ?? 0)
+  #claims(hash: string): number {
+    return (this.#inventory.pieces.get(hash)?.claims ?? 0) - (this.#released.get(hash) ?? 0)
   }
 
   #bytes(hashes: readonly string[]): number {
@@ -167,7 +167,7 @@ class Planner {
   }
 
   #ownBytes(item: Item): number {
-    return this.#bytes(item.hashes.filter((hash) => this.#holds(hash) === 1))
+    return this.#bytes(item.hashes.filter((hash) => this.#claims(hash) === 1))
   }
 
   #record(items: Item[], hashes: string[], versionsLost: number): void {
@@ -222,7 +222,7 @@ export function spareBytes(inventory: Inventory): number {
   for (const hash of spareItems(inventory).flatMap(({ hashes }) => hashes))
     released.set(hash, (released.get(hash) ?? 0) + 1)
   let spare = 0
-  for (const [hash, { bytes, holds }] of inventory.pieces) if (holds === (released.get(hash) ?? 0)) spare += bytes
+  for (const [hash, { bytes, claims }] of inventory.pieces) if (claims === (released.get(hash) ?? 0)) spare += bytes
   return spare
 }
 

@@ -1,43 +1,58 @@
 import { formatBytes, WeightSyncError } from '../../errors.js'
-import { Serial } from '../../job-queue.js'
-import { type Files, footprint, unlessDiskFull } from '../folder/files.js'
+import { JobQueue } from '../../job-queue.js'
+import { type Files, footprint, isDiskFull, sealedBytes } from '../folder/files.js'
 import { type PieceRef, payloadOf, sizeOf, type VersionRecord } from '../records/model-records.js'
-import { type Demand, idsOfKind, inventoryOf } from './inventory.js'
+import type { Demand } from './inventory.js'
 import { ModelHistory } from './model-history.js'
 import { PieceStore } from './piece-store.js'
+import { Reclaimer } from './reclaimer.js'
 import { Reservation } from './reservation.js'
-import { type Inventory, isStillSafe, type Plan, planReclaim, planTrim, spareBytes } from './retention.js'
+import { type Inventory, type Plan, planReclaim, planTrim, spareBytes } from './retention.js'
 
 export const MAX_RETAINED_VERSIONS = 1024
 const DEFAULT_BUDGET_IN_MODELS = 6
-/** Room for the records and the head file that go with any version. */
-const BOOKKEEPING_BYTES = 64 * 1024
+/** Weights leave this much free, for the small files that are rewritten in passing. */
+export const BOOKKEEPING_BYTES = 64 * 1024
 /** The share of the budget that old version records may take. */
 const LOG_SHARE = 1 / 4
 /** A smaller write is simply tried: asking the file system first would cost as much, until one has failed. */
 const CHECK_DISK_FROM = 2 ** 20
+/** Taking stock of a store with many pieces is slow, so it is done once for each such share of the budget. */
+const STRIDE = { share: 1 / 32, fromPieces: 1000 }
 
 export interface StoreOptions {
   /** A hard limit. Without one, the budget follows the models' size, and yields when what must be kept exceeds it. */
   maxBytes?: number
-  /** A ceiling for the default budget. */
-  defaultAtMost?: number
+  /** For a store in memory, which may take a third of this budget by default, and never more than it has left. */
+  memory?: { readonly budget: number; readonly free: number }
+  demand?: Demand
+}
+
+export interface ReservationOptions {
+  /** A version that is on its way, so that the default budget has room for it. */
+  incoming?: { model: string; modelBytes: number }
+  /** Runs around each growth of the reservation. */
+  around?: (bytes: number, grow: () => Promise<void>) => Promise<void>
 }
 
 /** Every model's history and the pieces that they share, within a budget. */
 export class Store {
   readonly files: Files
   readonly pieces: PieceStore
-  readonly histories = new Map<string, ModelHistory>()
-  demand: Demand = { wasServedLately: () => false, isVouched: () => true }
+  readonly #histories = new Map<string, ModelHistory>()
   readonly #options: StoreOptions
-  readonly #reservations = new Set<Reservation>()
-  readonly #serial = new Serial()
+  readonly #reclaimer: Reclaimer
+  readonly #reservations = new Map<Reservation, ReservationOptions>()
+  readonly #queue = new JobQueue()
+  /** The default budget was found to be too small for what must be kept, and is not looked at again below this. */
+  #yieldsUpTo = 0
 
   private constructor(files: Files, options: StoreOptions) {
+    const { demand = { wasServedLately: () => false, isVouched: () => true } } = options
     this.files = files
     this.pieces = new PieceStore(files)
     this.#options = options
+    this.#reclaimer = new Reclaimer(files, this.pieces, this.#histories, demand)
   }
 
   static async open(files: Files, options: StoreOptions = {}): Promise<Store> {
@@ -49,15 +64,24 @@ export class Store {
     }
     for (const path of files.under('models').filter((file) => /^models\/[^/]+\/head$/.test(file))) {
       const history = await ModelHistory.load(path, files, store.pieces)
-      store.histories.set(history.model, history)
+      store.#histories.set(history.model, history)
     }
     return store
   }
 
+  get histories(): ReadonlyMap<string, ModelHistory> {
+    return this.#histories
+  }
+
   history(model: string): ModelHistory {
-    const history = this.histories.get(model) ?? new ModelHistory(model, this.files, this.pieces)
-    this.histories.set(model, history)
+    const history = this.#histories.get(model) ?? new ModelHistory(model, this.files, this.pieces)
+    this.#histories.set(model, history)
     return history
+  }
+
+  /** Forgets a model of which nothing was ever written. */
+  dropIfBlank(history: ModelHistory): void {
+    if (!history.head && history.log.bytes === 0) this.#histories.delete(history.model)
   }
 
   get used(): number {
@@ -65,39 +89,73 @@ export class Store {
   }
 
   get reserved(): number {
-    return [...this.#reservations].reduce((sum, { bytes }) => sum + bytes, 0)
+    return [...this.#reservations.keys()].reduce((sum, { bytes }) => sum + bytes, 0)
   }
 
   get budget(): number {
-    const { maxBytes, defaultAtMost = Infinity } = this.#options
+    const { maxBytes, memory } = this.#options
     if (maxBytes !== undefined) return maxBytes
+    const incoming = new Map([...this.#reservations.values()].map(({ incoming }) => [incoming?.model, incoming]))
     let bytes = 0
-    for (const { head, expectedBytes, contributions } of this.histories.values()) {
-      bytes += DEFAULT_BUDGET_IN_MODELS * Math.max(head?.modelBytes ?? 0, expectedBytes)
+    for (const { model, head, contributions } of this.#histories.values()) {
+      bytes += DEFAULT_BUDGET_IN_MODELS * Math.max(head?.modelBytes ?? 0, incoming.get(model)?.modelBytes ?? 0)
       for (const { record, mergedInto } of contributions.all()) if (mergedInto === null) bytes += sizeOf(record.pieces)
     }
-    return Math.min(defaultAtMost, Math.max(bytes, this.files.volume.durable ? 2 ** 30 : 2 ** 26))
+    return Math.min((memory?.budget ?? Infinity) / 3, Math.max(bytes, this.files.volume.durable ? 2 ** 30 : 2 ** 26))
   }
 
-  /** Whether a hard limit would refuse this many more bytes, with every spare version reclaimed. */
-  lacksRoomFor(bytes: number): boolean {
-    if (this.#options.maxBytes === undefined) return false
-    return this.used - spareBytes(this.#inventory()) + this.reserved + bytes + BOOKKEEPING_BYTES > this.budget
+  /** How much more could be reserved, with every spare version reclaimed. Above `enough` it may be too low. */
+  async room(enough: number): Promise<number> {
+    const onVolume = await this.#freeOnVolume(enough)
+    const inBudget = (this.#options.maxBytes ?? Infinity) - this.used - this.reserved
+    if (Math.min(onVolume, inBudget) - BOOKKEEPING_BYTES >= enough)
+      return Math.min(onVolume, inBudget) - BOOKKEEPING_BYTES
+    const spare = spareBytes(this.#reclaimer.inventory())
+    return Math.min(onVolume, inBudget + this.#reclaimer.spareLogBytes()) + spare - BOOKKEEPING_BYTES
+  }
+
+  /** Throws unless a disk, or a hard budget, would have room for so much more. */
+  async requireRoom(bytes: number, purpose: string): Promise<void> {
+    const shortfall = bytes - (await this.room(bytes))
+    const inBudget = (this.#options.maxBytes ?? Infinity) - this.used - this.reserved
+    const isBudget = inBudget <= (await this.#freeOnVolume(Infinity))
+    if (shortfall > 0 && (isBudget || !this.#options.memory))
+      throw this.#refusal(isBudget ? 'disk' : 'volume', shortfall, purpose)
   }
 
   /** Release it when the work ends, either way. */
-  reservation(purpose: string): Reservation {
+  reservation(purpose: string, options: ReservationOptions = {}): Reservation {
+    const { around = (_, grow) => grow() } = options
     const reservation: Reservation = new Reservation(this.files, this.pieces, {
-      makeRoom: (bytes, grant) => this.#serial.run(() => this.#makeRoom(bytes, purpose).then(grant)),
+      makeRoom: (bytes, grant) =>
+        around(bytes, () => this.#queue.run(() => this.#makeRoom(bytes + BOOKKEEPING_BYTES, purpose).then(grant))),
       released: () => this.#reservations.delete(reservation),
     })
-    this.#reservations.add(reservation)
+    this.#reservations.set(reservation, options)
     return reservation
+  }
+
+  /** Replaces one of the folder's own files, within the budget. Spare versions make way for it. */
+  writeSealed(path: string, value: unknown, purpose: string): Promise<void> {
+    return this.#queue.run(async () => {
+      const bytes = footprint(this.files.volume, sealedBytes(value))
+      const growth = bytes - footprint(this.files.volume, this.files.sizeOf(path) ?? 0)
+      if (growth > 0) await this.#makeRoom(growth, purpose)
+      await this.files.writeSealed(path, value).catch(async (error: unknown) => {
+        if (!isDiskFull(error) || (await this.#freeDisk(bytes)) === 0) throw error
+        await this.files.writeSealed(path, value)
+      })
+    })
+  }
+
+  /** Reclaims until the disk has this much free for something else, as far as it can. */
+  async freeDisk(bytes: number): Promise<void> {
+    await this.#queue.run(() => this.#freeDisk(bytes))
   }
 
   /** Pieces of retained versions that are not there; by default, of every model. */
   missing(only?: ModelHistory): { version: VersionRecord; pieces: PieceRef[] }[] {
-    return (only ? [only] : [...this.histories.values()])
+    return (only ? [only] : [...this.#histories.values()])
       .flatMap(({ retained }) => [...retained.values()])
       .map(({ version, payload, snapshot }) => ({
         version,
@@ -108,109 +166,94 @@ export class Store {
       .filter(({ pieces }) => pieces.length > 0)
   }
 
-  collect(target: number, dryRun: boolean): Promise<Plan> {
-    return this.#serial.run(async () => {
-      const plan = planReclaim(this.#inventory(), this.used + this.reserved - target)
-      if (!dryRun) await this.#carryOut(plan)
+  /** By default the target is the budget, or less if the disk has no room left for a copy of the largest model. */
+  collect(target: number | undefined, dryRun: boolean): Promise<Plan> {
+    return this.#queue.run(async () => {
+      const overDisk = target === undefined ? this.largestModelBytes - (await this.#freeOnVolume(Infinity)) : 0
+      const inventory = this.#reclaimer.inventory()
+      const plan = planReclaim(inventory, Math.max(overDisk, this.used + this.reserved - (target ?? this.budget)))
+      if (!dryRun) await this.#reclaimer.carryOut(plan, inventory)
       return plan
     })
   }
 
+  get largestModelBytes(): number {
+    return Math.max(0, ...[...this.#histories.values()].map(({ head }) => head?.modelBytes ?? 0))
+  }
+
   /** Bounds how many versions of a model are retained, however small they are. */
-  trim(history: ModelHistory): Promise<void> {
-    return this.#serial.run(async () => {
-      if (history.retained.size <= MAX_RETAINED_VERSIONS) return
-      await this.#carryOut(planTrim(this.#inventory(), history.model, (MAX_RETAINED_VERSIONS * 3) / 4))
+  async trim(history: ModelHistory): Promise<void> {
+    if (history.retained.size <= MAX_RETAINED_VERSIONS) return
+    await this.#queue.run(() => {
+      const inventory = this.#reclaimer.inventory()
+      return this.#reclaimer.carryOut(planTrim(inventory, history.model, (MAX_RETAINED_VERSIONS * 3) / 4), inventory)
     })
   }
 
   async idle(): Promise<void> {
-    await this.#serial.idle()
-    for (const history of this.histories.values()) await history.idle()
+    await this.#queue.idle()
+    for (const history of this.#histories.values()) await history.idle()
+  }
+
+  /** Less what is promised. The disk is not asked about a small write. */
+  async #freeOnVolume(bytes: number): Promise<number> {
+    const asksDisk = bytes >= CHECK_DISK_FROM || this.files.ranOutOfSpace
+    const free = this.#options.memory?.free ?? (asksDisk ? await this.files.volume.freeBytes() : Infinity)
+    return [...this.#reservations.keys()].reduce((left, { unwritten }) => left - unwritten, free)
+  }
+
+  async #freeDisk(bytes: number): Promise<number> {
+    const shortfall = bytes + BOOKKEEPING_BYTES - (await this.#freeOnVolume(Infinity))
+    if (shortfall <= 0) return 0
+    const inventory = this.#reclaimer.inventory()
+    const plan = planReclaim(inventory, shortfall)
+    await this.#reclaimer.carryOut(plan, inventory)
+    return plan.freed
   }
 
   async #makeRoom(bytes: number, purpose: string): Promise<void> {
-    const wanted = bytes + BOOKKEEPING_BYTES
-    const overBudget = (): number => this.used + this.reserved + wanted - this.budget
-    const asksDisk = bytes >= CHECK_DISK_FROM || this.files.ranOutOfSpace
-    const overDisk = asksDisk ? this.reserved + wanted - (await this.files.volume.freeBytes()) : 0
-    if (overBudget() <= 0 && overDisk <= 0) return
-    await this.#pruneLogs(this.budget * LOG_SHARE)
-    const shortfall = overBudget() - spareBytes(this.#inventory())
+    const isHard = this.#options.maxBytes !== undefined
+    const wanted = (): number => this.used + this.reserved + bytes
+    const overBudget = (): number => wanted() - this.budget
+    const overVolume = bytes - (await this.#freeOnVolume(bytes))
+    if (overVolume <= 0 && (overBudget() <= 0 || wanted() <= this.#yieldsUpTo)) return
+    await this.#reclaimer.shortenLogs(this.budget * LOG_SHARE)
+    if (overVolume <= 0 && overBudget() <= 0) return
+
+    const inventory = this.#reclaimer.inventory()
+    const spare = spareBytes(inventory)
+    if (overVolume > spare) throw this.#refusal(this.#options.memory ? 'memory' : 'volume', overVolume - spare, purpose)
+    const shortfall = overBudget() - spare - (overBudget() > spare ? this.#reclaimer.spareLogBytes() : 0)
+    if (isHard && shortfall > 0) throw this.#refusal('disk', shortfall, purpose)
+    await this.#reclaimer.carryOut(this.#planFor(inventory, Math.max(overBudget(), overVolume)), inventory)
     // Old records give up their share too, if that is enough to let the work in.
-    const logBytes = shortfall > 0 ? this.#logBytes() : 0
-    if (shortfall > 0 && shortfall < logBytes) await this.#pruneLogs(logBytes - shortfall)
-
-    const excess = overBudget()
-    const plan = planReclaim(this.#inventory(), Math.max(excess, overDisk))
-    const refusal = (
-      code: 'disk_full' | 'over_budget',
-      shortfall: number,
-      limit: string,
-      remedy: string,
-    ): WeightSyncError =>
-      new WeightSyncError(
-        code,
-        `${purpose} needs ${formatBytes(shortfall)} more than ${limit}, even with every spare version reclaimed. ${remedy}`,
-        { details: { shortfall } },
-      )
-    if (overDisk > plan.freed)
-      throw refusal('disk_full', overDisk - plan.freed, 'the disk has free', 'Free some space.')
-    if (excess > plan.freed && this.#options.maxBytes !== undefined) {
-      const limit = `the disk budget of ${formatBytes(this.budget)} has left`
-      throw refusal('over_budget', excess - plan.freed, limit, 'Unpin versions, or raise --max-disk.')
-    }
-    await this.#carryOut(plan)
+    if (shortfall <= 0) await this.#reclaimer.squeezeLogs(overBudget)
+    if (isHard && overBudget() > 0) throw this.#refusal('disk', overBudget(), purpose)
+    this.#yieldsUpTo = overBudget() > 0 ? wanted() + this.budget * STRIDE.share : 0
   }
 
-  #logBytes(): number {
-    return [...this.histories.values()].flatMap(({ log }) => log.segments()).reduce((sum, { size }) => sum + size, 0)
+  /** In a large store it frees a stride more than is needed, unless peers want that. */
+  #planFor(inventory: Inventory, bytes: number): Plan {
+    const isLarge = inventory.pieces.size >= STRIDE.fromPieces
+    const ahead = isLarge ? planReclaim(inventory, bytes + this.budget * STRIDE.share) : undefined
+    return ahead?.steps.every(({ items }) => items.every(({ wanted }) => !wanted))
+      ? ahead
+      : planReclaim(inventory, bytes)
   }
 
-  async #pruneLogs(bytes: number): Promise<void> {
-    for (const history of this.histories.values())
-      await history.pruneLog(bytes / this.histories.size).catch(unlessDiskFull)
-  }
-
-  #inventory(): Inventory {
-    const parts = [...this.histories.values()].map((history) => inventoryOf(history, this.demand))
-    return {
-      versions: parts.flatMap(({ versions }) => versions),
-      contributions: parts.flatMap(({ contributions }) => contributions),
-      pieces: new Map(
-        this.pieces
-          .all()
-          .map(({ hash, size }) => [
-            hash,
-            { bytes: footprint(this.files.volume, size), holds: this.pieces.holds(hash) },
-          ]),
-      ),
-    }
-  }
-
-  async #carryOut(plan: Plan): Promise<void> {
-    if (!isStillSafe(plan, this.#inventory())) {
-      throw new WeightSyncError('busy', 'A version that was to be reclaimed has come into use. Try again.')
-    }
-    const items = plan.steps.flatMap((step) => step.items)
-    // Nothing is awaited between the check and the letting go, and no piece is removed while a file still lists it.
-    const unsaved = new Set<ModelHistory>()
-    await Promise.all(
-      [...this.histories.values()].flatMap((history) => {
-        const own = items.filter(({ model }) => model === history.model)
-        return [
-          history.forget(idsOfKind(own, 'payload'), idsOfKind(own, 'snapshot')),
-          ...idsOfKind(own, 'contribution').map((id) => history.contributions.drop(id)),
-        ].map((forgetting) =>
-          forgetting.catch((error: unknown) => {
-            unlessDiskFull(error)
-            unsaved.add(history)
-          }),
-        )
-      }),
+  #refusal(limit: 'volume' | 'disk' | 'memory', shortfall: number, purpose: string): WeightSyncError {
+    const [what, remedy] = {
+      volume: ['the disk has free', 'Free some space.'],
+      disk: [`the disk budget of ${formatBytes(this.budget)} has left`, 'Unpin versions, or raise --max-disk.'],
+      memory: [
+        `the memory budget of ${formatBytes(this.#options.memory?.budget ?? 0)} has left for the store`,
+        'Give the node a data folder, or raise --max-memory.',
+      ],
+    }[limit]
+    return new WeightSyncError(
+      limit === 'volume' ? 'disk_full' : 'over_budget',
+      `${purpose} needs ${formatBytes(shortfall)} more than ${what}, even with every spare version reclaimed. ${remedy}`,
+      { details: { shortfall, budget: 'disk' } },
     )
-    await this.pieces.removeOrphans(plan.steps.flatMap(({ hashes }) => hashes))
-    // On a full disk the lists cannot be rewritten until pieces go. A crash just here has those reported as missing.
-    for (const history of unsaved) await history.saveAgain().catch(unlessDiskFull)
   }
 }

@@ -4,9 +4,11 @@ import { z } from 'zod'
 import { hasCode, quote, WeightSyncError } from '../../errors.js'
 import { parseStrictJson } from '../../framing/strict-json.js'
 import { checksumOf, hashBlock } from '../../weights/checksum.js'
-import { formatShape, Layout, sameShape, type TensorSpec } from '../../weights/layout.js'
+import { formatShape, Layout, type TensorSpec } from '../../weights/layout.js'
+import { matchByName } from '../../weights/match.js'
+import { eachBlock, type Pacing, realPacing } from '../../weights/pacing.js'
 import type { TensorSource } from '../../weights/source.js'
-import { eachBlock, encodeLayout, type Pass } from '../content/payload.js'
+import { encodeLayout } from '../content/payload.js'
 import { Authority } from '../records/authority.js'
 import {
   type Credential,
@@ -31,7 +33,7 @@ import {
   timeField,
   versionRefField,
 } from '../records/record.js'
-import type { Route } from '../store/model-history.js'
+import type { WholeRoute } from '../records/route.js'
 
 export const MAX_ATTESTATION_BYTES = 256 * 2 ** 20
 
@@ -69,11 +71,11 @@ const fingerprintOf = (document: object): string => sha256(canonicalBytes({ ...d
 /** The SHA-256 of each tensor's bytes, by name. `onBlock` gets each block's checksum value. */
 export async function digestTensors(
   source: TensorSource,
-  pass: Pass,
+  progress: Omit<Pacing, 'clock'>,
   onBlock?: (index: number, hash: bigint) => void,
 ): Promise<TensorDigest[]> {
   const hashes = new Map(source.layout.owners.map(({ name }) => [name, createHash('sha256')]))
-  await eachBlock(source.layout, pass, async ({ index, tensor, offset, length }) => {
+  await eachBlock(source.layout, realPacing(progress), async ({ index, tensor, offset, length }) => {
     const bytes = await source.read(tensor.name, offset, length)
     hashes.get(tensor.name)?.update(bytes)
     onBlock?.(index, hashBlock(bytes))
@@ -94,13 +96,14 @@ export async function makeAttestation(
   signer: Signer,
   facts: {
     lineage: VersionRecord[]
-    route: Route
+    route: WholeRoute
+    time: number
     roster: RosterRecord | null
     credential: Credential | null
     tensors: TensorDigest[]
   },
 ): Promise<Attestation> {
-  const { lineage, route, roster, credential, tensors } = facts
+  const { lineage, route, roster, credential, tensors, time } = facts
   const last = lineage[lineage.length - 1]
   const inputs = [route.base, ...route.deltas].map((version) => {
     const snapshot = version === route.base ? route.snapshot : undefined
@@ -112,7 +115,7 @@ export async function makeAttestation(
   })
   const signed = await signer.sign<Omit<Attestation, 'fingerprint'>>({
     type: 'attestation',
-    time: Date.now(),
+    time,
     credential,
     request: { model: last.model, from: refOf(lineage[0]), to: refOf(last) },
     inputs,
@@ -202,7 +205,7 @@ export async function checkAttested(
   bytes: Uint8Array,
   mesh: string,
   weights: TensorSource,
-  pass: Pass = {},
+  progress: Omit<Pacing, 'clock'> = {},
 ): Promise<Attested> {
   const { attestation, layout, role } = await readAttestation(bytes, mesh).catch((cause: unknown) => {
     if (!hasCode(cause, 'malformed', 'bad_record', 'bad_tensor', 'forbidden')) throw cause
@@ -214,22 +217,21 @@ export async function checkAttested(
       'bad_hash',
       `The weights are not those of version ${request.to.seq} of ${quote(request.model)}: ${fault}.`,
     )
-  for (const { name, dtype, shape } of weights.layout.tensors) {
-    const spec = layout.get(name)
-    if (!spec) throw differs(`it has no tensor ${quote(name)}`)
-    if (spec.dtype !== dtype || !sameShape(spec.shape, shape))
-      throw differs(`its tensor ${quote(name)} is ${spec.dtype} ${formatShape(spec.shape)}`)
-  }
+  const { groups, missing, unexpected, otherShape, otherDType } = matchByName(layout, weights.layout.tensors)
+  for (const name of unexpected) throw differs(`it has no tensor ${quote(name)}`)
+  for (const {
+    expected: { name, dtype, shape },
+  } of [...otherDType, ...otherShape])
+    throw differs(`its tensor ${quote(name)} is ${dtype} ${formatShape(shape)}`)
+  for (const name of missing) throw differs(`tensor ${quote(name)} is missing`)
   // A file may hold a tied tensor under any of its names, or under several. Each one that it has is checked.
-  const nameInFile = new Map(weights.layout.tensors.map(({ name }) => [layout.get(name)?.tiedTo ?? name, name]))
-  const absent = layout.owners.find(({ name }) => !nameInFile.has(name))
-  if (absent) throw differs(`tensor ${quote(absent.name)} is missing`)
+  const nameInFile = new Map([...groups].map(([owner, [{ name }]]) => [owner, name]))
   const hashes = new BigUint64Array(layout.blocks.length)
   const inOrder: TensorSource = {
     layout,
     read: (name, offset, length) => weights.read(nameInFile.get(name) as string, offset, length),
   }
-  const digests = await digestTensors(inOrder, pass, (index, hash) => {
+  const digests = await digestTensors(inOrder, progress, (index, hash) => {
     hashes[index] = hash
   })
   const used = new Set(nameInFile.values())
@@ -239,7 +241,7 @@ export async function checkAttested(
   digests.push(
     ...(await digestTensors(
       { layout: new Layout(copies), read: (...range) => weights.read(...range) },
-      { signal: pass.signal },
+      { signal: progress.signal },
     )),
   )
   const expected = new Map(tensors.map(({ name, sha256: digest }) => [name, digest]))

@@ -1,18 +1,19 @@
 // Checks a data folder from its bytes alone, with no node.
+import { systemClock } from '../../clock.js'
 import { quote, WeightSyncError } from '../../errors.js'
 import { sourceOfWeights } from '../../weights/weights.js'
 import type { PieceReader } from '../content/payload.js'
-import { nameOf, storedPieces } from '../content/replay.js'
-import { type Membership, type Rules, readDataFolder, readKey } from '../folder/data-folder.js'
+import { storedPieces } from '../content/replay.js'
+import { type Membership, type Rules, readDataFolder, readKey, rostersOf } from '../folder/data-folder.js'
 import type { Files } from '../folder/files.js'
 import { modelFolder } from '../folder/paths.js'
 import { Authority } from '../records/authority.js'
-import { refOf, type VersionRecord, type VersionRef } from '../records/model-records.js'
+import { nameOf, refOf, type VersionRecord, type VersionRef } from '../records/model-records.js'
 import { idOf, Signer } from '../records/record.js'
 import type { Selector } from '../store/branch.js'
 import { Store } from '../store/store.js'
 import { type Attestation, digestTensors, makeAttestation } from './attestation.js'
-import { Verifier } from './version-checker.js'
+import { VersionChecker } from './version-checker.js'
 
 export interface VerifyOptions {
   /** By default, every version. */
@@ -31,9 +32,9 @@ export interface Verification {
   mesh: string
   /** The last version in the range. */
   version: VersionRef
-  counts: Verifier['counts']
+  counts: VersionChecker['counts']
   /** Each message names the version, or for a file that belongs to none, the file. */
-  problems: Verifier['problems']
+  problems: VersionChecker['problems']
   /** Files with one of their two copies damaged. Nothing is lost, and a node mends them when it starts. */
   repairable: string[]
   attestation?: Attestation
@@ -46,8 +47,8 @@ function besideDaemon(store: Store, open: () => Promise<Files>): PieceReader {
   const damaged = new Set<string>()
   return (piece) =>
     read(piece).catch(async (error: unknown) => {
-      if (!damaged.has(piece.hash) && latest.pieces.holds(piece.hash) > 0) latest = await Store.open(await open())
-      if (latest.pieces.holds(piece.hash) === 0)
+      if (!damaged.has(piece.hash) && latest.pieces.claims(piece.hash) > 0) latest = await Store.open(await open())
+      if (latest.pieces.claims(piece.hash) === 0)
         throw new WeightSyncError('gone', 'The daemon reclaimed the version while it was being read. Pin it first.')
       damaged.add(piece.hash)
       throw error
@@ -64,8 +65,7 @@ async function verifyOnce(open: () => Promise<Files>, model: string, options: Ve
     throw new WeightSyncError('not_found', `The data folder has no model ${quote(model)}. It has: ${held}.`)
   }
   const authority = new Authority(membership.mesh)
-  const roster = (await files.readSealed<Rules>('rules'))?.roster
-  if (roster) await authority.adopt(roster)
+  for (const roster of rostersOf(await files.readSealed<Rules>('rules'))) await authority.adopt(roster)
   const key = await readKey(files)
   for (const path of ['format', 'members']) await files.readSealed(path)
 
@@ -74,19 +74,19 @@ async function verifyOnce(open: () => Promise<Files>, model: string, options: Ve
   if (first !== undefined && first > last.seq) {
     throw new WeightSyncError('bad_argument', `The range starts at version ${first}, after its end at ${last.seq}.`)
   }
-  const verifier = new Verifier(history, authority, besideDaemon(store, open), options.signal)
-  const { counts, problems } = verifier
+  const checker = new VersionChecker(history, authority, besideDaemon(store, open), options.signal)
+  const { counts, problems } = checker
   problems.push(...history.damage.map((message) => ({ seq: null, message })))
-  await verifier.checkRecords(first ?? 1, last)
+  await checker.checkRecords(first ?? 1, last)
   const retained = [...history.retained.values()]
     .map(({ version }) => version)
     .filter(({ seq }) => seq >= (first ?? 1) && (options.to === undefined || seq <= last.seq))
     .sort((a, b) => a.seq - b.seq)
   for (const [index, version] of retained.entries()) {
-    await verifier.checkWeights(version)
+    await checker.checkWeights(version)
     options.onProgress?.(index + 1, retained.length)
   }
-  await verifier.checkContributions(first ?? 1, options.to === undefined ? Infinity : last.seq)
+  await checker.checkContributions(first ?? 1, options.to === undefined ? Infinity : last.seq)
   for (const id of history.protectedIds()) {
     if (!history.route(id))
       problems.push({
@@ -98,7 +98,7 @@ async function verifyOnce(open: () => Promise<Files>, model: string, options: Ve
   const result = { ok: problems.length === 0, model, mesh: membership.mesh, version: refOf(last), counts, problems }
   if (!options.attest || !result.ok) return { ...result, repairable: files.repaired }
   const route = history.route(idOf(last))
-  const weights = await verifier.weightsOf(idOf(last))
+  const weights = await checker.weightsOf(idOf(last))
   if (!route || !weights)
     throw new WeightSyncError(
       'gone',
@@ -113,6 +113,7 @@ async function verifyOnce(open: () => Promise<Files>, model: string, options: Ve
   const attestation = await makeAttestation(new Signer(key, membership.mesh), {
     lineage: lineage.reverse(),
     route,
+    time: systemClock.date(),
     roster: authority.roster,
     credential: membership.credential,
     tensors: await digestTensors(sourceOfWeights(weights), options),

@@ -1,14 +1,16 @@
 import { createHash } from 'node:crypto'
 import { hasCode, quote, toWeightSyncError, WeightSyncError } from '../../errors.js'
-import type { TensorSource } from '../../weights/source.js'
+import { eachBlock, type Pacing, realPacing } from '../../weights/pacing.js'
+import type { BlockSource, VersionSource } from '../../weights/source.js'
 import { sourceOfWeights, type Weights } from '../../weights/weights.js'
-import { type Based, mergeSource } from '../content/merge-source.js'
-import { eachBlock, type PieceReader } from '../content/payload.js'
-import { checkLink, nameOf, patchInPlace, readWhole, replay } from '../content/replay.js'
+import { type BasedContribution, mergeSource } from '../content/merge-source.js'
+import type { PieceReader } from '../content/payload.js'
+import { patchInPlace, replay } from '../content/replay.js'
 import type { Authority } from '../records/authority.js'
 import {
   contributionSchema,
   describe,
+  nameOf,
   payloadOf,
   refOf,
   snapshotSchema,
@@ -20,13 +22,13 @@ import type { ModelHistory } from '../store/model-history.js'
 import { SEGMENT_VERSIONS } from '../store/version-log.js'
 
 /** Checks one model's versions, oldest first, and collects what is wrong. */
-export class Verifier {
+export class VersionChecker {
   readonly counts = { records: 0, rebuilt: 0, snapshots: 0, merges: 0 }
   readonly problems: { seq: number | null; message: string }[] = []
   readonly #history: ModelHistory
   readonly #authority: Authority
   readonly #read: PieceReader
-  readonly #pass: { signal?: AbortSignal }
+  readonly #pacing: Pacing
   /** The last version rebuilt, from which its child is one delta away. */
   #current: { id: string; weights: Weights } | undefined
 
@@ -34,7 +36,7 @@ export class Verifier {
     this.#history = history
     this.#authority = authority
     this.#read = read
-    this.#pass = { signal }
+    this.#pacing = realPacing({ signal })
   }
 
   async checkRecords(first: number, last: VersionRecord): Promise<void> {
@@ -73,12 +75,12 @@ export class Verifier {
       if (!(await this.#history.branch.includes(refOf(version)))) await this.#checkRecord(version)
       for (const piece of payloadOf(version, [])) await this.#read(piece)
       if (payload && version.delta) await this.#checkDelta(version)
-      else if (payload) this.#reached(version, await readWhole({ base: version }, this.#read, this.#pass))
+      else if (payload) this.#reached(version, await replay({ base: version, deltas: [] }, this.#read, this.#pacing))
     })
     if (!snapshot) return
     await this.#attempt(version, async () => {
       await this.#authority.authenticate(checkForm(snapshotSchema, snapshot.record, 'Its snapshot'))
-      const weights = await readWhole({ base: version, snapshot: snapshot.record }, this.#read, this.#pass)
+      const weights = await replay({ base: version, snapshot: snapshot.record, deltas: [] }, this.#read, this.#pacing)
       this.counts.snapshots++
       if (this.#current?.id !== idOf(version)) return this.#reached(version, weights)
       // The checksum would not stand up to a forger, so a snapshot is compared with what the deltas give.
@@ -104,7 +106,7 @@ export class Verifier {
   async weightsOf(id: string): Promise<Weights | undefined> {
     if (this.#current?.id === id) return this.#current.weights
     const route = this.#history.route(id)
-    return route && replay(route, this.#read, this.#pass)
+    return route && replay(route, this.#read, this.#pacing)
   }
 
   async #checkRecord(version: VersionRecord): Promise<void> {
@@ -123,10 +125,9 @@ export class Verifier {
         throw new WeightSyncError('damaged', `Its parent cannot be rebuilt. ${error.message}`)
       }))
     if (!weights) return
-    checkLink(parent, version)
     const merged = version.merge && (await this.#mergeAgain(version, version.merge, weights))
     this.#current = undefined
-    await patchInPlace(weights, version, this.#read, this.#pass)
+    await patchInPlace({ version: parent, weights }, version, this.#read, this.#pacing)
     if (merged && merged !== (await this.#sha256(weights))) {
       throw new WeightSyncError('bad_hash', 'Merging its contributions gives other weights.')
     }
@@ -139,8 +140,9 @@ export class Verifier {
     merge: NonNullable<VersionRecord['merge']>,
     parent: Weights,
   ): Promise<string | undefined> {
-    const bases = new Map<string, Weights | undefined>([[version.parent ?? '', parent]])
-    const contributions: Based[] = []
+    const head = sourceOfWeights(parent)
+    const bases = new Map<string, VersionSource | undefined>([[version.parent ?? '', head]])
+    const contributions: BasedContribution[] = []
     for (const { id, learner, samples } of merge.contributors) {
       const record = this.#history.contributions.get(id)?.record
       if (!record) continue
@@ -152,12 +154,15 @@ export class Verifier {
           `It lists contribution ${id.slice(0, 12)} with another learner or sample count.`,
         )
       }
-      if (!bases.has(record.base.id)) bases.set(record.base.id, await this.weightsOf(record.base.id))
+      if (!bases.has(record.base.id)) {
+        const weights = await this.weightsOf(record.base.id)
+        bases.set(record.base.id, weights && sourceOfWeights(weights))
+      }
       const base = bases.get(record.base.id)
       if (base) contributions.push({ record, base })
     }
     if (contributions.length < merge.contributors.length) return undefined
-    const source = mergeSource(parent, contributions, merge, this.#read)
+    const source = mergeSource(head, contributions, merge, this.#read)
     const merged = await this.#sha256Of(source)
     const { mergedElements, norm } = source.totals()
     if (mergedElements !== merge.mergedElements || norm !== merge.norm) {
@@ -171,11 +176,9 @@ export class Verifier {
     return this.#sha256Of(sourceOfWeights(weights))
   }
 
-  async #sha256Of(source: TensorSource): Promise<string> {
+  async #sha256Of(source: BlockSource): Promise<string> {
     const hash = createHash('sha256')
-    await eachBlock(source.layout, this.#pass, async ({ tensor, offset, length }) => {
-      hash.update(await source.read(tensor.name, offset, length))
-    })
+    await eachBlock(source.layout, this.#pacing, async (block) => hash.update(await source.readBlock(block)))
     return hash.digest('hex')
   }
 
@@ -188,7 +191,7 @@ export class Verifier {
     try {
       await check()
     } catch (error) {
-      this.#pass.signal?.throwIfAborted()
+      this.#pacing.signal?.throwIfAborted()
       if (hasCode(error, 'gone')) return
       this.problems.push({ seq: version.seq, message: `In ${nameOf(version)}: ${toWeightSyncError(error).message}` })
     }

@@ -1,5 +1,4 @@
-// Which pieces lead to a version at the least cost, as a pure function.
-
+// Which pieces lead to a version, and at what cost, as pure functions.
 import {
   type PieceRef,
   payloadOf,
@@ -7,7 +6,7 @@ import {
   type VersionRecord,
 } from '../../history/records/model-records.js'
 import { idOf } from '../../history/records/record.js'
-import { piecesOf, type Route } from '../../history/store/model-history.js'
+import { piecesOf, type Route, routesBack, type Waypoint } from '../../history/records/route.js'
 
 /** One pass over a model that is at hand, as a share of fetching it. */
 const PASS_COST = 1 / 50
@@ -20,55 +19,46 @@ export interface Situation {
   /** Those that may be trusted. */
   snapshots: readonly SnapshotRecord[]
   has(hash: string): boolean
-  /** Pieces that nobody could supply. */
+  /** The hashes of pieces that nobody could supply, and the ids of records whose pieces give other weights. */
   gone: ReadonlySet<string>
+  /** A whole copy would have to overwrite the live version while readers wait, so any deltas are better. */
+  isShortOfMemory?: boolean
 }
 
 /** Deltas onto the live weights, or a rebuild from a whole copy. */
-export type FetchPlan = ({ base: undefined; snapshot?: undefined; deltas: VersionRecord[] } | Route) & {
-  pieces: PieceRef[]
-  cost: number
+export type FetchPlan = Route & { pieces: PieceRef[]; cost: number }
+
+/** Every way to the version, best first. */
+export function fetchPlans({ lineage, live, snapshots, has, gone, isShortOfMemory }: Situation): FetchPlan[] {
+  const { modelBytes } = lineage[lineage.length - 1]
+  const canBeHad = (version: VersionRecord, record: VersionRecord | SnapshotRecord): boolean =>
+    !gone.has(idOf(record)) && payloadOf(version, record.pieces).every(({ hash }) => !gone.has(hash) || has(hash))
+  const waypoints = lineage.toReversed().map(
+    (version): Waypoint => ({
+      version,
+      snapshots: snapshots.filter((snapshot) => snapshot.version.id === idOf(version) && canBeHad(version, snapshot)),
+      hasPayload: canBeHad(version, version),
+    }),
+  )
+  // The layout and the files are the same from version to version, as a rule, and so do not sway the choice.
+  const costOf = ({ pieces }: { pieces: PieceRef[] }): number =>
+    pieces.reduce((sum, { hash, size }) => sum + (has(hash) ? 0 : size), modelBytes * PASS_COST)
+  const plans = [...routesBack(waypoints, live)].map((route): FetchPlan => {
+    const whole = route.snapshot ?? route.base
+    const cost = route.deltas.reduce((sum, delta) => sum + costOf(delta), whole ? costOf(whole) : 0)
+    return { ...route, pieces: piecesOf(route), cost }
+  })
+  const penalty = ({ base }: FetchPlan): number => Number(isShortOfMemory === true && base !== undefined)
+  return plans.sort((a, b) => penalty(a) - penalty(b) || a.cost - b.cost)
+}
+
+/** The plan as far as its first so many deltas. */
+export function cutShort(plan: FetchPlan, deltas: number): FetchPlan {
+  const route = { ...plan, deltas: plan.deltas.slice(0, deltas) }
+  return { ...route, pieces: piecesOf(route) }
 }
 
 /** The least of a plan that still makes progress, for a store that has no room for all of it at once. */
-export function firstStep(plan: FetchPlan): FetchPlan {
-  if (plan.base) return { ...plan, deltas: [], pieces: piecesOf({ ...plan, deltas: [] }) }
-  return { ...plan, deltas: plan.deltas.slice(0, 1), pieces: payloadOf(plan.deltas[0]) }
-}
-
-export function planFetch({ lineage, live, snapshots, has, gone }: Situation): FetchPlan | undefined {
-  const { modelBytes } = lineage[lineage.length - 1]
-  const costOf = (pieces: PieceRef[]): number =>
-    pieces.reduce(
-      (sum, { hash, size }) => sum + (has(hash) ? 0 : gone.has(hash) ? Infinity : size),
-      modelBytes * PASS_COST,
-    )
-  let best: { cost: number; from: number; whole: boolean; snapshot?: SnapshotRecord } | undefined
-  const consider = (option: NonNullable<typeof best>): void => {
-    if (option.cost < (best?.cost ?? Infinity)) best = option
-  }
-  // The layout and the files are the same from version to version, as a rule, and so do not sway the choice.
-  let deltasCost = 0
-  for (let index = lineage.length - 1; index >= 0 && deltasCost < (best?.cost ?? Infinity); index--) {
-    const version = lineage[index]
-    const lacksExtras = costOf(payloadOf(version, [])) === Infinity
-    if (lacksExtras) break
-    for (const snapshot of snapshots.filter((candidate) => candidate.version.id === idOf(version))) {
-      consider({ cost: deltasCost + costOf(snapshot.pieces), from: index, whole: true, snapshot })
-    }
-    if (!version.delta) {
-      consider({ cost: deltasCost + costOf(version.pieces), from: index, whole: true })
-      break
-    }
-    deltasCost += costOf(version.pieces)
-    if (version.parent === live) consider({ cost: deltasCost, from: index, whole: false })
-  }
-  if (!best) return undefined
-  const { cost, from, whole, snapshot } = best
-  if (!whole) {
-    const deltas = lineage.slice(from)
-    return { base: undefined, deltas, cost, pieces: deltas.flatMap((delta) => payloadOf(delta)) }
-  }
-  const route = { base: lineage[from], snapshot, deltas: lineage.slice(from + 1) }
-  return { ...route, cost, pieces: piecesOf(route) }
+export function firstStep(plan: FetchPlan, improves: (version: VersionRecord) => boolean = () => true): FetchPlan {
+  return cutShort(plan, plan.base && improves(plan.base) ? 0 : plan.deltas.findIndex(improves) + 1)
 }

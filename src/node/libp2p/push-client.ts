@@ -1,21 +1,16 @@
 import type { ConnectionManager } from '@libp2p/interface-internal'
 import type { Ack } from '../../framing/ack.js'
-import type { Meter } from '../../streams/bounded-stream.js'
 import { type PushPayload, pushFrame } from '../../streams/client.js'
-import type { ProgressOptions } from '../api.js'
-import { dialAny, parseAddress, peerOfAddress } from '../members/addresses.js'
+import { parseAddress, peerOfAddress } from '../members/addresses.js'
+import type { PushOptions } from '../mesh/transport.js'
+import { dialAny } from './dial.js'
 
 export async function pushTo(
   connections: ConnectionManager,
   address: string,
   payload: PushPayload,
-  { signal, onProgress, meter }: ProgressOptions & { signal: AbortSignal; meter: Meter },
+  options: PushOptions,
 ): Promise<Ack> {
   parseAddress(address)
-  const connection = await dialAny(connections, peerOfAddress(address), [address], signal)
-  return pushFrame(connection, payload, {
-    meter,
-    signal,
-    onBytes: (done) => onProgress?.({ phase: 'write', done, total: payload.length }),
-  })
+  return pushFrame(await dialAny(connections, peerOfAddress(address), [address], options.signal), payload, options)
 }

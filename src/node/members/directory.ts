@@ -1,107 +1,83 @@
-import { z } from 'zod'
+import { EventEmitter } from 'node:events'
+import type { Clock } from '../../clock.js'
 import { WeightSyncError } from '../../errors.js'
-import type { Rules } from '../../history/folder/data-folder.js'
+import type { Authority } from '../../history/records/authority.js'
 import {
-  type CardRecord,
-  cardSchema,
   MAX_LOST,
   MAX_MODELS,
   type PolicyRecord,
   type Position,
-  policySchema,
   type ReportRecord,
   type Role,
   type RosterRecord,
-  reportSchema,
-  rosterSchema,
 } from '../../history/records/member-records.js'
-import { checkForm, checkSignature, idOf } from '../../history/records/record.js'
-import { Serial } from '../../job-queue.js'
-import type { Core } from '../core.js'
-import { Chore } from '../runtime/waiting.js'
+import { checkSignature, idOf } from '../../history/records/record.js'
+import type { MemoryPool } from '../../weights/memory.js'
 import { isReportFresh, type Member, newMember, noteDoubt, seemsOnline } from './member.js'
+import { checkNotice, keyOf, type Notice, NoticeTable, type Novelty } from './notices.js'
 
-export const MAX_MEMBERS = 2048
+const MAX_MEMBERS = 2048
 /** Counted only while this node runs, so that a mesh which was switched off does not forget itself. */
-export const FORGET_AFTER_MS = 7 * 86_400_000
+const FORGET_AFTER_MS = 7 * 86_400_000
 
-const noticeSchema = z.discriminatedUnion('type', [rosterSchema, cardSchema, reportSchema, policySchema])
+export interface Arrival {
+  /** Milliseconds since its author was last heard of. */
+  age?: number
+  via?: string
+}
 
-/** A record that replaces an earlier one, and that every member holds. */
-export type Notice = RosterRecord | CardRecord | ReportRecord | PolicyRecord
+interface DirectoryEvents {
+  /** One that is news has taken effect. */
+  notice: [Notice]
+  /** This node has signed one, for the others to hear of. */
+  issued: [Notice]
+  forgot: [peer: string]
+}
 
-/** The file `members`. */
-type StoredMembers = { card: CardRecord; absentMs: number }[]
-
-export function keyOf(notice: Notice): string {
-  if (notice.type === 'roster') return 'roster'
-  return `${notice.type}/${notice.type === 'policy' ? notice.model : notice.author}`
+interface DirectoryNeeds {
+  clock: Clock
+  peer: string
+  authority: Authority
+  links: { has(peer: string): boolean }
+  pool: MemoryPool
 }
 
 /** What this node knows of the mesh: the roster, the merge policies, and each member's card and report. */
-export class Board {
+export class Directory extends EventEmitter<DirectoryEvents> {
   readonly members = new Map<string, Member>()
   readonly policies = new Map<string, PolicyRecord>()
-  /** Told of each notice that is news, once it is in effect. */
-  onNotice: (notice: Notice) => void = () => {}
-  readonly #core: Core
-  readonly #isLinked: (peer: string) => boolean
-  /** In order of change. */
-  readonly #notices = new Map<string, { notice: Notice; change: number }>()
-  readonly #saving = new Serial()
-  readonly #saveMembers: Chore
-  #changes = 0
+  readonly #needs: DirectoryNeeds
+  readonly #notices: NoticeTable
 
-  constructor(core: Core, isLinked: (peer: string) => boolean) {
-    this.#core = core
-    this.#isLinked = isLinked
-    this.#saveMembers = new Chore(core, () => this.saveMembers())
-  }
-
-  async load(): Promise<void> {
-    const { files } = this.#core.store
-    const rules = await files.readSealed<Rules>('rules')
-    if (rules?.roster) await this.#core.authority.adopt(rules.roster)
-    for (const notice of [rules?.roster ?? [], rules?.policies ?? []].flat()) this.#put(notice, 0)
-    const stored = await files
-      .readSealed<StoredMembers>('members')
-      .catch((error: unknown) => void this.#core.report(error))
-    for (const { card, absentMs } of stored ?? []) if (this.#mayPost(card)) this.#put(card, absentMs)
-  }
-
-  saveMembers(): Promise<void> {
-    if (!this.#core.store.files.volume.durable) return Promise.resolve()
-    return this.#saving.run(() => {
-      // The file has no reports, so one that has left for good would look as if it had only vanished.
-      const lasting = this.others().filter(({ card, report }) => !card.ephemeral || report?.next !== 0)
-      const stored: StoredMembers = lasting.map((member) => ({
-        card: member.card,
-        absentMs: Math.round(this.#absence(member)),
-      }))
-      return this.#core.store.files.writeSealed('members', stored)
-    })
+  constructor(needs: DirectoryNeeds) {
+    super()
+    this.#needs = needs
+    this.#notices = new NoticeTable(needs.pool)
   }
 
   others(): Member[] {
-    return [...this.members.values()].filter(({ peer }) => peer !== this.#core.peer)
+    return [...this.members.values()].filter(({ peer }) => peer !== this.#needs.peer)
   }
 
   roleOf(peer: string): Role | undefined {
-    return this.#core.authority.roleOf(peer, this.members.get(peer)?.card.credential)
+    return this.#needs.authority.roleOf(peer, this.members.get(peer)?.card.credential)
   }
 
   isOnline(member: Member): boolean {
     const { peer, card, report } = member
-    if (peer === this.#core.peer) return true
+    if (peer === this.#needs.peer) return true
     // A goodbye counts before the link has closed, and until a restart brings a newer card.
     if (report?.next === 0 && report.counter > card.counter) return false
-    return this.#isLinked(peer) || seemsOnline(member, this.members.size)
+    return this.#needs.links.has(peer) || seemsOnline(member, this.members.size, this.#needs.clock.now())
   }
 
   /** Former neighbours that have been silent since their link broke, and that others may still take for online. */
   lost(): ReportRecord['lost'] {
+    const { links, clock } = this.#needs
     return this.others()
-      .filter((member) => member.lostAt > member.reportedAt && !this.#isLinked(member.peer) && isReportFresh(member))
+      .filter(
+        (member) => member.lostAt > member.reportedAt && !links.has(member.peer) && isReportFresh(member, clock.now()),
+      )
       .slice(0, MAX_LOST)
       .map(({ peer, report }) => ({ peer, counter: report?.counter ?? 0 }))
   }
@@ -115,103 +91,113 @@ export class Board {
     return this.others().filter((member) => this.isOnline(member) && this.follows(member.peer, model))
   }
 
-  /** Checks a notice and keeps it if it is news. `same` means that this very one is held already. */
-  async post(value: unknown, arrival: { age?: number; via?: string } = {}): Promise<'news' | 'same' | 'old'> {
-    const notice = checkForm<Notice>(noticeSchema, value, 'A notice')
-    const standing = (): 'news' | 'same' | 'old' => {
-      const held = this.#notices.get(keyOf(notice))?.notice
-      if (!held || notice.counter > held.counter) return 'news'
-      if (notice.counter === held.counter && notice.signature === held.signature && idOf(notice) === idOf(held))
-        return 'same'
-      return notice.type === 'policy' && notice.counter === held.counter && idOf(notice) > idOf(held) ? 'news' : 'old'
-    }
-    if (standing() !== 'news') return standing()
-    const { authority } = this.#core
-    if (notice.type === 'roster') await authority.adopt(notice)
-    else if (notice.type === 'report') await checkSignature(notice, authority.mesh)
-    else await authority.authenticate(notice)
-    if (standing() !== 'news') return standing()
-    const age = arrival.age ?? 0
-    if (!this.#mayPost(notice) || (notice.type === 'card' && age > FORGET_AFTER_MS)) return 'old'
+  positionOf(peer: string, model: string): Position | undefined {
+    return this.members.get(peer)?.positions.get(model)?.position
+  }
 
-    this.#put(notice, age, arrival.via)
-    if (notice.type === 'roster') this.#dropRevoked()
-    if (notice.type === 'card' && notice.author !== this.#core.peer) this.#saveMembers.within(50)
-    try {
-      if (notice.type === 'roster' || notice.type === 'policy') await this.#saveRules()
-    } finally {
-      this.onNotice(notice)
-      this.#core.changes.notify()
-    }
+  absenceOf({ peer, seenAt }: Member): number {
+    return this.#needs.links.has(peer) || peer === this.#needs.peer ? 0 : this.#needs.clock.now() - seenAt
+  }
+
+  /** Checks a notice, and keeps it if it is news. */
+  async post(value: unknown, arrival: Arrival = {}): Promise<Novelty> {
+    const notice = checkNotice(value)
+    if (notice.type === 'roster') return this.#postRoster(notice)
+    if (this.#notices.noveltyOf(notice) !== 'news') return this.#notices.noveltyOf(notice)
+    const { authority } = this.#needs
+    await (notice.type === 'report' ? checkSignature(notice, authority.mesh) : authority.authenticate(notice))
+    return this.keep(notice, arrival)
+  }
+
+  async issue(notice: Notice): Promise<void> {
+    await this.post(notice)
+    this.emit('issued', notice)
+  }
+
+  /** As `post`, for a notice that was checked before it was stored. */
+  keep(notice: Exclude<Notice, RosterRecord>, { age = 0, via }: Arrival = {}): Novelty {
+    const novelty = this.#notices.noveltyOf(notice)
+    if (novelty !== 'news') return novelty
+    if (!this.#mayPost(notice) || (notice.type === 'card' && age > FORGET_AFTER_MS)) return 'old'
+    this.#notices.put(keyOf(notice), notice, notice.author !== this.#needs.peer)
+    const at = this.#needs.clock.now() - age
+    const member = this.members.get(notice.author)
+    if (notice.type === 'policy') this.policies.set(notice.model, notice)
+    else if (notice.type === 'report') this.#takeReport(member as Member, notice, at, via)
+    else if (member) Object.assign(member, { card: notice, seenAt: Math.max(at, member.seenAt) })
+    else this.members.set(notice.author, newMember(notice, at))
+    this.emit('notice', notice)
     return 'news'
   }
 
   /** A position can come in a report, or straight from a neighbour. Both count by one counter. */
   place(member: Member, position: Position, counter: number): void {
-    const held = member.positions.get(position.model)
-    if (held ? counter > held.counter : member.positions.size < MAX_MODELS)
+    const known = member.positions.get(position.model)
+    if (known ? counter > known.counter : member.positions.size < MAX_MODELS)
       member.positions.set(position.model, { counter, position })
   }
 
-  changedSince(cursor: number): { cursor: number; changed: [string, number][] } {
-    const changed = [...this.#notices].filter(([, { change }]) => change > cursor)
-    return { cursor: this.#changes, changed: changed.map(([key, { notice }]) => [key, notice.counter]) }
+  changedSince(cursor: number): ReturnType<NoticeTable['changedSince']> {
+    return this.#notices.changedSince(cursor)
   }
 
   get(key: string): { record: Notice; age: number } | undefined {
-    const record = this.#notices.get(key)?.notice
+    const record = this.#notices.get(key)
     const member = record && this.members.get(record.author)
     if (!record || !member) return record && { record, age: 0 }
-    return { record, age: record.type === 'report' ? performance.now() - member.reportedAt : this.#absence(member) }
+    return {
+      record,
+      age: record.type === 'report' ? this.#needs.clock.now() - member.reportedAt : this.absenceOf(member),
+    }
   }
 
   forgetAbsent(): void {
     const byAbsence = this.others()
-      .filter(({ peer }) => peer !== this.#core.authority.mesh)
-      .sort((a, b) => this.#absence(a) - this.#absence(b))
+      .filter(({ peer }) => peer !== this.#needs.authority.mesh)
+      .sort((a, b) => this.absenceOf(a) - this.absenceOf(b))
     for (const [rank, member] of byAbsence.entries()) {
       // One that keeps nothing, and has said that it stops, comes back only as a new peer.
       const limit = member.card.ephemeral ? (member.report?.next === 0 ? 60_000 : 86_400_000) : FORGET_AFTER_MS
-      if (this.#absence(member) > limit || (rank >= MAX_MEMBERS - 64 && !this.isOnline(member)))
+      if (this.absenceOf(member) > limit || (rank >= MAX_MEMBERS - 64 && !this.isOnline(member)))
         this.#forget(member.peer)
     }
   }
 
-  #absence(member: Member): number {
-    return this.#isLinked(member.peer) || member.peer === this.#core.peer ? 0 : performance.now() - member.seenAt
+  async #postRoster(roster: RosterRecord): Promise<Novelty> {
+    const { authority } = this.#needs
+    const isSame = (kept: RosterRecord): boolean => kept.signature === roster.signature && idOf(kept) === idOf(roster)
+    if (authority.rosters.some(isSame)) return 'same'
+    if (!(await authority.adopt(roster))) return 'old'
+    this.#notices.setRosters(authority.rosters)
+    for (const { peer } of this.others()) if (!this.roleOf(peer)) this.#forget(peer)
+    for (const policy of this.policies.values()) {
+      if (authority.isWriter(policy)) continue
+      this.policies.delete(policy.model)
+      this.#notices.delete(keyOf(policy))
+    }
+    this.emit('notice', roster)
+    return 'news'
   }
 
-  #mayPost(notice: Notice): boolean {
-    const { authority } = this.#core
-    if (notice.type === 'roster') return true
+  #mayPost(notice: Exclude<Notice, RosterRecord>): boolean {
+    const { authority, peer } = this.#needs
     if (notice.type === 'report') return this.members.has(notice.author)
     if (notice.type === 'policy')
       return authority.isWriter(notice) && (this.policies.size < MAX_MODELS || this.policies.has(notice.model))
+    if (notice.author === peer) return true
     if (this.members.size >= MAX_MEMBERS && !this.members.has(notice.author)) {
       throw new WeightSyncError('busy', `The mesh has its limit of ${MAX_MEMBERS} members.`)
     }
-    return notice.author === this.#core.peer || authority.roleOf(notice.author, notice.credential) !== undefined
+    return authority.roleOf(notice.author, notice.credential) !== undefined
   }
 
-  #put(notice: Notice, age: number, via?: string): void {
-    this.#notices.delete(keyOf(notice))
-    this.#notices.set(keyOf(notice), { notice, change: ++this.#changes })
-    const at = performance.now() - age
-    const peer = notice.author
-    const member = this.members.get(peer)
-    if (notice.type === 'policy') this.policies.set(notice.model, notice)
-    if (notice.type === 'card') {
-      if (member) Object.assign(member, { card: notice, seenAt: Math.max(at, member.seenAt) })
-      else this.members.set(peer, newMember(notice, at))
-    }
-    if (notice.type === 'report' && member) {
-      Object.assign(member, { report: notice, reportedAt: at, seenAt: Math.max(at, member.seenAt), via })
-      for (const [model, { counter }] of member.positions) if (counter < notice.counter) member.positions.delete(model)
-      for (const position of notice.positions) this.place(member, position, notice.counter)
-      for (const lost of notice.lost) {
-        const doubted = this.members.get(lost.peer)
-        if (doubted) noteDoubt(doubted, lost.counter, at)
-      }
+  #takeReport(member: Member, report: ReportRecord, at: number, via: string | undefined): void {
+    Object.assign(member, { report, reportedAt: at, seenAt: Math.max(at, member.seenAt), via })
+    for (const [model, { counter }] of member.positions) if (counter < report.counter) member.positions.delete(model)
+    for (const position of report.positions) this.place(member, position, report.counter)
+    for (const lost of report.lost) {
+      const doubted = this.members.get(lost.peer)
+      if (doubted) noteDoubt(doubted, lost.counter, at)
     }
   }
 
@@ -219,22 +205,6 @@ export class Board {
     this.members.delete(peer)
     this.#notices.delete(`card/${peer}`)
     this.#notices.delete(`report/${peer}`)
-    this.#saveMembers.within(1000)
-  }
-
-  #dropRevoked(): void {
-    for (const { peer } of this.others()) if (!this.roleOf(peer)) this.#forget(peer)
-    for (const policy of this.policies.values()) {
-      if (this.#core.authority.isWriter(policy)) continue
-      this.policies.delete(policy.model)
-      this.#notices.delete(keyOf(policy))
-    }
-  }
-
-  #saveRules(): Promise<void> {
-    return this.#saving.run(() => {
-      const rules: Rules = { roster: this.#core.authority.roster, policies: [...this.policies.values()] }
-      return this.#core.store.files.writeSealed('rules', rules)
-    })
+    this.emit('forgot', peer)
   }
 }

@@ -1,20 +1,25 @@
 // Which mesh a node belongs to, and its first contact with it.
-import { setTimeout as delay } from 'node:timers/promises'
-import type { ConnectionManager } from '@libp2p/interface-internal'
+import { raceSignal } from 'race-signal'
+import type { Clock } from '../../clock.js'
 import { toWeightSyncError, WeightSyncError } from '../../errors.js'
-import type { Membership, Rules } from '../../history/folder/data-folder.js'
+import { type Membership, type Rules, rostersOf } from '../../history/folder/data-folder.js'
 import type { Files } from '../../history/folder/files.js'
 import { Authority, atLeast } from '../../history/records/authority.js'
 import { idOf } from '../../history/records/record.js'
-import { UNMETERED } from '../../streams/bounded-stream.js'
-import type { Network } from '../network.js'
-import { raceSignal, withSignals } from '../runtime/waiting.js'
-import { dialAny, peerOfAddress } from './addresses.js'
-import { sayHello } from './admission.js'
+import { backOff } from '../runtime/back-off.js'
+import { sleep, withSignals } from '../runtime/waiting.js'
+import { peerOfAddress } from './addresses.js'
 import { parseTicket, redeem, type Ticket } from './tickets.js'
 
 const DEFAULT_JOIN_MS = 30_000
+const RETRY_MS = { first: 100, most: 2000 }
 const MAX_CONTACTS = 64
+
+export interface JoinOptions {
+  clock: Clock
+  joinTimeout?: number
+  signal?: AbortSignal
+}
 
 export type Invitation = Ticket | { address: string }
 
@@ -30,9 +35,9 @@ export function parseInvitation(join: string | undefined): Invitation | undefine
 }
 
 /** Tries until one attempt succeeds, all are refused for good, or the time is up. */
-async function keepTrying<T>(
-  attempts: (() => Promise<T>)[],
-  options: { joinTimeout?: number; signal?: AbortSignal },
+export async function keepTrying<T>(
+  attempts: ((signal: AbortSignal) => Promise<T>)[],
+  options: JoinOptions,
 ): Promise<T> {
   let last: WeightSyncError | undefined
   const ms = options.joinTimeout ?? DEFAULT_JOIN_MS
@@ -44,9 +49,9 @@ async function keepTrying<T>(
   return withSignals(
     [options.signal],
     async (signal) => {
-      for (let wait = 100; ; wait = Math.min(2000, 2 * wait)) {
+      for (let failures = 0; ; failures++) {
         try {
-          return await raceSignal(Promise.any(attempts.map((attempt) => attempt())), signal)
+          return await raceSignal(Promise.any(attempts.map((attempt) => attempt(signal))), signal)
         } catch (failure) {
           signal.throwIfAborted()
           const errors = (failure as AggregateError).errors.map((cause) => toWeightSyncError(cause))
@@ -54,16 +59,16 @@ async function keepTrying<T>(
           if (refusal) throw refusal
           last = errors[0]
         }
-        await delay(wait, undefined, { signal }).catch(() => signal.throwIfAborted())
+        await sleep(options.clock, backOff(failures, RETRY_MS), signal)
       }
     },
-    { ms, error },
+    { clock: options.clock, ms, error },
   )
 }
 
-async function fromTicket(ticket: Ticket, peer: string): Promise<Membership> {
+async function fromTicket(ticket: Ticket, peer: string, date: number): Promise<Membership> {
   const { mesh } = ticket.grant
-  const credential = await redeem(ticket, peer)
+  const credential = await redeem(ticket, peer, date)
   try {
     await new Authority(mesh).checkCredential(credential, peer)
   } catch (cause) {
@@ -75,23 +80,22 @@ async function fromTicket(ticket: Ticket, peer: string): Promise<Membership> {
 }
 
 /** A later ticket for the same mesh takes the place of the first unless that would lose the node something. */
-async function renewed(stored: Membership, ticket: Ticket, files: Files): Promise<Membership> {
+async function renewed(stored: Membership, ticket: Ticket, files: Files, date: number): Promise<Membership> {
   const contacts = [...new Set([...ticket.addresses, ...stored.contacts])].slice(0, MAX_CONTACTS)
-  const revoked = (await files.readSealed<Rules>('rules'))?.roster?.revoked ?? []
+  const revoked = rostersOf(await files.readSealed<Rules>('rules')).flatMap((roster) => roster.revoked)
   const held = stored.credential?.grant
   const { grant } = ticket
-  const usable =
-    stored.peer !== stored.mesh && Date.now() < (grant.expires ?? Infinity) && !revoked.includes(idOf(grant))
+  const usable = stored.peer !== stored.mesh && date < (grant.expires ?? Infinity) && !revoked.includes(idOf(grant))
   const better =
     !held || (idOf(held) !== idOf(grant) && (atLeast(grant.role, held.role) || revoked.includes(idOf(held))))
-  return { ...(usable && better ? await fromTicket(ticket, stored.peer) : stored), contacts }
+  return { ...(usable && better ? await fromTicket(ticket, stored.peer, date) : stored), contacts }
 }
 
-/** `first` means that the node has yet to be admitted, which is `joinFirst`'s job. */
+/** `first` means that the node has yet to be admitted. */
 export async function resolveMembership(
-  node: { peer: string; files: Files; connections: ConnectionManager },
+  node: { peer: string; files: Files; askForMesh(address: string, signal: AbortSignal): Promise<string> },
   invitation: Invitation | undefined,
-  options: { joinTimeout?: number; signal?: AbortSignal },
+  options: JoinOptions,
 ): Promise<{ membership: Membership; first: boolean }> {
   const { peer, files } = node
   const stored = await files.readSealed<Membership>('membership')
@@ -109,17 +113,7 @@ export async function resolveMembership(
         membership: { ...stored, contacts: [...new Set([address, ...stored.contacts])].slice(0, MAX_CONTACTS) },
         first: false,
       }
-    const ask = async (): Promise<string> => {
-      const connection = await dialAny(
-        node.connections,
-        peerOfAddress(address),
-        [address],
-        options.signal ?? new AbortController().signal,
-      )
-      const { card } = await sayHello(connection, UNMETERED, { card: null, roster: null, degree: 0 })
-      if (!card) throw new WeightSyncError('malformed', 'The member answered with no card.')
-      return card.mesh
-    }
+    const ask = (signal: AbortSignal): Promise<string> => node.askForMesh(address, signal)
     return {
       membership: { peer, mesh: await keepTrying([ask], options), credential: null, contacts: [address] },
       first: true,
@@ -132,7 +126,7 @@ export async function resolveMembership(
         'The ticket holds no address. Start the owner with one to listen on, and invite again.',
       )
     }
-    return { membership: await fromTicket(invitation, peer), first: true }
+    return { membership: await fromTicket(invitation, peer, options.clock.date()), first: true }
   }
   if (stored.mesh !== invitation.grant.mesh) {
     throw new WeightSyncError(
@@ -140,25 +134,5 @@ export async function resolveMembership(
       `The data folder belongs to mesh ${stored.mesh}, and the ticket to mesh ${invitation.grant.mesh}. To join that one, use a new folder with --dir.`,
     )
   }
-  return { membership: await renewed(stored, invitation, files), first: false }
-}
-
-/** If no member admits the node, its folder is left free to join another mesh. */
-export async function joinFirst(
-  { core, board, neighbours }: Network,
-  contacts: string[],
-  options: { joinTimeout?: number; signal?: AbortSignal },
-): Promise<void> {
-  const peers = [...new Set(contacts.map(peerOfAddress))].filter((peer) => peer !== '' && peer !== core.peer)
-  try {
-    await keepTrying(
-      peers.map((peer) => () => neighbours.connect(peer)),
-      options,
-    )
-  } catch (error) {
-    await core.stop()
-    if (board.others().length === 0)
-      for (const path of ['rules', 'members', 'membership']) await core.store.files.remove(path)
-    throw error
-  }
+  return { membership: await renewed(stored, invitation, files, options.clock.date()), first: false }
 }

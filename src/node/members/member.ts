@@ -6,7 +6,7 @@ const MISSED_REPORTS = 3
 /** A member that a neighbour has lost gets this long to report again: reports are slower in a large mesh. */
 const DOUBT_MS = { least: 3000, perMember: 100 }
 
-/** Times are `performance.now()`, so that no two clocks are ever compared. */
+/** Times are by this node's monotonic clock, so that no two clocks are ever compared. */
 export interface Member {
   readonly peer: string
   card: CardRecord
@@ -21,7 +21,7 @@ export interface Member {
   /** The neighbour that brought its newest report. */
   via?: string
   readonly positions: Map<string, { counter: number; position: Position }>
-  /** What this node last held against it as a source. */
+  /** What this node last held against it. */
   blame?: Problem
 }
 
@@ -39,12 +39,12 @@ export function noteDoubt(member: Member, counter: number, at: number): void {
 }
 
 /** Whether its last report has yet to run out. */
-export function isReportFresh({ report, reportedAt }: Member): boolean {
-  return report !== undefined && performance.now() - reportedAt < MISSED_REPORTS * report.next
+export function isReportFresh({ report, reportedAt }: Member, now: number): boolean {
+  return report !== undefined && now - reportedAt < MISSED_REPORTS * report.next
 }
 
-export function seemsOnline(member: Member, meshSize: number): boolean {
-  if (!isReportFresh(member) || member.reportedAt <= member.lostAt) return false
-  const doubtedFor = performance.now() - (member.doubt?.at ?? 0)
+export function seemsOnline(member: Member, meshSize: number, now: number): boolean {
+  if (!isReportFresh(member, now) || member.reportedAt <= member.lostAt) return false
+  const doubtedFor = now - (member.doubt?.at ?? 0)
   return !isDoubted(member) || doubtedFor < DOUBT_MS.least + DOUBT_MS.perMember * meshSize
 }

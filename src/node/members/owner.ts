@@ -1,22 +1,39 @@
 import { quote, WeightSyncError } from '../../errors.js'
-import { ticketOf } from '../../history/records/authority.js'
+import { type Authority, ticketOf } from '../../history/records/authority.js'
 import { type PolicyRecord, ROLES, type Role, type RosterRecord } from '../../history/records/member-records.js'
-import { refOf, type SnapshotRecord } from '../../history/records/model-records.js'
-import { idOf, sortBy } from '../../history/records/record.js'
-import { Serial } from '../../job-queue.js'
-import type { Core } from '../core.js'
-import type { Presence } from '../mesh/presence.js'
+import type { SnapshotRecord } from '../../history/records/model-records.js'
+import { idOf, type Signer } from '../../history/records/record.js'
+import { rosterAfter, type Standing } from '../../history/records/roster.js'
+import type { Store } from '../../history/store/store.js'
+import { JobQueue } from '../../job-queue.js'
+import type { Cutoff } from '../api.js'
+import type { Env } from '../runtime/env.js'
+import type { BackgroundJob, Tasks } from '../runtime/tasks.js'
 import { checkPositive } from '../runtime/waiting.js'
 import { parsePeer } from './addresses.js'
-import type { Board } from './directory.js'
+import { type Cutoffs, isBy } from './cutoffs.js'
+import type { Directory } from './directory.js'
+import type { DirectoryFiles } from './directory-files.js'
 import { looksLikeTicket, makeTicket, parseTicket } from './tickets.js'
 
 const DEFAULT_TICKET_MS = 86_400_000
 const LATEST_DATE = 8.64e15
 /** How many other members a ticket names, so that it works while the owner is away. */
 const OTHER_CONTACTS = 3
+/** The reports of the other members come in a burst, and the first may be of one that lags. */
+const HEAR_ALL_MS = 3000
 
-type Lists = Pick<RosterRecord, 'allowed' | 'revoked' | 'retired'>
+interface OwnerNeeds {
+  env: Env
+  tasks: Tasks
+  signer: Signer
+  authority: Authority
+  directory: Directory
+  rules: Pick<DirectoryFiles, 'enact'>
+  cutoffs: Cutoffs
+  store: Pick<Store, 'histories' | 'pieces'>
+  addresses(): string[]
+}
 
 function checkRole(role: Role): Role {
   if (ROLES.includes(role)) return role
@@ -25,15 +42,24 @@ function checkRole(role: Role): Role {
 
 /** Inviting, allowing and revoking. */
 export class Owner {
-  readonly #core: Core
-  readonly #board: Board
-  readonly #presence: Presence
-  readonly #serial = new Serial()
+  readonly #needs: OwnerNeeds
+  readonly #queue = new JobQueue()
+  readonly #completing: BackgroundJob
 
-  constructor(core: Core, board: Board, presence: Presence) {
-    this.#core = core
-    this.#board = board
-    this.#presence = presence
+  constructor(needs: OwnerNeeds) {
+    this.#needs = needs
+    const { tasks, directory, authority, signer } = needs
+    this.#completing = tasks.job(() => this.#queue.run(() => this.#complete()))
+    if (signer.peer !== authority.mesh) return
+    directory.on('notice', (notice) => {
+      if (authority.rosters.length > 1) this.#completing.within(notice.type === 'roster' ? 0 : HEAR_ALL_MS)
+      if (notice.type !== 'report' || notice.author === signer.peer) return
+      const lacks = (model: string): boolean =>
+        [...authority.standings.values()].some(
+          ({ retirement }) => retirement?.open && !retirement.heads.some((head) => head.model === model),
+        )
+      if (notice.positions.some(({ model, head }) => head && lacks(model))) this.#completing.within(HEAR_ALL_MS)
+    })
   }
 
   async invite({
@@ -43,42 +69,34 @@ export class Owner {
     role?: Role
     expires?: number | 'never'
   }): Promise<string> {
+    const { env, signer, directory } = this.#needs
     this.#requireOwner('invite')
     if (expires !== 'never') checkPositive(expires, 'expires')
-    const others = this.#board
+    const others = directory
       .others()
-      .filter((member) => this.#board.isOnline(member) && member.card.addresses.length > 0)
+      .filter((member) => directory.isOnline(member) && member.card.addresses.length > 0)
       .sort((a, b) => Number(a.card.ephemeral) - Number(b.card.ephemeral))
       .slice(0, OTHER_CONTACTS)
-    const addresses = [await this.#presence.card(), ...others.map(({ card }) => card)].flatMap((card) => card.addresses)
-    const date = expires === 'never' ? null : Math.min(LATEST_DATE, Math.ceil(Date.now() + expires))
-    return makeTicket(this.#core.signer, checkRole(role), date, addresses)
+    const addresses = [...this.#needs.addresses(), ...others.flatMap(({ card }) => card.addresses)]
+    const date = expires === 'never' ? null : Math.min(LATEST_DATE, Math.ceil(env.date() + expires))
+    return makeTicket(signer, { role: checkRole(role), expires: date, addresses, seed: env.randomBytes(32) })
   }
 
-  async allow(given: string, role: Role): Promise<void> {
+  async allow(given: string, role: Role): Promise<Cutoff[]> {
     this.#requireOwner('allow')
-    const peer = this.#other(parsePeer(given))
-    checkRole(role)
-    await this.#amend(peer, role !== 'writer', ({ allowed, revoked }) => ({
-      allowed: [...allowed.filter((entry) => entry.peer !== peer), { peer, role }],
-      revoked: revoked.filter((subject) => subject !== peer),
-    }))
+    return this.#decide(this.#other(parsePeer(given)), checkRole(role))
   }
 
-  async revoke(given: string): Promise<void> {
+  async revoke(given: string): Promise<Cutoff[]> {
     this.#requireOwner('revoke')
-    const subject = this.#other(this.#subjectOf(given.trim()))
-    await this.#amend(subject, true, ({ allowed, revoked }) => ({
-      allowed: allowed.filter(({ peer }) => peer !== subject),
-      revoked: [...new Set([...revoked, subject])],
-    }))
+    return this.#decide(this.#other(this.#subjectOf(given.trim())), 'revoked')
   }
 
   #subjectOf(text: string): string {
     if (looksLikeTicket(text)) return idOf(parseTicket(text).grant)
     if (/^[0-9a-f]{64}$/.test(text)) return text
     if (!/^[0-9a-f]{8,}$/.test(text)) return parsePeer(text)
-    const tickets = new Set(this.#board.others().flatMap(({ card }) => ticketOf(card.credential) ?? []))
+    const tickets = new Set(this.#needs.directory.others().flatMap(({ card }) => ticketOf(card.credential) ?? []))
     const matches = [...tickets].filter((id) => id.startsWith(text))
     if (matches.length === 1) return matches[0]
     throw new WeightSyncError(
@@ -88,68 +106,70 @@ export class Owner {
   }
 
   #other(subject: string): string {
-    if (subject !== this.#core.peer) return subject
+    if (subject !== this.#needs.signer.peer) return subject
     throw new WeightSyncError('bad_argument', "That is the owner's own id, and the owner is always a writer.")
   }
 
   #requireOwner(action: string): void {
-    const { mesh } = this.#core.authority
-    if (this.#core.peer !== mesh)
+    const { mesh } = this.#needs.authority
+    if (this.#needs.signer.peer !== mesh)
       throw new WeightSyncError('forbidden', `Only the mesh's owner can ${action}. Do it on node ${mesh}.`)
   }
 
-  #amend(subject: string, cannotWrite: boolean, change: (lists: Lists) => Omit<Lists, 'retired'>): Promise<void> {
-    return this.#serial.run(async () => {
-      const { authority, signer, store } = this.#core
-      const before: Lists & { counter: number } = authority.roster ?? {
-        counter: 0,
-        allowed: [],
-        revoked: [],
-        retired: [],
-      }
-      const { allowed, revoked } = change(before)
-      const retired = before.retired.filter((entry) => entry.subject !== subject)
-      const isRetired = retired.length < before.retired.length
+  #decide(subject: string, role: Standing['role']): Promise<Cutoff[]> {
+    return this.#queue.run(async () => {
+      const { authority, directory, cutoffs } = this.#needs
+      const retired = authority.standings.get(subject)?.retirement
+      const known = directory.roleOf(subject)
       // A ticket, or a peer whose card this node has not seen, may have been a writer's too.
-      const mayHaveWritten = (this.#board.roleOf(subject) ?? 'writer') === 'writer'
-      if (cannotWrite && isRetired) retired.push(...before.retired.filter((entry) => entry.subject === subject))
-      else if (cannotWrite && mayHaveWritten && (revoked.includes(subject) || this.#board.roleOf(subject))) {
-        const heads = [...store.histories.values()].flatMap(({ model, head }) =>
-          head ? [{ model, ...refOf(head) }] : [],
-        )
-        retired.push({ subject, heads: sortBy(heads, ({ model }) => model) })
-        await this.#takeOver(subject)
-      }
-      const roster = await signer.sign<RosterRecord>({
-        type: 'roster',
-        counter: Math.max(before.counter + 1, Date.now()),
-        allowed: sortBy(allowed, ({ peer }) => peer),
-        revoked: sortBy(revoked, (id) => id),
-        retired: sortBy(retired, (entry) => entry.subject),
-      })
-      await this.#presence.spread(roster)
+      const losesRole = role !== 'writer' && !retired && (known === 'writer' || (!known && role === 'revoked'))
+      const retirement = losesRole ? await cutoffs.settle(subject) : role === 'writer' ? undefined : retired
+      const described = losesRole && retirement ? cutoffs.describe(retirement) : []
+      if (losesRole) await this.#takeOver(subject)
+      await this.#enact(new Map([[subject, { role, retirement }]]))
+      return described
     })
   }
 
-  /** Signs again the snapshots and policies that would lose their standing with their author's role. */
+  /** Reconciles rosters that disagree, and names the cut-offs that were not known when a writer lost its role. */
+  async #complete(): Promise<void> {
+    const { authority, cutoffs } = this.#needs
+    const changes = new Map<string, Pick<Standing, 'role' | 'retirement'>>()
+    for (const [subject, standing] of authority.standings) {
+      if (!standing.retirement?.open) continue
+      const retirement = await cutoffs.settle(subject, standing.retirement)
+      // A roster that came meanwhile may have more to say of it.
+      if (authority.standings.get(subject) !== standing) return this.#completing.within(HEAR_ALL_MS)
+      if (retirement.heads.length > standing.retirement.heads.length) changes.set(subject, { ...standing, retirement })
+    }
+    if (changes.size > 0 || authority.rosters.length > 1) await this.#enact(changes)
+  }
+
+  async #enact(changes: ReadonlyMap<string, Pick<Standing, 'role' | 'retirement'>>): Promise<void> {
+    const { env, authority, signer, rules } = this.#needs
+    const standings = new Map(authority.standings)
+    for (const [subject, change] of changes) {
+      const tags = [...(standings.get(subject)?.tags ?? []), env.randomBytes(6).toString('base64url')]
+      standings.set(subject, { base: 0, ...change, tags })
+    }
+    await rules.enact(await signer.sign<RosterRecord>({ type: 'roster', ...rosterAfter(authority.rosters, standings) }))
+  }
+
+  /** Signs again the policies that would lose their standing, and for members of the first release, the snapshots. */
   async #takeOver(subject: string): Promise<void> {
-    const { signer, store } = this.#core
-    const isTheirs = (record: SnapshotRecord | PolicyRecord): boolean =>
-      record.author === subject || ticketOf(record.credential) === subject
+    const { signer, store, directory, rules } = this.#needs
     for (const history of store.histories.values()) {
-      for (const { snapshot } of [...history.retained.values()]) {
-        if (!snapshot || !isTheirs(snapshot.record)) continue
-        const { model, version, pieces } = snapshot.record
-        const release = store.pieces.hold(pieces)
-        await history
-          .addSnapshot(
-            await signer.sign<SnapshotRecord>({ type: 'snapshot', model, version, pieces, credential: null }),
-          )
-          .finally(release)
+      for (const snapshot of [...history.snapshots.values()].filter((record) => isBy(subject, record))) {
+        const { model, version, pieces } = snapshot
+        const signed = await signer.sign<SnapshotRecord>({ type: 'snapshot', model, version, pieces, credential: null })
+        // The roster names the old one too, so a full disk need not hold up the revocation.
+        await history.replaceSnapshot(signed).catch(() => {})
       }
     }
-    for (const { model, policy, counter } of [...this.#board.policies.values()].filter(isTheirs)) {
-      await this.#presence.spread(
+    for (const { model, policy, counter } of [...directory.policies.values()].filter((record) =>
+      isBy(subject, record),
+    )) {
+      await rules.enact(
         await signer.sign<PolicyRecord>({ type: 'policy', counter: counter + 1, model, policy, credential: null }),
       )
     }

@@ -1,4 +1,3 @@
-import { randomBytes } from 'node:crypto'
 import { deflateRawSync, inflateRawSync } from 'node:zlib'
 import { peerIdFromPrivateKey } from '@libp2p/peer-id'
 import { z } from 'zod'
@@ -29,11 +28,8 @@ export const looksLikeTicket = (text: string): boolean => /^wst\d/.test(text.tri
 
 export async function makeTicket(
   owner: Signer,
-  role: Role,
-  expires: number | null,
-  addresses: string[],
+  { role, expires, addresses, seed }: { role: Role; expires: number | null; addresses: string[]; seed: Buffer },
 ): Promise<string> {
-  const seed = randomBytes(32)
   const key = peerIdFromPrivateKey(keyFromSeed(seed)).toString()
   const grant = await owner.sign<GrantRecord>({ type: 'grant', key, role, expires })
   const ticket: Ticket = { grant, seed: seed.toString('base64url'), addresses }
@@ -72,8 +68,7 @@ export function describeTicket(text: string): { id: string; role: Role; expires:
 }
 
 /** Signs, with the ticket's key, that `peer` joins with it. The ticket is not needed after this. */
-export async function redeem({ grant, seed }: Ticket, peer: string): Promise<Credential> {
-  const time = Date.now()
+export async function redeem({ grant, seed }: Ticket, peer: string, time: number): Promise<Credential> {
   if (time > (grant.expires ?? Infinity)) {
     throw new WeightSyncError(
       'ticket_expired',

@@ -21,6 +21,8 @@ import {
 export const MAX_HOPS = 48
 export const MAX_KEYS = 256
 export const MAX_VERSIONS = 256
+/** All that a stranger may send. A longer message counts against the memory budget. */
+export const SMALL_MESSAGE_BYTES = 64 * 1024
 
 const nothing = z.object({})
 const greeting = z.object({ card: cardSchema.nullable(), roster: rosterSchema.nullable(), degree: countField })

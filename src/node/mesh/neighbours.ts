@@ -1,78 +1,82 @@
-import type { Connection, PeerStore } from '@libp2p/interface'
-import type { ConnectionManager } from '@libp2p/interface-internal'
-import { peerIdFromString } from '@libp2p/peer-id'
-import { toWeightSyncError, WeightSyncError } from '../../errors.js'
-import type { Gossip } from '../../streams/gossip.js'
-import type { Core } from '../core.js'
-import { dialAny, peerOfAddress } from '../members/addresses.js'
-import { admit, greeting, sayHello, strangerError } from '../members/admission.js'
-import type { Board } from '../members/directory.js'
-import { Chore, raceSignal } from '../runtime/waiting.js'
-import { Link } from './link.js'
-import type { Presence } from './presence.js'
-import type { Exchange } from './requests.js'
+import { toWeightSyncError } from '../../errors.js'
+import type { Authority } from '../../history/records/authority.js'
+import { peerOfAddress } from '../members/addresses.js'
+import type { Directory } from '../members/directory.js'
+import { backOff } from '../runtime/back-off.js'
+import type { Env } from '../runtime/env.js'
+import type { Problems } from '../runtime/problems.js'
+import type { BackgroundJob, Tasks } from '../runtime/tasks.js'
+import { briefly, type Changes, onAbort } from '../runtime/waiting.js'
+import type { DirectorySync } from './directory-sync.js'
+import type { Greeter } from './greeter.js'
+import type { Link } from './link.js'
+import type { Links } from './links.js'
+import type { Request } from './messages.js'
+import type { Requests } from './requests.js'
+import type { Transport } from './transport.js'
 
 /** A node dials until it has `wanted` neighbours, and past `ample` parts from those that have `spare` others. */
-const LINKS = { wanted: 6, ample: 12, spare: 5, most: 128 }
+const LINKS = { wanted: 6, ample: 12, spare: 5 }
 const REDIAL_MS = { first: 250, most: 20_000, longAbsent: 300_000, afterParting: 60_000 }
 /** A node that has neighbours tries an absent member again after a tenth of its absence, and only so many a second. */
 const PROBES = { connected: 2, alone: 8, gapMs: 400, shareOfAbsence: 0.1 }
+const TEND_EVERY_MS = 500
+const GOODBYE_MS = 1000
 
-export interface NeighbourParts {
-  core: Core
-  board: Board
-  exchange: Exchange
-  presence: Presence
-  gossip: Gossip
-  connectionManager: ConnectionManager
-  peerStore: PeerStore
+interface NeighboursNeeds {
+  env: Env
+  tasks: Tasks
+  problems: Problems
+  changes: Changes
+  peer: string
+  authority: Authority
+  directory: Directory
+  links: Links
+  requests: Requests
+  greeter: Greeter
+  sync: DirectorySync
+  transport: Pick<Transport, 'dial' | 'forget'>
   /** Addresses from the ticket. */
   contacts: string[]
-  onLink(link: Link): void
 }
 
 /** Keeps a bounded number of links, and for ever tries the members that seem to be away, in case the mesh has split. */
 export class Neighbours {
   /** Whether this node has heard from a neighbour, or tried its first choices in vain. */
   settled = false
-  readonly #parts: NeighbourParts
-  readonly #links: Map<string, Link>
+  readonly #needs: NeighboursNeeds
+  readonly #contacts = new Map<string, string[]>()
   readonly #dialling = new Map<string, Promise<void>>()
   /** Those being dialled although they seem to be away. Dials to others must not crowd these out. */
   readonly #probing = new Set<string>()
-  readonly #greetings = new Map<string, Promise<void>>()
   readonly #retries = new Map<string, { failures: number; after: number; refusal?: string }>()
-  readonly #tending: Chore
+  readonly #tending: BackgroundJob
   #probedAt = -Infinity
   #started = false
 
-  constructor(parts: NeighbourParts) {
-    this.#parts = parts
-    const { core, board, exchange, presence } = parts
-    this.#links = exchange.links
-    this.#tending = new Chore(core, async () => this.#tend())
-    exchange.handle('hello', async (hello, { from, connection }) => {
-      if (this.#links.size >= LINKS.most && !this.#links.has(from)) {
-        throw new WeightSyncError('busy', `${core.peer} has its limit of ${LINKS.most} neighbours.`)
-      }
-      // A peer that was allowed by id first comes with no card, to learn which mesh this is.
-      if (hello.card) await admit(core, board, from, hello, false)
-      else if (!board.roleOf(from)) throw strangerError(from, core.authority.isRevoked(from, null))
-      const body = greeting(core, await presence.card(), this.#links.size, false)
-      if (hello.card) this.#link(connection, hello.degree)
-      return { body }
+  constructor(needs: NeighboursNeeds) {
+    this.#needs = needs
+    const { env, tasks, changes, directory, links, sync } = needs
+    this.#tending = tasks.job(() => this.#tend())
+    for (const address of needs.contacts) {
+      const peer = peerOfAddress(address)
+      if (peer !== '' && peer !== needs.peer) this.#contacts.set(peer, [...(this.#contacts.get(peer) ?? []), address])
+    }
+    directory.on('notice', ({ type, author }) => type === 'card' && this.rediscovered(author))
+    links.on('greeted', (link) => {
+      this.#retries.delete(link.peer)
+      void sync.compare(link).then(() => this.#settle())
+      this.#tendSoon()
+      changes.notify()
     })
-    exchange.handle('bye', async ({ stopping, report }, { from }) => {
-      const link = this.#links.get(from)
-      if (link && !stopping) link.parting = true
-      this.#retries.set(from, {
-        failures: 1,
-        after: performance.now() + (stopping ? REDIAL_MS.first : REDIAL_MS.afterParting),
-      })
-      // This is the last chance to take from its board what gossip has not brought.
-      if (link && stopping) await presence.compare(link)
-      if (report) await presence.spread(report)
-      return { body: {} }
+    links.on('unlinked', ({ peer, parting }) => {
+      const member = directory.members.get(peer)
+      if (member) Object.assign(member, { seenAt: env.now(), lostAt: parting ? member.lostAt : env.now() })
+      this.#tendSoon()
+      changes.notify()
+    })
+    onAbort(tasks.signal, () => {
+      for (const link of links.all()) link.close(tasks.signal.reason)
     })
   }
 
@@ -80,9 +84,8 @@ export class Neighbours {
     return this.#dialling.size > 0
   }
 
-  /** The other side may open streams before its answer to our greeting has been read. Those wait for this. */
-  greetingOf(peer: string): Promise<void> | undefined {
-    return this.#greetings.get(peer)
+  get contacts(): string[] {
+    return [...this.#contacts.keys()]
   }
 
   start(): void {
@@ -90,40 +93,19 @@ export class Neighbours {
     this.#tending.now()
   }
 
-  /** Call it when the board or the connections have changed. */
-  review(): void {
-    if (this.#started) this.#tending.within(10)
-  }
-
   /** The peer may be worth another try at once: it has a new card, or was seen on the local network. */
   rediscovered(peer: string): void {
     if (!this.#retries.get(peer)?.refusal) this.#retries.delete(peer)
-    this.review()
+    this.#tendSoon()
   }
 
-  connectionClosed({ remotePeer }: Connection): void {
-    const link = this.#links.get(remotePeer.toString())
-    if (link && !link.connection) this.#unlink(link)
-  }
-
-  /** Closes every connection of a peer that is no longer a member. */
-  dropRevoked(): void {
-    const { core, board, connectionManager } = this.#parts
-    for (const connection of connectionManager.getConnections()) {
-      const peer = connection.remotePeer.toString()
-      const wasMember = this.#links.has(peer) || core.authority.isRevoked(peer, null)
-      if (wasMember && !board.roleOf(peer))
-        connection.abort(new WeightSyncError('revoked', `${peer} has been revoked.`))
-    }
-  }
-
-  /** Resolves once the two have greeted each other, and this node has read the other's board. */
+  /** Resolves once the two have greeted each other, and this node has read the other's directory. */
   connect(peer: string): Promise<void> {
     const ended = (): void => {
       this.#dialling.delete(peer)
       this.#probing.delete(peer)
     }
-    const dialling = this.#dialling.get(peer) ?? this.#greet(peer).finally(ended)
+    const dialling = this.#dialling.get(peer) ?? this.#dial(peer).finally(ended)
     this.#dialling.set(peer, dialling)
     return dialling
   }
@@ -131,120 +113,60 @@ export class Neighbours {
   /** Tells the neighbours, as far as they listen within a moment. */
   async leave(): Promise<void> {
     this.#started = false
-    const { core, board, exchange } = this.#parts
-    const bye = { stopping: true, report: board.members.get(core.peer)?.report }
-    const byes = [...this.#links.keys()].map((peer) => exchange.request(peer, 'bye', bye))
-    await raceSignal(Promise.allSettled(byes), AbortSignal.timeout(1000)).catch(() => {})
+    const { env, peer, directory, links, requests } = this.#needs
+    const bye = { stopping: true, report: directory.members.get(peer)?.report }
+    await briefly(env, GOODBYE_MS, Promise.allSettled(links.all().map((link) => requests.ask(link.peer, 'bye', bye))))
   }
 
-  close(): void {
-    for (const link of this.#links.values()) link.close(this.#parts.core.signal.reason)
+  async answerBye({ stopping, report }: Request<'bye'>, from: string): Promise<void> {
+    const { env, directory, links, sync } = this.#needs
+    const link = links.get(from)
+    if (link && !stopping) link.parting = true
+    this.#retries.set(from, { failures: 1, after: env.now() + (stopping ? REDIAL_MS.first : REDIAL_MS.afterParting) })
+    // This is the last chance to take from its directory what gossip has not brought.
+    if (link && stopping) await sync.compare(link)
+    if (report) await directory.issue(report)
   }
 
-  async #greet(peer: string): Promise<void> {
-    const { core, board, exchange, presence, connectionManager, peerStore, contacts } = this.#parts
-    const discovered = await peerStore.get(peerIdFromString(peer)).catch(() => undefined)
-    const addresses = [
-      ...contacts.filter((address) => peerOfAddress(address) === peer),
-      ...(board.members.get(peer)?.card.addresses ?? []),
-      ...(discovered?.addresses.map(({ multiaddr }) => multiaddr.toString()) ?? []),
-    ]
-    const connection = await dialAny(connectionManager, peer, addresses, core.signal)
-    let link: Link
-    const greeted = Promise.withResolvers<void>()
-    this.#greetings.set(peer, greeted.promise)
-    try {
-      const hello = greeting(core, await presence.card(), this.#links.size, true)
-      const reply = await raceSignal(sayHello(connection, exchange.meter(peer), hello), core.signal)
-      await admit(core, board, peer, reply, true)
-      link = this.#link(connection, reply.degree)
-    } catch (error) {
-      if (!this.#links.has(peer) && connection.direction === 'outbound') connection.abort(error as Error)
-      throw error
-    } finally {
-      this.#greetings.delete(peer)
-      greeted.resolve()
-    }
-    await presence.compare(link)
-  }
-
-  #link(connection: Connection, degree: number): Link {
-    const { core, board, exchange, presence, gossip, onLink } = this.#parts
-    core.signal.throwIfAborted()
-    const peer = connection.remotePeer.toString()
-    if (connection.status !== 'open') throw new WeightSyncError('unreachable', `${peer} closed the connection.`)
-    const known = this.#links.get(peer)
-    const link = known ?? new Link(connection.remotePeer, exchange.meter(peer))
-    // A second greeting may mean that it has restarted, with a board that counts from the start.
-    Object.assign(link, { degree, cursor: 0, parting: false })
-    link.add(connection)
-    this.#links.set(peer, link)
-    this.#retries.delete(peer)
-    if (!known) core.emit('member', { peer, role: board.roleOf(peer) ?? 'reader', connected: true })
-    gossip.add(connection)
-    // A report costs every member something, and one more link changes nothing that they rely on.
-    if (known || this.#links.size === 1) presence.changed()
-    void presence.compare(link).then(() => this.#settle())
-    onLink(link)
-    this.review()
-    core.changes.notify()
-    return link
-  }
-
-  #unlink(link: Link): void {
-    const { core, board, presence, gossip } = this.#parts
-    const { peer } = link
-    this.#links.delete(peer)
-    link.close(new WeightSyncError('unreachable', `The connection to ${peer} has closed.`))
-    gossip.remove(link.peerId)
-    const member = board.members.get(peer)
-    if (member)
-      Object.assign(member, { seenAt: performance.now(), lostAt: link.parting ? member.lostAt : performance.now() })
-    if (core.signal.aborted) return
-    core.emit('member', { peer, role: board.roleOf(peer) ?? 'reader', connected: false })
-    presence.changed()
-    this.review()
-    core.changes.notify()
+  async #dial(peer: string): Promise<void> {
+    const { tasks, directory, transport, greeter, sync } = this.#needs
+    const addresses = [...(this.#contacts.get(peer) ?? []), ...(directory.members.get(peer)?.card.addresses ?? [])]
+    await sync.compare(await greeter.greet(await transport.dial(peer, addresses, tasks.signal)))
   }
 
   #settle(): void {
     if (this.settled) return
     this.settled = true
-    this.#parts.core.changes.notify()
+    this.#needs.changes.notify()
+  }
+
+  #tendSoon(): void {
+    if (this.#started) this.#tending.within(10)
   }
 
   #tend(): void {
     if (!this.#started) return
-    this.#tending.within(500)
-    const { core, board, contacts } = this.#parts
-    const now = performance.now()
-    const known = new Set(contacts.map(peerOfAddress))
-    const isFree = (peer: string): boolean =>
-      peer !== core.peer &&
-      !this.#links.has(peer) &&
-      !this.#dialling.has(peer) &&
-      now >= (this.#retries.get(peer)?.after ?? 0)
-    const reachable = board
+    this.#tending.within(TEND_EVERY_MS)
+    const { env, tasks, authority, directory, links, transport } = this.#needs
+    const now = env.now()
+    const dueAt = (peer: string): number => this.#retries.get(peer)?.after ?? -Infinity
+    const isFree = (peer: string): boolean => !links.has(peer) && !this.#dialling.has(peer) && now >= dueAt(peer)
+    const reachable = directory
       .others()
-      .filter(({ peer, card }) => isFree(peer) && (card.addresses.length > 0 || known.has(peer)))
+      .filter(({ peer, card }) => isFree(peer) && (card.addresses.length > 0 || this.#contacts.has(peer)))
       .filter(({ card, report }) => !(card.ephemeral && report?.next === 0))
-    const online = reachable.filter((member) => board.isOnline(member))
-    for (
-      let wanted = LINKS.wanted - this.#links.size - (this.#dialling.size - this.#probing.size);
-      wanted > 0 && online.length > 0;
-      wanted--
-    ) {
-      this.#try(online.splice(Math.floor(Math.random() * online.length), 1)[0].peer, REDIAL_MS.most)
-    }
+    const online = reachable.filter((member) => directory.isOnline(member))
+    const wanted = Math.min(online.length, LINKS.wanted - links.size - (this.#dialling.size - this.#probing.size))
+    for (let left = wanted; left > 0; left--)
+      this.#try(online.splice(Math.floor(env.random() * online.length), 1)[0].peer, REDIAL_MS.most)
 
-    const alone = this.#links.size === 0
-    const dueAt = (peer: string): number => this.#retries.get(peer)?.after ?? 0
+    const alone = links.size === 0
     const away = [
       ...reachable
-        .filter((member) => !board.isOnline(member))
+        .filter((member) => !directory.isOnline(member))
         .sort((a, b) => dueAt(a.peer) - dueAt(b.peer) || b.seenAt - a.seenAt),
-      ...[...known]
-        .filter((peer) => alone && !board.members.has(peer) && !core.authority.isRevoked(peer, null) && isFree(peer))
+      ...this.contacts
+        .filter((peer) => alone && !directory.members.has(peer) && !authority.isRevoked(peer, null) && isFree(peer))
         .map((peer) => ({ peer, seenAt: now })),
     ]
     const pace = alone ? Infinity : Math.floor((now - this.#probedAt) / PROBES.gapMs)
@@ -257,50 +179,42 @@ export class Neighbours {
     }
     if (alone && [...this.#dialling.keys()].every((peer) => this.#retries.has(peer))) this.#settle()
 
-    for (const peer of this.#retries.keys()) if (!board.members.has(peer) && !known.has(peer)) this.#forget(peer)
-    const staying = [...this.#links.values()].filter(({ parting }) => !parting)
+    for (const peer of this.#retries.keys()) {
+      if (directory.members.has(peer) || this.#contacts.has(peer)) continue
+      this.#retries.delete(peer)
+      tasks.spawn(transport.forget(peer))
+    }
+    const staying = links.all().filter(({ parting }) => !parting)
     const spare = staying
       .filter(({ degree, since }) => degree >= LINKS.spare && now - since > 1000)
       .sort((a, b) => b.degree - a.degree)
-    for (const link of spare.slice(0, Math.max(0, staying.length - LINKS.ample))) core.spawn(this.#part(link))
+    for (const link of spare.slice(0, Math.max(0, staying.length - LINKS.ample))) tasks.spawn(this.#part(link))
   }
 
-  /** libp2p notes each failed dial in its peer store, and would keep that for every member that there ever was. */
-  #forget(peer: string): void {
-    const { core, connectionManager, peerStore } = this.#parts
-    const id = peerIdFromString(peer)
-    this.#retries.delete(peer)
-    const dropNote = async (): Promise<void> => {
-      const { addresses, tags } = await peerStore.get(id)
-      if (addresses.length + tags.size + connectionManager.getConnections(id).length === 0) await peerStore.delete(id)
-    }
-    core.spawn(dropNote().catch(() => {}))
-  }
-
-  #try(peer: string, longestWait: number): void {
-    const { core } = this.#parts
+  #try(peer: string, most: number): void {
+    const { env, tasks, problems } = this.#needs
     const failed = (cause: unknown): void => {
       const error = toWeightSyncError(cause, 'unreachable')
       const { failures = 0, refusal } = this.#retries.get(peer) ?? {}
-      const wait = Math.min(longestWait, REDIAL_MS.first * 2 ** failures) * (0.75 + Math.random() / 2)
+      const wait = backOff(failures, { first: REDIAL_MS.first, most }) * (0.75 + env.random() / 2)
       this.#retries.set(peer, {
         failures: failures + 1,
-        after: performance.now() + wait,
+        after: env.now() + wait,
         refusal: error.retryable ? undefined : error.code,
       })
-      if (!error.retryable && error.code !== refusal) core.report(error, { peer })
+      if (!error.retryable && error.code !== refusal) problems.report(error, { peer })
     }
-    core.spawn(
+    tasks.spawn(
       this.connect(peer)
         .catch(failed)
-        .then(() => this.review()),
+        .then(() => this.#tendSoon()),
     )
   }
 
   async #part(link: Link): Promise<void> {
     link.parting = true
-    this.#retries.set(link.peer, { failures: 1, after: performance.now() + REDIAL_MS.afterParting })
-    await this.#parts.exchange.request(link.peer, 'bye', { stopping: false }).catch(() => {})
+    this.#retries.set(link.peer, { failures: 1, after: this.#needs.env.now() + REDIAL_MS.afterParting })
+    await this.#needs.requests.ask(link.peer, 'bye', { stopping: false }).catch(() => {})
     for (let open = link.connection; open; open = link.connection)
       open.abort(new Error('This node has enough neighbours.'))
   }

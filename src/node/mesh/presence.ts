@@ -1,208 +1,155 @@
-import { toWeightSyncError } from '../../errors.js'
-import { parseStrictJson } from '../../framing/strict-json.js'
+import { EventEmitter } from 'node:events'
 import {
   type CardRecord,
   MAX_ADDRESSES,
   type Position,
   type ReportRecord,
 } from '../../history/records/member-records.js'
-import type { Gossip } from '../../streams/gossip.js'
-import type { Core } from '../core.js'
-import type { Board, Notice } from '../members/directory.js'
+import type { Signer } from '../../history/records/record.js'
+import type { Directory } from '../members/directory.js'
+import type { Identity } from '../members/identity.js'
 import { isDoubted } from '../members/member.js'
-import { Chore } from '../runtime/waiting.js'
-import type { Link } from './link.js'
-import { MAX_KEYS } from './messages.js'
-import type { Exchange } from './requests.js'
+import type { Notice } from '../members/notices.js'
+import type { Env } from '../runtime/env.js'
+import type { Problems } from '../runtime/problems.js'
+import type { BackgroundJob, Tasks } from '../runtime/tasks.js'
+import type { Links } from './links.js'
+import type { Transport } from './transport.js'
+import { hasTwin, TwinWatch, twinError } from './twin-watch.js'
 
-const COMPARE_MS = { least: 4000, perMember: 150 }
 /** Reports slow down as the mesh grows, since each one reaches every member. */
 const HEARTBEAT_MS = { least: 5000, perMember: 1000 }
 const REPORT_GAP_MS = { least: 50, perMember: 30, allNeighbours: 1000 }
-const GOODBYE_MS = 20_000
-/** A card needs the roster, and a report its card. */
-const POSTING_ORDER = ['roster', 'card', 'policy', 'report']
+/** More than a counter can rise between two reports: the announcements after the last one used counters too. */
+const LEAP = 3_600_000
 
-export interface Self {
-  addresses(): string[]
-  positions(): Position[]
-  ephemeral: boolean
+interface PresenceEvents {
+  /** The mesh knew of higher counters under this key, so it may have ignored all that this run has said. */
+  overtaken: []
 }
 
-/** Tells the mesh about this node, and keeps the board in step: by gossip, and by comparing with each neighbour. */
-export class Presence {
-  readonly #core: Core
-  readonly #board: Board
-  readonly #exchange: Exchange
-  readonly #gossip: Gossip
-  readonly #self: Self
-  readonly #reporting: Chore
-  readonly #comparing = new Map<Link, Promise<void>>()
+interface PresenceNeeds {
+  env: Env
+  tasks: Tasks
+  problems: Problems
+  identity: Identity
+  signer: Signer
+  directory: Directory
+  links: Links
+  transport: Pick<Transport, 'addresses'>
+  /** Whether the node's key is lost when it stops. */
+  ephemeral: boolean
+  positions(): Position[]
+}
+
+/** Tells the mesh about this node, in its card and its reports. */
+export class Presence extends EventEmitter<PresenceEvents> {
+  readonly #needs: PresenceNeeds
+  readonly #twins: TwinWatch
+  readonly #reporting: BackgroundJob
   #card: CardRecord | undefined
-  #counter = 0
+  #counter: number
+  #countedAt: number
   #reportedAt = -Infinity
   #stopping = false
 
-  constructor(core: Core, board: Board, exchange: Exchange, gossip: Gossip, self: Self) {
-    this.#core = core
-    this.#board = board
-    this.#exchange = exchange
-    this.#gossip = gossip
-    this.#self = self
-    this.#reporting = new Chore(core, () => this.report())
-    exchange.handle('sync', ({ since }) => {
-      const { cursor, changed } = board.changedSince(since)
-      return {
-        body: { cursor, changed: changed.filter(([key]) => this.#isWorthOffering(key)), degree: exchange.links.size },
-      }
-    })
-    exchange.handle('notices', ({ keys }) => ({ body: { notices: keys.flatMap((key) => board.get(key) ?? []) } }))
-    const comparison: Chore = new Chore(core, async () => {
-      comparison.within(Math.max(COMPARE_MS.least, COMPARE_MS.perMember * board.members.size))
-      for (const link of exchange.links.values()) if (!this.#comparing.has(link)) void this.compare(link)
-      board.forgetAbsent()
-      // Members go offline by the mere passing of time.
-      core.changes.notify()
-    })
-    comparison.within(COMPARE_MS.least)
+  constructor(needs: PresenceNeeds) {
+    super()
+    const { env, tasks, directory, links } = needs
+    this.#needs = needs
+    this.#twins = new TwinWatch(env)
+    this.#reporting = tasks.job(() => this.report())
+    // The date is only a first guess at a counter above those of earlier runs. The mesh corrects it.
+    this.#counter = Math.max(0, env.date())
+    this.#countedAt = env.now()
+    directory.on('notice', (notice) => this.#heard(notice))
+    // A report costs every member something, and one more link changes nothing that they rely on.
+    links.on('greeted', (_, isNew) => (!isNew || links.size === 1) && this.changed())
+    links.on('unlinked', () => this.changed())
   }
 
-  /** Greater than any that this peer has used, even before a restart with the clock set back. */
+  /** It rises by one at each use, and by one each millisecond. */
   nextCounter(): number {
-    this.#counter = Math.max(this.#counter + 1, Date.now())
+    const elapsed = Math.floor(this.#needs.env.now() - this.#countedAt)
+    this.#countedAt += elapsed
+    this.#counter += Math.max(1, elapsed)
     return this.#counter
+  }
+
+  addresses(): string[] {
+    return this.#needs.transport.addresses().slice(0, MAX_ADDRESSES)
   }
 
   /** This node's card, made again if its addresses have changed. */
   async card(): Promise<CardRecord> {
-    const addresses = this.#self.addresses().slice(0, MAX_ADDRESSES)
+    const { signer, identity, directory, ephemeral } = this.#needs
+    const addresses = this.addresses()
     if (this.#card && String(this.#card.addresses) === String(addresses)) return this.#card
-    const card = await this.#core.signer.sign<CardRecord>({
-      type: 'card',
-      counter: this.nextCounter(),
-      credential: this.#core.credential,
-      addresses,
-      ephemeral: this.#self.ephemeral,
-      models: this.#core.options.models ?? null,
-    })
+    const { credential, models } = identity
+    const body = { counter: this.nextCounter(), credential, addresses, ephemeral, models, ext: this.#twins.ext }
+    const card = await signer.sign<CardRecord>({ type: 'card', ...body })
     this.#card = card
-    await this.spread(card)
+    await directory.issue(card)
     return card
-  }
-
-  async spread(notice: Notice): Promise<void> {
-    await this.#board.post(notice)
-    this.#gossip.publish(Buffer.from(JSON.stringify(notice)))
   }
 
   /** Asks for a report soon. Neighbours hear of heads directly, so there is no hurry when there are only those. */
   changed(): void {
-    const { members } = this.#board
-    const beyond = this.#board
-      .others()
-      .some((member) => !this.#exchange.links.has(member.peer) && this.#board.isOnline(member))
+    const { env, directory, links } = this.#needs
+    const beyond = directory.others().some((member) => !links.has(member.peer) && directory.isOnline(member))
     const gap = beyond
-      ? Math.max(REPORT_GAP_MS.least, REPORT_GAP_MS.perMember * members.size)
+      ? Math.max(REPORT_GAP_MS.least, REPORT_GAP_MS.perMember * directory.members.size)
       : REPORT_GAP_MS.allNeighbours
-    this.#reporting.within(Math.max(beyond ? 5 : REPORT_GAP_MS.least, this.#reportedAt + gap - performance.now()))
+    this.#reporting.within(Math.max(beyond ? 5 : REPORT_GAP_MS.least, this.#reportedAt + gap - env.now()))
   }
 
   /** Once one report has said that the node stops, so does any that was due just then. */
   async report(stopping = false): Promise<void> {
+    const { env, signer, directory, positions } = this.#needs
     this.#stopping ||= stopping
+    const online = directory.others().filter((member) => directory.isOnline(member)).length
+    const heartbeat = Math.max(HEARTBEAT_MS.least, HEARTBEAT_MS.perMember * online)
+    if (!this.#stopping) this.#reporting.within(heartbeat)
     await this.card()
-    const online = this.#board.others().filter((member) => this.#board.isOnline(member)).length
-    const next = this.#stopping ? 0 : Math.max(HEARTBEAT_MS.least, HEARTBEAT_MS.perMember * online)
-    this.#reportedAt = performance.now()
-    if (!this.#stopping) this.#reporting.within(next)
+    this.#reportedAt = env.now()
+    const next = this.#stopping ? 0 : heartbeat
     const body = {
-      type: 'report',
       counter: this.nextCounter(),
       next,
-      positions: this.#self.positions(),
-      lost: this.#board.lost(),
-    } as const
-    await this.spread(await this.#core.signer.sign<ReportRecord>(body))
-  }
-
-  /** For gossip: whether the message should be passed on. */
-  async hear(bytes: Uint8Array, via: string): Promise<boolean> {
-    try {
-      return (await this.#post(parseStrictJson(bytes, 'A notice'), { via })) !== 'old'
-    } catch (error) {
-      this.#core.report(error, { peer: via })
-      return false
+      positions: positions(),
+      lost: directory.lost(),
+      ext: this.#twins.ext,
     }
+    await directory.issue(await signer.sign<ReportRecord>({ type: 'report', ...body }))
   }
 
-  /** Takes what the neighbour's board has gained since last time. It never rejects. */
-  compare(link: Link): Promise<void> {
-    const comparison = (this.#comparing.get(link) ?? Promise.resolve())
-      .then(() => this.#pull(link))
-      .catch((error: unknown) => {
-        if (!toWeightSyncError(error).retryable) this.#core.report(error, { peer: link.peer })
-      })
-      .finally(() => this.#comparing.get(link) === comparison && this.#comparing.delete(link))
-    this.#comparing.set(link, comparison)
-    this.#core.spawn(comparison)
-    return comparison
-  }
-
-  async #pull(link: Link): Promise<void> {
-    if (this.#exchange.links.get(link.peer) !== link) return
-    const { cursor, changed, degree } = (await this.#exchange.request(link.peer, 'sync', { since: link.cursor })).body
-    link.degree = degree
-    const keys = this.#keysToFetch(changed)
-    for (let start = 0; start < keys.length; start += MAX_KEYS) {
-      const { notices } = (
-        await this.#exchange.request(link.peer, 'notices', { keys: keys.slice(start, start + MAX_KEYS) })
-      ).body
-      for (const { record, age } of notices) {
-        const outcome = await this.#post(record, { age, via: link.peer }).catch((error: unknown) =>
-          this.#core.report(error, { peer: link.peer }),
-        )
-        // Gossip loses what is sent just after connecting, which is when a newcomer speaks.
-        const { type, author } = record as Notice
-        if (outcome === 'news' && (author === link.peer || type === 'roster' || type === 'policy')) {
-          this.#gossip.publish(Buffer.from(JSON.stringify(record)))
-        }
-      }
+  #heard(notice: Notice): void {
+    if (notice.type !== 'card' && notice.type !== 'report') return
+    const { identity, directory, problems } = this.#needs
+    const author = directory.members.get(notice.author)
+    if (notice.author === identity.peer) {
+      if (!this.#twins.isOurs(notice)) this.#overtake(notice)
+      return
     }
-    link.cursor = cursor
-  }
-
-  #keysToFetch(changed: [string, number][]): string[] {
-    const rank = (key: string): number => POSTING_ORDER.indexOf(key.split('/', 1)[0])
-    // Two writers can give a policy the same counter.
-    const isNews = ([key, counter]: [string, number]): boolean =>
-      rank(key) >= 0 && counter + (key.startsWith('policy/') ? 1 : 0) > (this.#board.get(key)?.record.counter ?? -1)
-    const keys = changed.filter(isNews).map(([key]) => key)
-    // A member that this node has forgotten, or was never offered, may be back with the same card.
-    const cards = keys.map((key) => key.replace(/^report\//, 'card/')).filter((key) => !this.#board.get(key))
-    return [...new Set([...keys, ...cards])].sort((a, b) => rank(a) - rank(b))
-  }
-
-  /**
-   * A member that keeps no key and is away is not passed on, but for its goodbye. Boards forget it at different
-   * moments, and would else hand it back to one another for ever.
-   */
-  #isWorthOffering(key: string): boolean {
-    const member = this.#board.members.get(/^(?:card|report)\/(.*)/.exec(key)?.[1] ?? '')
-    if (!member?.card.ephemeral || this.#board.isOnline(member)) return true
-    return member.report?.next === 0 && performance.now() - member.reportedAt < GOODBYE_MS
-  }
-
-  async #post(value: unknown, arrival: { age?: number; via: string }): ReturnType<Board['post']> {
-    const outcome = await this.#board.post(value, arrival)
-    const { type, author, counter } = value as Notice
-    if (outcome === 'news' && author === this.#core.peer && (type === 'card' || type === 'report')) {
-      this.#counter = Math.max(this.#counter, counter)
-      this.#card = undefined
-      this.#reporting.now()
-    }
+    if (author && hasTwin(notice) && author.blame?.code !== 'key_in_use')
+      author.blame = problems.report(twinError(author.peer), { peer: author.peer })
     // A report is how a member shows that it is still there, when another says that it has lost it.
-    const own = this.#board.members.get(this.#core.peer)
+    const own = directory.members.get(identity.peer)
     if (own && isDoubted(own)) this.changed()
-    return outcome
+  }
+
+  /** Another run of this key, past or present, has signed a higher counter. */
+  #overtake(notice: CardRecord | ReportRecord): void {
+    const { identity, problems } = this.#needs
+    const hadTwin = this.#twins.hasTwin
+    const isNewRun = this.#twins.note(notice)
+    const hasTwin = this.#twins.hasTwin
+    if (hasTwin && !hadTwin) problems.report(twinError(identity.peer), { peer: identity.peer })
+    this.#counter = Math.max(this.#counter, notice.counter + (hadTwin ? 1 : LEAP))
+    this.#card = undefined
+    // Twins would else overtake each other as fast as they could.
+    if (hadTwin && !isNewRun) return
+    this.#reporting.now()
+    this.emit('overtaken')
   }
 }

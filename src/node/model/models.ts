@@ -1,146 +1,139 @@
-import { quote, toWeightSyncError, WeightSyncError } from '../../errors.js'
-import { parsePayload } from '../../framing/payload.js'
-import { nameOf } from '../../history/content/replay.js'
-import { checkName } from '../../history/folder/paths.js'
-import { MAX_MODELS, type Position } from '../../history/records/member-records.js'
-import type { VersionRef } from '../../history/records/model-records.js'
-import type { Responder } from '../../streams/handler.js'
-import type { Notice } from '../members/directory.js'
-import type { Link } from '../mesh/link.js'
-import type { Request } from '../mesh/messages.js'
-import type { ModelParts } from '../model-parts.js'
-import type { Network } from '../network.js'
-import { hashPayload } from '../publish/push-proposal.js'
-import { Chore } from '../runtime/waiting.js'
-import { MeshModel } from './mesh-model.js'
+import { quote, WeightSyncError } from '../../errors.js'
+import { MAX_MODELS } from '../../history/records/member-records.js'
+import type { Store } from '../../history/store/store.js'
+import type { Directory } from '../members/directory.js'
+import type { Identity } from '../members/identity.js'
+import type { Problems } from '../runtime/problems.js'
+import type { ModelServices } from './services.js'
 
-const REVIEW_EVERY_MS = 2000
+/** A head that a member reports is only a claim, until its record has been checked. */
+const MAX_CLAIMED_MODELS = 4 * MAX_MODELS
 
-/** The models of a node, and the way from the network's events to each. */
+interface ModelsNeeds {
+  problems: Problems
+  identity: Identity
+  directory: Directory
+  store: Pick<Store, 'histories' | 'dropIfBlank'>
+  assemble(name: string): ModelServices
+}
+
+interface Entry {
+  services: ModelServices
+  users: number
+  publishes: number
+}
+
+/** The models that a node has something to do for: it stores them, a member has them, or a call is using them. */
 export class Models {
-  readonly #network: Network
-  readonly #models = new Map<string, MeshModel>()
-  readonly #parts = new Map<string, ModelParts>()
+  readonly #needs: ModelsNeeds
+  readonly #entries = new Map<string, Entry>()
 
-  constructor(network: Network) {
-    this.#network = network
-    const { core, exchange } = network
-    exchange.handle('head', (request, { from, tail }) => {
-      this.#heard(from, request, tail)
-      return { body: {} }
-    })
-    exchange.handle('offer', async ({ contribution, attempt }) => ({
-      body: { receipt: await this.#held(contribution.model).intake.offer(contribution, attempt) },
-    }))
-    exchange.handle('receipt', async ({ receipt }) => {
-      await this.#held(receipt.model).learner.take(receipt)
-      return { body: {} }
-    })
-    exchange.handle('round', ({ model }) => ({ body: this.#partsOf(model).merger.view() }))
-    core.store.pieces.onDamage = (hash) => this.#damaged(hash)
-    // Members go offline, and routes to them appear, with no event of their own.
-    const review: Chore = new Chore(core, async () => {
-      review.within(REVIEW_EVERY_MS)
-      for (const parts of this.#followed()) parts.review()
-    })
-    review.within(REVIEW_EVERY_MS)
+  constructor(needs: ModelsNeeds) {
+    this.#needs = needs
   }
 
-  get parts(): ModelParts[] {
-    return [...this.#parts.values()]
-  }
-
+  /** A head that cannot be loaded is a problem to report, and no reason not to start. */
   async load(): Promise<void> {
-    const { core } = this.#network
-    for (const model of [...core.store.histories.keys()]) if (core.follows(model)) await this.#partsOf(model).load()
-  }
-
-  get(name: string): MeshModel {
-    const known = this.#models.get(name)
-    if (known) return known
-    checkName(name, 'model')
-    if (this.#models.size >= 4 * MAX_MODELS)
-      throw new WeightSyncError('too_large', `A node can hold ${MAX_MODELS} models.`)
-    const model = new MeshModel(this.#network, name, (parts) => this.#parts.set(name, parts))
-    this.#models.set(name, model)
-    return model
-  }
-
-  positions(): Position[] {
-    return this.#followed()
-      .map((parts) => parts.position())
-      .filter(({ head, problem }) => head || problem)
-      .slice(0, MAX_MODELS)
-  }
-
-  onNotice(notice: Notice): void {
-    if (notice.type === 'roster') for (const parts of this.#followed()) parts.follower.retry()
-    if (notice.type === 'policy') this.#parts.get(notice.model)?.merger.review()
-    if (notice.type !== 'report' || notice.author === this.#network.core.peer) return
-    for (const { model, head } of notice.positions)
-      if (head && this.#network.core.follows(model)) this.#partsOf(model).review(head)
-  }
-
-  onLink(link: Link): void {
-    for (const parts of this.#followed()) {
-      parts.announcer.tell(link)
-      parts.follower.retry()
-      parts.upkeep.repair()
-      parts.learner.review()
+    const { problems, identity, store } = this.#needs
+    const names = [...store.histories.keys()].filter((name) => identity.follows(name))
+    for (const name of names) {
+      const { replica, repair } = this.#entry(name).services
+      repair.reportDamage()
+      await replica.inTurn((turn) => turn.load()).catch(() => {})
+      repair.soon()
     }
+    if (names.length <= MAX_MODELS) return
+    const message = `The folder has ${names.length} models, and only ${MAX_MODELS} are offered to other members. Choose them with --model.`
+    problems.report(new WeightSyncError('too_large', message))
   }
 
-  async push(bytes: Uint8Array, peer: string): ReturnType<Responder['push']> {
-    const payload = parsePayload(bytes)
-    const { model } = payload
+  find(name: string): ModelServices | undefined {
+    return this.#entries.get(name)?.services
+  }
+
+  followed(): ModelServices[] {
+    return [...this.#entries].flatMap(([name, { services }]) => (this.#needs.identity.follows(name) ? services : []))
+  }
+
+  /** For a member's message about a model that this node must have already. */
+  require(name: string): ModelServices {
+    const { identity } = this.#needs
+    const services = identity.follows(name) && this.find(name)
+    if (services) return services
+    throw new WeightSyncError('unavailable', `${identity.peer} does not hold model ${quote(name)}.`)
+  }
+
+  /** For a model of which a member reports a head. Nothing, if this node does not follow it. */
+  reported(name: string): ModelServices | undefined {
+    const hasRoom = this.#entries.has(name) || this.#entries.size < MAX_CLAIMED_MODELS
+    return hasRoom && this.#needs.identity.follows(name) ? this.#entry(name).services : undefined
+  }
+
+  /** They stay at least until they are released. */
+  acquire(name: string): { services: ModelServices; release(): void } {
+    const entry = this.#entry(name)
+    let isReleased = false
+    entry.users++
+    const release = (): void => {
+      if (isReleased) return
+      isReleased = true
+      entry.users--
+      this.#dropIfUnused(name, entry)
+    }
+    return { services: entry.services, release }
+  }
+
+  async use<T>(name: string, work: (services: ModelServices) => Promise<T>): Promise<T> {
+    const { services, release } = this.acquire(name)
     try {
-      const { seq, id } = await this.get(model).takePush(payload, { peer, hash: await hashPayload(bytes) })
-      return { version: { model, seq, id } }
-    } catch (cause) {
-      const error = toWeightSyncError(cause)
-      return { error, version: error.code === 'pending' ? { model, ...(error.details as VersionRef) } : null }
+      return await work(services)
+    } finally {
+      release()
     }
   }
 
-  #followed(): ModelParts[] {
-    return this.parts.filter(({ replica }) => this.#network.core.follows(replica.model))
+  /** As `use`, for work that may give the mesh one more model. */
+  useToPublish<T>(name: string, work: (services: ModelServices) => Promise<T>): Promise<T> {
+    return this.use(name, async (services) => {
+      const entry = this.#entry(name)
+      if (!services.replica.history.head) this.#requireRoomFor(name)
+      entry.publishes++
+      return work(services).finally(() => entry.publishes--)
+    })
   }
 
-  #partsOf(name: string): ModelParts {
-    this.get(name)
-    return this.#parts.get(name) as ModelParts
+  dropUnused(): void {
+    for (const [name, entry] of this.#entries) this.#dropIfUnused(name, entry)
   }
 
-  #held(name: string): ModelParts {
-    const parts = this.#parts.get(name)
-    if (parts && this.#network.core.follows(name)) return parts
-    throw new WeightSyncError('unavailable', `${this.#network.core.peer} does not hold model ${quote(name)}.`)
+  #entry(name: string): Entry {
+    const entry = this.#entries.get(name) ?? { services: this.#needs.assemble(name), users: 0, publishes: 0 }
+    this.#entries.set(name, entry)
+    return entry
   }
 
-  #heard(from: string, { counter, position, version, pieces = [] }: Request<'head'>, tail: Uint8Array): void {
-    const { core, board } = this.#network
-    const member = board.members.get(from)
-    if (!member) return
-    board.place(member, position, counter)
-    core.changes.notify()
-    if (!position.head || !core.follows(position.model)) return
-    const given = new Map<string, Uint8Array>()
-    let offset = 0
-    for (const { hash, size } of pieces) {
-      given.set(hash, new Uint8Array(tail.subarray(offset, offset + size)))
-      offset += size
-    }
-    const parts = this.#partsOf(position.model)
-    parts.follower.review(version && { version, pieces: given })
-    parts.upkeep.adopt()
+  #dropIfUnused(name: string, { services: { tasks, replica }, users }: Entry): void {
+    const { identity, directory, store } = this.#needs
+    if (users > 0 || !tasks.isIdle || replica.history.head || replica.isHalted) return
+    if (identity.follows(name) && directory.followers(name).some(({ peer }) => directory.positionOf(peer, name)?.head))
+      return
+    tasks.end()
+    store.dropIfBlank(replica.history)
+    this.#entries.delete(name)
   }
 
-  #damaged(hash: string): void {
-    const { core } = this.#network
-    const owners = core.store.missing().filter(({ pieces }) => pieces.some((piece) => piece.hash === hash))
-    const of = owners.length > 0 ? ` of ${nameOf(owners[0].version)}` : ''
-    const message = `The stored piece ${hash.slice(0, 12)}${of} is damaged or missing. It will be fetched again from a member that has it.`
-    core.report(new WeightSyncError('damaged', message), owners.length > 0 ? { model: owners[0].version.model } : {})
-    for (const { version } of owners) this.#parts.get(version.model)?.upkeep.repair()
+  #requireRoomFor(name: string): void {
+    const { directory, store } = this.#needs
+    const writers = directory.others().filter(({ peer }) => directory.roleOf(peer) === 'writer')
+    const known = new Set([
+      ...[...store.histories.values()].flatMap(({ model, head }) => (head ? model : [])),
+      ...writers.flatMap(({ positions }) => [...positions.keys()]),
+      ...[...this.#entries].flatMap(([model, { publishes }]) => (publishes > 0 ? model : [])),
+    ])
+    if (known.size < MAX_MODELS || known.has(name)) return
+    throw new WeightSyncError(
+      'too_large',
+      `A mesh can have ${MAX_MODELS} models, and ${quote(name)} would be one more. Publish it under a name that is in use, or in another mesh.`,
+    )
   }
 }

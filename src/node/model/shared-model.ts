@@ -1,8 +1,8 @@
 // Lets worker threads read a model's shared tensors. The lock stays in the node's thread, and is taken by message.
 import { MessageChannel, type MessagePort } from 'node:worker_threads'
+import { raceSignal } from 'race-signal'
 import { type ErrorCode, toWeightSyncError, WeightSyncError } from '../../errors.js'
 import type { Model, View, WaitOptions } from '../api.js'
-import { raceSignal } from '../runtime/waiting.js'
 
 type Ask = { read: number } | { release: number }
 /** `view` is left out when it is the same as last time. */
@@ -74,7 +74,7 @@ export function openSharedModel(port: MessagePort): SharedModel {
       if (open++ === 0) port.ref()
       port.postMessage({ read } satisfies Ask)
       try {
-        return await callback(await (signal ? raceSignal(granted, signal) : granted))
+        return await callback(await raceSignal(granted, signal))
       } finally {
         waiting.delete(read)
         port.postMessage({ release: read } satisfies Ask)

@@ -1,77 +1,88 @@
-import { setTimeout as delay } from 'node:timers/promises'
 import type { Position } from '../../history/records/member-records.js'
-import { beats, refOf, sizeOf, type VersionRecord } from '../../history/records/model-records.js'
+import { beats, refOf, sizeOf } from '../../history/records/model-records.js'
+import type { PieceStore } from '../../history/store/piece-store.js'
+import type { Directory } from '../members/directory.js'
 import type { Link } from '../mesh/link.js'
+import type { Links } from '../mesh/links.js'
 import type { Request } from '../mesh/messages.js'
-import type { Network } from '../network.js'
+import type { Presence } from '../mesh/presence.js'
+import type { Requests } from '../mesh/requests.js'
 import type { Replica } from '../replica/replica.js'
+import type { Env } from '../runtime/env.js'
+import type { Spawner } from '../runtime/tasks.js'
 
 /** A delta this small rides along with its announcement, which saves a round trip. */
 const INLINE_BYTES = 16 * 1024
-/** Changed elements that take a millisecond or more to scatter. */
-const SLOW_TO_APPLY = 200_000
+
+interface AnnouncerNeeds {
+  env: Env
+  tasks: Spawner
+  peer: string
+  pieces: PieceStore
+  directory: Directory
+  links: Links
+  requests: Requests
+  presence: Presence
+  replica: Replica
+  position(): Position
+}
 
 /** Tells neighbours where this node stands with a model, as soon as that changes. It doubles as the ack. */
 export class Announcer {
-  readonly #network: Network
-  readonly #replica: Replica
-  readonly #position: () => Position
+  readonly #needs: AnnouncerNeeds
   /** The links with an announcement in flight, and whether another must follow. */
   readonly #sending = new Map<Link, { again: boolean }>()
   readonly #told = new WeakMap<Link, string>()
   #scheduled = false
 
-  constructor(network: Network, replica: Replica, position: () => Position) {
-    this.#network = network
-    this.#replica = replica
-    this.#position = position
+  constructor(needs: AnnouncerNeeds) {
+    this.#needs = needs
+    needs.replica.on('stored', ({ author }) => author === needs.peer && this.#tellAll())
   }
 
   /** Changes within one run of promises go out together, and in one write with the reply that led to them. */
   soon(): void {
     if (this.#scheduled) return
     this.#scheduled = true
-    process.nextTick(() => {
+    this.#needs.env.soon(() => {
       this.#scheduled = false
-      this.#now()
+      this.#tellAll()
     })
   }
 
-  /** An author lets word of a large change go out before it applies that, so that others fetch meanwhile. */
-  async stored({ author, delta }: VersionRecord): Promise<void> {
-    if (author !== this.#network.core.peer) return this.soon()
-    this.#now()
-    if ((delta?.changed ?? 0) > SLOW_TO_APPLY) await delay(1)
+  /** For a neighbour that has just been greeted, and may have forgotten what it was told. */
+  tellAgain(link: Link): void {
+    this.#told.delete(link)
+    this.#tell(link)
   }
 
-  #now(): void {
-    const { core, exchange, presence } = this.#network
-    if (core.signal.aborted) return
-    for (const link of exchange.links.values()) this.tell(link)
+  #tellAll(): void {
+    const { tasks, links, presence } = this.#needs
+    if (tasks.signal.aborted) return
+    for (const link of links.all()) this.#tell(link)
     presence.changed()
   }
 
-  tell(link: Link): void {
+  #tell(link: Link): void {
     const sending = this.#sending.get(link)
     if (sending) sending.again = true
-    else this.#network.core.spawn(this.#send(link))
+    else this.#needs.tasks.spawn(this.#send(link))
   }
 
   async #send(link: Link): Promise<void> {
+    const { requests, presence } = this.#needs
     const state = { again: true }
     this.#sending.set(link, state)
     try {
       while (state.again) {
         state.again = false
-        const first = this.#position()
+        const first = this.#needs.position()
         if (this.#told.get(link) === JSON.stringify(first) || (!first.head && !first.problem)) continue
         const { tail, ...attached } = await this.#attachments(link)
         // The author has usually applied the version by now, and saying so here saves a second announcement.
-        const latest = this.#position()
-        const isSameHead = latest.head?.id === first.head?.id
-        const position = isSameHead ? latest : first
-        const counter = this.#network.presence.nextCounter()
-        await this.#network.exchange.request(link.peer, 'head', { counter, position, ...attached }, tail)
+        const latest = this.#needs.position()
+        const position = latest.head?.id === first.head?.id ? latest : first
+        await requests.ask(link.peer, 'head', { counter: presence.nextCounter(), position, ...attached }, tail)
         this.#told.set(link, JSON.stringify(position))
       }
     } catch {
@@ -83,13 +94,17 @@ export class Announcer {
 
   /** Only the author sends more than was asked for, so that nothing arrives twice. */
   async #attachments(link: Link): Promise<Pick<Request<'head'>, 'version' | 'pieces'> & { tail?: Uint8Array[] }> {
-    const { core, board } = this.#network
-    const { model, history } = this.#replica
+    const {
+      peer,
+      pieces,
+      directory,
+      replica: { model, history },
+    } = this.#needs
     const version = history.head
-    const theirs = board.members.get(link.peer)?.positions.get(model)?.position.head
-    if (version?.author !== core.peer || !board.follows(link.peer, model) || !beats(refOf(version), theirs)) return {}
+    const theirs = directory.positionOf(link.peer, model)?.head
+    if (version?.author !== peer || !directory.follows(link.peer, model) || !beats(refOf(version), theirs)) return {}
     if (theirs?.id !== version.parent || sizeOf(version.pieces) > INLINE_BYTES) return { version }
-    const tail = await Promise.all(version.pieces.map(({ hash }) => core.store.pieces.get(hash)))
+    const tail = await Promise.all(version.pieces.map(({ hash }) => pieces.get(hash)))
     return tail.every((bytes) => bytes !== undefined) ? { version, pieces: version.pieces, tail } : { version }
   }
 }

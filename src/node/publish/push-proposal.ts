@@ -2,22 +2,22 @@
 import { createHash } from 'node:crypto'
 import { quote, WeightSyncError } from '../../errors.js'
 import type { Payload } from '../../framing/payload.js'
-import type { VersionRecord } from '../../history/records/model-records.js'
-import { decodeBlock } from '../../weights/block-codec.js'
+import { PatchedSource } from '../../history/content/delta.js'
 import { fitByName, nameByPosition } from '../../weights/fit.js'
 import { formatShape, type Layout, sameShape } from '../../weights/layout.js'
-import { type TensorSource, timeSlicer } from '../../weights/source.js'
-import { blockOf, sourceOfWeights, type Weights } from '../../weights/weights.js'
+import { type Pacing, timeSlicer } from '../../weights/pacing.js'
+import { blocksOf, type TensorSource } from '../../weights/source.js'
+import type { Loaded } from '../replica/holder.js'
 import { encodeStep } from '../replica/public-version.js'
-import type { Live } from '../replica/replica.js'
-import { checkMetadata, type Proposal } from './publisher.js'
+import { checkMetadata, type Proposal } from './proposal.js'
+import type { Push } from './recent-pushes.js'
 
 const HASH_SLICE_BYTES = 2 ** 20
 const REMEDY = 'A push cannot change the layout; `weightsync publish --new-layout` can.'
 
-export async function hashPayload(bytes: Uint8Array): Promise<string> {
+export async function hashPayload(bytes: Uint8Array, pacing: Pacing): Promise<string> {
   const hash = createHash('sha256')
-  const breathe = timeSlicer()
+  const breathe = timeSlicer(pacing)
   for (let offset = 0; offset < bytes.length; offset += HASH_SLICE_BYTES) {
     hash.update(bytes.subarray(offset, offset + HASH_SLICE_BYTES))
     await breathe()
@@ -45,33 +45,18 @@ function byPosition(head: Layout, given: TensorSource): TensorSource {
   return named
 }
 
-/** Must be read once, block by block in order. */
-function patched(base: Weights, { entries }: Payload & { kind: 'delta' }): TensorSource {
-  const byBlock = new Map(entries.map((entry) => [entry.block, entry]))
-  let next = 0
-  return {
-    layout: base.layout,
-    async read() {
-      const block = base.layout.blocks[next++]
-      const entry = byBlock.get(block.index)
-      const before = blockOf(base, block)
-      return entry ? new Uint8Array(decodeBlock(block.tensor.dtype, before, entry.codec, entry.bytes).result) : before
-    },
-  }
-}
-
-function contentOf(payload: Payload, live: Live | undefined): Pick<Proposal, 'source' | 'checksum'> {
+function contentOf(payload: Payload, live: Loaded | undefined): Pick<Proposal, 'source' | 'checksum'> {
   if (payload.kind === 'checkpoint') {
-    if (!live) return { source: payload.source }
-    const given = payload.format === 1 ? byPosition(live.weights.layout, payload.source) : payload.source
-    return { source: fitByName(sourceOfWeights(live.weights), given, { remedy: REMEDY }).source }
+    if (!live) return { source: blocksOf(payload.source) }
+    const given = payload.format === 1 ? byPosition(live.source.layout, payload.source) : payload.source
+    return { source: blocksOf(fitByName(live.source, given, { remedy: REMEDY }).source) }
   }
   if (!live)
     throw new WeightSyncError(
       'wrong_base',
       `There is no model ${quote(payload.model)} here for the delta to patch. Push a checkpoint first.`,
     )
-  const head = sourceOfWeights(live.weights)
+  const head = live.source
   fitByName(head, { layout: payload.layout, read: head.read }, { remedy: REMEDY })
   if (payload.base !== live.version.checksum) {
     throw new WeightSyncError(
@@ -85,16 +70,12 @@ function contentOf(payload: Payload, live: Live | undefined): Pick<Proposal, 'so
       "The delta's tensors are not ordered and tied as the model's are. Push a checkpoint.",
     )
   }
-  return { source: patched(live.weights, payload), checksum: payload.checksum }
+  const entries = new Map(payload.entries.map((entry) => [entry.block, entry]))
+  const source = new PatchedSource(head, { take: async (block) => entries.get(block), finish: async () => {} })
+  return { source, checksum: payload.checksum }
 }
 
-/** A repeat of the push that made the head gives the head. */
-export function proposePush(
-  payload: Payload,
-  push: { peer: string; hash: string },
-  live: Live | undefined,
-): Proposal | VersionRecord {
-  if (live?.version.push?.hash === push.hash) return live.version
+export function proposePush(payload: Payload, push: Push, live: Loaded | undefined): Proposal {
   const { metadata, step } = payload
   checkMetadata(metadata)
   return {

@@ -1,62 +1,64 @@
-import type { VersionRef } from '../../history/records/model-records.js'
+import { EventEmitter } from 'node:events'
+import { refOf } from '../../history/records/model-records.js'
 import { idOf } from '../../history/records/record.js'
 import { type Change, unite } from '../../weights/change.js'
+import type { MemoryPool } from '../../weights/memory.js'
+import type { VersionRef } from '../api.js'
 import type { AttachedClient } from '../daemon-api.js'
-import type { Applied } from './replica.js'
+import { changedBy } from './public-version.js'
+import type { Applied, Replica } from './replica.js'
 
-/** A client that is further behind than this gets whole tensors. */
-const REMEMBERED = { versions: 16, bytes: 64 * 2 ** 20 }
+/** A client that is further behind than this, or than the pool allows, gets whole tensors. */
+const REMEMBERED_VERSIONS = 16
 
-const bytesOf = (changes: Map<string, Change>): number =>
-  [...changes.values()].reduce((sum, change) => sum + (change === 'whole' ? 0 : change.byteLength), 0)
+interface Step {
+  from: string
+  to: string
+  changes: Map<string, Change>
+  release(): void
+}
 
 /** The processes that keep their own copy of a model, and the recent changes that spare them whole tensors. */
-export class Clients {
-  readonly #held = new Map<AttachedClient, VersionRef | null>()
-  readonly #steps: { from: string; to: string; changes: Map<string, Change> }[] = []
-  readonly #changed: () => void
+export class AttachedClients extends EventEmitter<{ changed: [] }> {
+  readonly #replica: Replica
+  readonly #pool: MemoryPool
+  readonly #loaded = new Map<AttachedClient, VersionRef | null>()
+  readonly #steps: Step[] = []
 
-  constructor(changed: () => void) {
-    this.#changed = changed
+  constructor(replica: Replica, pool: MemoryPool) {
+    super()
+    this.#replica = replica
+    this.#pool = pool
+    replica.on('applied', (applied) => this.#remember(applied))
   }
 
   attach(): AttachedClient {
     const client: AttachedClient = {
       holds: ({ seq, id }) => {
-        if (!this.#held.has(client)) return
-        this.#held.set(client, { seq, id })
-        this.#changed()
+        if (!this.#loaded.has(client)) return
+        this.#loaded.set(client, { seq, id })
+        this.emit('changed')
       },
       close: () => {
-        if (!this.#held.delete(client)) return
-        if (this.#held.size === 0) this.#steps.length = 0
-        this.#changed()
+        if (!this.#loaded.delete(client)) return
+        if (this.#loaded.size === 0) for (const step of this.#steps.splice(0)) step.release()
+        this.emit('changed')
       },
     }
-    this.#held.set(client, null)
-    this.#changed()
+    this.#loaded.set(client, null)
+    this.emit('changed')
     return client
   }
 
-  /** The oldest version that this node or one of its clients holds. */
-  slowest(live: VersionRef | null): VersionRef | null {
+  /** The oldest version that is live in this node or in one of its clients. */
+  get slowest(): VersionRef | null {
+    const live = this.#replica.live ? refOf(this.#replica.live.version) : null
     let slowest = live
-    for (const held of this.#held.values()) {
-      if (!held || !slowest) return null
-      if (held.seq < slowest.seq || (held.id !== live?.id && slowest === live)) slowest = held
+    for (const loaded of this.#loaded.values()) {
+      if (!loaded || !slowest) return null
+      if (loaded.seq < slowest.seq || (loaded.id !== live?.id && slowest === live)) slowest = loaded
     }
     return slowest
-  }
-
-  record({ before, live, update }: Applied, changed: string[]): void {
-    const { layout } = live.weights
-    if (this.#held.size === 0 || !before || before.version.layout.hash !== live.version.layout.hash) return
-    const sparse = update?.sparseChanges()
-    const owners = changed.filter((name) => layout.get(name)?.tiedTo === undefined)
-    const changes = new Map(owners.map((name): [string, Change] => [name, sparse?.get(name) ?? 'whole']))
-    this.#steps.push({ from: idOf(before.version), to: idOf(live.version), changes })
-    const tooMuch = (): boolean => this.#steps.reduce((sum, step) => sum + bytesOf(step.changes), 0) > REMEMBERED.bytes
-    while (this.#steps.length > 1 && (this.#steps.length > REMEMBERED.versions || tooMuch())) this.#steps.shift()
   }
 
   changesBetween(fromId: string, toId: string): Map<string, Change> | undefined {
@@ -69,5 +71,25 @@ export class Clients {
       at = to
     }
     return at === toId ? united : undefined
+  }
+
+  #remember(applied: Applied): void {
+    const { before, live } = applied
+    if (this.#loaded.size === 0 || before?.version.layout.hash !== live.version.layout.hash) return
+    const sparse = applied.sparseChanges()
+    const bytes = [...(sparse?.values() ?? [])].reduce(
+      (sum, change) => sum + (change === 'whole' ? 0 : change.byteLength),
+      0,
+    )
+    while (this.#steps.length >= REMEMBERED_VERSIONS || (this.#steps.length > 0 && bytes > this.#pool.free))
+      this.#steps.shift()?.release()
+    const fits = bytes <= this.#pool.free
+    const owners = changedBy(applied).filter((name) => live.source.layout.get(name)?.tiedTo === undefined)
+    this.#steps.push({
+      from: idOf(before.version),
+      to: idOf(live.version),
+      changes: new Map(owners.map((name): [string, Change] => [name, (fits && sparse?.get(name)) || 'whole'])),
+      release: this.#pool.take(fits ? bytes : 0, "Remembering a version's changes"),
+    })
   }
 }

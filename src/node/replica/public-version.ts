@@ -1,7 +1,10 @@
 // Version records as callers see them.
+
 import { WeightSyncError } from '../../errors.js'
 import { refOf, sizeOf, type VersionRecord } from '../../history/records/model-records.js'
+import { changedNames } from '../../weights/weights.js'
 import type { Step, Version } from '../api.js'
+import type { Applied } from './replica.js'
 
 export function encodeStep(step: Step | undefined): string | null {
   if (step === undefined || step === null) return null
@@ -39,4 +42,9 @@ export function toVersion(record: VersionRecord): Version {
       },
     }),
   }
+}
+
+/** The tensors that differ from the version that was live before. */
+export function changedBy({ before, live }: Applied): string[] {
+  return changedNames(before?.version.layout.hash === live.version.layout.hash ? before.hashes : undefined, live.source)
 }

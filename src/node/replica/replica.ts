@@ -1,278 +1,291 @@
-import { quote, WeightSyncError } from '../../errors.js'
-import { alteredError, type Pass, type PieceReader } from '../../history/content/payload.js'
-import { nameOf, replay, storedPieces } from '../../history/content/replay.js'
-import { type PieceRef, refOf, type SnapshotRecord, type VersionRecord } from '../../history/records/model-records.js'
-import { idOf } from '../../history/records/record.js'
-import { type ModelHistory, piecesOf } from '../../history/store/model-history.js'
-import { Serial } from '../../job-queue.js'
-import { ReadWriteLock } from '../../weights/lock.js'
-import { Update } from '../../weights/update.js'
-import { findAltered, type Weights } from '../../weights/weights.js'
+import { EventEmitter } from 'node:events'
+import type { Clock } from '../../clock.js'
+import { hasCode, invariant, quote, toWeightSyncError, WeightSyncError } from '../../errors.js'
+import { alteredError } from '../../history/content/payload.js'
+import { nameOf, refOf, type VersionRecord, type VersionRef } from '../../history/records/model-records.js'
+import { type Body, type Envelope, idOf, type Signer } from '../../history/records/record.js'
+import type { Route } from '../../history/records/route.js'
+import type { Commit, ModelHistory } from '../../history/store/model-history.js'
+import type { Reservation } from '../../history/store/reservation.js'
+import type { Store } from '../../history/store/store.js'
+import { JobQueue } from '../../job-queue.js'
+import type { Pacing } from '../../weights/pacing.js'
 import type { Problem } from '../api.js'
-import type { Core } from '../core.js'
-import { raceSignal, withSignals } from '../runtime/waiting.js'
+import { backOff } from '../runtime/back-off.js'
+import type { Problems } from '../runtime/problems.js'
+import type { BackgroundJob, Spawner } from '../runtime/tasks.js'
+import { sleep } from '../runtime/waiting.js'
+import type { Holder, Loaded, Lock, Opened, Staged, Switch } from './holder.js'
+import { findAltered, makeLive } from './loading.js'
+import type { Readers } from './readers.js'
+import type { StoredVersions } from './stored-versions.js'
 
-const DEFAULT_LOCK_MS = 5000
-const MAX_LOST_VERSIONS = 1000
-const MAX_DETOURS = 4
-
-export interface Live {
-  readonly version: VersionRecord
-  readonly weights: Weights
-}
-
-export interface Held extends Live {
-  release(): void
-}
+const RELOAD_MS = { first: 250, most: 15_000 }
+/** Changed elements that take a millisecond or more to scatter. */
+const SLOW_TO_APPLY = 200_000
 
 /** A new head, with all that it takes to store it and make it live. */
-export interface Advance {
-  /** Without a gap, oldest first, up to the new head. */
-  records: VersionRecord[]
-  /** Those whose own pieces are stored. */
-  payloads: VersionRecord[]
-  snapshot?: SnapshotRecord
-  next: Update | Weights
+export interface Advance extends Commit {
+  /** Without one, the version is loaded from the store once it is the head. */
+  staged: Staged | undefined
+  reservation: Reservation
   fetchedBytes: number
   /** Called if readers keep it from going live in time. It still will, once they let go. */
   onPending?: (error: WeightSyncError) => void
 }
 
-export interface Applied {
-  before: Live | undefined
-  live: Live
-  update: Update | undefined
-  forked: boolean
-  /** This node's own versions that are no longer on the branch. */
-  lost: VersionRecord[]
-  lockMs: number
+export interface Applied extends Switch {
+  live: Loaded
+  /** The versions that were on the branch when the one before was live, and no longer are. */
+  left: VersionRecord[]
   fetchedBytes: number
 }
 
-export interface ReplicaHooks {
-  /** The stored head has moved. */
-  stored(version: VersionRecord): Promise<void>
-  applied(applied: Applied): void
-  problemChanged(): void
-  fetchMissing(pieces: PieceRef[], signal?: AbortSignal): Promise<void>
+/** The right to move the head and the live version, which one job has at a time. */
+export interface Turn {
+  /** Fails with `pending` if the head has moved but is not live. It will be, as soon as that can be done. */
+  advance(advance: Advance): Promise<void>
+  /** Makes the head live, if it is not. */
+  load(): Promise<void>
+  /** If someone has written to the live tensors, reports that, puts them right, and says so. */
+  mend(): Promise<boolean>
 }
 
-/** One model's live weights, and the only code that changes them. */
-export class Replica {
+interface ReplicaEvents {
+  /** The head has moved. */
+  stored: [VersionRecord]
+  /** Another version is live, and the lock has been released. */
+  applied: [Applied]
+  problem: [Problem]
+  /** Any of those, or anything else that other members are told of. */
+  changed: []
+}
+
+interface ReplicaNeeds {
+  clock: Clock
+  tasks: Spawner
+  problems: Problems
+  signer: Signer
+  store: Pick<Store, 'trim' | 'budget'>
+  history: ModelHistory
+  stored: StoredVersions
+  holder: Holder
+  readers: Readers
+  isFollowed: boolean
+}
+
+/**
+ * One model on this node. Its *head* is the newest stored version, and the *live* one is what readers see. They differ
+ * for a moment at each version, and for longer if loading fails. Nothing else moves either.
+ */
+export class Replica extends EventEmitter<ReplicaEvents> {
+  readonly model: string
   readonly history: ModelHistory
-  readonly lock = new ReadWriteLock()
-  /** Whatever moves the head takes its turn here. */
-  readonly queue = new Serial()
-  live: Live | undefined
   /** Why this node is behind. */
   problem: Problem | null = null
-  leases = 0
-  /** Fires while readers are holding up a version. */
-  stuck = new AbortController()
-  readonly #core: Core
-  readonly #hooks: ReplicaHooks
+  /** What was fetched for the live version. */
+  fetchedBytes = 0
+  readonly #needs: ReplicaNeeds
+  readonly #pacing: Pacing
+  readonly #queue = new JobQueue()
+  readonly #reloading: BackgroundJob
+  readonly #turn: Turn = {
+    advance: (advance) => this.#advance(advance),
+    load: () => this.#load(),
+    mend: () => this.#mend(),
+  }
+  /** What the commits since the last switch have to tell. */
+  #untold: Pick<Applied, 'left' | 'fetchedBytes'> = { left: [], fetchedBytes: 0 }
+  #failedLoads = 0
+  #isAltered = false
+  #halt: WeightSyncError | undefined
 
-  constructor(core: Core, model: string, hooks: ReplicaHooks) {
-    this.#core = core
-    this.#hooks = hooks
-    this.history = core.store.history(model)
+  constructor(needs: ReplicaNeeds) {
+    super()
+    this.model = needs.history.model
+    this.history = needs.history
+    this.#needs = needs
+    this.#pacing = { clock: needs.clock, signal: needs.tasks.signal }
+    // A failure has been shown as the problem, and has asked for the next try.
+    this.#reloading = needs.tasks.job(() => this.inTurn((turn) => turn.load()).catch(() => {}))
   }
 
-  get model(): string {
-    return this.history.model
+  get headRef(): VersionRef | undefined {
+    return this.history.head && refOf(this.history.head)
   }
 
-  /** Reads from the store, and turns to peers for what is damaged or missing there. */
-  reader(signal?: AbortSignal): PieceReader {
-    const read = storedPieces(this.#core.store.pieces)
-    return (piece) =>
-      read(piece).catch(async (error: unknown) => {
-        await this.#hooks.fetchMissing([piece], signal).catch(() => {})
-        return read(piece).catch(() => Promise.reject(error))
+  get live(): Loaded | undefined {
+    return this.#needs.holder.live
+  }
+
+  /** The live version if it is the head, and so may be built on. It stays that only within a turn. */
+  get current(): Loaded | undefined {
+    const {
+      live,
+      history: { head },
+    } = this
+    return live && head && idOf(live.version) === idOf(head) && !this.#isAltered ? live : undefined
+  }
+
+  /** Whether the head could not be loaded. That is tried again and again. */
+  get isStranded(): boolean {
+    return this.#failedLoads > 0
+  }
+
+  /** Whether a broken invariant has stopped the model. */
+  get isHalted(): boolean {
+    return this.#halt !== undefined
+  }
+
+  /** The signal ends the wait for the turn. */
+  inTurn<T>(work: (turn: Turn) => Promise<T>, signal = this.#needs.tasks.signal): Promise<T> {
+    const job = async (): Promise<T> => {
+      if (this.#halt) throw this.#halt
+      return work(this.#turn).catch((error: unknown) => {
+        if (hasCode(error, 'broken_invariant')) this.setProblem(error)
+        throw error
       })
+    }
+    return this.#queue.run(job, signal)
+  }
+
+  /** Every record about this model is signed here, so that a model which has stopped signs nothing. */
+  async sign<R extends Envelope>(body: Body<R>): Promise<R> {
+    if (this.#halt) throw this.#halt
+    return this.#needs.signer.sign<R>(body)
+  }
+
+  /** Something has changed that may let the head be loaded. */
+  retryLoading(): void {
+    if (this.isStranded) this.#reloading.now()
   }
 
   setProblem(error: unknown): void {
     const before = this.problem
-    const repeated = before && error instanceof Error && before.message === error.message
-    if (repeated || (!before && error === undefined)) return
-    this.problem = error === undefined ? null : this.#core.report(error, { model: this.model })
-    this.#hooks.problemChanged()
+    const isRepeat = error instanceof Error && before?.message === error.message
+    if (this.#halt || isRepeat || (!before && error === undefined)) return
+    if (hasCode(error, 'broken_invariant')) this.#halt = error
+    this.problem = error === undefined ? null : this.#needs.problems.report(error, { model: this.model })
+    if (this.problem) this.emit('problem', this.problem)
+    this.emit('changed')
   }
 
-  /** Makes the stored head live, from the store. Call it in the queue. */
-  async restore(): Promise<void> {
-    const { head } = this.history
-    if (!head) return
-    const held = await this.#rebuild(head, { signal: this.#core.signal })
+  requireLive(): Loaded {
+    return this.#require(this.live)
+  }
+
+  requireCurrent(): Loaded {
+    return this.#require(this.current)
+  }
+
+  /** A retained version, by default the live one. It is not reclaimed until it is released. */
+  async open(wanted: VersionRecord | undefined, pacing: Omit<Pacing, 'clock'> = {}): Promise<Opened> {
+    const { clock, holder, readers, stored } = this.#needs
+    while (!holder.isWhole) (await readers.enter(pacing.signal))()
+    const version = wanted ?? this.requireLive().version
+    const unprotect = this.history.protect(idOf(version))
     try {
-      await this.#install(head, held.weights, { forked: false, lost: [], fetchedBytes: 0 })
-    } finally {
-      held.release()
-    }
-  }
-
-  /** If someone has written to the live tensors, reports that and puts them right. Call it in the queue. */
-  async mend(): Promise<boolean> {
-    const altered = this.live && (await findAltered(this.live.weights, this.#core.signal))
-    if (altered === undefined) return false
-    this.#core.report(alteredError(altered), { model: this.model })
-    await this.restore()
-    return true
-  }
-
-  /** Call it in the queue. Once the store has the version, only the node's stopping can keep it from going live. */
-  async advance({ records, payloads, snapshot, next, fetchedBytes, onPending }: Advance): Promise<void> {
-    const { memory, store, peer } = this.#core
-    const head = records[records.length - 1]
-    const before = this.history.branch
-    if (next instanceof Update)
-      await next.unshare(
-        next.leased((array) => memory.isShared(array)),
-        true,
-      )
-    await this.history.commit(records, payloads, snapshot)
-    await this.#hooks.stored(head)
-
-    const { branch } = this.history
-    const left: VersionRecord[] = []
-    if (before.head && head.parent !== idOf(before.head)) {
-      for await (const version of before.walk()) {
-        if (version.seq < branch.floor || left.length === MAX_LOST_VERSIONS || (await branch.includes(refOf(version))))
-          break
-        left.push(version)
+      const opened =
+        holder.live && idOf(holder.live.version) === idOf(version) && !this.#isAltered
+          ? holder.open()
+          : await stored.along(version, pacing.signal, (route, read) =>
+              holder.rebuild(route, read, { ...pacing, clock }, `Rebuilding ${nameOf(version)}`),
+            )
+      const release = (): void => {
+        opened.release()
+        unprotect()
       }
+      return { ...opened, release }
+    } catch (error) {
+      unprotect()
+      throw error
     }
-    const lost = left.filter(({ author }) => author === peer)
-    await this.#install(head, next, { forked: left.length > 0, lost, fetchedBytes }, onPending)
-    this.#core.spawn(store.trim(this.history))
   }
 
-  /** Weights that will not change or be reclaimed until they are released. */
-  async hold(version: VersionRecord, pass: Pass): Promise<Held> {
-    const { live } = this
-    // The live arrays are patched within one tick, so between ticks they are always whole.
-    return live && idOf(live.version) === idOf(version) ? this.#holding(live) : this.#rebuild(version, pass)
-  }
-
-  requireLive(): Live {
-    this.#core.signal.throwIfAborted()
-    if (this.live) return this.live
-    if (this.history.head) {
+  #require(loaded: Loaded | undefined): Loaded {
+    this.#needs.tasks.signal.throwIfAborted()
+    if (loaded) return loaded
+    if (this.history.head)
       throw new WeightSyncError(
         'damaged',
         `The stored weights of ${quote(this.model)} cannot be loaded. ${this.problem?.message ?? ''}`,
       )
-    }
-    const remedy = this.#core.follows(this.model)
+    const remedy = this.#needs.isFollowed
       ? 'Publish one, or wait for the first.'
       : 'This node does not follow it (--model).'
     throw new WeightSyncError('not_found', `Model ${quote(this.model)} has no version here yet. ${remedy}`)
   }
 
-  #holding({ version, weights }: Live): Held {
-    const { memory } = this.#core
-    const unprotect = this.history.protect(idOf(version))
-    let arrays = [...weights.arrays.values()]
-    memory.hold(arrays)
-    return {
-      version,
-      weights,
-      release: () => {
-        memory.drop(arrays)
-        arrays = []
-        unprotect()
-      },
-    }
-  }
-
-  async #rebuild(version: VersionRecord, pass: Pass, detours = 0): Promise<Held> {
-    const { memory, store, options } = this.#core
-    const route = this.history.route(idOf(version), true) ?? this.history.route(idOf(version))
-    if (!route) {
-      throw new WeightSyncError(
-        'gone',
-        `The weights of ${nameOf(version)} are not retained on this node. Pin the versions that must stay.`,
-      )
-    }
-    const allowance = memory.allowance(`Rebuilding ${nameOf(version)}`)
-    const releases = [this.history.protect(idOf(version)), store.pieces.hold(piecesOf(route)), allowance.release]
+  async #advance({ staged, reservation, fetchedBytes, onPending, ...given }: Advance): Promise<void> {
+    const { clock, tasks, signer, store } = this.#needs
+    const head = given.records[given.records.length - 1]
+    await staged?.prepare()
+    const left = await this.history.branch.leftBy(given.records)
+    const commit = this.history.withinShare(given, store.budget)
+    await reservation.forRecords(this.history.bytesToCommit(commit), () => this.history.commit(commit))
+    this.#untold = { left: [...left, ...this.#untold.left], fetchedBytes }
+    this.emit('stored', head)
+    this.emit('changed')
     try {
-      allowance.take(version.modelBytes)
-      const weights = await replay(route, this.reader(pass.signal), { ...pass, shared: options.sharedMemory })
-      return this.#holding({ version, weights })
-    } catch (error) {
-      if (!(error instanceof WeightSyncError) || error.code !== 'damaged') throw error
-      // The piece at fault is no longer listed, so an intact route is another one.
-      if (!this.history.route(idOf(version), true) || detours === MAX_DETOURS) {
-        const remedy = 'It is fetched again once a member that has it is online.'
-        throw new WeightSyncError('damaged', `Cannot rebuild ${nameOf(version)}. ${error.message} ${remedy}`, {
-          cause: error,
-        })
-      }
-    } finally {
-      for (const release of releases) release()
+      // An author lets word of a large change go out before it applies that, so that others fetch meanwhile.
+      if (head.author === signer.peer && (head.delta?.changed ?? 0) > SLOW_TO_APPLY) await sleep(clock, 1)
+      await this.#switch((lock) => (staged ? staged.commit(head, lock) : this.#fromStore(head, lock)), onPending)
+    } catch (cause) {
+      if (hasCode(cause, 'stopped', 'broken_invariant')) throw cause
+      const message = `This node has stored ${nameOf(head)}, and it goes live once it can be loaded. ${toWeightSyncError(cause).message}`
+      throw new WeightSyncError('pending', message, { cause, details: refOf(head) })
     }
-    return this.#rebuild(version, pass, detours + 1)
+    tasks.spawn(store.trim(this.history))
   }
 
-  async #install(
-    version: VersionRecord,
-    next: Update | Weights,
-    facts: Pick<Applied, 'forked' | 'lost' | 'fetchedBytes'>,
-    onPending?: Advance['onPending'],
-  ): Promise<void> {
-    const { memory } = this.#core
-    const update = next instanceof Update ? next : undefined
-    const leased = (): ReturnType<Update['leased']> => update?.leased((array) => memory.isShared(array)) ?? []
-    let unlock = await this.#lockAlone(version, onPending)
-    // A lease may have been taken meanwhile, and copying is no work for under the lock.
-    while (leased().length > 0) {
-      unlock()
-      await update?.unshare(leased(), false)
-      unlock = await this.#lockAlone(version, onPending)
+  async #load(): Promise<void> {
+    const { head } = this.history
+    if (head && !this.current) await this.#switch((lock) => this.#fromStore(head, lock))
+  }
+
+  async #mend(): Promise<boolean> {
+    const altered = this.live && (await findAltered(this.live, this.#pacing))
+    if (altered === undefined) return false
+    if (!this.#isAltered) this.#needs.problems.report(alteredError(altered), { model: this.model })
+    this.#isAltered = true
+    await this.#load()
+    return true
+  }
+
+  async #fromStore(head: VersionRecord, lock: Lock): Promise<Switch> {
+    const { holder, stored } = this.#needs
+    const atHand = this.live && !this.#isAltered ? idOf(this.live.version) : undefined
+    const step: Route | undefined = this.history.routeFrom(atHand, idOf(head), { intact: true })
+    if (step && !step.base && step.deltas.length === 1 && this.#failedLoads < 2)
+      return makeLive(holder, head, step, stored.reader(), this.#pacing, lock)
+    holder.requireRoom(head.modelBytes, `Loading ${nameOf(head)}`)
+    return stored.along(head, this.#pacing.signal, (route, read) =>
+      makeLive(holder, head, route, read, this.#pacing, lock),
+    )
+  }
+
+  async #switch(work: (lock: Lock) => Promise<Switch>, onPending?: Advance['onPending']): Promise<void> {
+    const head = this.history.head as VersionRecord
+    const pending = (error: WeightSyncError): void => {
+      this.setProblem(error)
+      onPending?.(error)
     }
-    const started = performance.now()
-    const before = this.live
-    const live = { version, weights: next instanceof Update ? next.apply() : next }
-    memory.hold(live.weights.arrays.values())
-    memory.drop(before?.weights.arrays.values() ?? [])
-    this.live = live
-    unlock()
-    const lockMs = performance.now() - started
-    if (this.stuck.signal.aborted) this.stuck = new AbortController()
+    const done = await work(() => this.#needs.readers.exclude(head, pending)).catch((error: unknown) => {
+      this.#reloading.within(backOff(this.#failedLoads++, RELOAD_MS))
+      this.setProblem(error)
+      throw error
+    })
+    const { live } = this
+    invariant(live && idOf(live.version) === idOf(head) && this.history.head === head, 'what goes live is the head')
+    const untold = this.#untold
+    this.#untold = { left: [], fetchedBytes: 0 }
+    this.#failedLoads = 0
+    this.#isAltered = false
     this.problem = null
-    this.#hooks.applied({ ...facts, before, live, update, lockMs })
-  }
-
-  async #lockAlone(version: VersionRecord, onPending: Advance['onPending']): Promise<() => void> {
-    const { signal, options } = this.#core
-    const ms = options.lockTimeout ?? DEFAULT_LOCK_MS
-    if (this.lock.readers === 0) return this.lock.write()
-    const held = (): string => `${this.lock.readers} reader(s) have held the lock for over ${ms / 1000} s`
-    const error = (): Error =>
-      new WeightSyncError(
-        'pending',
-        `${held()}, so ${nameOf(version)} is stored but not live yet. It is applied once they let go. Use checkout() for long requests.`,
-        { details: refOf(version) },
-      )
-    for (;;) {
-      const readersLeft = this.lock.presentReadersLeft()
-      try {
-        return await withSignals([signal], (waiting) => this.lock.write(waiting), { ms, error })
-      } catch (pending) {
-        signal.throwIfAborted()
-        this.setProblem(pending)
-        onPending?.(pending as WeightSyncError)
-        this.stuck.abort(
-          new WeightSyncError(
-            'busy',
-            `An earlier version of ${quote(this.model)} is pending: ${held()}. Try again once they let go.`,
-          ),
-        )
-        // Trying again any sooner would hold up every other reader for nothing.
-        await raceSignal(readersLeft, signal)
-      }
+    if (!done.before || idOf(done.before.version) !== idOf(head)) {
+      this.fetchedBytes = untold.fetchedBytes
+      this.emit('applied', { ...done, ...untold, live })
     }
+    this.emit('changed')
   }
 }

@@ -1,5 +1,7 @@
+import type { Clock } from '../../clock.js'
 import { hasCode, toWeightSyncError, WeightSyncError } from '../../errors.js'
 import { measureContribution } from '../../history/content/merge-source.js'
+import type { Authority } from '../../history/records/authority.js'
 import {
   type ContributionRecord,
   type ReceiptRecord,
@@ -7,66 +9,90 @@ import {
   type VersionRecord,
 } from '../../history/records/model-records.js'
 import { idOf } from '../../history/records/record.js'
-import { Serial } from '../../job-queue.js'
-import type { Network } from '../network.js'
-import type { Held, Replica } from '../replica/replica.js'
-import { withTransfer } from '../transfer/transfer.js'
-import { MAX_QUEUED, type OpenRound } from './open-round.js'
-import { mergeOf, policyOf } from './policies.js'
+import { JobQueue } from '../../job-queue.js'
+import type { MemoryPool } from '../../weights/memory.js'
+import type { Identity } from '../members/identity.js'
+import type { Replica } from '../replica/replica.js'
+import type { Room } from '../replica/room.js'
+import type { Spawner } from '../runtime/tasks.js'
+import type { Transfer } from '../transfer/transfer.js'
+import type { Transfers } from '../transfer/transfers.js'
+import { mergeOf } from './merge-of.js'
+import type { Merger } from './merger.js'
+import type { OpenRound } from './open-round.js'
+import type { Policies } from './policies.js'
+import type { Receipts } from './receipts.js'
 
 /** Contributions are taken in two at a time, so that memory does not grow with the number of learners. */
-const INTAKES = 2
+const AT_ONCE = 2
+const MAX_QUEUED = 256
+
+interface IntakeNeeds {
+  clock: Clock
+  tasks: Spawner
+  identity: Identity
+  authority: Authority
+  room: Room
+  /** For records that are not stored yet. */
+  pool: MemoryPool
+  transfers: Transfers
+  policies: Policies
+  replica: Replica
+  round: OpenRound
+  receipts: Receipts
+  merger: Pick<Merger, 'closeIfDue'>
+}
 
 /** Fetches and checks the contributions that learners offer, and puts them in the open round or refuses them. */
 export class Intake {
-  readonly #network: Network
-  readonly #replica: Replica
-  readonly #round: OpenRound
-  readonly #onVerdict: () => void
-  readonly #intakes = Array.from({ length: INTAKES }, () => new Serial())
+  readonly #needs: IntakeNeeds
+  readonly #queue = new JobQueue(AT_ONCE)
   readonly #arriving = new Set<string>()
-  #offers = 0
 
-  constructor(network: Network, replica: Replica, round: OpenRound, onVerdict: () => void) {
-    this.#network = network
-    this.#replica = replica
-    this.#round = round
-    this.#onVerdict = onVerdict
+  constructor(needs: IntakeNeeds) {
+    this.#needs = needs
   }
 
   /** Answers at once. `null` means that there is no verdict yet: one is sent when there is. */
   async offer(record: ContributionRecord, attempt: number): Promise<ReceiptRecord | null> {
-    const { core } = this.#network
-    core.requireRole('writer', 'take contributions')
-    await core.authority.authenticate(record)
+    const {
+      tasks,
+      identity,
+      authority,
+      pool,
+      replica: { history },
+      round,
+      receipts,
+    } = this.#needs
+    identity.requireRole('writer', 'take contributions')
+    await authority.authenticate(record)
     const id = idOf(record)
-    const refusal = this.#round.refusalOf(id)
+    const refusal = receipts.refusalOf(id)
     if (refusal?.attempt === attempt) return refusal
-    if (this.#round.isQueued(id) || (await mergeOf(this.#replica.history, record)))
-      return this.#round.receipt(record, attempt)
+    if (round.queued().some((queued) => idOf(queued) === id) || (await mergeOf(history, record)))
+      return receipts.sign(record, attempt)
     if (this.#arriving.has(id)) return null
-    if (this.#arriving.size + this.#round.queued().length >= MAX_QUEUED) {
-      return this.#round.receipt(
-        record,
-        attempt,
-        new WeightSyncError(
-          'queue_full',
-          `The round holds its limit of ${MAX_QUEUED} contributions. Contribute to the next.`,
-        ),
-      )
+    if (this.#arriving.size + round.queued().length >= MAX_QUEUED) {
+      const message = `The round holds its limit of ${MAX_QUEUED} contributions. Contribute to the next.`
+      return receipts.sign(record, attempt, new WeightSyncError('queue_full', message))
     }
+    const giveBack = pool.take(JSON.stringify(record).length, 'Taking the offer')
     this.#arriving.add(id)
-    const intake = this.#intakes[this.#offers++ % INTAKES].run(() => this.#takeIn(record, attempt), core.signal)
-    core.spawn(intake.finally(() => this.#arriving.delete(id)))
+    const ended = (): void => {
+      giveBack()
+      this.#arriving.delete(id)
+    }
+    tasks.spawn(this.#queue.run(() => this.#judge(record, attempt), tasks.signal).finally(ended))
     return null
   }
 
-  /** The checks that need only the record. Call it in the serial. */
+  /** The checks that need only the record. Call it in the round's queue. */
   async #screen(record: ContributionRecord): Promise<VersionRecord | undefined> {
-    await this.#round.sweep()
-    if (await mergeOf(this.#replica.history, record)) return undefined
-    const base = await this.#round.baseOf(record)
-    if (base && this.#round.queued().some((kept) => kept.record.author === record.author)) {
+    const { replica, round } = this.#needs
+    await round.sweep()
+    if (await mergeOf(replica.history, record)) return undefined
+    const base = await round.baseOf(record)
+    if (base && round.queued().some(({ author }) => author === record.author)) {
       throw new WeightSyncError(
         'already_contributed',
         'A learner counts once a round, and it has contributed to this one. Wait for the merge.',
@@ -77,48 +103,60 @@ export class Intake {
     return base
   }
 
-  async #takeIn(record: ContributionRecord, attempt: number): Promise<void> {
-    const { core } = this.#network
-    const { model, history } = this.#replica
-    const { signal } = core
-    let held: Held | undefined
+  async #judge(record: ContributionRecord, attempt: number): Promise<void> {
+    const { tasks, round, receipts, merger } = this.#needs
     try {
-      const base = await this.#round.serial.run(() => this.#screen(record))
-      if (!base) return
-      const plan = {
-        model,
-        pieces: record.pieces,
-        suppliers: () => [record.author],
-        direct: true,
-        purpose: 'Storing it',
-      }
-      await withTransfer(this.#network, plan, signal, async (transfer) => {
-        await transfer.stored(record.pieces)
-        held = await this.#replica.hold(base, { signal })
-        const norm = await measureContribution({ record, base: held.weights }, transfer.read, { signal })
-        held.release()
-        const { maxNorm } = policyOf(this.#network, model)
-        if (maxNorm !== null && norm > maxNorm) {
-          throw new WeightSyncError(
-            'norm_exceeded',
-            `It moves the weights by ${norm.toPrecision(4)}, and --max-norm is ${maxNorm}.`,
-          )
-        }
-        await this.#round.serial.run(async () => {
-          if (!(await this.#screen(record))) return
-          await history.contributions.keep(record, { queuedAt: Date.now() })
-          await this.#round.answer(record, attempt)
-        })
-      })
+      await this.#takeIn(record, attempt)
     } catch (cause) {
       const error = toWeightSyncError(cause)
-      // When the learner is out of reach, it will offer again.
-      if (signal.aborted || hasCode(error, 'unavailable', 'gone', 'unreachable', 'stalled', 'busy')) return
-      if (!hasCode(cause, 'stale_base', 'already_contributed')) this.#round.excused.add(record.author)
-      await this.#round.answer(record, attempt, error)
-    } finally {
-      held?.release()
+      // The learner will offer again, when it is in reach or this node's own trouble has passed.
+      if (tasks.signal.aborted || hasCode(error, 'unavailable', 'gone', 'unreachable', 'stalled', 'busy')) return
+      if (!hasCode(error, 'stale_base', 'already_contributed')) round.excused.add(record.author)
+      await receipts.send(record, attempt, error)
     }
-    this.#onVerdict()
+    merger.closeIfDue()
+  }
+
+  async #takeIn(record: ContributionRecord, attempt: number): Promise<void> {
+    const {
+      room,
+      transfers,
+      replica: { model, history },
+      round,
+      receipts,
+    } = this.#needs
+    const base = await round.queue.run(() => this.#screen(record))
+    if (!base) return
+    const reservation = room.reservation({ purpose: 'Storing it', needsSnapshot: true })
+    const plan = { model, pieces: record.pieces, suppliers: () => [record.author], direct: true }
+    await transfers.run(plan, reservation, async (transfer) => {
+      await transfer.stored(record.pieces)
+      await this.#measure(record, base, transfer)
+      const enter = async (): Promise<void> => {
+        if (!(await this.#screen(record))) return
+        await round.add(record)
+        await receipts.send(record, attempt)
+      }
+      await reservation.forRecords(history.contributions.bytesOf(record), () => round.queue.run(enter))
+    })
+  }
+
+  async #measure(record: ContributionRecord, base: VersionRecord, transfer: Transfer): Promise<void> {
+    const {
+      clock,
+      tasks: { signal },
+      policies,
+      replica,
+    } = this.#needs
+    const opened = await replica.open(base, { signal })
+    const norm = await measureContribution({ record, base: opened.source }, transfer.read, { clock, signal }).finally(
+      opened.release,
+    )
+    const { maxNorm } = policies.of(replica.model)
+    if (maxNorm === null || norm <= maxNorm) return
+    throw new WeightSyncError(
+      'norm_exceeded',
+      `It moves the weights by ${norm.toPrecision(4)}, and --max-norm is ${maxNorm}.`,
+    )
   }
 }

@@ -1,106 +1,82 @@
+import type { Clock } from '../../clock.js'
 import { toWeightSyncError, WeightSyncError } from '../../errors.js'
-import { atLeast } from '../../history/records/authority.js'
-import {
-  type ContributionRecord,
-  describe,
-  type ReceiptRecord,
-  refOf,
-  type VersionRecord,
-} from '../../history/records/model-records.js'
+import { type Authority, atLeast } from '../../history/records/authority.js'
+import { type ContributionRecord, describe, refOf, type VersionRecord } from '../../history/records/model-records.js'
 import { idOf } from '../../history/records/record.js'
-import type { KeptContribution } from '../../history/store/contribution-box.js'
-import { Serial } from '../../job-queue.js'
-import type { Network } from '../network.js'
-import type { Replica } from '../replica/replica.js'
-import { mergeOf, policyOf } from './policies.js'
+import type { ModelHistory } from '../../history/store/model-history.js'
+import type { PieceStore } from '../../history/store/piece-store.js'
+import { JobQueue } from '../../job-queue.js'
+import type { Directory } from '../members/directory.js'
+import { mergeOf } from './merge-of.js'
+import type { Policies } from './policies.js'
+import type { Receipts } from './receipts.js'
 import type { RoundState } from './rules.js'
 
-export const MAX_QUEUED = 256
 const MAX_KEPT_MERGED = 512
 
-/** The contributions that a writer holds for the next merge, and its verdicts on them. */
+interface OpenRoundNeeds {
+  clock: Clock
+  authority: Authority
+  directory: Directory
+  pieces: PieceStore
+  policies: Policies
+  history: ModelHistory
+  receipts: Receipts
+}
+
+/** The contributions that a writer keeps for the next merge. Its times are by the monotonic clock. */
 export class OpenRound {
   /** Whatever reads or changes the round takes its turn here. */
-  readonly serial = new Serial()
+  readonly queue = new JobQueue()
   /** Learners whose contribution was refused, and whom the round does not wait for. */
   readonly excused = new Set<string>()
   /** The head that the round builds on. */
   sweptAt: string | undefined
   closedAt: number | undefined
-  readonly #network: Network
-  readonly #replica: Replica
-  readonly #deliver: (learner: string, receipt: ReceiptRecord) => Promise<void>
-  readonly #refusals = new Map<string, ReceiptRecord>()
+  readonly #needs: OpenRoundNeeds
+  readonly #arrivals = new Map<string, number>()
 
-  constructor(network: Network, replica: Replica, deliver: (learner: string, receipt: ReceiptRecord) => Promise<void>) {
-    this.#network = network
-    this.#replica = replica
-    this.#deliver = deliver
+  constructor(needs: OpenRoundNeeds) {
+    this.#needs = needs
+    const { clock, history } = needs
+    // Only the date outlives a restart. If it has gone back, the deadline starts afresh.
+    for (const { record, queuedAt } of history.contributions.all())
+      if (queuedAt !== null) this.#arrivals.set(idOf(record), clock.now() - Math.max(0, clock.date() - queuedAt))
   }
 
-  refusalOf(id: string): ReceiptRecord | undefined {
-    return this.#refusals.get(id)
+  queued(): ContributionRecord[] {
+    return this.#needs.history.contributions.all().flatMap(({ record, queuedAt }) => (queuedAt === null ? [] : record))
   }
 
-  queued(): (KeptContribution & { queuedAt: number })[] {
-    return this.#replica.history.contributions
-      .all()
-      .filter((kept): kept is KeptContribution & { queuedAt: number } => kept.queuedAt !== null)
-  }
-
-  isQueued(id: string): boolean {
-    return (this.#replica.history.contributions.get(id)?.queuedAt ?? null) !== null
+  async add(record: ContributionRecord): Promise<void> {
+    const { clock, history } = this.#needs
+    this.#arrivals.set(idOf(record), clock.now())
+    await history.contributions.keep(record, { queuedAt: clock.date() })
   }
 
   state(): RoundState {
-    const { board } = this.#network
-    const online = board.followers(this.#replica.model).map(({ peer }) => peer)
+    const { directory, history } = this.#needs
+    const online = directory.followers(history.model).map(({ peer }) => peer)
     return {
-      queued: this.queued().map(({ record, queuedAt }) => ({ learner: record.author, queuedAt })),
-      expected: online.filter((peer) => board.roleOf(peer) === 'learner' && !this.excused.has(peer)),
+      queued: this.queued().map((record) => ({
+        learner: record.author,
+        queuedAt: this.#arrivals.get(idOf(record)) ?? 0,
+      })),
+      expected: online.filter((peer) => directory.roleOf(peer) === 'learner' && !this.excused.has(peer)),
     }
-  }
-
-  async receipt(record: ContributionRecord, attempt: number | null, error?: WeightSyncError): Promise<ReceiptRecord> {
-    const { core } = this.#network
-    const { model, history } = this.#replica
-    const contribution = idOf(record)
-    const about = `Refused contribution ${contribution.slice(0, 12)} from ${record.author}`
-    const problem =
-      error &&
-      core.report(new WeightSyncError(error.code, `${about}: ${error.message}`), { model, peer: record.author })
-    const refusal = problem
-      ? { code: problem.code, message: problem.message, head: history.head ? refOf(history.head) : null }
-      : null
-    const receipt = await core.signer.sign<ReceiptRecord>({ type: 'receipt', model, contribution, attempt, refusal })
-    if (refusal) this.#refusals.set(contribution, receipt)
-    if (this.#refusals.size > MAX_QUEUED) this.#refusals.delete(this.#refusals.keys().next().value as string)
-    return receipt
-  }
-
-  /** A receipt that is lost on the way is given again at the learner's next offer. */
-  async answer(record: ContributionRecord, attempt: number | null, error?: WeightSyncError): Promise<void> {
-    const receipt = await this.receipt(record, attempt, error)
-    this.#network.core.spawn(this.#deliver(record.author, receipt).catch(() => {}))
   }
 
   /** Its base, if it may be merged into the head. Nothing, if this node is behind the learner and cannot tell. */
   async baseOf(record: ContributionRecord): Promise<VersionRecord | undefined> {
-    const { model, history } = this.#replica
-    const { head } = history
-    if (!atLeast(this.#network.core.authority.roleOf(record.author, record.credential), 'learner')) {
+    const { authority, policies, history } = this.#needs
+    const { model, head } = history
+    if (!atLeast(authority.roleOf(record.author, record.credential), 'learner'))
       throw new WeightSyncError('forbidden', 'It does not have the learner role.')
-    }
     if (!head || record.base.seq > head.seq || (record.base.seq === head.seq && record.base.id < idOf(head)))
       return undefined
-    const { maxStaleness } = policyOf(this.#network, model)
     const base = await history.branch.at(record.base.seq)
-    if (
-      !base ||
-      idOf(base) !== record.base.id ||
-      head.seq - base.seq > maxStaleness ||
-      !history.route(record.base.id)
-    ) {
+    const isFresh = base && idOf(base) === record.base.id && head.seq - base.seq <= policies.of(model).maxStaleness
+    if (!isFresh || !history.route(record.base.id)) {
       const start = `Its base is version ${record.base.seq} (${record.base.id.slice(0, 12)}), and the head is ${describe(model, refOf(head))}.`
       throw new WeightSyncError('stale_base', `${start} Start again from the head, or raise --max-staleness.`)
     }
@@ -111,23 +87,26 @@ export class OpenRound {
 
   /** Settles what the head, the policy or the roster has overtaken. */
   async sweep(): Promise<void> {
-    const { history } = this.#replica
+    const { pieces, history, receipts } = this.#needs
     const head = history.head && idOf(history.head)
     if (head !== this.sweptAt) {
       this.sweptAt = head
       this.closedAt = undefined
       this.excused.clear()
     }
-    for (const { record } of this.queued()) {
+    for (const record of this.queued()) {
       const merge = await mergeOf(history, record)
       const fault = merge ? undefined : await this.baseOf(record).then(() => undefined, toWeightSyncError)
+      if (fault?.code === 'io_error') throw fault
       // With a piece lost, it is dropped unanswered, and the learner's next offer brings it back.
-      const damaged = record.pieces.some(({ hash }) => !this.#network.core.store.pieces.has(hash))
-      if (merge || fault || damaged)
-        await history.contributions.keep(record, { queuedAt: null, mergedInto: merge?.seq ?? null })
-      if (fault) await this.answer(record, null, fault)
+      if (!merge && !fault && record.pieces.every(({ hash }) => pieces.has(hash))) continue
+      await history.contributions.keep(record, { queuedAt: null, mergedInto: merge?.seq ?? null })
+      this.#arrivals.delete(idOf(record))
+      if (fault) await receipts.send(record, null, fault)
     }
-    const merged = history.contributions.all().filter(({ mergedInto, outgoing }) => mergedInto !== null && !outgoing)
+    const merged = history.contributions
+      .all()
+      .filter(({ mergedInto, outgoing, queuedAt }) => mergedInto !== null && !outgoing && queuedAt === null)
     merged.sort((a, b) => (b.mergedInto ?? 0) - (a.mergedInto ?? 0))
     for (const { record } of merged.slice(MAX_KEPT_MERGED)) await history.contributions.drop(idOf(record))
   }

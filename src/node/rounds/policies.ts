@@ -1,66 +1,81 @@
-// What learners and writers both need to know of a model's rounds.
 import { printable, WeightSyncError } from '../../errors.js'
-import { MAX_STALENESS, type PolicyRecord, policyFields } from '../../history/records/member-records.js'
-import type { ContributionRecord, VersionRecord } from '../../history/records/model-records.js'
-import { idOf } from '../../history/records/record.js'
-import type { ModelHistory } from '../../history/store/model-history.js'
+import { MAX_MODELS, type PolicyRecord, policyFields } from '../../history/records/member-records.js'
+import type { Signer } from '../../history/records/record.js'
+import { JobQueue } from '../../job-queue.js'
 import type { RoundPolicy } from '../api.js'
 import { parsePeer } from '../members/addresses.js'
-import type { Network } from '../network.js'
+import type { Directory } from '../members/directory.js'
+import type { DirectoryFiles } from '../members/directory-files.js'
+import type { Identity } from '../members/identity.js'
+import type { Presence } from '../mesh/presence.js'
 import { DEFAULT_POLICY, orderWriters } from './rules.js'
 
-export function policyOf({ board }: Network, model: string): RoundPolicy {
-  return board.policies.get(model)?.policy ?? DEFAULT_POLICY
+interface PoliciesNeeds {
+  identity: Identity
+  signer: Signer
+  directory: Directory
+  rules: Pick<DirectoryFiles, 'enact'>
+  presence: Pick<Presence, 'nextCounter'>
 }
 
-export async function changePolicy(
-  network: Network,
-  model: string,
-  changes: Partial<RoundPolicy>,
-): Promise<RoundPolicy> {
-  const { core, board, presence } = network
-  core.requireRole('writer', 'set a merge policy')
-  const given = Object.fromEntries(Object.entries(changes ?? {}).filter(([, value]) => value !== undefined))
-  const { data: policy, error } = policyFields.safeParse({
-    ...policyOf(network, model),
-    ...given,
-    ...(Array.isArray(changes?.writers) && { writers: changes.writers.map((peer) => parsePeer(String(peer))) }),
-  })
-  if (!policy) {
+/** What learners and writers both need to know of a model's rounds. */
+export class Policies {
+  readonly #needs: PoliciesNeeds
+  readonly #queue = new JobQueue()
+
+  constructor(needs: PoliciesNeeds) {
+    this.#needs = needs
+  }
+
+  of(model: string): RoundPolicy {
+    return this.#needs.directory.policies.get(model)?.policy ?? DEFAULT_POLICY
+  }
+
+  /** The writers that are online and follow the model, this node too, in the order in which they merge. */
+  writers(model: string): string[] {
+    const { identity, signer, directory } = this.#needs
+    const peers = [
+      ...directory.followers(model).map(({ peer }) => peer),
+      ...(identity.follows(model) ? [identity.peer] : []),
+    ]
+    return orderWriters(
+      peers.filter((peer) => directory.roleOf(peer) === 'writer'),
+      this.of(model),
+      signer.mesh,
+    )
+  }
+
+  change(model: string, changes: Partial<RoundPolicy>): Promise<RoundPolicy> {
+    const { identity, signer, directory, rules, presence } = this.#needs
+    return this.#queue.run(async () => {
+      identity.requireRole('writer', 'set a merge policy')
+      const policy = this.#changed(model, changes)
+      const kept = directory.policies.get(model)
+      if (!kept && directory.policies.size >= MAX_MODELS)
+        throw new WeightSyncError(
+          'too_large',
+          `A mesh can have merge policies for ${MAX_MODELS} models. Use another mesh for more.`,
+        )
+      const counter = Math.max((kept?.counter ?? 0) + 1, presence.nextCounter())
+      await rules.enact(
+        await signer.sign<PolicyRecord>({ type: 'policy', counter, model, policy, credential: identity.credential }),
+      )
+      return structuredClone(policy)
+    })
+  }
+
+  #changed(model: string, changes: Partial<RoundPolicy>): RoundPolicy {
+    const given = Object.fromEntries(Object.entries(changes ?? {}).filter(([, value]) => value !== undefined))
+    const { data: policy, error } = policyFields.safeParse({
+      ...this.of(model),
+      ...given,
+      ...(Array.isArray(changes?.writers) && { writers: changes.writers.map((peer) => parsePeer(String(peer))) }),
+    })
+    if (policy) return policy
     const [{ path, message }] = error.issues
     throw new WeightSyncError(
       'bad_argument',
       printable(`The merge policy cannot have that ${path.join('.') || 'field'}: ${message}.`),
     )
   }
-  const counter = Math.max((board.policies.get(model)?.counter ?? 0) + 1, presence.nextCounter())
-  await presence.spread(
-    await core.signer.sign<PolicyRecord>({ type: 'policy', counter, model, policy, credential: core.credential }),
-  )
-  return structuredClone(policy)
-}
-
-/** The writers that are online and follow the model, this node too, in the order in which they merge. */
-export function writersOf(network: Network, model: string): string[] {
-  const { core, board } = network
-  const peers = [...board.followers(model).map(({ peer }) => peer), ...(core.follows(model) ? [core.peer] : [])]
-  return orderWriters(
-    peers.filter((peer) => board.roleOf(peer) === 'writer'),
-    policyOf(network, model),
-    core.authority.mesh,
-  )
-}
-
-/** The version of the current branch that lists a contribution. */
-export async function mergeOf(
-  { branch }: ModelHistory,
-  contribution: ContributionRecord,
-): Promise<VersionRecord | undefined> {
-  const { base } = contribution
-  const last = await branch.at(Math.min(branch.head?.seq ?? 0, base.seq + MAX_STALENESS + 1))
-  for await (const version of last ? branch.walk(last) : []) {
-    if (version.seq <= base.seq) break
-    if (version.merge?.contributors.some(({ id }) => id === idOf(contribution))) return version
-  }
-  return undefined
 }

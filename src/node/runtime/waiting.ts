@@ -1,34 +1,64 @@
+import { setMaxListeners } from 'node:events'
+import { raceSignal } from 'race-signal'
+import type { Clock } from '../../clock.js'
 import { WeightSyncError } from '../../errors.js'
 
-const MAX_TIMER_MS = 2 ** 31 - 1
+export interface Deadline {
+  clock: Clock
+  ms: number
+  error: () => Error
+}
 
-/** Runs `work` under a signal that fires with the first of several, or at a deadline, and leaves no listener behind. */
+const watchers = new WeakMap<AbortSignal, Set<() => void>>()
+
+/** A signal gets one listener however many wait on it, since it may be a caller's, and Node warns of more than ten. */
+export function onAbort(signal: AbortSignal, action: () => void): () => void {
+  const known = watchers.get(signal)
+  const actions = known ?? new Set()
+  if (!known) {
+    watchers.set(signal, actions)
+    const runAll = (): void => {
+      for (const each of [...actions]) each()
+    }
+    signal.addEventListener('abort', runAll, { once: true })
+  }
+  actions.add(action)
+  return () => actions.delete(action)
+}
+
+/** Its signal may have any number of listeners. */
+export function sharedController(): AbortController {
+  const controller = new AbortController()
+  setMaxListeners(0, controller.signal)
+  return controller
+}
+
+/** Runs `work` under a signal that fires with the first of several, or at a deadline. */
 export async function withSignals<T>(
   signals: (AbortSignal | undefined)[],
   work: (signal: AbortSignal) => Promise<T>,
-  deadline?: { ms: number; error: () => Error },
+  deadline?: Deadline,
 ): Promise<T> {
   for (const signal of signals) signal?.throwIfAborted()
-  const controller = new AbortController()
-  const forward = (event: Event): void => controller.abort((event.target as AbortSignal).reason)
-  for (const signal of signals) signal?.addEventListener('abort', forward)
-  const timer = deadline && setTimeout(() => controller.abort(deadline.error()), Math.min(deadline.ms, MAX_TIMER_MS))
+  const controller = sharedController()
+  const stops = signals.map((signal) => signal && onAbort(signal, () => controller.abort(signal.reason)))
+  stops.push(deadline?.clock.after(deadline.ms, () => controller.abort(deadline.error())))
   try {
     return await work(controller.signal)
   } finally {
-    clearTimeout(timer)
-    for (const signal of signals) signal?.removeEventListener('abort', forward)
+    for (const stop of stops) stop?.()
   }
 }
 
-/** Stops waiting when the signal fires. The work itself goes on. */
-export function raceSignal<T>(work: Promise<T>, signal: AbortSignal): Promise<T> {
-  return new Promise((resolve, reject) => {
-    const giveUp = (): void => reject(signal.reason)
-    if (signal.aborted) giveUp()
-    else signal.addEventListener('abort', giveUp, { once: true })
-    work.then(resolve, reject).finally(() => signal.removeEventListener('abort', giveUp))
-  })
+/** Waits for the work, but for no longer than `ms`, and gives nothing if it is late or fails. It goes on regardless. */
+export function briefly<T>(clock: Clock, ms: number, work: Promise<T>): Promise<T | undefined> {
+  const deadline = { clock, ms, error: () => new Error('Not waiting any longer.') }
+  return withSignals([], (signal) => raceSignal(work, signal), deadline).catch(() => undefined)
+}
+
+export async function sleep(clock: Clock, ms: number, signal?: AbortSignal): Promise<void> {
+  const { promise, resolve } = Promise.withResolvers<void>()
+  await raceSignal(promise, signal).finally(clock.after(ms, resolve))
 }
 
 /** Wakes whoever waits for a condition, whenever anything that it could depend on has changed. */
@@ -39,15 +69,11 @@ export class Changes {
     for (const listener of [...this.#listeners]) listener()
   }
 
-  listen(listener: () => void): () => void {
-    this.#listeners.add(listener)
-    return () => this.#listeners.delete(listener)
-  }
-
   /** The first result of `check` that is not `undefined`. */
   async until<T>(check: () => T | undefined | Promise<T | undefined>, signal: AbortSignal): Promise<T> {
     let changed = Promise.withResolvers<void>()
-    const stop = this.listen(() => changed.resolve())
+    const listener = (): void => changed.resolve()
+    this.#listeners.add(listener)
     try {
       for (;;) {
         const result = await check()
@@ -56,64 +82,7 @@ export class Changes {
         changed = Promise.withResolvers()
       }
     } finally {
-      stop()
-    }
-  }
-}
-
-/** Work that is asked for often, and runs once at a time: a request during a run leads to one more. */
-export class Chore {
-  readonly #work: () => Promise<void>
-  readonly #owner: { signal: AbortSignal; spawn(work: Promise<unknown>): void }
-  #running = false
-  #again = false
-  #timer: NodeJS.Timeout | undefined
-  #due = Infinity
-  readonly #cancel = (): void => {
-    clearTimeout(this.#timer)
-    this.#due = Infinity
-    this.#owner.signal.removeEventListener('abort', this.#cancel)
-  }
-
-  constructor(owner: { signal: AbortSignal; spawn(work: Promise<unknown>): void }, work: () => Promise<void>) {
-    this.#owner = owner
-    this.#work = work
-  }
-
-  get running(): boolean {
-    return this.#running
-  }
-
-  now(): void {
-    this.#again = true
-    if (!this.#running && !this.#owner.signal.aborted) this.#owner.spawn(this.#run())
-  }
-
-  /** No later than `ms` from now. */
-  within(ms: number): void {
-    const due = performance.now() + ms
-    if (due >= this.#due || this.#owner.signal.aborted) return
-    this.#cancel()
-    this.#due = due
-    this.#owner.signal.addEventListener('abort', this.#cancel)
-    this.#timer = setTimeout(
-      () => {
-        this.#cancel()
-        this.now()
-      },
-      Math.max(0, Math.min(ms, MAX_TIMER_MS)),
-    )
-  }
-
-  async #run(): Promise<void> {
-    this.#running = true
-    try {
-      while (this.#again && !this.#owner.signal.aborted) {
-        this.#again = false
-        await this.#work()
-      }
-    } finally {
-      this.#running = false
+      this.#listeners.delete(listener)
     }
   }
 }

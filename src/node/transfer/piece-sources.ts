@@ -1,7 +1,9 @@
 // The members from which one transfer draws, and what it knows of each.
-import type { EventLoopUtilization } from 'node:perf_hooks'
-import type { Link } from '../mesh/link.js'
-import type { Network } from '../network.js'
+import type { Directory } from '../members/directory.js'
+import type { Links } from '../mesh/links.js'
+import type { Requests } from '../mesh/requests.js'
+import type { Env } from '../runtime/env.js'
+import type { SourceState } from './schedule.js'
 
 /** Requests in flight start few, so that a slow source holds little up, and grow as it delivers. */
 const SLOTS = { first: 2, most: 6 }
@@ -16,8 +18,6 @@ const FAR_SOURCES = 2
 /** How long a neighbour that another has outrun is asked last, by any transfer. */
 const OUTRUN_MS = 60_000
 
-const outrunAt = new WeakMap<Link, number>()
-
 export interface Supply {
   model: string
   /** The members that should have all the pieces. */
@@ -28,42 +28,48 @@ export interface Supply {
   direct?: boolean
 }
 
-export class Source {
+export interface SourcesNeeds {
+  env: Env
+  directory: Directory
+  links: Links
+  requests: Requests
+}
+
+export class Source implements SourceState {
   readonly peer: string
   /** Its head says that it should have all the pieces. */
   supplies = false
-  /** Wanted pieces that it has said it holds, or does not. */
-  readonly holds = new Set<string>()
+  /** Wanted pieces that it has said it has, or has not. */
+  readonly offers = new Set<string>()
   readonly lacks = new Set<string>()
-  /** It is after pieces of the same model, so it may have more soon. */
   fetching = false
   dropped = false
   inFlight = 0
   slots = SLOTS.first
-  restsUntil = 0
+  restsUntil = -Infinity
   polling = false
   polledAt = -Infinity
   /** Polls in a row that brought nothing new. */
   idlePolls = 0
   compress = false
-  #window: { since: number; bytes: number; loop: EventLoopUtilization } | undefined
+  readonly #env: Env
+  #window: { since: number; bytes: number; load(): number } | undefined
 
-  constructor(peer: string) {
+  constructor(env: Env, peer: string) {
+    this.#env = env
     this.peer = peer
   }
 
   has(hash: string): boolean {
-    return this.holds.has(hash) || (this.supplies && !this.lacks.has(hash))
+    return this.offers.has(hash) || (this.supplies && !this.lacks.has(hash))
   }
 
-  /** When it may next be asked what it holds. */
   get pollsAt(): number {
     return this.polledAt + Math.min(POLL_MS.most, POLL_MS.first * 1.5 ** this.idlePolls)
   }
 
   asked(): void {
-    if (this.inFlight++ === 0)
-      this.#window = { since: performance.now(), bytes: 0, loop: performance.eventLoopUtilization() }
+    if (this.inFlight++ === 0) this.#openWindow()
   }
 
   delivered(wireBytes: number): void {
@@ -71,43 +77,51 @@ export class Source {
     const window = this.#window
     if (!window) return
     window.bytes += wireBytes
-    const seconds = (performance.now() - window.since) / 1000
+    const seconds = (this.#env.now() - window.since) / 1000
     if (seconds < 0.15) return
-    const waiting = performance.eventLoopUtilization(window.loop).utilization < (this.compress ? FULL_LOOP : BUSY_LOOP)
+    const waiting = window.load() < (this.compress ? FULL_LOOP : BUSY_LOOP)
     this.compress = waiting && window.bytes / seconds < COMPRESS_BELOW_BYTES_PER_S
-    this.#window = { since: performance.now(), bytes: 0, loop: performance.eventLoopUtilization() }
+    this.#openWindow()
+  }
+
+  #openWindow(): void {
+    this.#window = { since: this.#env.now(), bytes: 0, load: this.#env.measureLoad() }
   }
 }
 
 export class Sources {
-  readonly #network: Network
+  readonly #needs: SourcesNeeds
   readonly #supply: Supply
   readonly #known = new Map<string, Source>()
 
-  constructor(network: Network, supply: Supply) {
-    this.#network = network
+  constructor(needs: SourcesNeeds, supply: Supply) {
+    this.#needs = needs
     this.#supply = supply
   }
 
   /**
-   * Those to draw from now, in the order to ask them, and whether far ones are held in reserve. Unless the transfer
+   * Those to draw from now, in the order to ask them, and whether far ones are in reserve. Unless the transfer
    * `reachesOut`, a far member is used only when the first step toward it will not bring the pieces by itself.
    */
   choose(reachesOut: boolean): { sources: Source[]; hasReserve: boolean } {
-    const { board, exchange } = this.#network
+    const { env, directory, links, requests } = this.#needs
     const { model, author, direct } = this.#supply
     const suppliers = new Set(this.#supply.suppliers())
-    const usable = (peers: Iterable<string>): Source[] =>
-      [...peers].map((peer) => this.#source(peer, suppliers.has(peer))).filter(({ dropped }) => !dropped)
-    const near = usable(exchange.links.keys()).filter(
-      ({ peer, supplies }) => supplies || (!direct && board.follows(peer, model)),
+    const usable = (peers: string[]): Source[] =>
+      peers.map((peer) => this.#source(peer, suppliers.has(peer))).filter(({ dropped }) => !dropped)
+    const near = usable(links.all().map(({ peer }) => peer)).filter(
+      ({ peer, supplies }) => supplies || (!direct && directory.follows(peer, model)),
     )
-    const far = usable(suppliers).filter(({ peer }) => !exchange.links.has(peer) && exchange.nextHop(peer))
+    const far = usable([...suppliers]).filter(({ peer }) => !links.has(peer) && requests.nextHop(peer))
     const nearSupplier = near.some(({ supplies }) => supplies)
-    const reached = far.filter(
-      ({ peer }) => reachesOut || (!nearSupplier && !board.follows(exchange.nextHop(peer)?.peer ?? '', model)),
-    )
-    const rank = ({ peer }: Source): number => (this.#wasOutrun(peer) ? 2 : Number(peer === author))
+    const reached = far
+      .filter(
+        ({ peer }) => reachesOut || (!nearSupplier && !directory.follows(requests.nextHop(peer)?.peer ?? '', model)),
+      )
+      // One that has reclaimed what is wanted makes way for the next.
+      .sort((a, b) => a.lacks.size - b.lacks.size)
+    const wasOutrun = (peer: string): boolean => env.now() - (links.get(peer)?.outrunAt ?? -Infinity) < OUTRUN_MS
+    const rank = ({ peer }: Source): number => (wasOutrun(peer) ? 2 : Number(peer === author))
     return {
       sources: [...near, ...reached.slice(0, FAR_SOURCES)].sort((a, b) => rank(a) - rank(b)),
       hasReserve: far.length > reached.length,
@@ -122,37 +136,35 @@ export class Sources {
   /** Another has delivered a piece that this one was asked for first. */
   outrun(source: Source): void {
     source.slots = 1
-    const link = this.#network.exchange.links.get(source.peer)
-    if (link) outrunAt.set(link, performance.now())
+    const link = this.#needs.links.get(source.peer)
+    if (link) link.outrunAt = this.#needs.env.now()
   }
 
-  /** Asks which of these it holds, and says whether any. It never rejects. */
+  /** Asks which of these it has, and says whether any. It never rejects. */
   async poll(source: Source, hashes: string[]): Promise<boolean> {
     source.polling = true
     try {
-      const { body } = await this.#network.exchange.request(source.peer, 'holds', { model: this.#supply.model, hashes })
-      const found = hashes.filter((_, index) => body.held[index] === '1')
-      for (const hash of found) source.holds.add(hash)
-      source.fetching = body.fetching
+      const { held, fetching } = await this.#needs.requests.ask(source.peer, 'holds', {
+        model: this.#supply.model,
+        hashes,
+      })
+      const found = hashes.filter((_, index) => held[index] === '1')
+      for (const hash of found) source.offers.add(hash)
+      source.fetching = fetching
       source.idlePolls = found.length > 0 ? 0 : source.idlePolls + 1
     } catch {
       source.fetching = false
       source.idlePolls += 4
     }
     source.polling = false
-    source.polledAt = performance.now()
+    source.polledAt = this.#needs.env.now()
     return source.idlePolls === 0
   }
 
   #source(peer: string, supplies: boolean): Source {
-    const source = this.#known.get(peer) ?? new Source(peer)
+    const source = this.#known.get(peer) ?? new Source(this.#needs.env, peer)
     source.supplies = supplies
     this.#known.set(peer, source)
     return source
-  }
-
-  #wasOutrun(peer: string): boolean {
-    const link = this.#network.exchange.links.get(peer)
-    return link !== undefined && performance.now() - (outrunAt.get(link) ?? -Infinity) < OUTRUN_MS
   }
 }

@@ -1,43 +1,44 @@
+import { raceSignal } from 'race-signal'
 import { toWeightSyncError, WeightSyncError } from '../../errors.js'
 import type { PieceReader } from '../../history/content/payload.js'
 import type { PieceRef } from '../../history/records/model-records.js'
-import { isPiece } from '../../history/store/piece-store.js'
+import { isPiece, type PieceStore } from '../../history/store/piece-store.js'
 import type { Reservation } from '../../history/store/reservation.js'
 import { release, share } from '../../weights/buffers.js'
 import { decompressPiece } from '../../weights/link-codec.js'
-import type { Network } from '../network.js'
-import { raceSignal } from '../runtime/waiting.js'
-import { type Source, Sources, type Supply } from './piece-sources.js'
+import type { MemoryPool } from '../../weights/memory.js'
+import type { Neighbours } from '../mesh/neighbours.js'
+import { type Source, Sources, type SourcesNeeds, type Supply } from './piece-sources.js'
+import { type PieceState, STILL_MS, schedule, WINDOW } from './schedule.js'
+import type { Suppliers } from './suppliers.js'
 
-/** Pieces are drawn at random from the next so many, so that neighbours get different ones and can trade. */
-const WINDOW = 128
-const MAX_IN_FLIGHT = 24
-/** With this many pieces waiting for the disk, no more are asked for: a crash would lose them all. */
-const MAX_WRITES = 4
 /** Below this, sparing the author is not worth a round trip. */
 const SHARE_FROM_BYTES = 256 * 1024
 const TICK_MS = { least: 15, most: 100 }
-/** How long a transfer may stand still before it presses the author, turns to far members, and gives up. */
-const STILL_MS = { insist: 1500, reachOut: 4000, giveUp: 15_000 }
-/** A piece that takes so many times the usual is asked of a second source too, so a slow one holds nothing up. */
-const OVERDUE = { times: 8, leastMs: 3000, firstMs: 15_000 }
+const REST_MS = 50
 
 export interface TransferPlan extends Supply {
   /** In the order in which they will be read. */
   pieces: readonly PieceRef[]
+  /** Pieces that came unasked, not yet checked. */
+  given?: ReadonlyMap<string, Uint8Array>
   /** Pieces of a whole copy, which a slow link may compress. */
   raw?: ReadonlySet<string>
   /** Counts what is in the store, and would survive a restart. */
   onBytes?: (done: number, total: number) => void
 }
 
-interface Wanted {
-  piece: PieceRef
+export interface TransferNeeds extends SourcesNeeds {
+  pieces: PieceStore
+  inTransit: MemoryPool
+  suppliers: Suppliers
+  neighbours: Pick<Neighbours, 'isDialling'>
+}
+
+interface Wanted extends PieceState {
   state: 'waiting' | 'asked' | 'arrived'
-  /** Who is being asked for it, and since when. */
   asking: Source[]
   askedAt: number
-  /** The author has said that another member has it. */
   elsewhere: boolean
   arrival: PromiseWithResolvers<Uint8Array>
   storing: PromiseWithResolvers<void>
@@ -45,8 +46,8 @@ interface Wanted {
 
 /** Fetches pieces into the store, from every member that has some, and hands each on as soon as it is verified. */
 export class Transfer {
-  fetchedBytes = 0
-  readonly #network: Network
+  readonly model: string
+  readonly #needs: TransferNeeds
   readonly #plan: TransferPlan
   readonly #reservation: Reservation
   readonly #signal: AbortSignal
@@ -54,34 +55,47 @@ export class Transfer {
   readonly #failed = new Map<string, WeightSyncError>()
   readonly #sources: Sources
   readonly #writes = new Set<Promise<void>>()
-  #timer: NodeJS.Timeout | undefined
+  #cancelTick: (() => void) | undefined
+  #uncounted = 0
   #total = 0
   #done = 0
-  #progressAt = performance.now()
+  #progressAt: number
   /** Times in a row that only pressing the author has moved things on. */
   #insisted = 0
-  /** A running mean of the time from asking for a piece to having it. */
   #usualMs: number | undefined
   #reachesOut: boolean
   #closed = false
 
-  constructor(network: Network, plan: TransferPlan, reservation: Reservation, signal: AbortSignal) {
-    this.#network = network
+  constructor(needs: TransferNeeds, plan: TransferPlan, reservation: Reservation, signal: AbortSignal) {
+    this.model = plan.model
+    this.#needs = needs
     this.#plan = plan
     this.#reservation = reservation
     this.#signal = signal
-    this.#sources = new Sources(network, plan)
+    this.#sources = new Sources(needs, plan)
+    this.#progressAt = needs.env.now()
     this.#reachesOut = plan.direct ?? false
   }
 
-  /** Reserves the space, or refuses, before anything is fetched. `given` are pieces that came unasked. */
-  async start(given: ReadonlyMap<string, Uint8Array> = new Map()): Promise<void> {
-    const { pieces } = this.#network.core.store
-    await this.#reservation.expect(this.#plan.pieces)
-    for (const piece of this.#plan.pieces) {
-      if (pieces.has(piece.hash) || this.#wanted.has(piece.hash)) continue
+  get isFetching(): boolean {
+    return this.#wanted.size > 0
+  }
+
+  /** The bytes that have come over the wire since the last call. */
+  takeCount(): number {
+    const bytes = this.#uncounted
+    this.#uncounted = 0
+    return bytes
+  }
+
+  /** Reserves the space, or refuses, before anything is fetched. */
+  async start(): Promise<void> {
+    const { pieces, given } = this.#plan
+    await this.#reservation.expect(pieces)
+    for (const piece of pieces) {
+      if (this.#needs.pieces.has(piece.hash) || this.#wanted.has(piece.hash)) continue
       const wanted = this.#want(piece)
-      const bytes = given.get(piece.hash)
+      const bytes = given?.get(piece.hash)
       if (bytes?.length === piece.size && isPiece(bytes, piece.hash)) void this.#accept(wanted, bytes, bytes.length)
     }
     this.#pump()
@@ -90,7 +104,7 @@ export class Transfer {
   readonly read: PieceReader = async (piece) => {
     const failure = this.#failed.get(piece.hash)
     if (failure) throw failure
-    const stored = this.#wanted.has(piece.hash) ? undefined : await this.#network.core.store.pieces.get(piece.hash)
+    const stored = this.#wanted.has(piece.hash) ? undefined : await this.#needs.pieces.get(piece.hash)
     if (stored) return stored
     const wanted = this.#wanted.get(piece.hash) ?? this.#want(piece)
     this.#pump()
@@ -108,11 +122,8 @@ export class Transfer {
 
   async close(): Promise<void> {
     this.#closed = true
-    clearTimeout(this.#timer)
-    this.#network.fetching.delete(this)
-    for (const wanted of this.#wanted.values()) {
-      if (wanted.state !== 'arrived') this.#fail(wanted, new WeightSyncError('aborted', 'The transfer has ended.'))
-    }
+    this.#cancelTick?.()
+    this.#failUnarrived(new WeightSyncError('aborted', 'The transfer has ended.'))
     await Promise.all(this.#writes)
   }
 
@@ -127,7 +138,7 @@ export class Transfer {
       storing: Promise.withResolvers(),
     }
     wanted.arrival.promise.catch(() => {})
-    if (this.#wanted.size === 0) this.#progressAt = performance.now()
+    if (this.#wanted.size === 0) this.#progressAt = this.#needs.env.now()
     this.#wanted.set(piece.hash, wanted)
     this.#total += piece.size
     if (this.#closed) this.#fail(wanted, new WeightSyncError('aborted', 'The transfer has ended.'))
@@ -141,25 +152,28 @@ export class Transfer {
     storing.resolve()
   }
 
+  #failUnarrived(error: WeightSyncError): void {
+    for (const wanted of this.#wanted.values()) if (wanted.state !== 'arrived') this.#fail(wanted, error)
+  }
+
   #accept(wanted: Wanted, bytes: Uint8Array, wireBytes: number): Promise<void> {
     wanted.state = 'arrived'
     wanted.arrival.resolve(share(bytes))
-    this.fetchedBytes += wireBytes
-    this.#progressAt = performance.now()
+    this.#uncounted += wireBytes
+    this.#progressAt = this.#needs.env.now()
+    const stored = (): void => {
+      this.#wanted.delete(wanted.piece.hash)
+      wanted.storing.resolve()
+      this.#done += bytes.length
+      this.#plan.onBytes?.(this.#done, this.#total)
+    }
+    const failed = (cause: unknown): void => {
+      this.#fail(wanted, toWeightSyncError(cause))
+      this.#failUnarrived(toWeightSyncError(cause))
+    }
     const write: Promise<void> = this.#reservation
       .put(wanted.piece.hash, bytes)
-      .then(
-        () => {
-          this.#wanted.delete(wanted.piece.hash)
-          wanted.storing.resolve()
-          this.#done += bytes.length
-          this.#plan.onBytes?.(this.#done, this.#total)
-        },
-        (error: unknown) => {
-          for (const other of this.#wanted.values())
-            if (other === wanted || other.state !== 'arrived') this.#fail(other, toWeightSyncError(error))
-        },
-      )
+      .then(stored, failed)
       .finally(() => {
         this.#writes.delete(write)
         release(bytes)
@@ -169,152 +183,113 @@ export class Transfer {
   }
 
   #pump(): void {
-    clearTimeout(this.#timer)
+    this.#cancelTick?.()
     if (this.#closed || this.#signal.aborted) return
-    const { fetching, neighbours } = this.#network
-    const window: Wanted[] = []
+    const { env, inTransit, neighbours } = this.#needs
+    const waiting: Wanted[] = []
     const asked: Wanted[] = []
     for (const wanted of this.#wanted.values()) {
       if (wanted.state === 'asked') asked.push(wanted)
-      if (wanted.state === 'waiting' && window.push(wanted) === WINDOW) break
+      if (wanted.state === 'waiting' && waiting.push(wanted) === WINDOW) break
     }
-    if (this.#wanted.size === 0) fetching.delete(this)
-    else fetching.set(this, this.#plan.model)
-    if (window.length + asked.length === 0) return
-
-    const now = performance.now()
-    const still = now - this.#progressAt
-    let busy = this.#writes.size + asked.length
-    const tick = window.length === 0 ? TICK_MS.most : Math.min(TICK_MS.most, Math.max(TICK_MS.least, still / 4))
-    this.#timer = setTimeout(() => this.#pump(), tick)
-    this.#reachesOut ||= still > STILL_MS.reachOut && busy === 0
+    if (waiting.length + asked.length === 0) return
+    const now = env.now()
+    const stillMs = now - this.#progressAt
+    const writes = this.#writes.size
+    const tick = waiting.length === 0 ? TICK_MS.most : Math.min(TICK_MS.most, Math.max(TICK_MS.least, stillMs / 4))
+    this.#cancelTick = env.after(tick, () => this.#pump())
+    this.#reachesOut ||= stillMs > STILL_MS.reachOut && writes + asked.length === 0
     const { sources, hasReserve } = this.#sources.choose(this.#reachesOut)
     const mayShare =
       this.#total >= SHARE_FROM_BYTES && this.#insisted < 2 && (sources.length > 1 || neighbours.isDialling)
-    const insists = mayShare && busy === 0 && still > STILL_MS.insist
+    const { asks, polls, lost, insists } = schedule({
+      ...{ now, waiting, asked, writes, sources, hasReserve, stillMs },
+      // With nothing to wait for, a piece that does not fit is asked for, and so refused with the reason.
+      freeBytes: inTransit.isInUse ? inTransit.free : Math.max(inTransit.free, waiting[0]?.piece.size ?? 0),
+      spared: mayShare ? this.#plan.author : undefined,
+      usualMs: this.#usualMs,
+      random: env.random,
+    })
     if (insists) this.#insisted++
-    const overdue = this.#hedge(asked, sources, now)
-    for (const source of sources) {
-      if (now < source.restsUntil || this.#writes.size >= MAX_WRITES) continue
-      const patient = mayShare && !insists && source.peer === this.#plan.author
-      busy += this.#assign(source, window, patient ? sources : undefined, MAX_IN_FLIGHT - busy)
-    }
-
-    const waiting = window.filter(({ state }) => state === 'waiting')
-    for (const source of sources) {
-      if (now < source.pollsAt || source.polling || source.inFlight > 0) continue
-      const unknown = [...overdue, ...waiting].map(({ piece }) => piece.hash).filter((hash) => !source.has(hash))
-      if (unknown.length > 0)
-        void this.#sources.poll(source, unknown.slice(0, WINDOW)).then((any) => any && this.#pump())
-    }
-
-    // A piece is given up when nobody can have it, or when those who might have gone quiet.
-    const hopeful = hasReserve || sources.some((each) => each.fetching || each.polling || each.polledAt === -Infinity)
-    if (busy === 0 && still >= STILL_MS.giveUp) this.#giveUp(waiting)
-    else if (!hopeful) this.#giveUp(waiting.filter(({ piece }) => !sources.some((source) => source.has(piece.hash))))
+    for (const { source, wanted, patient } of asks) this.#begin(source, wanted, patient)
+    for (const { source, hashes } of polls) void this.#sources.poll(source, hashes).then((any) => any && this.#pump())
+    for (const wanted of lost) this.#fail(wanted, this.#lossOf(wanted.piece))
   }
 
-  /** Fills the source's slots, and says how many. Given its `rivals`, it asks patiently, first for what they lack. */
-  #assign(source: Source, window: Wanted[], rivals: Source[] | undefined, limit: number): number {
-    const room = Math.min(limit, source.slots - source.inFlight)
-    if (room <= 0) return 0
-    const patient = rivals !== undefined
-    const held = window.filter(
-      ({ state, piece, elsewhere }) => state === 'waiting' && source.has(piece.hash) && !(patient && elsewhere),
-    )
-    const rare = rivals
-      ? held.filter(({ piece }) => !rivals.some((each) => each !== source && each.has(piece.hash)))
-      : []
-    const choices = rare.length > 0 ? rare : held
-    const count = Math.min(room, choices.length)
-    for (let left = count; left > 0; left--) {
-      const [wanted] = choices.splice(patient ? Math.floor(Math.random() * choices.length) : 0, 1)
-      void this.#ask(source, wanted, patient)
-    }
-    return count
+  #lossOf({ hash }: PieceRef): WeightSyncError {
+    const gone = this.#sources.isGone(hash)
+    const message = `${gone ? 'Members have reclaimed' : 'No member that is online can supply'} piece ${hash.slice(0, 12)}.`
+    return new WeightSyncError(gone ? 'gone' : 'unavailable', message, { details: { hash } })
   }
 
-  /** Returns the overdue pieces, after asking an idle source for one of them, if no such request is under way. */
-  #hedge(asked: Wanted[], sources: Source[], now: number): Wanted[] {
-    const patience = this.#usualMs ? Math.max(OVERDUE.leastMs, OVERDUE.times * this.#usualMs) : OVERDUE.firstMs
-    const overdue = asked.filter(({ askedAt }) => now - askedAt > patience)
-    if (asked.some(({ asking }) => asking.length > 1)) return overdue
-    for (const wanted of overdue) {
-      const idle = sources.find((each) => each.inFlight === 0 && now >= each.restsUntil && each.has(wanted.piece.hash))
-      if (!idle) continue
-      void this.#ask(idle, wanted, false)
-      break
-    }
-    return overdue
-  }
-
-  #giveUp(lost: Wanted[]): void {
-    for (const wanted of lost) {
-      const { hash } = wanted.piece
-      const gone = this.#sources.isGone(hash)
-      const message = `${gone ? 'Members have reclaimed' : 'No member that is online can supply'} piece ${hash.slice(0, 12)}.`
-      this.#fail(wanted, new WeightSyncError(gone ? 'gone' : 'unavailable', message, { details: { hash } }))
+  #begin(source: Source, wanted: Wanted, patient: boolean): void {
+    const { hash, size } = wanted.piece
+    try {
+      const giveBack = this.#needs.inTransit.take(size, `Receiving piece ${hash.slice(0, 12)}`)
+      void this.#ask(source, wanted, patient).then(() => {
+        giveBack()
+        this.#pump()
+      })
+    } catch (error) {
+      this.#failUnarrived(toWeightSyncError(error))
     }
   }
 
+  /** Resolves once the piece is stored, or did not come. It never rejects. */
   async #ask(source: Source, wanted: Wanted, patient: boolean): Promise<void> {
+    const { env, requests, suppliers } = this.#needs
     const { hash, size } = wanted.piece
     const compress = source.compress && (this.#plan.raw?.has(hash) ?? false)
-    const askedAt = performance.now()
+    const askedAt = env.now()
+    let storing: Promise<void> | undefined
     if (wanted.asking.push(source) === 1) Object.assign(wanted, { state: 'asked', askedAt })
     source.asked()
     try {
-      const { body, tail } = await this.#network.exchange.request(source.peer, 'piece', { hash, patient, compress })
-      if (body.answer === 'raw' || body.answer === 'compressed') {
+      const { body, tail } = await requests.askForPiece(source.peer, { hash, patient, compress }, size)
+      if (body.answer === 'gone') {
+        source.offers.delete(hash)
+        source.lacks.add(hash)
+      } else if (body.answer === 'elsewhere') wanted.elsewhere = true
+      else if (body.answer === 'busy') this.#rest(source)
+      else {
         const bytes = body.answer === 'raw' ? tail : decompressPiece(tail, size)
-        if (bytes.length !== size || !isPiece(bytes, hash)) {
+        if (bytes.length !== size || !isPiece(bytes, hash))
           throw new WeightSyncError('bad_hash', `It sent a piece that does not match its hash, ${hash.slice(0, 12)}.`)
-        }
         if (wanted.state === 'asked' && this.#wanted.get(hash) === wanted) {
-          const took = performance.now() - askedAt
-          this.#usualMs = 0.8 * (this.#usualMs ?? took) + 0.2 * took
-          source.delivered(tail.length)
-          if (wanted.asking[0] !== source) this.#sources.outrun(wanted.asking[0])
-          if (source.peer !== this.#plan.author) this.#insisted = 0
-          void this.#accept(wanted, bytes, tail.length).then(() => this.#pump())
+          this.#credit(source, wanted, env.now() - askedAt, tail.length)
+          storing = this.#accept(wanted, bytes, tail.length)
         }
         if (bytes !== tail) release(bytes)
         release(tail)
-      } else if (body.answer === 'gone') {
-        source.holds.delete(hash)
-        source.lacks.add(hash)
-      } else if (body.answer === 'elsewhere') wanted.elsewhere = true
-      else {
-        // It is alive, and sending to others.
-        source.restsUntil = performance.now() + 50
-        this.#progressAt = performance.now()
       }
     } catch (error) {
-      if (!source.dropped && !this.#signal.aborted) this.#network.blame(source.peer, this.#plan.model, error)
+      if (!source.dropped && !this.#signal.aborted) suppliers.blame(source.peer, this.model, error)
+      if (!source.dropped) this.#progressAt = env.now()
       source.dropped = true
-      this.#progressAt = performance.now()
     }
     wanted.asking = wanted.asking.filter((other) => other !== source)
     if (wanted.state === 'asked' && wanted.asking.length === 0) wanted.state = 'waiting'
     source.inFlight--
+    if (!storing) return
     this.#pump()
+    await storing
   }
-}
 
-/** Runs `work` with a transfer and its reservation, and ends both however it goes. */
-export async function withTransfer<T>(
-  network: Network,
-  plan: TransferPlan & { purpose: string; given?: ReadonlyMap<string, Uint8Array> },
-  signal: AbortSignal,
-  work: (transfer: Transfer) => Promise<T>,
-): Promise<T> {
-  const reservation = network.core.store.reservation(plan.purpose)
-  const transfer = new Transfer(network, plan, reservation, signal)
-  try {
-    await transfer.start(plan.given)
-    return await work(transfer)
-  } finally {
-    await transfer.close()
-    await reservation.release()
+  /** It is alive and sending to others, which is no progress here. */
+  #rest(source: Source): void {
+    const now = this.#needs.env.now()
+    source.restsUntil = now + REST_MS
+    if (now - this.#progressAt < STILL_MS.whileBusy) return
+    throw new WeightSyncError(
+      'busy',
+      `It has been busy for ${STILL_MS.whileBusy / 1000} s. Raise its --max-uploads or --max-upload-rate.`,
+    )
+  }
+
+  #credit(source: Source, wanted: Wanted, tookMs: number, wireBytes: number): void {
+    this.#usualMs = 0.8 * (this.#usualMs ?? tookMs) + 0.2 * tookMs
+    source.delivered(wireBytes)
+    if (wanted.asking[0] !== source) this.#sources.outrun(wanted.asking[0])
+    if (source.peer !== this.#plan.author) this.#insisted = 0
   }
 }

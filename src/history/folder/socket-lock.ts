@@ -1,4 +1,3 @@
-import { randomBytes } from 'node:crypto'
 import { once } from 'node:events'
 import { mkdtemp, readdir, realpath, rm, symlink } from 'node:fs/promises'
 import { connect, createServer } from 'node:net'
@@ -32,9 +31,9 @@ function answers(path: string): Promise<boolean> {
 
 /**
  * Each contender listens on a socket of its own in the folder, then looks for another's that answers. The kernel
- * silences a dead process's socket, so nothing is ever stale, in containers that share the folder too.
+ * silences a dead process's socket, so nothing is ever stale, in containers that share the folder too. `id` is unique.
  */
-export async function lockFolder(dir: string): Promise<() => Promise<void>> {
+export async function lockBySocket(dir: string, id: string): Promise<() => Promise<void>> {
   const inUse = new WeightSyncError(
     'folder_in_use',
     `Another node is using the data folder ${quote(dir)}. Stop it, or give this one a folder of its own with --dir.`,
@@ -43,7 +42,7 @@ export async function lockFolder(dir: string): Promise<() => Promise<void>> {
   if (process.platform === 'win32') {
     return listen(`\\\\.\\pipe\\weightsync-lock-${sha256(folder.toLowerCase())}`).catch(() => Promise.reject(inUse))
   }
-  const own = `${PREFIX}${randomBytes(6).toString('hex')}`
+  const own = `${PREFIX}${id}`
   const detour = Buffer.byteLength(join(folder, own)) > MAX_SOCKET_PATH ? await mkdtemp('/tmp/weightsync-') : undefined
   try {
     const reachable = detour ? join(detour, 'd') : folder

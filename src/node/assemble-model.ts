@@ -1,0 +1,161 @@
+// Wires the classes that serve one model. assemble.ts calls it, and gives it what all models share.
+import type { Authority } from '../history/records/authority.js'
+import type { Signer } from '../history/records/record.js'
+import type { Store } from '../history/store/store.js'
+import type { JobQueue } from '../job-queue.js'
+import type { MemoryLedger, MemoryPool } from '../weights/memory.js'
+import type { ServiceOptions } from './api.js'
+import type { Announcements } from './follow/announcements.js'
+import { Applier } from './follow/applier.js'
+import { Follower } from './follow/follower.js'
+import type { RecordClient } from './follow/record-client.js'
+import type { Directory } from './members/directory.js'
+import type { Identity } from './members/identity.js'
+import type { Links } from './mesh/links.js'
+import type { Neighbours } from './mesh/neighbours.js'
+import type { Presence } from './mesh/presence.js'
+import type { Requests } from './mesh/requests.js'
+import { type EmitModel, type EmitNode, forwardEvents } from './model/events.js'
+import { Readiness } from './model/readiness.js'
+import type { ModelServices } from './model/services.js'
+import { Acks } from './publish/acks.js'
+import { Announcer } from './publish/announcer.js'
+import { Publisher } from './publish/publisher.js'
+import { VersionMaker } from './publish/version-maker.js'
+import { AttachedClients } from './replica/attached-clients.js'
+import { Leases } from './replica/leases.js'
+import { MemoryHolder } from './replica/memory-holder.js'
+import { positionOf } from './replica/position.js'
+import { Readers } from './replica/readers.js'
+import { Replica } from './replica/replica.js'
+import type { Room } from './replica/room.js'
+import { StoredVersions } from './replica/stored-versions.js'
+import { Intake } from './rounds/intake.js'
+import { Learner } from './rounds/learner.js'
+import { Merger } from './rounds/merger.js'
+import { Offers } from './rounds/offers.js'
+import { OpenRound } from './rounds/open-round.js'
+import type { Policies } from './rounds/policies.js'
+import { Receipts } from './rounds/receipts.js'
+import type { Env } from './runtime/env.js'
+import type { Problems } from './runtime/problems.js'
+import { type Spawner, TaskGroup } from './runtime/tasks.js'
+import type { Changes } from './runtime/waiting.js'
+import type { Suppliers } from './transfer/suppliers.js'
+import type { Transfers } from './transfer/transfers.js'
+import { Repair } from './upkeep/repair.js'
+import { Signatures } from './upkeep/signatures.js'
+import { Snapshots } from './upkeep/snapshots.js'
+
+interface Shared {
+  options: Pick<ServiceOptions, 'lockTimeout' | 'sharedMemory'>
+  env: Env
+  tasks: Spawner
+  problems: Problems
+  changes: Changes
+  memory: MemoryLedger
+  pools: Record<'inTransit' | 'records' | 'clientChanges', MemoryPool>
+  store: Store
+  room: Room
+  snapshotQueue: JobQueue
+  signer: Signer
+  authority: Authority
+  identity: Identity
+  directory: Directory
+  links: Links
+  neighbours: Neighbours
+  presence: Presence
+  requests: Requests
+  suppliers: Suppliers
+  transfers: Transfers
+  records: RecordClient
+  announcements: Announcements
+  policies: Policies
+  emitNode: EmitNode
+}
+
+export function assembleModel(name: string, shared: Shared, emitModel: EmitModel): ModelServices {
+  const { options, env, problems, changes, memory, pools, store, room, snapshotQueue: queue, emitNode } = shared
+  const { signer, authority, identity, directory, links, neighbours, presence, requests } = shared
+  const { suppliers, transfers, records, announcements, policies } = shared
+  const { inTransit, records: pool } = pools
+  const { pieces } = store
+  const { peer, mesh } = signer
+  const clock = env
+  const tasks = new TaskGroup(clock, shared.tasks)
+  const stopped = tasks.signal
+  const history = store.history(name)
+
+  const holder = new MemoryHolder({ clock, stopped, memory, shared: options.sharedMemory ?? false })
+  const readers = new Readers(clock, stopped, options.lockTimeout)
+  const stored = new StoredVersions({
+    history,
+    pieces,
+    fetchMissing: (lost, signal) => transfers.fetchMissing(name, lost, signal),
+  })
+  const isFollowed = identity.follows(name)
+  const replica = new Replica({ clock, tasks, problems, signer, store, history, stored, holder, readers, isFollowed })
+  const clients = new AttachedClients(replica, pools.clientChanges)
+  const leases = new Leases(stored)
+
+  const applier = new Applier({ clock, stopped, identity, inTransit, replica, holder })
+  const catchingUp = { authority, pieces, room, pool, suppliers, records, transfers, replica, holder, applier }
+  const follower = new Follower({ clock, tasks, changes, announcements, ...catchingUp })
+
+  const maker = new VersionMaker({ clock, tasks, identity, pieces, room, replica, holder, readers })
+  const acks = new Acks({ clock, changes, peer, directory, history, clients })
+  const publisher = new Publisher({ clock, changes, identity, neighbours, replica, follower, maker, acks })
+  const position = (): ReturnType<typeof positionOf> => positionOf(replica, clients, authority)
+  const announcer = new Announcer({ env, tasks, peer, pieces, directory, links, requests, presence, replica, position })
+
+  const snapshots = new Snapshots({
+    clock,
+    tasks,
+    problems,
+    identity,
+    store,
+    inTransit,
+    queue,
+    replica,
+    holder,
+    stored,
+  })
+  const signatures = new Signatures({ tasks, authority, suppliers, records, history, snapshots })
+  const repair = new Repair({ tasks, problems, store, suppliers, records, transfers, queue, replica, snapshots })
+
+  const receipts = new Receipts({ tasks, problems, peer, requests, replica })
+  const round = new OpenRound({ clock, authority, directory, pieces, policies, history, receipts })
+  const merger = new Merger({ clock, tasks, problems, peer, pieces, requests, policies, replica, maker, round })
+  const judging = { identity, authority, room, pool, transfers, policies, replica, round, receipts, merger }
+  const intake = new Intake({ clock, tasks, ...judging })
+  const offers = new Offers({
+    env,
+    tasks,
+    problems,
+    peer,
+    mesh,
+    directory,
+    requests,
+    policies,
+    replica,
+    intake,
+    receipts,
+  })
+  const learner = new Learner({ clock, changes, identity, neighbours, room, policies, replica, offers })
+
+  const readiness = new Readiness({ clock, links, neighbours, replica, follower, clients, leases })
+  forwardEvents({ peer, replica, follower, emitModel, emitNode })
+  const positionChanged = (): void => {
+    announcer.soon()
+    changes.notify()
+  }
+  replica.on('changed', positionChanged)
+  clients.on('changed', positionChanged)
+  snapshots.on('changed', positionChanged)
+  signatures.on('changed', positionChanged)
+
+  return {
+    ...{ tasks, replica, readers, leases, clients, follower, publisher, announcer, readiness },
+    ...{ snapshots, signatures, repair, learner, offers, intake, merger },
+  }
+}

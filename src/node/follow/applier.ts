@@ -1,0 +1,130 @@
+import type { Clock } from '../../clock.js'
+import { hasCode } from '../../errors.js'
+import { streamingBytes, streamRoute } from '../../history/content/replay.js'
+import { nameOf, payloadOf, type VersionRecord } from '../../history/records/model-records.js'
+import { idOf } from '../../history/records/record.js'
+import { endOf, payloadsOf, piecesOf, type Route, type WholeRoute } from '../../history/records/route.js'
+import type { Reservation } from '../../history/store/reservation.js'
+import type { MemoryPool } from '../../weights/memory.js'
+import { eachBlock, type Pacing } from '../../weights/pacing.js'
+import type { Identity } from '../members/identity.js'
+import type { Holder, Staged } from '../replica/holder.js'
+import { checkDelta, stageDelta, stagedIfRoom } from '../replica/loading.js'
+import type { Replica, Turn } from '../replica/replica.js'
+import type { Transfer } from '../transfer/transfer.js'
+
+interface ApplierNeeds {
+  clock: Clock
+  stopped: AbortSignal
+  identity: Identity
+  inTransit: MemoryPool
+  replica: Replica
+  holder: Holder
+}
+
+export interface Arrival {
+  transfer: Transfer
+  reservation: Reservation
+  /** The records that the log may lack, oldest first. */
+  lineage: readonly VersionRecord[]
+  /** Whether a version may still become the head. */
+  improves(version: VersionRecord): boolean
+}
+
+/**
+ * Turns pieces into versions as they arrive. A version is proved to give the signed weights before it is stored: by
+ * staging it beside the live one, or where there is no memory for that, by decoding it and keeping nothing.
+ */
+export class Applier {
+  readonly #needs: ApplierNeeds
+  readonly #pacing: Pacing
+
+  constructor(needs: ApplierNeeds) {
+    this.#needs = needs
+    this.#pacing = { clock: needs.clock, signal: needs.stopped }
+  }
+
+  /** Deltas go live one by one, so that a follower which cannot keep up still moves on. */
+  async apply(route: Route, arrival: Arrival): Promise<void> {
+    const { identity, replica } = this.#needs
+    if (route.base) return this.#rebuild(route, arrival)
+    for (const version of route.deltas) {
+      // A writer must not keep its own publishes waiting on the network. Others decode as the pieces come.
+      if (identity.role === 'writer') await arrival.transfer.stored(payloadOf(version))
+      const stepOrMend = (turn: Turn): Promise<boolean> =>
+        this.#step(version, arrival, turn).catch(async (error: unknown) => {
+          if (hasCode(error, 'checksum_mismatch', 'malformed') && (await turn.mend()))
+            return this.#step(version, arrival, turn)
+          throw error
+        })
+      if (!(await replica.inTurn(stepOrMend))) return
+    }
+  }
+
+  /** Says whether the version was still the next. */
+  async #step(version: VersionRecord, { transfer, reservation }: Arrival, turn: Turn): Promise<boolean> {
+    const {
+      replica: { current },
+      holder,
+    } = this.#needs
+    if (!current || idOf(current.version) !== version.parent) return false
+    const staged = await stagedIfRoom(holder, stageDelta(holder, version, transfer.read, this.#pacing))
+    try {
+      if (!staged) await checkDelta(current, version, transfer.read, this.#pacing)
+      await transfer.stored(payloadOf(version))
+      await turn.advance({
+        records: [version],
+        payloads: [version],
+        staged,
+        reservation,
+        fetchedBytes: transfer.takeCount(),
+      })
+      return true
+    } finally {
+      staged?.discard()
+    }
+  }
+
+  /** Builds the weights aside, and makes live only the newest version that it reaches. */
+  async #rebuild(route: WholeRoute, { transfer, reservation, lineage, improves }: Arrival): Promise<void> {
+    const { replica, holder } = this.#needs
+    const { base, snapshot } = route
+    let reached: WholeRoute = { ...route, deltas: [] }
+    let shortfall: unknown
+    async function* deltas(): AsyncIterable<VersionRecord> {
+      await transfer.stored(payloadOf(base, snapshot?.pieces))
+      for (const delta of route.deltas) {
+        shortfall = await transfer.stored(payloadOf(delta)).catch((error: unknown) => error)
+        if (shortfall) return
+        yield delta
+        reached.deltas.push(delta)
+      }
+    }
+    const staging = holder.stageRoute({ ...route, deltas: deltas() }, transfer.read, `Loading ${nameOf(base)}`)
+    const staged: Staged | undefined = await stagedIfRoom(holder, staging)
+    try {
+      if (!staged) reached = await this.#checkRoute(route, transfer)
+      // A piece that was found damaged on the way is being stored again.
+      await transfer.stored(piecesOf(reached))
+      const version = endOf(reached)
+      const records = [...lineage.filter(({ seq }) => seq < version.seq), version]
+      await replica.inTurn(async (turn) => {
+        const commit = { records, payloads: payloadsOf(reached), snapshot }
+        if (improves(version))
+          await turn.advance({ ...commit, staged, reservation, fetchedBytes: transfer.takeCount() })
+      })
+    } finally {
+      staged?.discard()
+    }
+    if (shortfall) throw shortfall
+  }
+
+  async #checkRoute(route: WholeRoute, transfer: Transfer): Promise<WholeRoute> {
+    const { stopped, inTransit } = this.#needs
+    await transfer.stored(piecesOf(route))
+    const source = await streamRoute(route, transfer.read)
+    const giveBack = await inTransit.takeInTurn(streamingBytes(route), `Checking ${nameOf(endOf(route))}`, stopped)
+    await eachBlock(source.layout, this.#pacing, source.readBlock).then(source.finish).finally(giveBack)
+    return route
+  }
+}

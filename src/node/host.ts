@@ -1,0 +1,16 @@
+import type { PrivateKey } from '@libp2p/interface'
+import type { DataFolder } from '../history/folder/data-folder.js'
+import type { Transport } from './mesh/transport.js'
+import type { Env } from './runtime/env.js'
+
+/** All that a node touches outside itself. It is real in create-node.ts, and simulated in the simulator. */
+export interface Host {
+  env: Env
+  transport: Transport
+  folder: Pick<DataFolder, 'files' | 'lost'>
+  privateKey: PrivateKey
+  /** Whether the node's key is lost when it stops. */
+  ephemeral: boolean
+  /** Ends what the host has opened, once the node has finished with it. */
+  close(): Promise<void>
+}

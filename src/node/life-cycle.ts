@@ -1,0 +1,99 @@
+// The order in which a node starts and stops.
+import { isDeepStrictEqual } from 'node:util'
+import { peerIdFromPrivateKey } from '@libp2p/peer-id'
+import { WeightSyncError } from '../errors.js'
+import type { Membership } from '../history/folder/data-folder.js'
+import type { Assembled } from './assemble.js'
+import type { Host } from './host.js'
+import { type Invitation, type JoinOptions, keepTrying, resolveMembership } from './members/joining.js'
+import { askForMesh } from './mesh/greeting.js'
+import { briefly } from './runtime/waiting.js'
+
+/** Followers make the same snapshots, but joiners accept those only with a writer's signature. */
+const LAST_SNAPSHOT_MS = 2000
+
+export interface Joining {
+  membership: Membership
+  /** The node has yet to be admitted. */
+  first: boolean
+}
+
+export function findMesh(
+  { env, transport, folder: { files }, privateKey }: Host,
+  invitation: Invitation | undefined,
+  options: JoinOptions,
+): Promise<Joining> {
+  if (privateKey.type !== 'Ed25519' && privateKey.type !== 'secp256k1') {
+    throw new WeightSyncError(
+      'bad_argument',
+      `A ${privateKey.type} key cannot be checked from its peer id alone. Use an Ed25519 key.`,
+    )
+  }
+  const peer = peerIdFromPrivateKey(privateKey).toString()
+  return resolveMembership(
+    { peer, files, askForMesh: (address, signal) => askForMesh(env, transport, address, signal) },
+    invitation,
+    options,
+  )
+}
+
+export async function start(
+  host: Host,
+  node: Assembled,
+  { membership, first }: Joining,
+  options: JoinOptions,
+): Promise<void> {
+  const { files } = host.folder
+  await node.directoryFiles.load()
+  await node.models.load()
+  options.signal?.throwIfAborted()
+  for (const path of files.repaired) {
+    const message = `One of the two copies in the file ${path} was damaged, and has been repaired.`
+    node.problems.report(new WeightSyncError('damaged', message))
+  }
+  // Stored before anything is fetched, so that a folder with weights always says whose they are. If it is unchanged
+  // nothing is written, so that a node can start on a full disk.
+  if (!isDeepStrictEqual(await files.readSealed('membership'), membership))
+    await files.writeSealed('membership', membership)
+  await host.transport.listen(membership.mesh, node.listener)
+  await node.presence.report()
+  if (first) await joinFirst(host, node, options)
+  node.neighbours.start()
+}
+
+/** After a failure the folder is free for another ticket, unless some member has admitted the node meanwhile. */
+async function joinFirst(
+  { folder: { files } }: Host,
+  { tasks, directory, neighbours }: Assembled,
+  options: JoinOptions,
+): Promise<void> {
+  try {
+    await keepTrying(
+      neighbours.contacts.map((peer) => () => neighbours.connect(peer)),
+      options,
+    )
+  } catch (error) {
+    await tasks.stop()
+    if (directory.others().length === 0) for (const path of ['rules', 'members', 'membership']) await files.remove(path)
+    throw error
+  }
+}
+
+export async function stop(host: Host, node: Assembled): Promise<void> {
+  const { tasks, store, snapshotQueue, identity, directoryFiles, links, presence, neighbours } = node
+  try {
+    if (identity.role === 'writer' && links.size > 0 && snapshotQueue.size > 0)
+      await briefly(host.env, LAST_SNAPSHOT_MS, snapshotQueue.idle())
+    // Saying goodbye is a courtesy, and nothing must keep a node from stopping.
+    await presence
+      .report(true)
+      .then(() => neighbours.leave())
+      .catch(() => {})
+    await tasks.stop()
+    await store.idle()
+    if (!host.folder.lost?.aborted) await directoryFiles.saveLast()
+    await host.transport.close()
+  } finally {
+    await host.close()
+  }
+}

@@ -1,0 +1,114 @@
+import type { Credited } from '../../history/records/authority.js'
+import { ticketOf } from '../../history/records/authority.js'
+import { MAX_MODELS } from '../../history/records/member-records.js'
+import { beats, refOf, type SnapshotRecord, type VersionRef } from '../../history/records/model-records.js'
+import { type Envelope, idOf } from '../../history/records/record.js'
+import type { Retirement } from '../../history/records/roster.js'
+import type { ModelHistory } from '../../history/store/model-history.js'
+import type { Cutoff } from '../api.js'
+import type { Directory } from './directory.js'
+import type { Identity } from './identity.js'
+
+/** What the owner can ask other members. Each call answers within seconds, if only with nothing. */
+export interface Witnesses {
+  /** Whether these members can show a sound record of the version. */
+  confirm(model: string, version: VersionRef, peers: string[]): Promise<boolean>
+  snapshots(model: string, peers: string[]): Promise<SnapshotRecord[]>
+}
+
+interface CutoffsNeeds {
+  identity: Identity
+  directory: Directory
+  histories: ReadonlyMap<string, ModelHistory>
+  witnesses: Witnesses
+}
+
+export const isBy = (subject: string, record: Envelope & Credited): boolean =>
+  record.author === subject || ticketOf(record.credential) === subject
+
+/** Where a writer's work ends when it loses the role: at the best head of each model that anyone else is known to have. */
+export class Cutoffs {
+  readonly #needs: CutoffsNeeds
+
+  constructor(needs: CutoffsNeeds) {
+    this.#needs = needs
+  }
+
+  /** Adds to `before` a cut-off for each model that it lacks, as far as one is known. */
+  async settle(subject: string, before: Retirement = { heads: [] }): Promise<Retirement> {
+    const { identity, directory } = this.#needs
+    const listed = new Set(before.heads.map(({ model }) => model))
+    const models = this.#models().filter((model) => !listed.has(model))
+    const found = await Promise.all(models.map((model) => this.#settleModel(subject, model)))
+    const isInTouch = directory.others().some((member) => directory.isOnline(member) && !isBy(subject, member.card))
+    return {
+      heads: [...before.heads, ...found.flatMap(({ heads }) => heads)].slice(0, 4 * MAX_MODELS),
+      snapshots: [...(before.snapshots ?? []), ...found.flatMap(({ snapshots }) => snapshots)],
+      open: identity.models !== null || !isInTouch,
+    }
+  }
+
+  /** For the person who takes the role away. Call it before the former writer is forgotten. */
+  describe({ heads }: Retirement): Cutoff[] {
+    const { directory } = this.#needs
+    return this.#models().flatMap((model) => {
+      const kept = heads.find((head) => head.model === model)
+      const newest = Math.max(
+        0,
+        ...directory.others().map(({ peer }) => directory.positionOf(peer, model)?.head?.seq ?? 0),
+      )
+      if (!kept && newest === 0) return []
+      const from = (kept?.seq ?? 0) + 1
+      return {
+        model,
+        kept: kept ? { seq: kept.seq, id: kept.id } : null,
+        cut: newest >= from ? { from, to: newest } : null,
+      }
+    })
+  }
+
+  #models(): string[] {
+    const { directory, histories } = this.#needs
+    return [
+      ...new Set([...histories.keys(), ...directory.others().flatMap(({ positions }) => [...positions.keys()])]),
+    ].sort()
+  }
+
+  async #settleModel(subject: string, model: string): Promise<Required<Omit<Retirement, 'open'>>> {
+    const { identity, directory, histories, witnesses } = this.#needs
+    const history = identity.follows(model) ? histories.get(model) : undefined
+    const reports = directory
+      .others()
+      .filter(({ card }) => !isBy(subject, card))
+      .flatMap((member) => {
+        const head = directory.positionOf(member.peer, model)?.head
+        return head ? { peer: member.peer, head, online: directory.isOnline(member) } : []
+      })
+      .sort((a, b) => Number(beats(b.head, a.head)) - Number(beats(a.head, b.head)))
+    const online = reports.filter(({ online }) => online)
+    let best = history?.head && refOf(history.head)
+    for (const id of [...new Set(online.map(({ head }) => head.id))].slice(0, 3)) {
+      const holders = online.filter(({ head }) => head.id === id)
+      const [{ head }] = holders
+      if (
+        beats(head, best) &&
+        (await witnesses.confirm(
+          model,
+          head,
+          holders.map(({ peer }) => peer),
+        ))
+      )
+        best = head
+    }
+    best ??= reports[0]?.head
+    const snapshots = [
+      ...(history?.snapshots.values() ?? []),
+      ...(await witnesses.snapshots(
+        model,
+        online.map(({ peer }) => peer),
+      )),
+    ]
+    const theirs = snapshots.filter((snapshot) => isBy(subject, snapshot) && snapshot.version.seq <= (best?.seq ?? 0))
+    return { heads: best ? [{ model, ...best }] : [], snapshots: [...new Set(theirs.map(idOf))] }
+  }
+}

@@ -1,0 +1,76 @@
+import { z } from 'zod'
+import {
+  type CardRecord,
+  cardSchema,
+  type PolicyRecord,
+  policySchema,
+  type ReportRecord,
+  type RosterRecord,
+  reportSchema,
+  rosterSchema,
+} from '../../history/records/member-records.js'
+import { checkForm, idOf } from '../../history/records/record.js'
+import type { MemoryPool } from '../../weights/memory.js'
+
+const noticeSchema = z.discriminatedUnion('type', [rosterSchema, cardSchema, reportSchema, policySchema])
+
+/** A record that replaces an earlier one, and that every member keeps. */
+export type Notice = RosterRecord | CardRecord | ReportRecord | PolicyRecord
+
+/** `same` means that this very one is kept already. */
+export type Novelty = 'news' | 'same' | 'old'
+
+export const checkNotice = (value: unknown): Notice => checkForm<Notice>(noticeSchema, value, 'A notice')
+
+export function keyOf(notice: Exclude<Notice, RosterRecord>): string {
+  return `${notice.type}/${notice.type === 'policy' ? notice.model : notice.author}`
+}
+
+/** The notices that a node keeps, by key and in the order in which they changed. */
+export class NoticeTable {
+  readonly #pool: MemoryPool
+  readonly #notices = new Map<string, { notice: Notice; change: number; release(): void }>()
+  #changes = 0
+
+  constructor(pool: MemoryPool) {
+    this.#pool = pool
+  }
+
+  get(key: string): Notice | undefined {
+    return this.#notices.get(key)?.notice
+  }
+
+  noveltyOf(notice: Exclude<Notice, RosterRecord>): Novelty {
+    const kept = this.get(keyOf(notice))
+    if (!kept || notice.counter > kept.counter) return 'news'
+    if (notice.counter < kept.counter) return 'old'
+    if (notice.signature === kept.signature && idOf(notice) === idOf(kept)) return 'same'
+    return notice.type === 'policy' && idOf(notice) > idOf(kept) ? 'news' : 'old'
+  }
+
+  /** Another member's notice counts against the memory budget, and may be refused for that. */
+  put(key: string, notice: Notice, isCounted: boolean): void {
+    const release = isCounted
+      ? this.#pool.take(JSON.stringify(notice).length, `The ${notice.type} of ${notice.author}`)
+      : () => {}
+    this.delete(key)
+    this.#notices.set(key, { notice, change: ++this.#changes, release })
+  }
+
+  delete(key: string): void {
+    this.#notices.get(key)?.release()
+    this.#notices.delete(key)
+  }
+
+  /** The newest has the key that the first release knows, and any rivals have keys of their own. */
+  setRosters(rosters: readonly RosterRecord[]): void {
+    for (const key of this.#notices.keys()) if (key.startsWith('roster/')) this.delete(key)
+    for (const [rank, roster] of rosters.entries())
+      this.put(rank === 0 ? 'roster' : `roster/${idOf(roster)}`, roster, false)
+  }
+
+  changedSince(cursor: number): { cursor: number; changed: [string, number][] } {
+    const changed = [...this.#notices].filter(([, { change }]) => change > cursor)
+    return { cursor: this.#changes, changed: changed.map(([key, { notice }]) => [key, notice.counter]) }
+  }
+}

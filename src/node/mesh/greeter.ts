@@ -1,0 +1,96 @@
+import { raceSignal } from 'race-signal'
+import type { Clock } from '../../clock.js'
+import { WeightSyncError } from '../../errors.js'
+import type { Authority } from '../../history/records/authority.js'
+import { admit, strangerError } from '../members/admission.js'
+import type { Directory } from '../members/directory.js'
+import type { Tasks } from '../runtime/tasks.js'
+import { provingRoster, sayHello } from './greeting.js'
+import type { Link } from './link.js'
+import type { Links } from './links.js'
+import type { Answer, Request } from './messages.js'
+import type { Presence } from './presence.js'
+import type { Connection, Transport } from './transport.js'
+
+const MAX_LINKS = 128
+
+interface GreeterNeeds {
+  clock: Clock
+  tasks: Tasks
+  authority: Authority
+  directory: Directory
+  links: Links
+  presence: Presence
+  transport: Pick<Transport, 'connections'>
+}
+
+/** Makes a connection a link, once both sides have shown that they are members, and ends it when one no longer is. */
+export class Greeter {
+  readonly #needs: GreeterNeeds
+  readonly #greetings = new Map<string, Promise<unknown>>()
+
+  constructor(needs: GreeterNeeds) {
+    this.#needs = needs
+    const { tasks, directory, links, presence } = needs
+    directory.on('notice', ({ type }) => type === 'roster' && this.#dropRevoked())
+    presence.on('overtaken', () => {
+      for (const { connection } of links.all()) if (connection) tasks.spawn(this.greet(connection).catch(() => {}))
+    })
+  }
+
+  /** The other side may open streams before its answer to our greeting has been read. Those wait for this. */
+  async settledWith(peer: string): Promise<void> {
+    await this.#greetings.get(peer)
+  }
+
+  greet(connection: Connection): Promise<Link> {
+    const { peer } = connection
+    const greeting = this.#greet(connection)
+    const settled: Promise<unknown> = greeting
+      .catch(() => {})
+      .then(() => this.#greetings.get(peer) === settled && this.#greetings.delete(peer))
+    this.#greetings.set(peer, settled)
+    return greeting
+  }
+
+  async answerHello(hello: Request<'hello'>, connection: Connection): Promise<Answer<'hello'>> {
+    const { authority, directory, links, presence, tasks } = this.#needs
+    const { peer } = connection
+    if (links.size >= MAX_LINKS && !links.has(peer)) {
+      throw new WeightSyncError('busy', `This member has its limit of ${MAX_LINKS} neighbours.`)
+    }
+    // A peer that was allowed by id first comes with no card, to learn which mesh this is.
+    if (hello.card) await admit(this.#needs, peer, hello, false)
+    else if (!directory.roleOf(peer)) throw strangerError(peer, authority.isRevoked(peer, null))
+    const answer = { card: await presence.card(), roster: authority.roster, degree: links.size }
+    tasks.signal.throwIfAborted()
+    if (hello.card) links.add(connection, hello.degree)
+    return answer
+  }
+
+  async #greet(connection: Connection): Promise<Link> {
+    const { clock, tasks, authority, links, presence } = this.#needs
+    const { peer } = connection
+    try {
+      const card = await presence.card()
+      const hello = { card, roster: provingRoster(card, authority.rosters), degree: links.size }
+      const reply = await raceSignal(sayHello(clock, connection, links.meter(peer), hello), tasks.signal)
+      await admit(this.#needs, peer, reply, true)
+      tasks.signal.throwIfAborted()
+      return links.add(connection, reply.degree)
+    } catch (error) {
+      if (!links.has(peer) && connection.isOutbound) connection.abort(error as Error)
+      throw error
+    }
+  }
+
+  #dropRevoked(): void {
+    const { authority, directory, links, transport } = this.#needs
+    for (const connection of transport.connections()) {
+      const { peer } = connection
+      const wasMember = links.has(peer) || authority.isRevoked(peer, null)
+      if (wasMember && !directory.roleOf(peer))
+        connection.abort(new WeightSyncError('revoked', `${peer} has been revoked.`))
+    }
+  }
+}

@@ -1,0 +1,52 @@
+import type { Clock } from '../../clock.js'
+import { WeightSyncError } from '../../errors.js'
+import { encodeMessage, MESSAGE_TYPES } from '../../framing/frames.js'
+import type { CardRecord, RosterRecord } from '../../history/records/member-records.js'
+import { type Meter, UNMETERED } from '../../streams/bounded-stream.js'
+import { peerOfAddress } from '../members/addresses.js'
+import { type Answer, type Request, SMALL_MESSAGE_BYTES } from './messages.js'
+import { readAnswer } from './requests.js'
+import type { Connection, Transport } from './transport.js'
+import { WatchedLane } from './watched-lane.js'
+
+const HELLO_MS = 15_000
+/** A card and a roster, at the most that either may hold. */
+const MAX_REPLY_BYTES = 16 * 2 ** 20
+
+/** The roster goes with a request only to prove an `allow` that the other side may not have heard of. */
+export function provingRoster(card: CardRecord, rosters: readonly RosterRecord[]): RosterRecord | null {
+  const roster = rosters.find(({ allowed }) => allowed.some(({ peer }) => peer === card.author))
+  return roster && JSON.stringify([card, roster]).length < SMALL_MESSAGE_BYTES - 1024 ? roster : null
+}
+
+/** On a stream of its own, since there is no link yet. */
+export async function sayHello(
+  clock: Clock,
+  connection: Connection,
+  meter: Meter,
+  hello: Request<'hello'>,
+): Promise<Answer<'hello'>> {
+  const lane = new WatchedLane(clock, connection, meter, (quietMs) => quietMs > HELLO_MS)
+  const screen = (length: number): void => {
+    if (length > MAX_REPLY_BYTES)
+      throw new WeightSyncError('too_large', `${connection.peer} greets with ${length} bytes.`)
+  }
+  try {
+    return readAnswer('hello', await lane.request(MESSAGE_TYPES.hello, encodeMessage(hello), screen)).body
+  } finally {
+    lane.close(new WeightSyncError('aborted', 'The greeting has ended.'))
+  }
+}
+
+/** For a peer that was allowed by id, and has yet to learn which mesh that was in. */
+export async function askForMesh(
+  clock: Clock,
+  transport: Transport,
+  address: string,
+  signal: AbortSignal,
+): Promise<string> {
+  const connection = await transport.dial(peerOfAddress(address), [address], signal)
+  const { card } = await sayHello(clock, connection, UNMETERED, { card: null, roster: null, degree: 0 })
+  if (card) return card.mesh
+  throw new WeightSyncError('malformed', 'The member answered with no card.')
+}

@@ -1,0 +1,112 @@
+import { WeightSyncError } from '../../errors.js'
+import { beats, nameOf } from '../../history/records/model-records.js'
+import type { Store } from '../../history/store/store.js'
+import type { Announcements } from '../follow/announcements.js'
+import type { Directory } from '../members/directory.js'
+import type { Notice } from '../members/notices.js'
+import type { Link } from '../mesh/link.js'
+import type { Links } from '../mesh/links.js'
+import type { Request } from '../mesh/messages.js'
+import type { Problems } from '../runtime/problems.js'
+import type { BackgroundJob, Tasks } from '../runtime/tasks.js'
+import type { Changes } from '../runtime/waiting.js'
+import type { Models } from './models.js'
+import type { ModelServices } from './services.js'
+
+/** Members go offline, and routes to them appear, with no event of their own. */
+const LOOK_EVERY_MS = 2000
+/** One look reads every member's report, so in a large mesh it serves for many. */
+const BATCH_MS_PER_MEMBER = 2
+
+interface NewsNeeds {
+  tasks: Tasks
+  problems: Problems
+  changes: Changes
+  peer: string
+  directory: Directory
+  links: Links
+  store: Pick<Store, 'pieces' | 'missing'>
+  announcements: Announcements
+  models: Models
+}
+
+/** Takes what the node hears, from the mesh and from its store, to the models that it concerns. */
+export class News {
+  readonly #needs: NewsNeeds
+  readonly #reported = new Set<string>()
+  readonly #batching: BackgroundJob
+
+  constructor(needs: NewsNeeds) {
+    this.#needs = needs
+    const { tasks, directory, links, store, models } = needs
+    this.#batching = tasks.job(() => {
+      const concerned = [...this.#reported].flatMap((name) => models.find(name) ?? [])
+      this.#reported.clear()
+      concerned.forEach(lookAtMembers)
+    })
+    directory.on('notice', (notice) => this.#noticed(notice))
+    links.on('greeted', (link) => this.#greeted(link))
+    store.pieces.on('damaged', (hash) => this.#damaged(hash))
+    tasks.every(
+      () => LOOK_EVERY_MS,
+      () => {
+        models.dropUnused()
+        models.followed().forEach(lookAtMembers)
+      },
+    )
+  }
+
+  /** A neighbour's own word of where it stands with a model. */
+  answerHead(request: Request<'head'>, from: string, tail: Uint8Array): void {
+    const { changes, directory, announcements, models } = this.#needs
+    const { position, counter } = request
+    const member = directory.members.get(from)
+    if (!member) return
+    directory.place(member, position, counter)
+    changes.notify()
+    const services = position.head && models.reported(position.model)
+    if (!services) return
+    announcements.keep(request, tail)
+    services.follower.lookAtHeads()
+    services.signatures.seek()
+  }
+
+  #noticed(notice: Notice): void {
+    const { peer, directory, models } = this.#needs
+    if (notice.type === 'roster') for (const { follower } of models.followed()) follower.retry()
+    if (notice.type === 'policy') models.find(notice.model)?.merger.closeIfDue()
+    if (notice.type !== 'report' || notice.author === peer) return
+    for (const { model, head } of notice.positions) {
+      const services = head && models.reported(model)
+      if (!services) continue
+      if (beats(head, services.replica.headRef)) services.follower.lookAtHeads()
+      this.#reported.add(model)
+      this.#batching.within(BATCH_MS_PER_MEMBER * directory.members.size)
+    }
+  }
+
+  #greeted(link: Link): void {
+    for (const { announcer, follower, repair, offers } of this.#needs.models.followed()) {
+      announcer.tellAgain(link)
+      follower.retry()
+      repair.soon()
+      offers.offerNow()
+    }
+  }
+
+  #damaged(hash: string): void {
+    const { problems, store, models } = this.#needs
+    const owners = store.missing().filter(({ pieces }) => pieces.some((piece) => piece.hash === hash))
+    const first = owners.at(0)?.version
+    const message = `The stored piece ${hash.slice(0, 12)}${first ? ` of ${nameOf(first)}` : ''} is damaged or missing. It will be fetched again from a member that has it.`
+    problems.report(new WeightSyncError('damaged', message), first && { model: first.model })
+    for (const { version } of owners) models.find(version.model)?.repair.soon()
+  }
+}
+
+function lookAtMembers({ readiness, follower, signatures, merger }: ModelServices): void {
+  readiness.measureLag()
+  follower.lookAtHeads()
+  signatures.seek()
+  merger.closeIfDue()
+}

@@ -1,0 +1,36 @@
+import type { Follower } from '../follow/follower.js'
+import type { Announcer } from '../publish/announcer.js'
+import type { Publisher } from '../publish/publisher.js'
+import type { AttachedClients } from '../replica/attached-clients.js'
+import type { Leases } from '../replica/leases.js'
+import type { Readers } from '../replica/readers.js'
+import type { Replica } from '../replica/replica.js'
+import type { Intake } from '../rounds/intake.js'
+import type { Learner } from '../rounds/learner.js'
+import type { Merger } from '../rounds/merger.js'
+import type { Offers } from '../rounds/offers.js'
+import type { TaskGroup } from '../runtime/tasks.js'
+import type { Repair } from '../upkeep/repair.js'
+import type { Signatures } from '../upkeep/signatures.js'
+import type { Snapshots } from '../upkeep/snapshots.js'
+import type { Readiness } from './readiness.js'
+
+/** Where calls and news enter one model. Only this folder sees the list: nothing on it knows of the list. */
+export interface ModelServices {
+  tasks: TaskGroup
+  replica: Replica
+  readers: Readers
+  leases: Leases
+  clients: AttachedClients
+  follower: Follower
+  publisher: Publisher
+  announcer: Announcer
+  snapshots: Snapshots
+  signatures: Signatures
+  repair: Repair
+  learner: Learner
+  offers: Offers
+  intake: Intake
+  merger: Merger
+  readiness: Readiness
+}

@@ -1,0 +1,36 @@
+// What a new version is refused for, whoever proposes it.
+import { quote, WeightSyncError } from '../../errors.js'
+import type { VersionRecord } from '../../history/records/model-records.js'
+import { idOf } from '../../history/records/record.js'
+import { parseSelector, type Selector } from '../../history/store/branch.js'
+import { hasNonFinite } from '../../weights/block-codec.js'
+import type { Loaded } from '../replica/holder.js'
+
+export function checkExpected(model: string, head: VersionRecord | undefined, expect: Selector | undefined): void {
+  if (expect === undefined) return
+  const { seq, id } = parseSelector(expect)
+  const headId = head ? idOf(head) : ''
+  const allDigitsId = typeof expect === 'string' && expect.length >= 6 && headId.startsWith(expect)
+  if (allDigitsId || (id === undefined ? seq === (head?.seq ?? 0) : headId.startsWith(id))) return
+  throw new WeightSyncError(
+    'head_moved',
+    `The head of ${quote(model)} is ${head ? `version ${head.seq} (${headId.slice(0, 12)})` : 'empty'}, not ${id?.slice(0, 12) ?? seq}. Nothing was published.`,
+    { details: { head: head ? { seq: head.seq, id: headId } : null } },
+  )
+}
+
+/** Refuses the first NaN or infinity of a tensor that had none. A tensor that is new may have them: masks do. */
+export function finiteGuard(before: Loaded | undefined): (name: string) => Promise<void> {
+  const excused = new Set<string>()
+  return async (name) => {
+    const spec = before?.source.layout.get(name)
+    if (!before || !spec || excused.has(name)) return
+    excused.add(name)
+    for (const block of before.source.layout.blocks.filter(({ tensor }) => tensor.name === (spec.tiedTo ?? name)))
+      if (hasNonFinite(spec.dtype, await before.source.readBlock(block))) return
+    throw new WeightSyncError(
+      'non_finite',
+      `Tensor ${quote(name)} holds NaN or infinity, and did not before. If that is meant, pass --allow-non-finite (allowNonFinite).`,
+    )
+  }
+}

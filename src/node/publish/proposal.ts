@@ -1,0 +1,36 @@
+// What a call, a push or a merge offers as the next version.
+import { WeightSyncError } from '../../errors.js'
+import { MAX_METADATA_BYTES, type VersionRecord } from '../../history/records/model-records.js'
+import type { BlockSource } from '../../weights/source.js'
+import type { Loaded } from '../replica/holder.js'
+
+export interface Proposal {
+  /** It becomes a delta if it has the very layout of the head, and else a whole copy. */
+  source: BlockSource
+  /** Asked for once the source has been read. */
+  facts(): Partial<Pick<VersionRecord, 'kind' | 'step' | 'metadata' | 'push' | 'restores' | 'merge'>>
+  /** New companion files, or stored ones. By default the head's. */
+  files?: ReadonlyMap<string, Uint8Array> | VersionRecord['files']
+  allowNonFinite?: boolean
+  /** What the result must come to. */
+  checksum?: string
+  /** Whether its version lets the store reclaim as much as it takes, as a merge does its contributions. */
+  freesRoom?: boolean
+}
+
+/**
+ * Runs in the publish's turn, and is given the head's weights if there are any. If it gives a version instead, that is
+ * the result and nothing is made.
+ */
+export type Propose = (head: Loaded | undefined) => Promise<Proposal | VersionRecord>
+
+export function checkMetadata(metadata: Record<string, string> | undefined): void {
+  const isText = (text: unknown): boolean => typeof text === 'string' && !/\p{Cs}/u.test(text)
+  const entries = Object.entries(metadata ?? {})
+  if (!entries.every(([key, value]) => isText(key) && key !== '__proto__' && isText(value))) {
+    throw new WeightSyncError('bad_argument', 'Metadata must map names to text. Turn other values into strings.')
+  }
+  if (Buffer.byteLength(JSON.stringify(entries)) > MAX_METADATA_BYTES) {
+    throw new WeightSyncError('too_large', 'Metadata is limited to 64 KiB. Put larger things in a companion file.')
+  }
+}

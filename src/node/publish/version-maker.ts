@@ -1,0 +1,167 @@
+import { checkCompanions } from '../../checkpoints/companions.js'
+import type { Clock } from '../../clock.js'
+import { hasCode, invariant, quote } from '../../errors.js'
+import { checkChecksum, encodeLayout } from '../../history/content/payload.js'
+import { payloadOf, sizeOf, type VersionRecord, versionSchema } from '../../history/records/model-records.js'
+import { checkForm, idOf, sortBy } from '../../history/records/record.js'
+import type { Selector } from '../../history/store/branch.js'
+import type { PieceStore } from '../../history/store/piece-store.js'
+import type { Reservation } from '../../history/store/reservation.js'
+import { checksumOf } from '../../weights/checksum.js'
+import type { Pacing } from '../../weights/pacing.js'
+import type { Identity } from '../members/identity.js'
+import type { Holder, Staging } from '../replica/holder.js'
+import type { Readers } from '../replica/readers.js'
+import type { Replica, Turn } from '../replica/replica.js'
+import type { Room } from '../replica/room.js'
+import type { Spawner } from '../runtime/tasks.js'
+import { withSignals } from '../runtime/waiting.js'
+import { type Content, encodeDelta, encodeWhole } from './encode.js'
+import { checkExpected } from './guards.js'
+import type { Proposal, Propose } from './proposal.js'
+
+export interface MakeOptions extends Pick<Pacing, 'onBytes'> {
+  signal: AbortSignal
+  expect?: Selector
+  /** Whether the source can be read again, after the live weights turn out to need mending. */
+  rereadable: boolean
+}
+
+interface VersionMakerNeeds {
+  clock: Clock
+  tasks: Spawner
+  identity: Identity
+  pieces: PieceStore
+  room: Room
+  replica: Replica
+  holder: Holder
+  readers: Pick<Readers, 'stuck'>
+}
+
+/** Makes the next version: encodes it against the head, signs it, and hands it to the replica. */
+export class VersionMaker {
+  readonly #needs: VersionMakerNeeds
+
+  constructor(needs: VersionMakerNeeds) {
+    this.#needs = needs
+  }
+
+  make(propose: Propose, options: MakeOptions): Promise<VersionRecord> {
+    const { tasks, replica, readers } = this.#needs
+    const { promise, resolve, reject } = Promise.withResolvers<VersionRecord>()
+    const attempt = async (turn: Turn): Promise<VersionRecord> => {
+      checkExpected(replica.model, replica.history.head, options.expect)
+      // A head that is lost for good can still be followed by a whole copy.
+      await turn.load().catch((error: unknown) => {
+        if (hasCode(error, 'io_error', 'stopped', 'broken_invariant')) throw error
+      })
+      const proposal = await propose(replica.current)
+      return 'source' in proposal ? this.#make(proposal, turn, options, reject) : proposal
+    }
+    const job = (turn: Turn): Promise<VersionRecord> =>
+      attempt(turn).catch(async (error: unknown) => {
+        if (hasCode(error, 'checksum_mismatch') && (await turn.mend()) && options.rereadable) return attempt(turn)
+        throw error
+      })
+    // The job may outlive the call, when readers keep its version pending.
+    tasks.spawn(
+      withSignals([options.signal, readers.stuck], (waiting) => replica.inTurn(job, waiting)).then(resolve, reject),
+    )
+    return promise
+  }
+
+  async #make(
+    proposal: Proposal,
+    turn: Turn,
+    { signal, onBytes }: MakeOptions,
+    onPending: (error: unknown) => void,
+  ): Promise<VersionRecord> {
+    const { clock, pieces, room, replica, holder } = this.#needs
+    const {
+      model,
+      current,
+      history: { head },
+    } = replica
+    const { layout } = proposal.source
+    const parent = current?.source.layout === layout ? current : undefined
+    const purpose = `Publishing a version of ${quote(model)}`
+    const incoming = { model, modelBytes: layout.bytes }
+    const reservation = room.reservation({ purpose, incoming, needsSnapshot: !!parent && !proposal.freesRoom })
+    let staging: Staging | undefined
+    try {
+      const files = await storeFiles(proposal.files ?? head?.files ?? [], reservation)
+      if (parent && !pieces.has(parent.version.layout.hash)) await reservation.add(encodeLayout(layout))
+      staging = await (parent ? holder.stageDelta(purpose) : holder.stageWhole(layout, purpose))
+      const destination = { reservation, staging, pacing: { clock, signal, onBytes } }
+      const content = await (parent
+        ? encodeDelta(parent, proposal, destination)
+        : encodeWhole(current, proposal, destination))
+      if (proposal.checksum !== undefined) checkChecksum(staging.hashes, proposal.checksum, 'the result')
+      await reservation.flush()
+      signal.throwIfAborted()
+      invariant(replica.history.head === head, 'the head stays where it is during a turn')
+      invariant(
+        !parent || (head && idOf(parent.version) === idOf(head) && checksumOf(parent.source.hashes) === head.checksum),
+        'a delta is made against its parent',
+      )
+      const version = await this.#sign(proposal, {
+        ...content,
+        files,
+        modelBytes: layout.bytes,
+        checksum: checksumOf(staging.hashes),
+      })
+      await turn.advance({
+        records: [version],
+        payloads: [version],
+        staged: staging,
+        reservation,
+        fetchedBytes: 0,
+        onPending,
+      })
+      return version
+    } finally {
+      staging?.discard()
+      await reservation.release()
+    }
+  }
+
+  async #sign(
+    proposal: Proposal,
+    content: Content & Pick<VersionRecord, 'files' | 'modelBytes' | 'checksum'>,
+  ): Promise<VersionRecord> {
+    const { clock, identity, replica } = this.#needs
+    const {
+      model,
+      history: { head },
+    } = replica
+    identity.requireRole('writer', 'publish')
+    const inherited = new Set(head && payloadOf(head, []).map(({ hash }) => hash))
+    const version = await replica.sign<VersionRecord>({
+      type: 'version',
+      model,
+      seq: (head?.seq ?? 0) + 1,
+      parent: head ? idOf(head) : null,
+      time: Math.max(0, clock.date()),
+      ...content,
+      extraBytes: sizeOf([content.layout, ...content.files].filter(({ hash }) => !inherited.has(hash))),
+      credential: identity.credential,
+      ...{ kind: 'publish', step: null, metadata: {}, push: null, restores: null, merge: null },
+      ...proposal.facts(),
+    })
+    return checkForm(versionSchema, version, 'The new version')
+  }
+}
+
+async function storeFiles(
+  files: NonNullable<Proposal['files']>,
+  reservation: Reservation,
+): Promise<VersionRecord['files']> {
+  if (Array.isArray(files)) {
+    await reservation.expect(files)
+    return files
+  }
+  checkCompanions([...files].map(([name, bytes]) => [name, bytes.length]))
+  const stored: VersionRecord['files'] = []
+  for (const [name, bytes] of files) stored.push({ name, ...(await reservation.add(new Uint8Array(bytes))) })
+  return sortBy(stored, ({ name }) => name)
+}

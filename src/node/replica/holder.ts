@@ -1,0 +1,72 @@
+// Where a model's live version is kept, as the rest of the node sees it.
+import type { PieceReader } from '../../history/content/payload.js'
+import type { ArrivingRoute } from '../../history/content/replay.js'
+import type { VersionRecord } from '../../history/records/model-records.js'
+import type { Route, WholeRoute } from '../../history/records/route.js'
+import type { BlockPatch } from '../../weights/block-codec.js'
+import type { Change } from '../../weights/change.js'
+import type { Block, Layout } from '../../weights/layout.js'
+import type { Pacing } from '../../weights/pacing.js'
+import type { TensorSource, VersionSource } from '../../weights/source.js'
+import type { Tensors } from '../../weights/tensors.js'
+
+/** A version whose weights are at hand. */
+export interface Loaded {
+  readonly version: VersionRecord
+  /** May be read in any order. */
+  readonly source: TensorSource & VersionSource
+  tensors(): Tensors
+}
+
+/** Its weights do not change until it is released. */
+export interface Opened extends Loaded {
+  release(): void
+}
+
+/** Shuts readers out, and gives what lets them in again. */
+export type Lock = () => Promise<() => void>
+
+/** What a commit did. */
+export interface Switch {
+  before: { version: VersionRecord; hashes: BigUint64Array } | undefined
+  lockMs: number
+  /** The changed units of each tensor for which they are known. */
+  sparseChanges(): Map<string, Change> | undefined
+}
+
+/** The next version, prepared beside the live one. Discard it in the end, committed or not. */
+export interface Staged {
+  readonly hashes: BigUint64Array
+  /** Does all that is left which could be refused for want of room. */
+  prepare(): Promise<void>
+  commit(version: VersionRecord, lock: Lock): Promise<Switch>
+  discard(): void
+}
+
+export interface Staging extends Staged {
+  /** Takes every block, in order. `bytes` is its new content, which is not needed once this call has returned. */
+  put(block: Block, hash: bigint, bytes: Uint8Array, change?: BlockPatch | 'unchanged'): Promise<void> | void
+}
+
+/** Whatever it cannot find room for, it refuses with `over_budget`. `purpose` begins that message. */
+export interface Holder {
+  readonly live: Loaded | undefined
+  /** While the live version is being overwritten it is not whole, and the lock is taken. */
+  readonly isWhole: boolean
+  /** Whether the live version could give its room to the next. */
+  readonly mayOverwrite: boolean
+  /** Whether a whole copy of this size fits beside the live version. */
+  fitsBeside(modelBytes: number): boolean
+  /** Throws unless it fits at all, if need be in the live version's place. */
+  requireRoom(modelBytes: number, purpose: string): void
+  /** The live version. A `brief` use is background work, which others may wait for when room is short. */
+  open(options?: { brief: boolean }): Opened
+  /** Another version, which does not go live. */
+  rebuild(route: WholeRoute, read: PieceReader, pacing: Pacing, purpose: string): Promise<Opened>
+  /** A change to the live version. */
+  stageDelta(purpose: string): Promise<Staging>
+  stageWhole(layout: Layout, purpose: string): Promise<Staging>
+  stageRoute(route: ArrivingRoute, read: PieceReader, purpose: string): Promise<Staged>
+  /** For a route that is known to be sound, where nothing can be staged. After a failure there may be no live version. */
+  overwrite(route: Route, read: PieceReader, lock: Lock, purpose: string): Promise<Switch>
+}

@@ -1,0 +1,78 @@
+// From pieces to a holder.
+import { alteredError, type PieceReader } from '../../history/content/payload.js'
+import { decodeDelta } from '../../history/content/replay.js'
+import { nameOf, type VersionRecord } from '../../history/records/model-records.js'
+import type { Route } from '../../history/records/route.js'
+import { hashBlock } from '../../weights/checksum.js'
+import type { Block } from '../../weights/layout.js'
+import { lacksMemory } from '../../weights/memory.js'
+import { eachBlock, type Pacing } from '../../weights/pacing.js'
+import type { Holder, Loaded, Lock, Staged, Staging, Switch } from './holder.js'
+
+/** Whether somebody has written to it. */
+export async function isAltered({ source }: Loaded, block: Block): Promise<boolean> {
+  return hashBlock(await source.readBlock(block)) !== source.hashes[block.index]
+}
+
+/** The first tensor that somebody has written to. */
+export async function findAltered(loaded: Loaded, pacing: Pacing): Promise<string | undefined> {
+  let altered: string | undefined
+  await eachBlock(loaded.source.layout, pacing, async (block) => {
+    if (altered === undefined && (await isAltered(loaded, block))) altered = block.tensor.name
+  })
+  return altered
+}
+
+/** Proves that the delta turns `parent` into its version, and hands the result to `staging` if there is one. */
+export function checkDelta(
+  parent: Loaded,
+  version: VersionRecord,
+  read: PieceReader,
+  pacing: Pacing,
+  staging?: Staging,
+): Promise<void> {
+  return decodeDelta(parent, version, read, pacing, (block, { bytes, hash, change }) => {
+    if (change === 'unchanged' && hashBlock(bytes) !== hash) throw alteredError(block.tensor.name)
+    return staging?.put(block, hash, bytes, change)
+  })
+}
+
+/** Prepares a version beside its parent, which is live. */
+export async function stageDelta(
+  holder: Holder,
+  version: VersionRecord,
+  read: PieceReader,
+  pacing: Pacing,
+): Promise<Staged> {
+  const staging = await holder.stageDelta(`Applying ${nameOf(version)}`)
+  try {
+    await checkDelta(holder.live as Loaded, version, read, pacing, staging)
+    await staging.prepare()
+    return staging
+  } catch (error) {
+    staging.discard()
+    throw error
+  }
+}
+
+/** Nothing, if there is no room for that but the holder could take the version in the live one's place. */
+export function stagedIfRoom(holder: Holder, staging: Promise<Staged>): Promise<Staged | undefined> {
+  return staging.catch((error: unknown) =>
+    lacksMemory(error) && holder.mayOverwrite ? undefined : Promise.reject(error),
+  )
+}
+
+/** Makes live the end of a stored route: one delta onto the live version, or any route from a whole copy. */
+export async function makeLive(
+  holder: Holder,
+  version: VersionRecord,
+  route: Route,
+  read: PieceReader,
+  pacing: Pacing,
+  lock: Lock,
+): Promise<Switch> {
+  const purpose = `Loading ${nameOf(version)}`
+  const staging = route.base ? holder.stageRoute(route, read, purpose) : stageDelta(holder, version, read, pacing)
+  const staged = await stagedIfRoom(holder, staging)
+  return staged ? staged.commit(version, lock).finally(staged.discard) : holder.overwrite(route, read, lock, purpose)
+}

@@ -1,0 +1,27 @@
+import type { Authority } from '../../history/records/authority.js'
+import type { Position } from '../../history/records/member-records.js'
+import { refOf } from '../../history/records/model-records.js'
+import { idOf } from '../../history/records/record.js'
+import type { ModelHistory } from '../../history/store/model-history.js'
+import type { AttachedClients } from './attached-clients.js'
+import type { Replica } from './replica.js'
+
+/** The `seq` of the newest snapshot that a joiner would accept, or 0. */
+export function newestVouched({ snapshots }: ModelHistory, authority: Authority): number {
+  return Math.max(0, ...[...snapshots.values()].map((each) => (authority.vouchesFor(each) ? each.version.seq : 0)))
+}
+
+/** Where this node stands with a model, as other members are told. */
+export function positionOf(replica: Replica, clients: AttachedClients, authority: Authority): Position {
+  const { model, history, problem, fetchedBytes, isStranded } = replica
+  const { head } = history
+  const canSupply = head && (!isStranded || history.route(idOf(head), { intact: true }))
+  return {
+    model,
+    head: canSupply ? refOf(head) : null,
+    applied: clients.slowest,
+    bytes: fetchedBytes,
+    snapshot: newestVouched(history, authority),
+    problem: problem && { code: problem.code, message: problem.message, time: Math.max(0, Date.parse(problem.time)) },
+  }
+}

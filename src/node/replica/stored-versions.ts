@@ -1,0 +1,78 @@
+import { hasCode, WeightSyncError } from '../../errors.js'
+import type { PieceReader } from '../../history/content/payload.js'
+import { storedPieces } from '../../history/content/replay.js'
+import { nameOf, type PieceRef, type VersionRecord } from '../../history/records/model-records.js'
+import { idOf } from '../../history/records/record.js'
+import { piecesOf, type WholeRoute } from '../../history/records/route.js'
+import type { ModelHistory } from '../../history/store/model-history.js'
+import type { PieceStore } from '../../history/store/piece-store.js'
+
+const MAX_DETOURS = 4
+
+interface StoredVersionsNeeds {
+  history: ModelHistory
+  pieces: PieceStore
+  fetchMissing(pieces: PieceRef[], signal?: AbortSignal): Promise<void>
+}
+
+/** Reads a model's retained versions, around whatever damage the store has. */
+export class StoredVersions {
+  readonly #needs: StoredVersionsNeeds
+
+  constructor(needs: StoredVersionsNeeds) {
+    this.#needs = needs
+  }
+
+  /** Turns to peers for what is damaged or missing. */
+  reader(signal?: AbortSignal): PieceReader {
+    const read = storedPieces(this.#needs.pieces)
+    return (piece) =>
+      read(piece).catch(async (error: unknown) => {
+        if (hasCode(error, 'damaged')) await this.#needs.fetchMissing([piece], signal).catch(() => {})
+        return read(piece).catch(() => Promise.reject(error))
+      })
+  }
+
+  /** Runs `use` on a route to the version, which is not reclaimed meanwhile, and again on another if that is damaged. */
+  async along<T>(
+    version: VersionRecord,
+    signal: AbortSignal | undefined,
+    use: (route: WholeRoute, read: PieceReader) => Promise<T>,
+  ): Promise<T> {
+    const { history, pieces } = this.#needs
+    const intactRoute = (): WholeRoute | undefined => history.route(idOf(version), { intact: true })
+    for (let detours = 0; ; detours++) {
+      const route = intactRoute() ?? history.route(idOf(version))
+      if (!route) {
+        throw new WeightSyncError(
+          'gone',
+          `The weights of ${nameOf(version)} are not retained on this node. Pin the versions that must stay.`,
+        )
+      }
+      const releases = [history.protect(idOf(version)), pieces.claim(piecesOf(route))]
+      try {
+        if (!intactRoute()) await this.#fetchWhatLacks(route, signal)
+        return await use(route, this.reader(signal))
+      } catch (error) {
+        if (!hasCode(error, 'damaged')) throw error
+        // The piece at fault is no longer listed, so an intact route is another one.
+        if (intactRoute() && detours < MAX_DETOURS) continue
+        const remedy = 'It is fetched again once a member that has it is online.'
+        throw new WeightSyncError('damaged', `Cannot rebuild ${nameOf(version)}. ${error.message} ${remedy}`, {
+          cause: error,
+        })
+      } finally {
+        for (const release of releases) release()
+      }
+    }
+  }
+
+  /** Before any memory is taken, and all at once. */
+  async #fetchWhatLacks({ base, snapshot, deltas }: WholeRoute, signal: AbortSignal | undefined): Promise<void> {
+    const { pieces, fetchMissing } = this.#needs
+    const needed = [base.layout, ...(snapshot ?? base).pieces, ...deltas.flatMap((delta) => delta.pieces)]
+    const lacking = (): PieceRef[] => needed.filter(({ hash }) => !pieces.has(hash))
+    await fetchMissing(lacking(), signal).catch(() => {})
+    for (const piece of lacking()) await storedPieces(pieces)(piece)
+  }
+}

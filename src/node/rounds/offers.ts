@@ -1,0 +1,168 @@
+import { EventEmitter } from 'node:events'
+import { printable, WeightSyncError } from '../../errors.js'
+import { MAX_STALENESS } from '../../history/records/member-records.js'
+import {
+  type ContributionRecord,
+  nameOf,
+  type ReceiptRecord,
+  type VersionRecord,
+} from '../../history/records/model-records.js'
+import { checkSignature, idOf } from '../../history/records/record.js'
+import type { Directory } from '../members/directory.js'
+import type { Requests } from '../mesh/requests.js'
+import type { Replica } from '../replica/replica.js'
+import type { Env } from '../runtime/env.js'
+import { knownCode, type Problems } from '../runtime/problems.js'
+import type { BackgroundJob, Spawner } from '../runtime/tasks.js'
+import type { Intake } from './intake.js'
+import { mergeOf } from './merge-of.js'
+import type { Policies } from './policies.js'
+import type { Receipts } from './receipts.js'
+
+/** The writers after the first keep the round too, so that they can take over. */
+const WRITERS_OFFERED = 3
+const OFFER_EVERY_MS = 2000
+
+interface OfferEvents {
+  received: [id: string]
+  refused: [id: string, error: WeightSyncError]
+}
+
+interface OffersNeeds {
+  env: Env
+  tasks: Spawner
+  problems: Problems
+  peer: string
+  mesh: string
+  directory: Directory
+  requests: Requests
+  policies: Policies
+  replica: Replica
+  /** This node's own, for when it is a writer too. */
+  intake: Pick<Intake, 'offer'>
+  receipts: Receipts
+}
+
+/** Offers each of this node's contributions until a version of its branch has merged it, or a writer refuses it. */
+export class Offers extends EventEmitter<OfferEvents> {
+  readonly #needs: OffersNeeds
+  readonly #attempts = new Map<string, number>()
+  readonly #inFlight = new Set<string>()
+  readonly #offering: BackgroundJob
+  /** Versions that have left the branch. At first it is not known whether any did before a crash. */
+  #undone: VersionRecord[] | undefined = []
+
+  constructor(needs: OffersNeeds) {
+    super()
+    this.#needs = needs
+    const { tasks, replica, receipts } = needs
+    this.#offering = tasks.job(() => this.#offerAll())
+    receipts.on('own', (receipt) => tasks.spawn(this.take(receipt)))
+    replica.on('applied', ({ left }) => {
+      if (left.length > 0) this.#undone = [...(this.#undone ?? []), ...left]
+      this.offerNow()
+    })
+  }
+
+  outgoing(): ContributionRecord[] {
+    return this.#needs.replica.history.contributions.all().flatMap(({ outgoing, record }) => (outgoing ? record : []))
+  }
+
+  /** Call it when there is a new one, or the writers may have changed. */
+  offerNow(): void {
+    if (this.#undone || this.outgoing().length > 0) this.#offering.now()
+  }
+
+  /** Only the writer whose turn is first can refuse: one that is further back may see another head. */
+  async take(receipt: ReceiptRecord): Promise<void> {
+    const {
+      problems,
+      peer,
+      mesh,
+      directory,
+      policies,
+      replica: { model, history },
+    } = this.#needs
+    const { author, contribution: id, attempt, refusal } = receipt
+    await checkSignature(receipt, mesh)
+    if (directory.roleOf(author) !== 'writer')
+      throw new WeightSyncError('forbidden', `${author} is no writer, so its receipt counts for nothing.`)
+    if (!refusal) this.emit('received', id)
+    const kept = history.contributions.get(id)
+    if (!kept?.outgoing || ![null, this.#attempts.get(id)].includes(attempt) || author !== policies.writers(model)[0])
+      return
+    // No round can still take it, so the writer knows of its merge, which this node's log has skipped.
+    const isLongMerged = !refusal && history.branch.floor > kept.record.base.seq + MAX_STALENESS
+    if (!refusal && !isLongMerged) return
+    await history.contributions.keep(kept.record, { outgoing: false })
+    this.#attempts.delete(id)
+    if (!refusal) return
+    const error = new WeightSyncError(knownCode(refusal.code), printable(refusal.message), {
+      details: { id, head: refusal.head },
+    })
+    this.emit('refused', id, error)
+    if (author !== peer) problems.report(error, { model })
+  }
+
+  /** Contributions whose merge has lost a fork are on offer again. */
+  async #takeBack(undone: VersionRecord[]): Promise<void> {
+    const {
+      problems,
+      peer,
+      replica: { model, history },
+    } = this.#needs
+    for (const { record, mergedInto } of history.contributions.all()) {
+      if (record.author !== peer || mergedInto === null || mergedInto < history.branch.floor) continue
+      if (!(await mergeOf(history, record)))
+        await history.contributions.keep(record, { outgoing: true, mergedInto: null })
+    }
+    for (const version of undone) {
+      for (const { id } of version.merge?.contributors.filter(({ learner }) => learner === peer) ?? []) {
+        if (history.contributions.get(id)) continue
+        const message = `Contribution ${id.slice(0, 12)} was merged into ${nameOf(version)}, which another branch has replaced, and it is no longer stored here. Contribute again from the head.`
+        problems.report(new WeightSyncError('head_moved', message), { model })
+      }
+    }
+  }
+
+  async #offerAll(): Promise<void> {
+    const {
+      tasks,
+      policies,
+      replica: { model, history },
+    } = this.#needs
+    const undone = this.#undone
+    if (undone || this.outgoing().length > 0) this.#offering.within(OFFER_EVERY_MS)
+    if (undone) await this.#takeBack(undone)
+    if (this.#undone === undone) this.#undone = undefined
+    for (const record of this.outgoing()) {
+      const merge = await mergeOf(history, record)
+      if (merge) {
+        await history.contributions.keep(record, { outgoing: false, mergedInto: merge.seq })
+        this.#attempts.delete(idOf(record))
+      } else
+        for (const writer of policies.writers(model).slice(0, WRITERS_OFFERED)) tasks.spawn(this.#offer(writer, record))
+    }
+  }
+
+  async #offer(writer: string, contribution: ContributionRecord): Promise<void> {
+    const { env, peer, requests, intake } = this.#needs
+    const id = idOf(contribution)
+    const key = `${writer}/${id}`
+    if (this.#inFlight.has(key)) return
+    this.#inFlight.add(key)
+    const attempt = this.#attempts.get(id) ?? env.randomBytes(6).readUIntBE(0, 6)
+    this.#attempts.set(id, attempt)
+    const offering =
+      writer === peer
+        ? intake.offer(contribution, attempt)
+        : requests.ask(writer, 'offer', { contribution, attempt }).then(({ receipt }) => receipt)
+    // A writer that cannot answer now is asked again.
+    await offering
+      .then(
+        (receipt) => receipt && this.take(receipt),
+        () => {},
+      )
+      .finally(() => this.#inFlight.delete(key))
+  }
+}

@@ -1,0 +1,56 @@
+import { EventEmitter } from 'node:events'
+import { LRUCache } from 'lru-cache'
+import { WeightSyncError } from '../../errors.js'
+import type { ContributionRecord, ReceiptRecord } from '../../history/records/model-records.js'
+import { idOf } from '../../history/records/record.js'
+import type { Requests } from '../mesh/requests.js'
+import type { Replica } from '../replica/replica.js'
+import type { Problems } from '../runtime/problems.js'
+import type { Spawner } from '../runtime/tasks.js'
+
+const REMEMBERED_REFUSALS = 256
+
+interface ReceiptsNeeds {
+  tasks: Spawner
+  problems: Problems
+  peer: string
+  requests: Requests
+  replica: Replica
+}
+
+/** A writer's verdicts on contributions. One on this node's own is an event. */
+export class Receipts extends EventEmitter<{ own: [ReceiptRecord] }> {
+  readonly #needs: ReceiptsNeeds
+  readonly #refusals = new LRUCache<string, ReceiptRecord>({ maxSize: REMEMBERED_REFUSALS, sizeCalculation: () => 1 })
+
+  constructor(needs: ReceiptsNeeds) {
+    super()
+    this.#needs = needs
+  }
+
+  refusalOf(id: string): ReceiptRecord | undefined {
+    return this.#refusals.get(id)
+  }
+
+  async sign(record: ContributionRecord, attempt: number | null, error?: WeightSyncError): Promise<ReceiptRecord> {
+    const { problems, replica } = this.#needs
+    const { model } = replica
+    const contribution = idOf(record)
+    const about = `Refused contribution ${contribution.slice(0, 12)} from ${record.author}`
+    const problem =
+      error &&
+      problems.report(new WeightSyncError(error.code, `${about}: ${error.message}`), { model, peer: record.author })
+    const refusal = problem ? { code: problem.code, message: problem.message, head: replica.headRef ?? null } : null
+    const receipt = await replica.sign<ReceiptRecord>({ type: 'receipt', model, contribution, attempt, refusal })
+    if (refusal) this.#refusals.set(contribution, receipt)
+    return receipt
+  }
+
+  /** One that is lost on the way is given again at the learner's next offer. */
+  async send(record: ContributionRecord, attempt: number | null, error?: WeightSyncError): Promise<void> {
+    const { tasks, peer, requests } = this.#needs
+    const receipt = await this.sign(record, attempt, error)
+    if (record.author === peer) this.emit('own', receipt)
+    else tasks.spawn(requests.ask(record.author, 'receipt', { receipt }).catch(() => {}))
+  }
+}

@@ -1,0 +1,39 @@
+import type { Clock } from '../../clock.js'
+import { type ErrorCode, isErrorCode, printable, toWeightSyncError } from '../../errors.js'
+import type { Problem } from '../api.js'
+
+const REMEMBERED = 50
+
+export type About = Pick<Problem, 'model' | 'peer'>
+
+/** A later release may have codes that this one lacks. */
+export const knownCode = (code: string): ErrorCode => (isErrorCode(code) ? code : 'internal')
+
+export function problemOf(code: ErrorCode, message: string, date: number, about: About): Problem {
+  // Cut first: half a surrogate pair could not be signed into a report.
+  return { code, message: printable(printable(message).slice(0, 1990)), time: new Date(date).toISOString(), ...about }
+}
+
+/** Every refusal, and every fault that the node works around. */
+export class Problems {
+  /** Newest first. */
+  readonly recent: Problem[] = []
+  readonly #clock: Clock
+  readonly #stopped: AbortSignal
+  readonly #emit: (problem: Problem) => void
+
+  constructor(clock: Clock, stopped: AbortSignal, emit: (problem: Problem) => void) {
+    this.#clock = clock
+    this.#stopped = stopped
+    this.#emit = emit
+  }
+
+  report(cause: unknown, about: About = {}): Problem {
+    const { code, message } = toWeightSyncError(cause)
+    const problem = problemOf(code, message, this.#clock.date(), about)
+    if (this.#stopped.aborted) return problem
+    if (this.recent.unshift(problem) > REMEMBERED) this.recent.pop()
+    this.#emit(problem)
+    return problem
+  }
+}

@@ -1,0 +1,43 @@
+import type { Clock } from '../../clock.js'
+import { timeSlicer } from '../../weights/pacing.js'
+import { isAltered } from '../replica/loading.js'
+import type { Replica } from '../replica/replica.js'
+import type { Tasks } from '../runtime/tasks.js'
+
+const EVERY_MS = 60_000
+/** Over all the node's models, which are gone through in turn. */
+const BYTES_EACH_TIME = 256 * 2 ** 20
+
+/** Looks for live tensors that somebody has written to, a part each minute, and holds up nothing meanwhile. */
+export class Audit {
+  readonly #clock: Clock
+  readonly #tasks: Tasks
+  readonly #replicas: () => Replica[]
+  #next = { model: 0, block: 0 }
+
+  constructor(clock: Clock, tasks: Tasks, replicas: () => Replica[]) {
+    this.#clock = clock
+    this.#tasks = tasks
+    this.#replicas = replicas
+    tasks.every(
+      () => EVERY_MS,
+      () => this.#checkSome(),
+    )
+  }
+
+  async #checkSome(): Promise<void> {
+    const breathe = timeSlicer({ clock: this.#clock, signal: this.#tasks.signal })
+    const replicas = this.#replicas()
+    if (this.#next.model >= replicas.length) this.#next = { model: 0, block: 0 }
+    for (let left = BYTES_EACH_TIME; left > 0 && this.#next.model < replicas.length; await breathe()) {
+      const replica = replicas[this.#next.model]
+      const { current } = replica
+      const block = current?.source.layout.blocks[this.#next.block++]
+      const isSuspect = current && block && (await isAltered(current, block))
+      // A version that went live just now looks the same, so mending looks again before it acts.
+      if (isSuspect && replica.current === current) this.#tasks.spawn(replica.inTurn((turn) => turn.mend()))
+      if (!block || isSuspect) this.#next = { model: this.#next.model + 1, block: 0 }
+      left -= block?.length ?? 0
+    }
+  }
+}

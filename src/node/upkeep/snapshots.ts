@@ -1,0 +1,163 @@
+import { EventEmitter } from 'node:events'
+import type { Clock } from '../../clock.js'
+import { hasCode } from '../../errors.js'
+import { alteredError, writeWhole } from '../../history/content/payload.js'
+import { streamingBytes, streamRoute } from '../../history/content/replay.js'
+import {
+  nameOf,
+  refOf,
+  type SnapshotRecord,
+  sizeOf,
+  snapshotDueAt,
+  type VersionRecord,
+} from '../../history/records/model-records.js'
+import { idOf } from '../../history/records/record.js'
+import type { WholeRoute } from '../../history/records/route.js'
+import type { Store } from '../../history/store/store.js'
+import type { JobQueue } from '../../job-queue.js'
+import type { MemoryPool } from '../../weights/memory.js'
+import type { VersionSource } from '../../weights/source.js'
+import type { Identity } from '../members/identity.js'
+import type { Holder, Opened } from '../replica/holder.js'
+import type { Replica } from '../replica/replica.js'
+import type { StoredVersions } from '../replica/stored-versions.js'
+import { backOff } from '../runtime/back-off.js'
+import type { Problems } from '../runtime/problems.js'
+import type { BackgroundJob, Spawner } from '../runtime/tasks.js'
+
+const RETRY_MS = { first: 5000, most: 60_000 }
+
+interface SnapshotsNeeds {
+  clock: Clock
+  tasks: Spawner
+  problems: Problems
+  identity: Identity
+  store: Pick<Store, 'reservation'>
+  inTransit: MemoryPool
+  /** The node's models take turns here, since it keeps room for one snapshot. */
+  queue: JobQueue
+  replica: Replica
+  holder: Holder
+  stored: StoredVersions
+}
+
+/**
+ * Makes a model's snapshots. Every node copies the very versions that their authors mark, so all make the same pieces,
+ * and one writer's signature serves them all.
+ */
+export class Snapshots extends EventEmitter<{ changed: [] }> {
+  readonly #needs: SnapshotsNeeds
+  readonly #making: BackgroundJob
+  /** The newest marked version, as it was live. Without it, the snapshot is made from the store. */
+  #marked: Opened | undefined
+  #failures = 0
+
+  constructor(needs: SnapshotsNeeds) {
+    super()
+    this.#needs = needs
+    const { tasks, queue, replica, holder } = needs
+    this.#making = tasks.job(() => queue.run(() => this.makeDue(), tasks.signal))
+    replica.on('applied', ({ live }) => {
+      const due = this.#due()
+      if (due && idOf(due) === idOf(live.version)) {
+        this.#marked?.release()
+        this.#marked = holder.open({ brief: true })
+      }
+      if (due && (this.#marked || this.#failures === 0)) this.#making.now()
+    })
+  }
+
+  get model(): string {
+    return this.#needs.replica.model
+  }
+
+  /** What a snapshot of the head would let the store reclaim, beyond its own size. */
+  get gain(): number {
+    const { history } = this.#needs.replica
+    const route = this.#route()
+    if (!route || !history.head) return 0
+    const others = [...history.protectedIds()].filter((id) => id !== idOf(history.head as VersionRecord))
+    const staysAnyway = others.some((id) => history.route(id)?.base === route.base)
+    // Each delta takes at least a block, and keeps its record in the log.
+    const deltas = route.deltas.reduce((sum, { pieces }) => sum + sizeOf(pieces) + 1, 0)
+    return deltas - (staysAnyway ? history.head.modelBytes : 0)
+  }
+
+  /** Call it in the queue. It never rejects. */
+  async makeDue(): Promise<void> {
+    const [due, marked] = [this.#due(), this.#marked]
+    this.#marked = undefined
+    const opened = due && marked && idOf(marked.version) === idOf(due) ? marked : undefined
+    if (!opened) marked?.release()
+    if (due) await this.#make(due, opened)
+  }
+
+  /** Of the head, marked or not, so that the deltas before it can go. Call it in the queue. It never rejects. */
+  async makeOfHead(): Promise<void> {
+    const { head } = this.#needs.replica.history
+    if (head) await this.#make(head, undefined)
+  }
+
+  #route(): WholeRoute | undefined {
+    const { history } = this.#needs.replica
+    return history.head && history.route(idOf(history.head))
+  }
+
+  #due(): VersionRecord | undefined {
+    const { head } = this.#needs.replica.history
+    return head && this.#route()?.deltas.find(({ seq }) => seq === snapshotDueAt(head))
+  }
+
+  async #make(version: VersionRecord, marked: Opened | undefined): Promise<void> {
+    const { tasks, problems, replica, holder } = this.#needs
+    const isLive = holder.isWhole && replica.current && idOf(replica.current.version) === idOf(version)
+    const opened = marked ?? (isLive ? holder.open({ brief: true }) : undefined)
+    try {
+      await (opened ? this.#write(version, opened.source).finally(opened.release) : this.#writeFromStore(version))
+      this.#failures = 0
+      this.emit('changed')
+    } catch (error) {
+      if (this.#failures === 0) problems.report(error, { model: this.model })
+      if (hasCode(error, 'broken_invariant')) replica.setProblem(error)
+      if (hasCode(error, 'checksum_mismatch')) tasks.spawn(replica.inTurn((turn) => turn.mend()))
+      this.#making.within(backOff(this.#failures++, RETRY_MS))
+    }
+  }
+
+  #writeFromStore(version: VersionRecord): Promise<void> {
+    const { tasks, stored, inTransit } = this.#needs
+    return stored.along(version, tasks.signal, async (route, read) => {
+      const source = await streamRoute(route, read)
+      const giveBack = await inTransit.takeInTurn(
+        streamingBytes(route),
+        `A snapshot of ${nameOf(version)}`,
+        tasks.signal,
+      )
+      await this.#write(version, source, source.finish).finally(giveBack)
+    })
+  }
+
+  async #write(version: VersionRecord, source: VersionSource, finish?: () => Promise<void>): Promise<void> {
+    const { clock, tasks, identity, store, replica } = this.#needs
+    const { model, history } = replica
+    const reservation = store.reservation(`A snapshot of ${nameOf(version)}`)
+    try {
+      const pieces = await writeWhole(source, reservation, { clock, signal: tasks.signal }, (block, _, hash) => {
+        if (hash !== source.hashes[block.index]) throw alteredError(block.tensor.name)
+      })
+      await finish?.()
+      await reservation.flush()
+      const { credential } = identity
+      const snapshot = await replica.sign<SnapshotRecord>({
+        type: 'snapshot',
+        model,
+        version: refOf(version),
+        pieces,
+        credential,
+      })
+      await reservation.forRecords(history.bytesOfSnapshot(snapshot), () => history.addSnapshot(snapshot))
+    } finally {
+      await reservation.release()
+    }
+  }
+}
