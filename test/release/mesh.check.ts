@@ -110,7 +110,9 @@ describe.each(BOTH_WAYS)('the owner is $one.name, the other side $other.name', (
 
     const offer = await far.contribute(nudged(base, 0), { base: 1, samples: 3 })
     expect(offer.status).toBe('received')
-    expect(await far.round()).toMatchObject({ writer: owner.peer, contributions: [{ id: offer.id, samples: 3 }] })
+    // The receipt may be the other writer's, ahead of the owner's.
+    const open = { writer: owner.peer, contributions: [{ id: offer.id, samples: 3 }] }
+    await eventually(async () => expect(await far.round()).toMatchObject(open))
     const { version } = await near.contribute(nudged(base, 1), { base: 1, samples: 5, wait: true })
 
     // The default strategy keeps a lone change whole.
