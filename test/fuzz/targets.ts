@@ -1,0 +1,8 @@
+import type { Target } from './target.js'
+
+/** Each is a file of targets/. */
+export const TARGET_NAMES = ['frames', 'spfc', 'blocks', 'pieces', 'records', 'tickets', 'safetensors', 'zip', 'pickle']
+
+export async function loadTarget(name: string): Promise<Target> {
+  return (await import(new URL(`./targets/${name}.js`, import.meta.url).href)).target
+}
