@@ -21,6 +21,7 @@ export class CheckpointReader {
 
   async read(bytes: Buffer, key?: string): Promise<string> {
     this.weightBytes = 0
+    await this.#set.close()
     const { format, tensors, notes } = await readWeightsFile(this.#fileOf(bytes), key)
     const byName = new Map(tensors.map((tensor) => [tensor.name, tensor]))
     await this.#readValues(new Layout(tensors), (name, offset, length) => byName.get(name).read(offset, length))

@@ -25,6 +25,8 @@ function varied(value, random: Random): unknown {
   if (typeof value === 'number') return random.pick([value + 1, value - 1, value * 2, random.pick(NUMBERS)])
   if (typeof value === 'boolean') return !value
   if (Array.isArray(value)) {
+    // A flood of tiny members shows what each one costs, be it only an error.
+    if (random.chance(0.01)) return Array(span(random, 160_000)).fill(random.pick([{}, [], '', 0]))
     const length = span(random, Math.min(5000, 200_000 / JSON.stringify(value).length))
     return random.chance(0.3) ? value.toReversed() : Array.from({ length }, () => random.pick(value))
   }

@@ -5,7 +5,7 @@ import type { Target } from './target.js'
 
 /** What an input may cost: a fixed part, and a part for each of its bytes. */
 const MILLISECONDS = { fixed: 250, perByte: 0.01 }
-const MEMORY = { fixed: 64 * 2 ** 20, perByte: 512 }
+const MEMORY = { fixed: 64 * 2 ** 20, perByte: 256 }
 
 export interface Trial {
   /** The kind of result or error, without the names and numbers that vary within a kind. */
