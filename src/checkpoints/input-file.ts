@@ -3,6 +3,8 @@ import { constants, type FileHandle, open } from 'node:fs/promises'
 import { cutShort, refusal } from './refusals.js'
 
 export const READ_AHEAD_BYTES = 4 * 1024 * 1024
+/** For one zip entry, and for all that are held at a time. */
+export const MAX_INFLATED_BYTES = 256 * 1024 * 1024
 /** One system call reads less than 2 GiB. */
 const MAX_CALL_BYTES = 2 ** 30
 
@@ -24,6 +26,32 @@ class LastMade {
       this.#last = { owner, index, bytes: await make() }
     }
     return this.#last.bytes
+  }
+}
+
+/** Keeps the entries that were inflated last, since tensors may take turns in looking into a few storages. */
+class Inflated {
+  readonly #held = new Map<object, Uint8Array>()
+  #bytes = 0
+
+  async get(entry: object, size: number, inflate: () => Promise<Uint8Array>): Promise<Uint8Array> {
+    const held = this.#held.get(entry)
+    if (held) return held
+    for (const [oldest, { buffer }] of this.#held) {
+      if (this.#bytes + size <= MAX_INFLATED_BYTES) break
+      this.#held.delete(oldest)
+      this.#bytes -= buffer.byteLength
+    }
+    const bytes = await inflate()
+    this.#held.set(entry, bytes)
+    // A tiny entry is a view of one of zlib's chunks, and holds all of it.
+    this.#bytes += bytes.buffer.byteLength
+    return bytes
+  }
+
+  clear(): void {
+    this.#held.clear()
+    this.#bytes = 0
   }
 }
 
@@ -94,7 +122,7 @@ export class InputFile {
 /** The open files of one checkpoint, and the buffers that they share. */
 export class FileSet {
   readonly gathered = new LastMade()
-  readonly inflated = new LastMade()
+  readonly inflated = new Inflated()
   readonly #handles: FileHandle[] = []
   readonly #window: Window = { buffer: Buffer.allocUnsafeSlow(READ_AHEAD_BYTES), start: 0, end: 0 }
 
@@ -111,6 +139,7 @@ export class FileSet {
 
   async close(): Promise<void> {
     this.#window.file = undefined
+    this.inflated.clear()
     await Promise.all(this.#handles.splice(0).map((handle) => handle.close()))
   }
 }

@@ -35,8 +35,18 @@ function isContainer(value: PyValue): boolean {
   return ['dict', 'list', 'tuple'].includes(value.kind) || entriesOf(value).size > 0 || isModule(value)
 }
 
+/** What holds the members of a value that is no module. Many values can share one. */
+function holderOf(value: PyObject): ReadonlyMap<string, PyValue> | PyObject {
+  return [entriesOf(value), attributesOf(value)].find(({ size }) => size > 0) ?? value
+}
+
+/** Keys are scanned and compared, so a very long one counts as many steps. */
+const stepsFor = (key: string): number => 1 + (key.length >> 8)
+
 class Walk {
   #steps = 0
+  /** By `holderOf`. */
+  readonly #hasWeights = new Map<object, boolean>()
 
   spend(steps: number): void {
     this.#steps += steps
@@ -46,23 +56,22 @@ class Walk {
   /** A module's members are those that its `state_dict()` would visit, in that order. */
   members(value: PyValue): Member[] {
     if (!(value instanceof PyObject) || tensorOf(value)) return []
-    const attributes = attributesOf(value)
     let members: Member[]
     if (isModule(value)) {
+      const attributes = attributesOf(value)
       const set = attributes.get('_non_persistent_buffers_set')
       const unsaved = itemsOf(argsOf(set)[0] ?? set)
       members = ['_parameters', '_buffers', '_modules'].flatMap((part) => [...entriesOf(attributes.get(part))])
-      this.spend(members.length * (1 + unsaved.length))
+      for (const [key] of members) this.spend(stepsFor(key) * (1 + unsaved.length))
       return members.filter(([key, member]) => member !== null && !unsaved.includes(key))
     }
-    if (entriesOf(value).size > 0) members = [...entriesOf(value)]
-    else if (attributes.size > 0) members = [...attributes]
-    else {
+    const holder = holderOf(value)
+    if (holder instanceof PyObject) {
       // A long list of numbers, such as a loss curve, is of no interest.
       this.spend(value.items.length / 8)
       members = value.items.flatMap((item, index): Member[] => (item instanceof PyObject ? [[`${index}`, item]] : []))
-    }
-    this.spend(1 + members.length)
+    } else members = [...holder]
+    this.spend(members.reduce((steps, [key]) => steps + stepsFor(key), 1))
     return members
   }
 
@@ -78,14 +87,24 @@ class Walk {
       .map(([key]) => key)
   }
 
-  /** The outermost places below this one that hold weights. */
-  candidates({ keys, value }: Place, depth = SEARCH_DEPTH): Place[] {
-    if (depth === 0) return []
+  #holdsWeights(value: PyObject): boolean {
+    if (!isContainer(value)) return false
+    const holds = this.#hasWeights.get(holderOf(value)) ?? this.ownWeights(value).length > 0
+    this.#hasWeights.set(holderOf(value), holds)
+    return holds
+  }
+
+  /**
+   * The outermost places below this one that hold weights. What several paths lead to is searched again only if the
+   * search can then go deeper: `searched` has the depth that was left, by `holderOf`.
+   */
+  candidates({ keys, value }: Place, depth = SEARCH_DEPTH, searched = new Map<object, number>()): Place[] {
+    if (!(value instanceof PyObject) || tensorOf(value) || depth <= (searched.get(holderOf(value)) ?? 0)) return []
+    searched.set(holderOf(value), depth)
     return this.members(value).flatMap(([key, member]) => {
       if (!(member instanceof PyObject) || TRAINING_STATE.test(key) || entriesOf(member).has('param_groups')) return []
       const place = { keys: [...keys, key.slice(0, 200)], value: member }
-      const holds = isModule(member) || (isContainer(member) && this.ownWeights(member).length > 0)
-      return holds ? [place] : this.candidates(place, depth - 1)
+      return isModule(member) || this.#holdsWeights(member) ? [place] : this.candidates(place, depth - 1, searched)
     })
   }
 

@@ -8,6 +8,16 @@ export class PyName {
   constructor(readonly name: string) {}
 }
 
+/** From keys and values in turn, the entries with text or whole numbers for keys. */
+function mapOf(pairs: readonly PyValue[]): Map<string, PyValue> {
+  const entries = new Map<string, PyValue>()
+  for (let at = 0; at < pairs.length; at += 2) {
+    const key = pairs[at]
+    if (typeof key === 'string' || Number.isInteger(key)) entries.set(String(key), pairs[at + 1])
+  }
+  return entries
+}
+
 export type PyKind = 'list' | 'tuple' | 'set' | 'dict' | 'call' | 'persistent'
 
 /** A container, or the placeholder for what Python would get by calling `callee` with `args`. May hold itself. */
@@ -18,24 +28,25 @@ export class PyObject {
   /** Keys and values in turn. */
   pairs?: PyValue[]
   #entries?: Map<string, PyValue>
+  /** Its items, taken as pairs. Any number of dicts may be made from one list, so it is the list that keeps this. */
+  #listed?: Map<string, PyValue>
 
   constructor(
     readonly kind: PyKind,
     readonly items: PyValue[] = [],
   ) {}
 
-  /** Of a dict or any subclass of it, the entries with text or whole numbers for keys. Use once unpickling is done. */
-  get entries(): Map<string, PyValue> {
-    if (this.#entries) return this.#entries
-    // Python 2 gives an OrderedDict its entries as an argument.
-    const given = calleeOf(this) === 'collections.OrderedDict' ? itemsOf(argsOf(this)[0]) : []
-    const pairs = this.pairs ?? given.flatMap((pair) => [itemsOf(pair)[0], itemsOf(pair)[1]])
-    this.#entries = new Map()
-    for (let at = 0; at < pairs.length; at += 2) {
-      const key = pairs[at]
-      if (typeof key === 'string' || Number.isInteger(key)) this.#entries.set(String(key), pairs[at + 1])
+  /** Of a dict or any subclass of it. Use once unpickling is done. */
+  get entries(): ReadonlyMap<string, PyValue> {
+    if (this.pairs) {
+      this.#entries ??= mapOf(this.pairs)
+      return this.#entries
     }
-    return this.#entries
+    // Python 2 gives an OrderedDict its entries as an argument.
+    const [list] = calleeOf(this) === 'collections.OrderedDict' ? argsOf(this) : []
+    if (!(list instanceof PyObject)) return NO_ENTRIES
+    list.#listed ??= mapOf(list.items.flatMap((pair) => [itemsOf(pair)[0], itemsOf(pair)[1]]))
+    return list.#listed
   }
 }
 

@@ -30,6 +30,8 @@ function store(name: string, view: TensorView, torch: TorchFile, file: InputFile
 /** Tensors are tied when they are the very same view of one storage. */
 function storeAll(found: [string, TorchTensor][], torch: TorchFile, file: InputFile): StoredTensor[] {
   const owners = new Map<string, string>()
+  /** A key may be very long, and is not copied into the identity of each view. */
+  const storageNumbers = new Map<string, number>()
   let bytes = 0
   return found.map(([name, view]) => {
     if ('fault' in view) throw unsupported(`tensor ${quote(name)} ${view.fault}.`)
@@ -37,7 +39,8 @@ function storeAll(found: [string, TorchTensor][], torch: TorchFile, file: InputF
     const { storageKey, dtype, offset, shape } = view
     if (shape.includes(0)) return tensor
     const strides = view.strides.filter((_, axis) => shape[axis] > 1)
-    const identity = JSON.stringify([storageKey, dtype, offset, shape, strides])
+    if (!storageNumbers.has(storageKey)) storageNumbers.set(storageKey, storageNumbers.size)
+    const identity = JSON.stringify([storageNumbers.get(storageKey), dtype, offset, shape, strides])
     const tiedTo = owners.get(identity)
     if (tiedTo !== undefined) return { ...tensor, tiedTo }
     owners.set(identity, name)

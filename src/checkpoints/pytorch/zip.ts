@@ -2,12 +2,11 @@
 import { promisify } from 'node:util'
 import { crc32, inflateRaw } from 'node:zlib'
 import { formatBytes, quote } from '../../errors.js'
-import { type InputFile, READ_AHEAD_BYTES } from '../input-file.js'
+import { type InputFile, MAX_INFLATED_BYTES, READ_AHEAD_BYTES } from '../input-file.js'
 import { cutShort, damaged, refusal, unsupported } from '../refusals.js'
 import type { Storage } from './storage.js'
 
 const MAX_DIRECTORY_BYTES = 128 * 1024 * 1024
-const MAX_INFLATED_BYTES = 256 * 1024 * 1024
 
 const END = { signature: Buffer.from('PK\x05\x06'), bytes: 22 }
 const LOCATOR = { signature: 0x07064b50, bytes: 20 }
@@ -63,6 +62,7 @@ export async function readZipDirectory(file: InputFile): Promise<Map<string, Zip
   }
   const bytes = await file.copy(start, size)
   const records = new Map<string, ZipRecord>()
+  let taken = 0
   for (let at = 0; at < size; ) {
     if (at + CENTRAL.bytes > size || bytes.readUInt32LE(at) !== CENTRAL.signature) {
       throw damaged('its zip directory has a broken record')
@@ -79,7 +79,9 @@ export async function readZipDirectory(file: InputFile): Promise<Map<string, Zip
       headerAt: bytes.readUInt32LE(at + 42),
     }
     widen(record, bytes.subarray(extraAt, commentAt))
-    if (record.headerAt + LOCAL.bytes + record.packedSize > start || records.has(record.name)) {
+    // Entries that lay over one another could have the same bytes inflated and summed any number of times.
+    taken += LOCAL.bytes + record.packedSize
+    if (record.headerAt + LOCAL.bytes + record.packedSize > start || taken > start || records.has(record.name)) {
       throw damaged(`its zip entry ${quote(record.name)} is out of place`)
     }
     records.set(record.name, record)
@@ -139,7 +141,7 @@ export class ZipEntry implements Storage {
     }
     const dataAt = this.#dataAt
     if (method === STORED) return this.#file.view(dataAt + offset, length)
-    const whole = await this.#file.set.inflated.get(this, 0, () => this.#inflate(dataAt))
+    const whole = await this.#file.set.inflated.get(this, this.bytes, () => this.#inflate(dataAt))
     return whole.subarray(offset, offset + length)
   }
 
