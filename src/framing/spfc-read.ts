@@ -123,6 +123,8 @@ export async function openSpfc(
     )
   }
   const { format, model, step, metadata, layout } = index
+  // With no values there may never be a read.
+  if (layout.bytes === 0) await parseRanges(index.verify(), readAt)
   let verified = false
   const read: TensorSource['read'] = async (name, offset, length) => {
     if (!verified) await parseRanges(index.verify(), readAt)

@@ -63,6 +63,14 @@ test('any damaged byte of SPFC 2 gets a named error', () => {
   )
 })
 
+test.each([{}, { e: f32() }])('a file with no values to read has its checksum checked: %#', async (tensors) => {
+  const bytes = encodeCheckpoint({ model: 'm', tensors })
+  const open = () => openSpfc(bytes.length, async (at, length) => bytes.subarray(at, at + length))
+  expect((await open()).model).toBe('m')
+  bytes[bytes.length - 1] ^= 1
+  await expect(open()).rejects.toMatchObject({ code: 'checksum_mismatch' })
+})
+
 test('a false count in SPFC 1 is refused', () => {
   for (const at of [8, 23, 27]) expect(codeOf(() => parsePayload(v1.slice().fill(255, at, at + 4)))).toBe('truncated')
 })
