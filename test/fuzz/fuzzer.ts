@@ -12,6 +12,12 @@ export interface Fault {
   description: string
 }
 
+interface Kept {
+  input: Buffer
+  /** Milliseconds, on it and on its mutants. */
+  spent: number
+}
+
 interface Options {
   seed: number
   attempt(target: Target, input: Buffer): Promise<Trial>
@@ -26,8 +32,9 @@ export class Fuzzer {
   results = 0
   /** The first of each kind. */
   readonly faults = new Map<string, Fault>()
-  readonly corpus: { input: Buffer; spent: number }[] = []
+  readonly corpus: Kept[] = []
   readonly outcomes = new Set<string>()
+  readonly #accepted: Kept[] = []
   readonly #target: Target
   readonly #options: Options
   readonly #random: Random
@@ -44,10 +51,10 @@ export class Fuzzer {
 
   async step(): Promise<void> {
     const random = this.#random
+    // Most of a corpus is refused, and so are nearly all mutants of that part.
+    const pool = this.#accepted.length > 0 && random.chance(0.7) ? this.#accepted : this.corpus
     // Inputs share the time evenly, so that a few slow ones cannot take it all.
-    const parent = Array.from({ length: 4 }, () => random.pick(this.corpus)).reduce((a, b) =>
-      b.spent < a.spent ? b : a,
-    )
+    const parent = Array.from({ length: 4 }, () => random.pick(pool)).reduce((a, b) => (b.spent < a.spent ? b : a))
     let input = parent.input
     for (let left = random.chance(0.6) ? 1 : span(random, 6); left > 0; left--) input = await this.#mutate(input)
     try {
@@ -73,12 +80,17 @@ export class Fuzzer {
   async #try(input: Buffer, keep = false): Promise<number> {
     const { outcome, fault, milliseconds } = await this.#options.attempt(this.#target, input)
     this.executions++
-    if (outcome.startsWith('result')) this.results++
+    const accepted = outcome.startsWith('result')
+    if (accepted) this.results++
     const advanced = this.#options.advanced?.()
     const novel = this.outcomes.size < MAX_OUTCOMES && !this.outcomes.has(outcome)
     if (novel) this.outcomes.add(outcome)
     if (fault && !this.faults.has(outcome)) this.faults.set(outcome, { input, description: fault })
-    if (keep || (!fault && (advanced || novel))) this.corpus.push({ input, spent: milliseconds })
+    if (keep || (!fault && (advanced || novel))) {
+      const kept = { input, spent: milliseconds }
+      this.corpus.push(kept)
+      if (accepted) this.#accepted.push(kept)
+    }
     return milliseconds
   }
 }
