@@ -16,6 +16,14 @@ const MAX_DEPTH = 100
 /** Objects can be reached by exponentially many paths, so the walk is bounded, and not only the pickle. */
 const MAX_STEPS = 10_000_000
 
+/** A small file gets less than the greatest limits, or a few hundred bytes could cost seconds. */
+function limitsFor(fileBytes: number): { steps: number; tensors: number } {
+  return {
+    steps: Math.min(MAX_STEPS, 500_000 + 32 * fileBytes),
+    tensors: Math.min(MAX_TENSORS, 5000 + Math.floor(fileBytes / 8)),
+  }
+}
+
 type Member = [key: string, value: PyValue]
 
 interface Place {
@@ -48,9 +56,11 @@ class Walk {
   /** By `holderOf`. */
   readonly #hasWeights = new Map<object, boolean>()
 
+  constructor(readonly limits: ReturnType<typeof limitsFor>) {}
+
   spend(steps: number): void {
     this.#steps += steps
-    if (this.#steps > MAX_STEPS) throw overLimit(`${MAX_STEPS} nested values`)
+    if (this.#steps > this.limits.steps) throw overLimit(`${this.limits.steps} nested values for a file of its size`)
   }
 
   /** A module's members are those that its `state_dict()` would visit, in that order. */
@@ -173,7 +183,7 @@ function collect(walk: Walk, { keys, value }: Place, notes: string[]): [string, 
       if (tensor) tensors.push([name, tensor])
       else if (nested && isContainer(member) && !key.endsWith('_extra_state')) visit(member, `${name}.`, depth + 1)
       else if (nested || name.includes('.') || calleeOf(member).endsWith('._reconstruct')) skipped.push(name)
-      if (tensors.length > MAX_TENSORS) throw overLimit(`${MAX_TENSORS} tensors`)
+      if (tensors.length > walk.limits.tensors) throw overLimit(`${walk.limits.tensors} tensors for a file of its size`)
     }
   }
   visit(value, '', 0)
@@ -182,8 +192,13 @@ function collect(walk: Walk, { keys, value }: Place, notes: string[]): [string, 
 }
 
 /** The tensors under `key`, or else those most likely to be the model's. Other choices go into `notes`. */
-export function findWeights(root: PyValue, key: string | undefined, notes: string[]): [string, TorchTensor][] {
-  const walk = new Walk()
+export function findWeights(
+  root: PyValue,
+  fileBytes: number,
+  key: string | undefined,
+  notes: string[],
+): [string, TorchTensor][] {
+  const walk = new Walk(limitsFor(fileBytes))
   const top = { keys: [], value: root }
   const chosen = key === undefined ? chooseUnasked(walk, top, notes) : chooseByKey(walk, top, key)
   if (key === undefined && !isModule(root)) {

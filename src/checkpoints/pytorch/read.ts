@@ -82,7 +82,7 @@ export async function readPyTorch(file: InputFile, kind: 'zip' | 'pickle', key?:
   const torch = await (kind === 'zip' ? openZipContainer(file) : openLegacyContainer(file))
   const { root, notes } = torch
   checkWhole(root, file.path)
-  const tensors = storeAll(findWeights(root, key, notes), torch, file)
+  const tensors = storeAll(findWeights(root, file.size, key, notes), torch, file)
   const counter = (name: string): Promise<string | undefined> =>
     counterOf(lookUp(root, name) ?? lookUp(root, 'meta', name), torch, file)
   let step: bigint | undefined

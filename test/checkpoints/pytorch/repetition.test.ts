@@ -1,6 +1,6 @@
 // A pickle or a zip can name one thing many times, for a few bytes each. The thing must not cost its full price each time.
 import { inflateRaw } from 'node:zlib'
-import { expect, test, vi } from 'vitest'
+import { describe, expect, test, vi } from 'vitest'
 import { FileSet, MAX_INFLATED_BYTES } from '../../../src/checkpoints/input-file.js'
 import { unpickle } from '../../../src/checkpoints/pytorch/pickle.js'
 import { entriesOf, itemsOf } from '../../../src/checkpoints/pytorch/python-values.js'
@@ -93,4 +93,16 @@ test('zip entries that claim the same bytes are refused', async () => {
   zip.copy(zip, second + 16, first + 16, first + 28)
   zip.copy(zip, second + 42, first + 42, first + 46)
   expect((await refusalOf(put(scratch(), 'a.pt', zip))).message).toMatch(/"a\/data\/1" is out of place/)
+})
+
+describe('a small file has small limits', () => {
+  const doubled = (leaf, times) => py.dict({ model: py.dict({ w, x: `${leaf}q\0${'h\0\x86q\0'.repeat(times)}` }) })
+
+  test.each([
+    ['values', doubled('}', 19), /limit of 5\d{5} nested values for a file of its size/],
+    ['tensors', doubled(w, 13), /limit of 5\d{3} tensors for a file of its size/],
+  ])('on the %s that its paths lead to', async (_, pickle, cause) => {
+    expect((await refusalOf(put(scratch(), 'a.pt', torchZip(pickle)))).message).toMatch(cause)
+    await load(torchZip(pickle, new Uint8Array(2 ** 19)))
+  })
 })
