@@ -1,20 +1,18 @@
-import { formatBytes, quote } from '../../errors.js'
+import { quote } from '../../errors.js'
 import { elementCount } from '../../weights/layout.js'
 import { type Contents, parseStep, type StoredTensor } from '../checkpoint.js'
 import type { InputFile } from '../input-file.js'
-import { damaged, refusal, unsupported } from '../refusals.js'
+import { damaged, unsupported } from '../refusals.js'
 import { openLegacyContainer, openZipContainer } from './containers.js'
 import { checkWhole, isDeepSpeed } from './deepspeed.js'
 import { findWeights } from './find-weights.js'
 import { argsOf, calleeOf, lookUp, type PyValue } from './python-values.js'
-import type { TorchFile } from './storage.js'
+import { ReadCost } from './read-cost.js'
+import type { Storage, TorchFile } from './storage.js'
 import { spanOf, viewReader } from './strided-view.js'
 import { type TensorView, type TorchTensor, tensorOf } from './torch-tensor.js'
 
 const STEP_KEYS = ['global_steps', 'global_step', 'step', 'iteration', 'iter_num', 'iter']
-/** Views and expanded tensors may make the weights larger than their file, but only so much. */
-const GROWTH_FACTOR = 4
-const GROWTH_BYTES = 256 * 1024 * 1024
 
 function store(name: string, view: TensorView, torch: TorchFile, file: InputFile): StoredTensor {
   const storage = torch.storage(view.storageKey)
@@ -32,7 +30,7 @@ function storeAll(found: [string, TorchTensor][], torch: TorchFile, file: InputF
   const owners = new Map<string, string>()
   /** A key may be very long, and is not copied into the identity of each view. */
   const storageNumbers = new Map<string, number>()
-  let bytes = 0
+  const cost = new ReadCost(file.size)
   return found.map(([name, view]) => {
     if ('fault' in view) throw unsupported(`tensor ${quote(name)} ${view.fault}.`)
     const tensor = store(name, view, torch, file)
@@ -44,11 +42,7 @@ function storeAll(found: [string, TorchTensor][], torch: TorchFile, file: InputF
     const tiedTo = owners.get(identity)
     if (tiedTo !== undefined) return { ...tensor, tiedTo }
     owners.set(identity, name)
-    bytes += elementCount(shape) * view.elementBytes
-    if (bytes > GROWTH_FACTOR * file.size + GROWTH_BYTES) {
-      const limit = `${GROWTH_FACTOR} times the file's size plus ${formatBytes(GROWTH_BYTES)}`
-      throw refusal(`its tensors expand to over ${limit}; save them after .contiguous().clone().`, 'too_large')
-    }
+    cost.add(view, torch.storage(storageKey) as Storage)
     return tensor
   })
 }

@@ -41,30 +41,54 @@ function copyBox(axes: Axis[], depth: number, source: Units, start: number, targ
   else for (let i = 0; i < size; i++) copyBox(axes, depth + 1, source, start + i * from, target, place + i * to)
 }
 
-/** Halves the box along its widest axis until its bytes lie close enough together to be read at once. */
+const reachOf = ({ size, from }: Axis): number => (size - 1) * from
+const spanOfBox = (axes: Axis[]): number => axes.reduce((sum, axis) => sum + reachOf(axis), 1)
+
+/** The widest axis of the box, unless its bytes lie close enough together to be read at once. */
+function axisToHalve(axes: Axis[], unit: number): Axis | undefined {
+  const span = spanOfBox(axes)
+  const wanted = elementCount(axes.map(({ size }) => size))
+  if (span * unit <= READ_AHEAD_BYTES && span <= Math.max(65_536, 256 * wanted)) return undefined
+  return axes.reduce((a, b) => (reachOf(b) > reachOf(a) ? b : a))
+}
+
+/** Halves the box until each part can be read at once. */
 async function gather(storage: Storage, axes: Axis[], start: number, target: Units, place: number): Promise<void> {
   const unit = target.BYTES_PER_ELEMENT
-  const reach = ({ size, from }: Axis): number => (size - 1) * from
-  const span = axes.reduce((sum, axis) => sum + reach(axis), 1)
-  const wanted = elementCount(axes.map(({ size }) => size))
-  if (span * unit <= READ_AHEAD_BYTES && span <= Math.max(65_536, 256 * wanted)) {
-    return copyBox(axes, 0, unitsOf(await storage.read(start * unit, span * unit), unit), 0, target, place)
+  const widest = axisToHalve(axes, unit)
+  if (!widest) {
+    return copyBox(axes, 0, unitsOf(await storage.read(start * unit, spanOfBox(axes) * unit), unit), 0, target, place)
   }
-  const widest = axes.reduce((a, b) => (reach(b) > reach(a) ? b : a))
   const half = Math.floor(widest.size / 2)
   const resized = (size: number): Axis[] => axes.map((axis) => (axis === widest ? { ...axis, size } : axis))
   await gather(storage, resized(half), start, target, place)
   await gather(storage, resized(widest.size - half), start + half * widest.from, target, place + half * widest.to)
 }
 
-/** The view must lie inside the storage. */
-export function viewReader(view: TensorView, storage: Storage, set: FileSet, bandBytes = BAND_BYTES): ReadRange {
+function boxOf(view: TensorView): { axes: Axis[]; unit: number; first: number; contiguous: boolean } {
   // An element of 8 bytes moves as two units, along one more axis.
   const unit = Math.min(4, view.elementBytes)
   const parts = view.elementBytes / unit
   const axes = axesOf([...view.shape, parts], [...view.strides.map((stride) => stride * parts), 1])
-  const first = view.offset * parts
-  if (axes.every(({ from, to }) => from === to)) {
+  return { axes, unit, first: view.offset * parts, contiguous: axes.every(({ from, to }) => from === to) }
+}
+
+/** About how many separate places of its storage a view that is not empty is gathered from. */
+export function partsOf(view: TensorView): number {
+  const { axes, unit, contiguous } = boxOf(view)
+  let parts = 1
+  for (let axis = contiguous ? undefined : axisToHalve(axes, unit); axis; axis = axisToHalve(axes, unit)) {
+    const half = Math.ceil(axis.size / 2)
+    parts *= axis.size / half
+    axis.size = half
+  }
+  return parts
+}
+
+/** The view must lie inside the storage. */
+export function viewReader(view: TensorView, storage: Storage, set: FileSet, bandBytes = BAND_BYTES): ReadRange {
+  const { axes, unit, first, contiguous } = boxOf(view)
+  if (contiguous) {
     const whole = spanOf(view) * view.elementBytes === storage.bytes
     return (offset, length) => storage[whole ? 'stream' : 'read'](first * unit + offset, length)
   }

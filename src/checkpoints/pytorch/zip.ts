@@ -92,6 +92,7 @@ export async function readZipDirectory(file: InputFile): Promise<Map<string, Zip
 
 export class ZipEntry implements Storage {
   readonly bytes: number
+  readonly deflated: boolean
   readonly #file: InputFile
   readonly #record: ZipRecord
   #dataAt: number | undefined
@@ -109,6 +110,7 @@ export class ZipEntry implements Storage {
       throw damaged(`the sizes of its zip entry ${quote(name)} disagree`)
     }
     this.bytes = size
+    this.deflated = method === DEFLATED
     this.#file = file
     this.#record = record
     this.#trusted = !checkCrc
