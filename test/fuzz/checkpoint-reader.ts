@@ -15,12 +15,14 @@ const MAX_READ_BYTES = 2 ** 20
 export class CheckpointReader {
   /** The size of the last input's weights, if it had any. */
   weightBytes = 0
+  fileBytes = 0
   readonly #buffer = Buffer.alloc(READ_AHEAD_BYTES)
   readonly #set = new FileSet()
   #folder: string | undefined
 
   async read(bytes: Buffer, key?: string): Promise<string> {
     this.weightBytes = 0
+    this.fileBytes = bytes.length
     await this.#set.close()
     const { format, tensors, notes } = await readWeightsFile(this.#fileOf(bytes), key)
     const byName = new Map(tensors.map((tensor) => [tensor.name, tensor]))

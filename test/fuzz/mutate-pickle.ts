@@ -11,7 +11,7 @@ const TEXTS = `model module state_dict step epoch meta args ds_version mp_world_
 const NAMES = `collections\nOrderedDict torch\nSize torch\nfloat4_e2m1fn_x2 torch\nDoubleStorage torch\nByteStorage
   torch._utils\n_rebuild_tensor_v3 torch._utils\n_rebuild_parameter torch._tensor\n_rebuild_from_type_v2
   numpy.core.multiarray\nscalar`
-const NUMBERS = [0, 1, 2, 3, -1, 1000, 2 ** 20, 2 ** 32, 2 ** 53 - 1, 2 ** 53, 0.5, 'x']
+const NUMBERS = [0, 1, 2, 3, -1, 1000, 70_000, 2 ** 20, 2 ** 32, 2 ** 53 - 1, 2 ** 53, 0.5, 'x']
 
 /** Whole operations, as Latin-1 text. */
 export const OPERATIONS = [
@@ -67,6 +67,8 @@ export function mutatePickle(pickle: Buffer, random: Random, other: Buffer): Buf
     () => operations.splice(at, random.below(2), random.pick(OPERATIONS)),
     () => operations.splice(at, random.below(2) * span(random, 60), donor()),
     () => operations.splice(at, 0, repeated()),
+    // Each DUP and TUPLE2 doubles the paths to the value on top of the stack.
+    () => operations.splice(at, 0, '2\x86'.repeat(span(random, 40))),
   ])()
   return Buffer.from(operations.join(''), 'latin1')
 }

@@ -53,7 +53,7 @@ export const target: Target = {
     if (random.chance(0.02)) return Buffer.from(input).fill(random.below(KEYS.length + 1), 0, 1)
     return Buffer.concat([input.subarray(0, 1), mutatePickle(input.subarray(1), random, other.subarray(1))])
   },
-  expansion: () => reader.weightBytes,
+  expansion: (input) => reader.weightBytes + reader.fileBytes - input.length,
   run(input) {
     const data = input.subarray(1)
     return reader.read(isLegacy(data) ? data : archiveOf(data), KEYS[input[0]])
