@@ -1,7 +1,8 @@
 // All that the fuzzer takes from src/history and src/node.
-export { checkAttested } from '../../src/history/attestation.js'
-export { Authority } from '../../src/history/authority.js'
-export { keyFromSeed, signerOf } from '../../src/history/keys.js'
+
+export { decodeLayout, encodeLayout } from '../../src/history/content/payload.js'
+export { Authority } from '../../src/history/records/authority.js'
+export { keyFromSeed, signerOf } from '../../src/history/records/keys.js'
 export {
   admissionSchema,
   cardSchema,
@@ -9,10 +10,15 @@ export {
   policySchema,
   reportSchema,
   rosterSchema,
-} from '../../src/history/member-records.js'
-export { contributionSchema, receiptSchema, snapshotSchema, versionSchema } from '../../src/history/model-records.js'
-export { decodeLayout, encodeLayout } from '../../src/history/payload.js'
-export { canonicalBytes, checkForm, checkSignature, idOf, Signer, sha256 } from '../../src/history/record.js'
-export { peerOfAddress } from '../../src/node/addresses.js'
-export { MESSAGES } from '../../src/node/messages.js'
-export { describeTicket, parseTicket, redeem } from '../../src/node/tickets.js'
+} from '../../src/history/records/member-records.js'
+export {
+  contributionSchema,
+  receiptSchema,
+  snapshotSchema,
+  versionSchema,
+} from '../../src/history/records/model-records.js'
+export { canonicalBytes, checkForm, checkSignature, idOf, Signer, sha256 } from '../../src/history/records/record.js'
+export { checkAttested } from '../../src/history/verify/attestation.js'
+export { peerOfAddress } from '../../src/node/members/addresses.js'
+export { describeTicket, parseTicket, redeem } from '../../src/node/members/tickets.js'
+export { MESSAGES } from '../../src/node/mesh/messages.js'

@@ -24,7 +24,7 @@ function build(shapes, sizeOf = (_piece) => 100) {
   const items = versions.flatMap(({ delta, snapshot }) => [delta, snapshot]).filter(Boolean)
   const pieces = new Map()
   for (const hash of items.flatMap(({ hashes }) => hashes))
-    pieces.set(hash, { bytes: sizeOf(Number(hash)), holds: (pieces.get(hash)?.holds ?? 0) + 1 })
+    pieces.set(hash, { bytes: sizeOf(Number(hash)), claims: (pieces.get(hash)?.claims ?? 0) + 1 })
   const recoverable = (plan) => {
     const gone = new Set(plan.steps.flatMap((step) => step.items))
     return versions.filter((version) => routeOf(version, gone))
@@ -109,7 +109,7 @@ const keysOf = (plan) => plan.steps.flatMap(({ items }) => items.map(({ key }) =
 
 test('orphans go first, then a snapshot that costs no version, then the oldest versions', () => {
   const { inventory, recoverable } = chain()
-  inventory.pieces.set('orphan', { bytes: 50, holds: 0 })
+  inventory.pieces.set('orphan', { bytes: 50, claims: 0 })
   expect(planReclaim(inventory, 50).steps).toEqual([{ items: [], hashes: ['orphan'], bytes: 50, versionsLost: 0 }])
   expect(keysOf(planReclaim(inventory, 350))).toEqual(['snapshot/3'])
   expect(recoverable(planReclaim(inventory, 1200)).map(({ id }) => id)).toEqual(['v6', 'v7', 'v8', 'v9'])
@@ -121,6 +121,6 @@ test('what a peer is fetching goes last', () => {
 
 test('a piece that work in progress holds is never freed', () => {
   const { inventory } = chain()
-  inventory.pieces.get('103').holds++
+  inventory.pieces.get('103').claims++
   expect(planReclaim(inventory, Infinity).steps.flatMap(({ hashes }) => hashes)).not.toContain('103')
 })

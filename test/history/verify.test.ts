@@ -18,7 +18,7 @@ async function verifyRewrittenMerge(change) {
   const merge = structuredClone(await history.branch.at(102))
   const { by = await readKey(files), ...changes } = await change(merge, history)
   const record = { ...(await new Signer(by, fixture.mesh).sign({ ...merge, ...changes })), ...changes }
-  await history.commit([record], [record])
+  await history.commit({ records: [record], payloads: [record] })
   return verifyFolder(dir, 'policy', { from: 101, attest: true })
 }
 

@@ -1,6 +1,6 @@
 import { expect, test } from 'vitest'
 import { idOf } from '../../src/history/records/record.js'
-import { planFetch } from '../../src/node/follow/fetch-plan.js'
+import { fetchPlans } from '../../src/node/follow/fetch-plan.js'
 
 /** A whole version of 1,000 bytes, then deltas of 200, and a snapshot of version 8. */
 const lineage = []
@@ -21,7 +21,7 @@ const snapshots = [{ version: { seq: 8, id: idOf(lineage[7]) }, pieces: [{ hash:
 
 function plan({ liveSeq, held = [], gone = [] }) {
   const live = liveSeq && idOf(lineage[liveSeq - 1])
-  const chosen = planFetch({ lineage, live, snapshots, has: (hash) => held.includes(hash), gone: new Set(gone) })
+  const [chosen] = fetchPlans({ lineage, live, snapshots, has: (hash) => held.includes(hash), gone: new Set(gone) })
   return chosen && [chosen.base?.seq, chosen.deltas.length]
 }
 

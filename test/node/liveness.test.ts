@@ -1,13 +1,11 @@
 import { generateKeyPair } from '@libp2p/crypto/keys'
 import { peerIdFromPrivateKey } from '@libp2p/peer-id'
-import { expect, onTestFinished, test } from 'vitest'
-import { Files } from '../../src/history/folder/files.js'
-import { memoryVolume } from '../../src/history/folder/volume.js'
+import { expect, test } from 'vitest'
+import { systemClock } from '../../src/clock.js'
 import { Authority } from '../../src/history/records/authority.js'
 import { Signer, sortBy } from '../../src/history/records/record.js'
-import { Store } from '../../src/history/store/store.js'
-import { Core } from '../../src/node/core.js'
-import { Board } from '../../src/node/members/directory.js'
+import { Directory } from '../../src/node/members/directory.js'
+import { MemoryLedger, MemoryPool } from '../../src/weights/memory.js'
 import { startDaemon } from '../support/daemon.js'
 import { startNode } from '../support/nodes.js'
 import { message, rawPeer } from '../support/raw-peer.js'
@@ -15,31 +13,34 @@ import { message, rawPeer } from '../support/raw-peer.js'
 const SOON = { timeout: 60_000 }
 const HOUR = 3_600_000
 
-/** The owner's board, with two members that are no neighbours of it and that report once an hour. */
-async function boardOfThree() {
+/** The owner's directory, with two members that are no neighbours of it and that report once an hour. */
+async function directoryOfThree() {
   const keys = await Promise.all([0, 1, 2].map(() => generateKeyPair('Ed25519')))
   const mesh = peerIdFromPrivateKey(keys[0]).toString()
   const [owner, witness, far] = keys.map((key) => new Signer(key, mesh))
-  const store = await Store.open(new Files(memoryVolume()))
-  const parts = { options: {}, signer: owner, authority: new Authority(mesh), credential: null, store, emit() {} }
-  const core = new Core({ ...parts, ownsLibp2p: true })
-  onTestFinished(() => core.stop())
-  const board = new Board(core, () => false)
+  const pool = new MemoryPool(new MemoryLedger(Infinity), 0)
+  const directory = new Directory({
+    clock: systemClock,
+    peer: mesh,
+    authority: new Authority(mesh),
+    links: new Set(),
+    pool,
+  })
   const allowed = sortBy([witness, far], ({ peer }) => peer).map(({ peer }) => ({ peer, role: 'reader' }))
-  await board.post(await owner.sign({ type: 'roster', counter: 1, allowed, revoked: [], retired: [] }))
+  await directory.post(await owner.sign({ type: 'roster', counter: 1, allowed, revoked: [], retired: [] }))
   const card = { type: 'card', counter: 1, credential: null, addresses: [], ephemeral: false, models: null }
-  for (const member of [witness, far]) await board.post(await member.sign(card))
+  for (const member of [witness, far]) await directory.post(await member.sign(card))
   const report = async (member, counter, { lost = [], age = 0 } = {}) =>
-    board.post(await member.sign({ type: 'report', counter, next: HOUR, positions: [], lost }), { age })
+    directory.post(await member.sign({ type: 'report', counter, next: HOUR, positions: [], lost }), { age })
   return {
     report: (counter) => report(far, counter),
     lose: (own, counter, age) => report(witness, own, { lost: [{ peer: far.peer, counter }], age }),
-    isOnline: () => board.isOnline(board.members.get(far.peer)),
+    isOnline: () => directory.isOnline(directory.members.get(far.peer)),
   }
 }
 
 test('a member that a neighbour has lost goes offline unless it reports again', async () => {
-  const { report, lose, isOnline } = await boardOfThree()
+  const { report, lose, isOnline } = await directoryOfThree()
   await report(10)
   await lose(2, 10, 60_000)
   expect(isOnline()).toBe(false)
@@ -52,7 +53,7 @@ test('a member that a neighbour has lost goes offline unless it reports again', 
 })
 
 test('the word of a loss counts in either order, and only for the report that it names', async () => {
-  const { report, lose, isOnline } = await boardOfThree()
+  const { report, lose, isOnline } = await directoryOfThree()
   await lose(2, 10, 60_000)
   await report(10)
   expect(isOnline()).toBe(false)

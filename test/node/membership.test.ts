@@ -63,9 +63,9 @@ describe('a stranger', () => {
   test("is not let in by another's credential, or by a grant that it has altered", async () => {
     const node = await startNode()
     const ticket = parseTicket(await node.invite())
-    expect((await (await greeter(node, () => redeem(ticket, node.peer))).ack()).code).toBe('bad_record')
+    expect((await (await greeter(node, () => redeem(ticket, node.peer, Date.now()))).ack()).code).toBe('bad_record')
     const promoted = { ...ticket, grant: { ...ticket.grant, role: 'writer' } }
-    expect((await (await greeter(node, (peer) => redeem(promoted, peer))).ack()).code).toBe('bad_signature')
+    expect((await (await greeter(node, (peer) => redeem(promoted, peer, Date.now()))).ack()).code).toBe('bad_signature')
   })
 })
 
@@ -94,7 +94,7 @@ describe('a ticket', () => {
     onTestFinished(() => vi.restoreAllMocks())
     const now = Date.now.bind(Date)
     const expire = () => vi.spyOn(Date, 'now').mockImplementation(() => now() + 120_000)
-    const backdated = await greeter(owner, (peer) => redeem(parseTicket(ticket), peer).finally(expire))
+    const backdated = await greeter(owner, (peer) => redeem(parseTicket(ticket), peer, Date.now()).finally(expire))
     expect((await backdated.ack()).code).toBe('ticket_expired')
     await expect(createNode({ join: ticket })).rejects.toMatchObject({ code: 'ticket_expired' })
     await owner.model('m').publish(randomModel())
@@ -236,7 +236,7 @@ describe('a version that a member announces', () => {
   ])('is refused as %s', async (code, role, alter) => {
     const node = await startNode()
     const ticket = parseTicket(await node.invite({ role }))
-    const { signer, credential, stream, reply } = await greeter(node, (peer) => redeem(ticket, peer))
+    const { signer, credential, stream, reply } = await greeter(node, (peer) => redeem(ticket, peer, Date.now()))
     await reply()
     const body = {
       type: 'version',

@@ -1,7 +1,7 @@
 import { once } from 'node:events'
 import { createServer } from 'node:net'
 import { expect, onTestFinished, test } from 'vitest'
-import { dialAny } from '../../src/node/members/addresses.js'
+import { dialAny } from '../../src/node/libp2p/dial.js'
 import { bitsOf, joinNode, liveBits, randomModel, scratchDir, startNode } from '../support/nodes.js'
 
 const SOON = { timeout: 60_000 }

@@ -37,7 +37,7 @@ export const target: Target = {
       const ticket = parseTicket(text)
       const dialable = ticket.addresses.some(peerOfAddress)
       const { role } = describeTicket(text)
-      await redeem(ticket, MESH)
+      await redeem(ticket, MESH, 0)
       return `${role} ${dialable}`
     } catch (error) {
       assert(!error.message.includes(SEED.slice(0, 12)), "A message repeats the ticket's secret")
