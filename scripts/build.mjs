@@ -47,7 +47,7 @@ whenChanged('dist/.kernel-built', kernelInputs, () => run(process.execPath, ['sc
 
 whenChanged(
   'dist/.built',
-  ['src', 'scripts/testnet', 'bench', 'examples', 'tsconfig.json', 'package-lock.json'],
+  ['src', 'scripts/testnet', 'scripts/simulate', 'bench', 'examples', 'tsconfig.json', 'package-lock.json'],
   () => {
     run(process.execPath, ['node_modules/typescript/bin/tsc'])
     chmodSync('dist/src/cli/main.js', 0o755)

@@ -55,7 +55,7 @@ const AMBIENT = new RegExp(
 /** @type {(path: string) => number} */
 const layerOf = (path) => LAYERS.findLastIndex((layer) => path.startsWith(layer))
 
-const files = ['src', 'scripts/testnet'].flatMap((root) =>
+const files = ['src', 'scripts/testnet', 'scripts/simulate'].flatMap((root) =>
   readdirSync(root, { recursive: true, encoding: 'utf8' })
     .filter((name) => name.endsWith('.ts'))
     .map((name) => `${root}/${name.replaceAll('\\', '/')}`),

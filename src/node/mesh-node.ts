@@ -1,5 +1,5 @@
 import { TypedEventEmitter } from '@libp2p/interface'
-import { WeightSyncError } from '../errors.js'
+import { toWeightSyncError, WeightSyncError } from '../errors.js'
 import type { Ack } from '../framing/ack.js'
 import { MAX_MODELS } from '../history/records/member-records.js'
 import { checkName } from '../history/records/names.js'
@@ -61,7 +61,7 @@ export class MeshNode extends TypedEventEmitter<api.NodeEvents> implements Hoste
       await start(host, node, joining, options)
     } catch (error) {
       await (this.#running ? this.stop() : host.close())
-      throw error
+      throw signal?.aborted ? signal.reason : toWeightSyncError(error)
     }
   }
 

@@ -9,6 +9,8 @@ import { signerOf, verifierOf } from './keys.js'
 import { isName } from './names.js'
 
 export const RECORD_FORMAT = 1
+/** More than any record has. */
+const MOST_FIELDS = 64
 
 export const hashField = z.string().regex(/^[0-9a-f]{64}$/)
 export const peerField = z.string().regex(/^[1-9A-HJ-NP-Za-km-z]{40,64}$/)
@@ -100,11 +102,26 @@ export class Signer {
   }
 }
 
-const compiledSchemas = new WeakMap<z.ZodType, z.ZodType>()
+const validators = new WeakMap<z.ZodType, (value: unknown) => unknown>()
 
-function compiled(schema: z.ZodType): z.ZodType {
-  if (!compiledSchemas.has(schema)) compiledSchemas.set(schema, z.compile(schema))
-  return compiledSchemas.get(schema) as z.ZodType
+/** It stops at the first fault. After one, zod's public calls go on to collect them all, and a peer can send millions. */
+function isValid(schema: z.ZodType, value: unknown): boolean {
+  const validator = validators.get(schema) ?? z.core.compileFn(schema, { assertOnly: true })
+  validators.set(schema, validator)
+  return validator(value) !== z.core.INVALID
+}
+
+/** A copy in which long lists end early, so that naming a fault costs little. */
+function startOf(value: unknown, budget = { items: 20_000 }): unknown {
+  if (typeof value !== 'object' || value === null) return value
+  const keys = Array.isArray(value) ? value.keys() : Object.keys(value)
+  const copy = (Array.isArray(value) ? [] : {}) as Record<string, unknown>
+  let count = 0
+  for (const key of keys) {
+    if (--budget.items < 0 && ++count > (Array.isArray(value) ? 0 : MOST_FIELDS)) break
+    copy[key] = startOf((value as Record<string, unknown>)[key], budget)
+  }
+  return copy
 }
 
 /** Checks a record's form, but not its signature. Returns the value itself, since that is what was signed. */
@@ -116,9 +133,11 @@ export function checkForm<T>(schema: z.ZodType<T>, value: unknown, what: string)
       `${what} has format ${format}, and this release reads format ${RECORD_FORMAT}. Upgrade weightsync.`,
     )
   }
-  const [issue] = compiled(schema).safeParse(value).error?.issues ?? []
-  if (!issue) return value as T
-  const fault = `${issue.path.join('.') || 'its top level'}: ${issue.message}`.slice(0, 300)
+  if (isValid(schema, value)) return value as T
+  const [issue] = schema.safeParse(startOf(value)).error?.issues ?? []
+  const fault = issue
+    ? `${issue.path.join('.') || 'its top level'}: ${issue.message}`.slice(0, 300)
+    : 'a late item of a long list'
   throw new WeightSyncError('bad_record', `${what} is not well formed, at ${printable(fault)}.`)
 }
 

@@ -320,16 +320,15 @@ export class ModelHistory {
     )
   }
 
-  /** Drops every record of a version that is not retained, below those from which the head is rebuilt. */
+  /** Drops every record of a version that is not retained, on the branch or off it. */
   squeezeLog(): Promise<void> {
     return this.#queue.run(async () => {
       const lowest = this.head && this.route(idOf(this.head))?.base.seq
       if (lowest === undefined) return
       if (lowest > this.#floor) await this.#save({ floor: lowest })
       this.#floor = Math.max(this.#floor, lowest)
-      for (const { number } of this.log.segments().filter(({ number }) => number <= segmentOf(lowest))) {
-        await this.log.keepOnly(number, (record) => record.seq >= lowest || this.retained.has(idOf(record)))
-      }
+      for (const { number } of this.log.segments())
+        await this.log.keepOnly(number, (record) => this.retained.has(idOf(record)))
     })
   }
 

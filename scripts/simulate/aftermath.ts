@@ -1,0 +1,209 @@
+// What must come true, with nobody's help, once the faults have stopped.
+import type { ModelStatus } from '../../src/node/api.js'
+import type { Member } from './member.js'
+import { plainMember } from './plan.js'
+import type { Trainer } from './trainer.js'
+import { ROUND_MS, type Users } from './work.js'
+import type { World } from './world.js'
+
+/** A member that was long away is dialled again within five minutes. */
+const BOUND_MS = 420_000
+const NO_ROOM = ['over_budget']
+
+export class Aftermath {
+  readonly #world: World
+  readonly #users: Users
+
+  constructor(world: World, users: Users) {
+    this.#world = world
+    this.#users = users
+  }
+
+  async check(): Promise<void> {
+    await this.#bringBack()
+    await this.#require(
+      'a call has not ended',
+      () => this.#world.members.flatMap(({ name, calls }) => [...calls].map(({ label }) => `${name} ${label}`)),
+      'no silent drop',
+    )
+    await this.#unpin()
+    await this.#require('members differ', () => this.#behind(true))
+    await this.#closeRounds()
+    for (const trainer of this.#users.trainers) await this.#publish(trainer)
+    await this.#require('members differ after a last publish', () => this.#behind(false))
+    await this.#keepRevokedOut()
+    await this.#require('something is still held', () => this.#members.flatMap((member) => leaksOf(member)), 'bounded')
+    await this.#admitNewcomer()
+    await Promise.all(this.#world.members.map((member) => member.stop()))
+  }
+
+  get #members(): Member[] {
+    return this.#world.members.filter(({ isGone, revoked }) => !isGone && !revoked)
+  }
+
+  async #require(
+    what: string,
+    lacking: () => string[],
+    promise: 'convergent' | 'bounded' | 'no silent drop' = 'convergent',
+  ): Promise<void> {
+    const found = await this.#world.until(lacking, BOUND_MS)
+    this.#world.journal.check(
+      found.length === 0,
+      promise,
+      `${BOUND_MS / 1000} s after the faults stopped, ${what}: ${found.join('; ')}`,
+    )
+  }
+
+  async #bringBack(): Promise<void> {
+    const { members } = this.#world
+    await this.#require('a member cannot start', () => {
+      for (const member of members) {
+        member.closeAll()
+        // Whether it is a member is anybody's guess, so nothing is owed to it.
+        if (member.revoked === 'perhaps' && !member.isGone) member.crash('kill')
+        member.isGone ||= member.revoked === 'perhaps'
+        if (member.revoked !== 'sure' || member.hasJoined) void member.start()
+      }
+      return this.#members.filter(({ node }) => !node).map(({ name }) => name)
+    })
+  }
+
+  async #unpin(): Promise<void> {
+    for (const member of this.#members) {
+      member.closeAll()
+      for (const [model, { pins }] of Object.entries(member.node?.status().models ?? {}))
+        for (const pin of Object.keys(pins))
+          await member.call(`unpins ${pin}`, async () => member.node?.model(model).unpin(pin))
+    }
+  }
+
+  /** `excusesLoss`: a flipped bit may have taken the only copy of a head. Its holder must then say so. */
+  #behind(excusesLoss: boolean, members = this.#members): string[] {
+    const hasFlips = this.#world.members.some(({ flipped }) => flipped.size > 0)
+    const statuses = members.map((member) => ({ member, models: member.node?.status().models ?? {} }))
+    return this.#users.trainers.flatMap(({ plan: { name } }) => {
+      const holders = statuses
+        .filter(({ member }) => member.follows(name))
+        .map(({ member, models }) => ({ member, status: models[name] as ModelStatus | undefined }))
+      // A former writer with nothing older to go back to keeps its own work, which the others refuse.
+      const isAlone = ({ member }: { member: Member }): boolean =>
+        member.hasOtherRole &&
+        member.node?.model(name).version?.author === member.peer &&
+        holders.every((other) => other.member === member || !other.status?.id)
+      if (holders.some(isAlone)) return []
+      const [best] = holders
+        .flatMap(({ status }) => (status?.id ? status : []))
+        .sort((a, b) => b.seq - a.seq || (String(a.id) < String(b.id) ? -1 : 1))
+      const isLost =
+        excusesLoss &&
+        hasFlips &&
+        holders.some(({ status }) => ['damaged', 'gone'].includes(status?.problem?.code ?? ''))
+      return holders.flatMap(({ member, status }) => {
+        const { id, seq = 0, ready, lag, problem } = status ?? {}
+        const isThere = best ? id === best.id && ready && lag === 0 && !problem : !problem
+        if (isThere || isLost || (member.plan.isStarved && NO_ROOM.includes(problem?.code ?? ''))) return []
+        return `${member.name} has ${name}@${seq}, and the best is ${best?.seq} (lag ${lag}, ${problem?.message ?? 'no problem'})`
+      })
+    })
+  }
+
+  #writerOf(model: string): Member | undefined {
+    const writers = this.#members.filter(
+      (member) => member.plan.role === 'writer' && !member.hasOtherRole && member.follows(model),
+    )
+    return this.#world.random.pick(writers)
+  }
+
+  async #closeRounds(): Promise<void> {
+    for (const {
+      plan: { name },
+    } of this.#users.trainers) {
+      const writer = this.#writerOf(name)
+      const model = writer?.node?.model(name)
+      const queued = async (): Promise<number> => (await model?.round())?.contributions.length ?? 0
+      if (!writer || !model || (await queued()) === 0) continue
+      await writer.call(`shortens the rounds of ${name}`, () =>
+        model.setPolicy({ deadline: ROUND_MS, takeover: ROUND_MS }),
+      )
+      let waited = 0
+      for (; waited < BOUND_MS && (await queued()) > 0; waited += ROUND_MS) await this.#world.timeline.sleep(ROUND_MS)
+      this.#world.journal.check(waited < BOUND_MS, 'convergent', `a round of ${name} never closes`)
+    }
+  }
+
+  /** Until it is past every head, since one that is lost for good is still a head. */
+  async #publish(trainer: Trainer): Promise<void> {
+    const { name } = trainer.plan
+    const writer = this.#writerOf(name)
+    if (!writer) return
+    const heads = await Promise.all(this.#members.map(({ node }) => node?.model(name).log({ limit: 1 })))
+    const highest = Math.max(0, ...heads.map((log) => log?.[0]?.seq ?? 0))
+    for (let seq = 0; seq <= highest; ) {
+      const published = await this.#users.publish(writer, trainer)
+      this.#world.journal.check(
+        published,
+        'convergent',
+        `${writer.name} cannot publish ${name} after the faults have stopped`,
+      )
+      seq = published?.seq ?? Infinity
+    }
+  }
+
+  async #keepRevokedOut(): Promise<void> {
+    const { members, truth, timeline } = this.#world
+    const revoked = members.filter((member) => member.revoked === 'sure')
+    if (revoked.length === 0) return
+    const knows = ({ name, node }: Member): string[] =>
+      node
+        ?.status()
+        .peers.flatMap(({ peer }) =>
+          revoked.some((member) => member.peer === peer) ? `${name} takes ${peer} for a member` : [],
+        ) ?? []
+    await this.#require('a revocation is undone', () => this.#members.flatMap(knows))
+    for (const member of revoked)
+      for (const trainer of this.#users.trainers)
+        await this.#users.publish(member, trainer, {}, (tag) => truth.forbidden.add(tag))
+    await timeline.sleep(3000)
+    for (const member of revoked) await member.stop()
+  }
+
+  /** Often with the writers gone, so that it must get all that it needs from followers. */
+  async #admitNewcomer(): Promise<void> {
+    const { owner, random, timeline } = this.#world
+    const followers = this.#members.filter(({ node, plan }) => node?.role !== 'writer' && !plan.isStarved)
+    const newcomer = this.#world.add(plainMember('reader'))
+    newcomer.isGone = true
+    newcomer.ticket = await owner.node?.invite({ expires: 'never' })
+    const contact = followers.find(({ plan, flipped }) => plan.listens && flipped.size === 0)?.node?.addresses[0]
+    if (contact && random.chance(0.5)) {
+      await timeline.sleep(3000)
+      await owner.call('allows the newcomer', async () => owner.node?.allow(newcomer.peer))
+      await this.#require('the roster has not spread', () =>
+        followers.filter(({ node }) => !node?.isMember(newcomer.peer)).map(({ name }) => name),
+      )
+      newcomer.ticket = contact
+      for (const writer of this.#members.filter((member) => !followers.includes(member))) {
+        await writer.stop()
+        writer.isGone = true
+      }
+    }
+    newcomer.isGone = false
+    await newcomer.start()
+    this.#world.journal.check(newcomer.node, 'convergent', 'a new node cannot join')
+    await this.#require('a new node is behind', () => this.#behind(false))
+  }
+}
+
+function leaksOf({ name, node, plan, machine }: Member): string[] {
+  if (!node) return []
+  const { memory, disk, models } = node.status()
+  const live = Object.values(models).reduce((sum, { modelBytes }) => sum + modelBytes, plan.hasFolder ? 0 : disk.used)
+  const { env, transport } = machine.process ?? {}
+  return [
+    ...(memory.used === live ? [] : [`${name} counts ${memory.used - live} bytes of memory beside its weights`]),
+    ...(disk.reserved === 0 ? [] : [`${name} has ${disk.reserved} bytes reserved`]),
+    ...([...(transport?.unanswered.values() ?? [])].some((since) => (env?.now() ?? 0) - since > 1000)
+      ? [`${name} has not answered a frame`]
+      : []),
+  ]
+}

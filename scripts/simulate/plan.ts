@@ -1,0 +1,146 @@
+// What a seed draws before its world starts.
+import type { Role } from '../../src/node/api.js'
+import type { MachinePlan } from './machine/machine.js'
+import type { Random } from './machine/random.js'
+
+export const FAULTS = [
+  'loss',
+  'delay',
+  'partition',
+  'crash',
+  'absence',
+  'readErrors',
+  'writeErrors',
+  'fullDisk',
+  'flippedBits',
+  'clocks',
+  'restore',
+] as const
+export const WORK = [
+  'publish',
+  'burst',
+  'push',
+  'newLayout',
+  'rollback',
+  'pin',
+  'lease',
+  'stuckReader',
+  'client',
+  'gc',
+  'round',
+  'join',
+  'role',
+  'revoke',
+] as const
+export type Fault = (typeof FAULTS)[number]
+export type Work = (typeof WORK)[number]
+
+const KIB = 1024
+/** The folder's own files, the records, and what the store leaves free for rewriting them. */
+const STORE_OVERHEAD = 256 * KIB
+
+export interface ModelPlan {
+  name: string
+  /** The most that any of its layouts takes. */
+  bytes: number
+  /** The share of its values that a usual step changes. */
+  density: number
+  metadataBytes: number
+}
+
+export interface MemberPlan extends MachinePlan {
+  role: Role
+  /** Its budgets are too small for what it follows, so it owes only an error that says so. */
+  isStarved: boolean
+}
+
+export interface Plan {
+  models: ModelPlan[]
+  /** The first is the owner. */
+  members: MemberPlan[]
+  faults: Fault[]
+  work: Work[]
+  steps: number
+  /** The usual time between two steps. */
+  stepMs: number
+}
+
+export function plainMember(role: Role, changes: Partial<MemberPlan> = {}): MemberPlan {
+  return {
+    role,
+    isStarved: false,
+    options: {},
+    hasFolder: true,
+    listens: true,
+    bytesPerMs: 100_000,
+    latencyMs: 1,
+    diskMs: 2,
+    ...changes,
+  }
+}
+
+/** Tight budgets are still those that docs/history.md says are enough. */
+export function drawMember(random: Random, models: readonly ModelPlan[], isOwner = false): MemberPlan {
+  const role = isOwner ? 'writer' : random.oneOf('reader', 'reader', 'learner', 'writer')
+  const chosen = models.filter(() => random.chance(0.6))
+  const followed = random.chance(0.25) && chosen.length > 0 ? chosen : undefined
+  const sizes = (followed ?? models).map(({ bytes }) => bytes)
+  const [all, largest] = [sizes.reduce((sum, bytes) => sum + bytes), Math.max(...sizes)]
+  const records = (followed ?? models).reduce((sum, { metadataBytes }) => sum + 8 * metadataBytes + 48 * KIB, 0)
+  const hasFolder = isOwner || random.chance(0.85)
+  const isStarved = role === 'reader' && hasFolder && random.chance(0.06)
+  const spare = role === 'reader' ? random.between(0.05, 1) : random.between(1.1, 2.5)
+  const tight = {
+    maxMemory: hasFolder && random.chance(0.4) ? Math.ceil(all + spare * largest) : undefined,
+    maxDisk: random.chance(0.5) ? Math.ceil(random.between(5, 7) * all + records + STORE_OVERHEAD) : undefined,
+  }
+  const starved = random.chance(0.5)
+    ? { maxMemory: Math.ceil(largest / 3) }
+    : { maxDisk: 96 * KIB + Math.ceil(largest / 3) }
+  return {
+    ...{ role, isStarved, hasFolder },
+    options: {
+      ...(isStarved ? starved : tight),
+      models: followed?.map(({ name }) => name),
+      maxUploads: random.oneOf(undefined, undefined, 1),
+      maxUploadRate: random.chance(0.1) ? 200 * KIB : undefined,
+      lockTimeout: random.oneOf(undefined, 500),
+    },
+    listens: isOwner || random.chance(0.75),
+    bytesPerMs: random.scale(200, 100_000),
+    latencyMs: random.scale(0.1, 60),
+    diskMs: random.scale(0.2, 40),
+  }
+}
+
+export function drawPlan(random: Random): Plan {
+  const models = Array.from(
+    { length: random.oneOf(1, 1, 1, 2, 3) },
+    (_, index): ModelPlan => ({
+      name: `m${index}`,
+      // Snapshots come due at 256 KiB of deltas, and a piece has 1 MiB.
+      bytes:
+        4 *
+        Math.floor(
+          (random.chance(0.01)
+            ? 1200 * KIB
+            : random.oneOf(random.scale(KIB, 40 * KIB), random.scale(60 * KIB, 300 * KIB))) / 4,
+        ),
+      density: random.oneOf(0.01, 0.05, 0.3, 1),
+      metadataBytes: random.chance(0.1) ? 20 * KIB : 0,
+    }),
+  )
+  const members = Array.from({ length: random.oneOf(2, 2, 2, 3, 3, 3, 3, 4, 4, 5, random.int(6, 8)) }, (_, index) =>
+    drawMember(random, models, index === 0),
+  )
+  // A few kinds at a time go deeper than all kinds at once.
+  const [faultShare, workShare] = [random.oneOf(0.15, 0.35, 0.7), random.oneOf(0.25, 0.5, 0.9)]
+  return {
+    ...{ models, members },
+    faults: FAULTS.filter(() => random.chance(faultShare)),
+    work: WORK.filter((kind) => kind === 'publish' || random.chance(workShare)),
+    // A version costs about the square of the members.
+    steps: Math.ceil(random.int(30, 110) / members.length),
+    stepMs: random.scale(30, 700),
+  }
+}

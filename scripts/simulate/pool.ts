@@ -1,0 +1,50 @@
+import { once } from 'node:events'
+import { Worker } from 'node:worker_threads'
+import type { Outcome } from './simulate.js'
+
+/** A loop that never yields would stop simulated time, so only real time can catch it. */
+const HANG_MS = 300_000
+
+export interface PoolOptions {
+  jobs: number
+  /** By default this build's. */
+  worker?: URL
+  wantsEvents?: boolean
+  /** Returns whether to go on. */
+  onOutcome(outcome: Outcome): boolean
+}
+
+/** Runs seeds on threads, and gives the outcomes in the seeds' order. */
+export async function runSeeds(seeds: readonly number[], options: PoolOptions): Promise<Outcome[]> {
+  const { jobs, worker: script = new URL('./worker.js', import.meta.url), wantsEvents = false, onOutcome } = options
+  const outcomes: Outcome[] = []
+  let next = 0
+  const work = async (): Promise<void> => {
+    let worker = new Worker(script)
+    while (next < seeds.length) {
+      const index = next++
+      const seed = seeds[index]
+      worker.postMessage({ seed, wantsEvents })
+      outcomes[index] = await once(worker, 'message', { signal: AbortSignal.timeout(HANG_MS) }).then(
+        ([outcome]) => outcome,
+        async (error: Error): Promise<Outcome> => {
+          await worker.terminate()
+          worker = new Worker(script)
+          const message = error.name === 'AbortError' ? 'it ran without end' : `its thread ended with ${error.stack}`
+          return {
+            seed,
+            ok: false,
+            trace: '',
+            simulatedSeconds: 0,
+            failure: { promise: 'bounded', message },
+            events: [],
+          }
+        },
+      )
+      if (!onOutcome(outcomes[index])) next = seeds.length
+    }
+    await worker.terminate()
+  }
+  await Promise.all(Array.from({ length: Math.min(jobs, seeds.length) }, work))
+  return outcomes
+}

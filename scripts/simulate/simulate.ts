@@ -1,0 +1,54 @@
+// One seed, from its plan to its verdict.
+import { Aftermath } from './aftermath.js'
+import { Faults } from './faults.js'
+import type { Failure } from './journal.js'
+import { drawPlan } from './plan.js'
+import { Users } from './work.js'
+import { World } from './world.js'
+
+export interface Outcome {
+  seed: number
+  ok: boolean
+  /** A hash of all that happened. */
+  trace: string
+  simulatedSeconds: number
+  failure?: Failure
+  events: string[]
+}
+
+export async function simulate(seed: number): Promise<Outcome> {
+  const world = new World(seed)
+  const { random, timeline, journal } = world
+  const { members, ...plan } = drawPlan(random)
+  const users = new Users(world, { ...plan, members })
+  const faults = new Faults(world, () => plan.work.includes('role') && users.begin('role'))
+  journal.note(JSON.stringify(plan))
+
+  await world.run(async () => {
+    await world.join(members[0])
+    await Promise.all(members.slice(1).map((member) => world.join(member)))
+    for (const member of world.members) if (random.chance(0.7)) faults.backUp(member)
+    for (let step = 0; step < plan.steps; step++) {
+      const fault = random.chance(0.3) && random.pick(plan.faults)
+      if (fault) faults.begin(fault)
+      else users.begin((random.chance(0.6) && random.pick(plan.work)) || 'publish')
+      await timeline.sleep(plan.stepMs * -Math.log(1 - random.next()))
+      for (const member of world.members) {
+        member.checkBudgets()
+        // As a service manager does, after a start that failed.
+        if (!member.hasJoined) void member.start()
+      }
+    }
+    faults.end()
+    await new Aftermath(world, users).check()
+  })
+  const { failure, lines: events } = journal
+  return {
+    seed,
+    ok: !failure,
+    trace: journal.trace(),
+    simulatedSeconds: Math.round(timeline.now / 1000),
+    failure,
+    events,
+  }
+}

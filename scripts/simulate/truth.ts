@@ -1,0 +1,96 @@
+import type { Version, View } from '../../src/node/api.js'
+import type { Journal } from './journal.js'
+
+export type Weights = ReadonlyMap<string, { dtype: 'F32'; shape: number[]; data: Float32Array }>
+
+const bytesOf = ({ buffer, byteOffset, byteLength }: ArrayBufferView): Buffer =>
+  Buffer.from(buffer, byteOffset, byteLength)
+
+export const shortName = ({ model, seq, id }: Pick<Version, 'model' | 'seq' | 'id'>): string =>
+  `${model}@${seq}-${id.slice(0, 6)}`
+
+/** What was handed to the nodes, kept apart from anything that they say. */
+export class Truth {
+  /** Peers that were ever given the writer role. */
+  readonly writers = new Set<string>()
+  /** Tags of weights that a peer signed although all knew that it was revoked. */
+  readonly forbidden = new Set<string>()
+  readonly #journal: Journal
+  readonly #byTag = new Map<string, Weights>()
+  readonly #byVersion = new Map<string, Weights>()
+  /** By learner and sample count, which no two share. */
+  readonly #contributions = new Map<string, Weights>()
+  readonly #seen = new Map<string, Pick<Version, 'seq' | 'parent'>>()
+
+  constructor(journal: Journal) {
+    this.#journal = journal
+  }
+
+  /** Gives the tag that its version must carry in its metadata. */
+  willPublish(weights: Weights): string {
+    const tag = `t${this.#byTag.size}`
+    this.#byTag.set(tag, weights)
+    return tag
+  }
+
+  /** Gives the sample count to send it with. */
+  willContribute(learner: string, weights: Weights): number {
+    const samples = this.#contributions.size + 1
+    this.#contributions.set(`${learner}/${samples}`, weights)
+    return samples
+  }
+
+  /** Whether `version` is known not to descend from `ancestor`. */
+  isApart(version: string, ancestor: Pick<Version, 'seq' | 'id'>): boolean {
+    let id: string | null = version
+    for (let at = this.#seen.get(id); at && at.seq > ancestor.seq; at = this.#seen.get(id ?? '')) id = at.parent
+    return this.#seen.has(id ?? '') && id !== ancestor.id
+  }
+
+  check(
+    holder: { name: string; revoked: unknown },
+    { version, tensors }: View,
+    promise: 'exact' | 'whole versions' = 'exact',
+  ): void {
+    const about = `${holder.name} holds ${shortName(version)}`
+    this.#seen.set(version.id, version)
+    this.#journal.check(this.writers.has(version.author), 'authentic', `${about}, which no writer signed`)
+    this.#journal.check(
+      holder.revoked || !this.forbidden.has(version.metadata.tag),
+      'authentic',
+      `${about}, which a revoked member signed`,
+    )
+    const expected = this.#byVersion.get(version.id) ?? this.#derive(version, tensors as Weights)
+    const isSame = ([name, { data }]: [string, { data: ArrayBufferView }]): boolean =>
+      expected?.has(name) === true && bytesOf(data).equals(bytesOf((expected.get(name) as { data: Float32Array }).data))
+    this.#journal.check(
+      expected?.size === tensors.size && [...tensors].every(isSame),
+      promise,
+      `${about}, with other weights than were published`,
+    )
+    if (expected) this.#byVersion.set(version.id, expected)
+  }
+
+  #derive({ metadata, merge, restores, parent }: Version, found: Weights): Weights | undefined {
+    if (metadata.tag) return this.#byTag.get(metadata.tag)
+    // A rollback to a merge that was never live anywhere can only be held to agreement.
+    if (restores) return this.#byVersion.get(restores.id) ?? structuredClone(found)
+    const parts = merge?.contributors.map(({ learner, samples }) => this.#contributions.get(`${learner}/${samples}`))
+    const before = this.#byVersion.get(parent ?? '')
+    if (!parts?.every((part) => part !== undefined)) return undefined
+    return !before || isMeanOf(found, parts, before) ? structuredClone(found) : undefined
+  }
+}
+
+/** Whatever the strategy, each value lies among the learners', and one that a learner changed alone has moved. */
+function isMeanOf(merged: Weights, parts: Weights[], before: Weights): boolean {
+  return [...merged].every(([name, { data }]) => {
+    const theirs = parts.map((part) => part.get(name)?.data ?? new Float32Array())
+    const old = before.get(name)?.data ?? new Float32Array()
+    return data.every((value, index) => {
+      if (value === old[index] && theirs.every((values) => values[index] === value)) return true
+      const values = theirs.map((each) => each[index])
+      return value >= Math.min(...values) - 1e-5 && value <= Math.max(...values) + 1e-5
+    })
+  })
+}

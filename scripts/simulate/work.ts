@@ -1,0 +1,243 @@
+// What users do. Each new behaviour of the node belongs here.
+import type { Published, PublishOptions } from '../../src/node/api.js'
+import type { HostedModel } from '../../src/node/daemon-api.js'
+import { encodeCheckpoint } from '../../src/spfc.js'
+import type { Member } from './member.js'
+import { drawMember, type Plan, type Work } from './plan.js'
+import { reviewRevocations } from './revocations.js'
+import { stepFrom, Trainer } from './trainer.js'
+import { shortName, type Weights } from './truth.js'
+import type { World } from './world.js'
+
+const MAX_MEMBERS = 8
+export const ROUND_MS = 3000
+
+type OnModel = (member: Member, model: HostedModel, trainer: Trainer) => Promise<unknown>
+
+export class Users {
+  readonly trainers: Trainer[]
+  readonly #world: World
+  readonly #plan: Plan
+
+  readonly #kinds: Record<Work, () => Promise<unknown>> = {
+    publish: () => this.#on('writer', (member, _, trainer) => this.publish(member, trainer, this.#waiting())),
+    burst: () => this.#on('writer', (...where) => this.#burst(...where)),
+    push: () => this.#on('writer', (...where) => this.#push(...where)),
+    newLayout: () =>
+      this.#on('writer', (member, _, trainer) => {
+        trainer.changeLayout()
+        return this.publish(member, trainer)
+      }),
+    rollback: () =>
+      this.#on('writer', (member, model) => {
+        const seq = this.#recent(model)
+        return member.call(`rolls ${model.name} back to ${seq}`, () => model.rollback(seq))
+      }),
+    pin: () =>
+      this.#on('any', (member, model) => {
+        const seq = this.#recent(model)
+        return member.call(`pins ${model.name}@${seq}`, () => model.pin(seq, this.#world.random.oneOf('a', 'b')))
+      }),
+    lease: () => this.#on('any', (member, model) => this.#lease(member, model)),
+    stuckReader: () => this.#on('any', (member, model) => this.#read(member, model)),
+    client: () => this.#on('any', (member, model) => this.#attach(member, model)),
+    gc: () =>
+      this.#on('any', async (member) =>
+        member.call('collects', async () => member.node?.gc({ target: this.#world.random.oneOf(undefined, 0) })),
+      ),
+    round: () => Promise.all([1, 2, 3].map(() => this.#on('learner', (...where) => this.#contribute(...where)))),
+    join: () => this.#join(),
+    role: () => this.changeRole(),
+    revoke: () => this.#revoke(),
+  }
+
+  constructor(world: World, plan: Plan) {
+    this.#world = world
+    this.#plan = plan
+    this.trainers = plan.models.map((model) => new Trainer(model, world.random.fork()))
+  }
+
+  /** It goes on beside whatever comes next. */
+  begin(kind: Work): void {
+    void this.#kinds[kind]()
+  }
+
+  async publish(
+    member: Member,
+    trainer: Trainer,
+    options: PublishOptions = {},
+    onTag?: (tag: string) => void,
+  ): Promise<Published | undefined> {
+    const weights = trainer.step()
+    const tag = this.#world.truth.willPublish(weights)
+    const model = member.node?.model(trainer.plan.name)
+    if (!model) return undefined
+    onTag?.(tag)
+    const published = await member.call(`publishes ${tag} to ${model.name}`, () =>
+      model.publish(weights, { ...options, newLayout: true, metadata: trainer.metadata(tag) }),
+    )
+    if (published) this.#checkAcks(member, published)
+    return published
+  }
+
+  async changeRole(): Promise<void> {
+    const { owner, random, truth } = this.#world
+    const member = this.#other()
+    const role = random.oneOf('reader', 'learner', 'writer')
+    if (!member || !owner.node || member.plan.isStarved) return
+    member.hasOtherRole = true
+    if (role === 'writer') truth.writers.add(member.peer)
+    await owner.call(`makes ${member.name} a ${role}`, async () => owner.node?.allow(member.peer, role))
+  }
+
+  async #on(role: 'writer' | 'learner' | 'any', work: OnModel): Promise<unknown> {
+    const { members, random } = this.#world
+    const trainer = random.pick(this.trainers) as Trainer
+    const { name } = trainer.plan
+    const roles = { writer: ['writer'], learner: ['learner', 'writer'], any: ['reader', 'learner', 'writer'] }[role]
+    const member = random.pick(members.filter((each) => each.follows(name) && roles.includes(each.node?.role ?? '')))
+    return member?.node && work(member, member.node.model(name), trainer)
+  }
+
+  #other(): Member | undefined {
+    return this.#world.random.pick(
+      this.#world.members.slice(1).filter(({ revoked, hasJoined }) => hasJoined && !revoked),
+    )
+  }
+
+  #recent(model: HostedModel): number {
+    return Math.max(1, (model.version?.seq ?? 0) - this.#world.random.int(0, 5))
+  }
+
+  #waiting(): PublishOptions {
+    return this.#world.random.chance(0.3) ? { wait: true, timeout: 8000 } : {}
+  }
+
+  #checkAcks(author: Member, published: Published): void {
+    const { members, journal, truth } = this.#world
+    const has = ({ applied }: Member): boolean =>
+      applied.get(published.model)?.some(({ seq, id }) => seq >= published.seq && !truth.isApart(id, published)) ===
+      true
+    for (const peer of [author.peer, ...published.acks.map((ack) => ack.peer)])
+      journal.check(
+        members.some((member) => member.peer === peer && has(member)),
+        'exact',
+        `${peer} has acked ${shortName(published)}, and never had it`,
+      )
+  }
+
+  /** Several clients of one writer at once, or one fast trainer. */
+  async #burst(member: Member, _: HostedModel, trainer: Trainer): Promise<void> {
+    const { random } = this.#world
+    const isSmall = trainer.plan.bytes < 8192 && trainer.plan.metadataBytes === 0
+    if (random.chance(0.6))
+      await Promise.all(Array.from({ length: random.int(2, 7) }, () => this.publish(member, trainer)))
+    else
+      for (let left = isSmall && random.chance(0.1) ? 105 : random.int(3, 9); left > 0; left--)
+        if (!(await this.publish(member, trainer))) break
+  }
+
+  /** A sender that hears no ack sends the same bytes again, later. */
+  async #push(sender: Member, { name }: HostedModel, trainer: Trainer): Promise<void> {
+    const { members, random, truth, timeline, journal } = this.#world
+    const receiver = random.pick(members.filter((each) => each !== sender && each.node?.addresses.length))
+    const address = receiver?.node?.addresses[0]
+    if (!receiver || !address) return
+    const tensors = trainer.step()
+    const tag = truth.willPublish(tensors)
+    const payload = encodeCheckpoint({ model: name, tensors, metadata: { tag } })
+    const push = (): ReturnType<
+      typeof sender.call<Awaited<ReturnType<NonNullable<Member['node']>['push']>> | undefined>
+    > => sender.call(`pushes ${tag} to ${name} at ${receiver.name}`, async () => sender.node?.push(address, payload))
+    const first = (await push())?.version
+    await timeline.sleep(random.scale(10, 3000))
+    const second = random.chance(0.5) ? (await push())?.version : undefined
+    // A store that is short of room, or damaged, may have lost the record of the first.
+    if (!first || !second || first.id === second.id || receiver.plan.options.maxDisk || receiver.flipped.size > 0)
+      return
+    const log = await receiver.node
+      ?.model(name)
+      .log({ limit: 1000 })
+      .catch(() => [])
+    journal.check(
+      log?.filter(({ id }) => id === first.id || id === second.id).length !== 2,
+      'exact',
+      `the push of ${tag} has made two versions`,
+    )
+  }
+
+  /** Resolves after a while, or when the faults stop. */
+  #holdOn(member: Member): Promise<void> {
+    const { random, timeline } = this.#world
+    return new Promise((resolve) => {
+      const close = (): void => void (member.open.delete(close) && resolve())
+      member.open.add(close)
+      timeline.at(timeline.now + random.scale(50, 12_000), close)
+    })
+  }
+
+  async #lease(member: Member, model: HostedModel): Promise<void> {
+    const { random, truth } = this.#world
+    const seq = random.oneOf(undefined, this.#recent(model))
+    await member.call(`leases ${model.name}@${seq ?? 'live'}`, async () => {
+      const lease = await model.checkout(seq)
+      truth.check(member, lease)
+      await this.#holdOn(member)
+      truth.check(member, lease, 'whole versions')
+      lease.release()
+    })
+  }
+
+  #read(member: Member, model: HostedModel): Promise<void> {
+    return member.call(`reads ${model.name} for long`, () =>
+      model.read((view) => this.#holdOn(member).then(() => this.#world.truth.check(member, view, 'whole versions'))),
+    )
+  }
+
+  /** A client that never loads another version. While it is attached, the node must not count as ready past it. */
+  async #attach(member: Member, model: HostedModel): Promise<void> {
+    const { version } = model
+    const { node } = member
+    if (!version) return
+    const client = model.attach()
+    client.holds(version)
+    await member.call(`serves a client of ${model.name}`, () => this.#holdOn(member))
+    const { ready, id } = node?.status().models[model.name] ?? {}
+    this.#world.journal.check(
+      !ready || id === version.id,
+      'exact',
+      `${member.name} is ready, though its client is behind`,
+    )
+    client.close()
+  }
+
+  #contribute(member: Member, model: HostedModel, trainer: Trainer): Promise<unknown> {
+    const { random, truth } = this.#world
+    return member.call(`contributes to ${model.name}`, async () => {
+      if (member.node?.role === 'writer') await model.setPolicy({ deadline: ROUND_MS, takeover: ROUND_MS })
+      const { tensors, version } = await model.draft()
+      const weights = stepFrom(tensors as Weights, trainer.plan.density, random)
+      const samples = truth.willContribute(member.peer, weights)
+      await model.contribute(weights, { base: version, samples, wait: random.chance(0.5), timeout: 10_000 })
+    })
+  }
+
+  async #join(): Promise<void> {
+    const { members, owner, random } = this.#world
+    if (owner.node && members.filter(({ isGone }) => !isGone).length < MAX_MEMBERS)
+      await this.#world.join(drawMember(random, this.#plan.models))
+  }
+
+  /** The revoked node goes on running, and publishing if it can. */
+  async #revoke(): Promise<void> {
+    const { owner, members } = this.#world
+    const member = this.#other()
+    if (!member || !owner.node || members.filter(({ revoked }) => revoked).length >= 2) return
+    member.revoked = 'perhaps'
+    const isDone = await owner.call(`revokes ${member.name}`, async () =>
+      owner.node?.revoke(member.peer).then(() => true),
+    )
+    if (isDone) member.revoked = 'sure'
+    reviewRevocations(this.#world)
+  }
+}

@@ -1,0 +1,109 @@
+import { Journal } from './journal.js'
+import { Machine, type Surroundings } from './machine/machine.js'
+import { Network } from './machine/network.js'
+import { Random } from './machine/random.js'
+import { Timeline } from './machine/timeline.js'
+import { Member } from './member.js'
+import type { MemberPlan } from './plan.js'
+import { Truth } from './truth.js'
+
+/** Far more than any sound run of a few members takes. */
+const MAX_EVENTS_PER_MEMBER = 400_000
+
+/** Members on one simulated network, in one simulated time. */
+export class World {
+  readonly random: Random
+  readonly timeline = new Timeline()
+  readonly journal = new Journal(this.timeline)
+  readonly truth = new Truth(this.journal)
+  readonly network: Network
+  /** The first is the owner. */
+  readonly members: Member[] = []
+  /** The frames and broadcasts that all members have sent, by kind. */
+  readonly traffic = new Map<string, { messages: number; bytes: number }>()
+  readonly #machines = new Map<string, Machine>()
+
+  constructor(seed: number) {
+    this.random = new Random(seed)
+    this.network = new Network(this.timeline, this.random.fork())
+  }
+
+  get owner(): Member {
+    return this.members[0]
+  }
+
+  /** It is not started. With an `original`, it has that one's key. */
+  add(plan: MemberPlan, original?: Member): Member {
+    const { timeline, network, journal, truth } = this
+    const around: Surroundings = {
+      timeline,
+      network,
+      machines: this.#machines,
+      count: (_, kind, bytes) => this.#count(kind, bytes),
+    }
+    const machine = new Machine(around, this.random.fork(), plan, original?.machine)
+    const isCutOff = (author: string): boolean =>
+      this.members.some(({ peer, revoked, hasOtherRole }) => peer === author && (revoked || hasOtherRole))
+    const member = new Member(machine, plan, journal, truth, isCutOff)
+    this.#machines.set(machine.port.ip, machine)
+    this.members.push(member)
+    member.note(
+      `is a ${plan.role}: ${JSON.stringify({ ...plan.options, hasFolder: plan.hasFolder, listens: plan.listens })}`,
+    )
+    return member
+  }
+
+  /** The owner if it is the first, and else a member with a ticket of the owner, who must be running. */
+  async join(plan: MemberPlan): Promise<Member> {
+    const inviter = this.members.at(0)?.node
+    const member = this.add(plan)
+    // Until it has a ticket it must not start, or it would found a mesh of its own.
+    member.isGone = member !== this.owner
+    member.ticket = await inviter?.invite({ role: plan.role, expires: 'never' })
+    member.isGone = false
+    await member.start()
+    return member
+  }
+
+  /** Looks now and then, for at most `ms`. Gives what `lacking` said last, which is empty on success. */
+  async until(lacking: () => string[], ms: number): Promise<string[]> {
+    const start = this.timeline.now
+    for (;;) {
+      const waited = this.timeline.now - start
+      const found = lacking()
+      if (found.length === 0 || waited >= ms) return found
+      await this.timeline.sleep(Math.min(5000, 50 + waited / 4))
+    }
+  }
+
+  /** Runs the story in simulated time, to its end or to the first broken promise. */
+  async run(story: () => Promise<void>): Promise<void> {
+    const { timeline, journal } = this
+    const unhandled = (error: unknown): void =>
+      journal.check(false, 'no silent drop', `nobody handles ${(error as Error)?.stack?.split('\n', 4).join(' ')}`)
+    const isEndless = (): boolean => timeline.events > MAX_EVENTS_PER_MEMBER * Math.max(4, this.members.length)
+    let hasEnded = false
+    let thrown: { error: unknown } | undefined
+    process.on('unhandledRejection', unhandled)
+    void story()
+      .catch((error: unknown) => {
+        thrown = { error }
+      })
+      .then(() => {
+        hasEnded = true
+      })
+    await timeline.run(() => hasEnded || journal.failure !== undefined || isEndless()).catch(unhandled)
+    process.off('unhandledRejection', unhandled)
+    if (thrown) throw thrown.error
+    journal.check(!isEndless(), 'bounded', 'the nodes are busy without end')
+    journal.check(hasEnded, 'no silent drop', 'nothing is left to happen, and a call has not ended')
+  }
+
+  #count(kind: string, bytes: number): void {
+    const sum = this.traffic.get(kind) ?? { messages: 0, bytes: 0 }
+    sum.messages++
+    sum.bytes += bytes
+    this.traffic.set(kind, sum)
+    this.journal.packet(bytes)
+  }
+}
