@@ -18,8 +18,10 @@ export class Faults {
     partition: () => this.#partition(),
     crash: (member) => this.#crash(member),
     absence: (member) => this.#stayAway(member),
-    readErrors: ({ name, machine }) =>
-      this.#set(`${name}'s errors`, machine.errors, 'read', this.#world.random.scale(0.05, 1), 0),
+    readErrors: (member) => {
+      member.hasHadErrors = true
+      this.#set(`${member.name}'s errors`, member.machine.errors, 'read', this.#world.random.scale(0.05, 1), 0)
+    },
     writeErrors: ({ name, machine }) =>
       this.#set(`${name}'s errors`, machine.errors, 'write', this.#world.random.scale(0.01, 0.5), 0),
     fullDisk: (member) => this.#fillDisk(member),
@@ -96,8 +98,10 @@ export class Faults {
       if (random.chance(0.3)) this.#jump(member)
       this.#forAWhile(5000, () => void member.start())
     }
-    if (left < 6) return crash()
-    disk.after = () => void (left-- === 6 && timeline.at(timeline.now + random.oneOf(0, random.scale(0.01, 5)), crash))
+    if (left < 6) crash()
+    else
+      disk.after = () =>
+        void (left-- === 6 && timeline.at(timeline.now + random.oneOf(0, random.scale(0.01, 5)), crash))
     this.#undos.add(() => {
       left = -1
     })
@@ -110,6 +114,7 @@ export class Faults {
 
   #fillDisk(member: Member): void {
     const { machine } = member
+    member.hasHadErrors = true
     machine.disk.capacity = machine.disk.used + Math.floor(this.#world.random.scale(1, 400_000))
     member.note(`has ${machine.disk.capacity - machine.disk.used} bytes left on its disk`)
     this.#forAWhile(20_000, () => {
@@ -137,7 +142,10 @@ export class Faults {
 
   #restore(member: Member): void {
     const { backup } = member
-    if (!backup) return this.backUp(member)
+    if (!backup) {
+      this.backUp(member)
+      return
+    }
     member.crash('kill')
     member.note('is restored from a backup')
     member.machine.replaceDisk(backup)

@@ -27,6 +27,8 @@ export class Member {
   readonly flipped = new Set<string>()
   ticket: string | undefined
   hasJoined = false
+  /** Its disk has been unreadable or full, so it may rightly miss a piece. */
+  hasHadErrors = false
   /** It is never started again. */
   isGone = false
   backup: Image | undefined
@@ -172,6 +174,12 @@ export class Member {
   #watch(node: MeshNode): void {
     node.addEventListener('problem', ({ detail: { code, message } }: NodeEvents['problem']) => {
       this.note(`reports ${code}: ${message}`)
+      const isDiskSound = !this.hasHadErrors && this.flipped.size === 0
+      this.#journal.check(
+        !(code === 'damaged' && isDiskSound),
+        'durable',
+        `${this.name} has lost what it stored: ${message}`,
+      )
       this.#journal.check(
         !BUGS.includes(code),
         code === 'internal' ? 'no silent drop' : 'exact',

@@ -25,6 +25,8 @@ export class PieceStore extends EventEmitter<PieceEvents> {
   readonly #claims = new Map<string, number>()
   /** The write or removal under way for a hash. */
   readonly #changing = new Map<string, Promise<void>>()
+  /** Those that the disk could not read. They count as missing, but stay: the fault may pass, and no other copy exist. */
+  readonly #unreadable = new Set<string>()
   readonly #cache = new LRUCache<string, Uint8Array>({
     max: 64,
     maxSize: CACHE_BYTES,
@@ -42,7 +44,7 @@ export class PieceStore extends EventEmitter<PieceEvents> {
   }
 
   sizeOf(hash: string): number | undefined {
-    return this.#files.sizeOf(pathOf(hash))
+    return this.#unreadable.has(hash) ? undefined : this.#files.sizeOf(pathOf(hash))
   }
 
   /** The space that those of these would take which are not stored yet. */
@@ -81,27 +83,36 @@ export class PieceStore extends EventEmitter<PieceEvents> {
     await this.#changing.get(hash)
     // A daemon may have added to the folder since a reader listed it.
     if (!this.has(hash) && !this.#files.readOnly) return undefined
-    const bytes = await this.#files.volume.read(pathOf(hash)).catch((error: NodeJS.ErrnoException) => {
-      if (error.code !== 'EIO') throw error
-    })
+    const bytes = await this.#read(hash)
     if (bytes && (!this.#files.volume.durable || isPiece(bytes, hash))) {
       this.#remember(hash, bytes)
       return bytes
     }
     if (this.has(hash) && !this.#changing.has(hash)) {
-      if (!this.#files.readOnly) await this.#remove(hash)
+      if (bytes === null) this.#unreadable.add(hash)
+      else if (!this.#files.readOnly) await this.#remove(hash)
       this.emit('damaged', hash)
     }
     return undefined
+  }
+
+  /** Lists again those that can be read by now. */
+  async retryUnreadable(): Promise<void> {
+    for (const hash of this.#unreadable) {
+      const bytes = await this.#read(hash).catch(() => null)
+      if (bytes && isPiece(bytes, hash)) this.#unreadable.delete(hash)
+      release(bytes ?? undefined)
+    }
   }
 
   /** `bytes` have passed `isPiece`. They are durable after `sync`. */
   put(hash: string, bytes: Uint8Array): Promise<void> {
     return this.#change(hash, async () => {
       // A copy that is already there may have rotted, and a new version must not come to rest on it.
-      const stored = this.has(hash) ? await this.#files.volume.read(pathOf(hash)) : undefined
+      const stored = (this.has(hash) && (await this.#read(hash))) || undefined
       if (!stored || Buffer.compare(stored, bytes) !== 0) await this.#files.place(pathOf(hash), bytes)
       release(stored)
+      this.#unreadable.delete(hash)
       this.#remember(hash, bytes)
     })
   }
@@ -113,12 +124,20 @@ export class PieceStore extends EventEmitter<PieceEvents> {
   /** Removes those that are still orphans when their turn comes. One that will not go is left for next time. */
   async removeOrphans(hashes: Iterable<string>): Promise<void> {
     for (const hash of hashes) {
-      if (this.claims(hash) === 0 && this.has(hash) && !this.#changing.has(hash))
+      if (this.claims(hash) === 0 && this.#files.sizeOf(pathOf(hash)) !== undefined && !this.#changing.has(hash))
         await this.#remove(hash).catch(() => {})
     }
   }
 
+  /** `null` if the disk cannot read it. */
+  #read(hash: string): Promise<Uint8Array | null | undefined> {
+    return this.#files.volume
+      .read(pathOf(hash))
+      .catch((error: NodeJS.ErrnoException) => (error.code === 'EIO' ? null : Promise.reject(error)))
+  }
+
   #remove(hash: string): Promise<void> {
+    this.#unreadable.delete(hash)
     this.#cache.delete(hash)
     // Unlisted in this very tick, so that nobody claims a piece that is about to go.
     const removal = this.#files.remove(pathOf(hash))

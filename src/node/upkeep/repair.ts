@@ -72,6 +72,7 @@ export class Repair {
   async #repair(): Promise<void> {
     const { tasks, store, transfers, queue, replica, snapshots } = this.#needs
     const { model, history } = replica
+    await store.pieces.retryUnreadable()
     await this.#rewriteLayout()
     const hasRecords = await this.#fetchLostRecords().then(
       () => true,
