@@ -1,0 +1,54 @@
+import { readdirSync } from 'node:fs'
+import { join } from 'node:path'
+import { expect, onTestFinished, test, vi } from 'vitest'
+import { Deliveries } from '../../src/daemon/deliveries.js'
+import { dense, digest, MODEL_BYTES } from '../history/samples.js'
+import { nodeOn, noSpace, SimulatedDisk } from '../history/simulated-disk.js'
+import { loadModel, scratch } from '../support/daemon.js'
+
+const faults = vi.hoisted(() => ({ open: (_path) => {}, rm: (_path) => {} }))
+vi.mock('node:fs/promises', async (original) => {
+  const real = await original()
+  const failing =
+    (name) =>
+    async (path, ...rest) =>
+      (await faults[name](String(path))) ?? real[name](path, ...rest)
+  return { ...real, open: failing('open'), rm: failing('rm') }
+})
+
+async function mirrored(disk) {
+  const node = await nodeOn(disk)
+  const mirror = scratch()
+  const deliveries = new Deliveries(node, { dir: mirror, mirror, log() {}, problems: { add() {} } })
+  onTestFinished(async () => {
+    await deliveries.close().then(() => node.stop())
+    Object.assign(faults, { open() {}, rm() {} })
+  })
+  deliveries.start()
+  return { mirror, publish: (seq) => node.model('m').publish(dense(seq), { wait: true, timeout: 30_000 }) }
+}
+
+test('spare versions make way for the mirror on a disk that it shares with the store', async () => {
+  const disk = new SimulatedDisk()
+  disk.capacity = 9 * MODEL_BYTES
+  const { mirror, publish } = await mirrored(disk)
+  faults.open = async (path) => {
+    if (path.startsWith(mirror) && path.endsWith('.tmp') && (await disk.freeBytes()) < 1.5 * MODEL_BYTES)
+      throw noSpace()
+  }
+  for (let seq = 1; seq <= 16; seq++) await publish(seq)
+  expect(digest(await loadModel(join(mirror, 'm')))).toBe(digest(dense(16)))
+})
+
+test('a folder that cannot be removed yet holds up no version, and goes later', async () => {
+  const { mirror, publish } = await mirrored(new SimulatedDisk())
+  faults.rm = (path) => {
+    if (/\/1-\w+$/.test(path))
+      throw Object.assign(new Error('ENOTEMPTY: rmdir'), { code: 'ENOTEMPTY', syscall: 'rmdir' })
+  }
+  for (const seq of [1, 2, 3, 4]) await publish(seq)
+  expect(digest(await loadModel(join(mirror, 'm')))).toBe(digest(dense(4)))
+  faults.rm = () => {}
+  await publish(5)
+  expect(readdirSync(join(mirror, '.versions', 'm'))).toHaveLength(2)
+})

@@ -1,0 +1,42 @@
+// Faults that seeds have found.
+import { expect, test } from 'vitest'
+import { inWorld } from './story.js'
+
+test('the records of a branch that has lost make way in a tight store', () =>
+  inWorld({ bytes: 19_000, density: 1, metadataBytes: 20_000 }, async ({ world, join, publish, sleep, statusOf }) => {
+    const [owner, tight] = [await join('writer'), await join('writer', { maxDisk: 575_000 })]
+    await publish(owner, { wait: true })
+    world.network.cut(owner.machine.port, tight.machine.port)
+    world.network.cut(tight.machine.port, owner.machine.port)
+    for (let step = 0; step < 6; step++) await publish(tight)
+    for (let step = 0; step < 7; step++) await publish(owner)
+    world.network.mend()
+    for (let step = 0; step < 8; step++) await sleep(1).then(() => publish(owner))
+    await sleep(30)
+    expect(statusOf(tight)).toMatchObject({ seq: 16, problem: null })
+  }))
+
+test('a piece that the disk cannot read for a while is not thrown away', () =>
+  inWorld({}, async ({ join, publish, sleep, statusOf }) => {
+    const owner = await join('writer')
+    await publish(owner)
+    await owner.stop()
+    const { disk } = owner.machine
+    const read = disk.read.bind(disk)
+    owner.hasHadErrors = true
+    disk.read = (path) =>
+      path.startsWith('pieces/') ? Promise.reject(Object.assign(new Error('EIO'), { code: 'EIO' })) : read(path)
+    await owner.start()
+    expect(statusOf(owner)).toMatchObject({ seq: 0, problem: { code: 'damaged' } })
+    disk.read = read
+    await sleep(30)
+    expect(statusOf(owner)).toMatchObject({ seq: 1, problem: null })
+  }))
+
+test('a disk that fails while a node opens gives a named error', () =>
+  inWorld({}, async ({ join }) => {
+    const { machine } = await join('writer')
+    await machine.stop()
+    machine.errors.read = 1
+    await expect(machine.start(undefined, () => {})).rejects.toMatchObject({ code: 'io_error' })
+  }))
