@@ -2,12 +2,14 @@
 import type { ModelStatus } from '../../src/node/api.js'
 import type { Member } from './member.js'
 import { plainMember } from './plan.js'
-import type { Trainer } from './trainer.js'
+import { Trainer } from './trainer.js'
 import { ROUND_MS, type Users } from './work.js'
 import type { World } from './world.js'
 
 /** A member that was long away is dialled again within five minutes. */
 const BOUND_MS = 420_000
+/** In a smaller model, a few dense steps are not enough for a snapshot. */
+const TURN_OVER_BYTES = 100_000
 const NO_ROOM = ['over_budget']
 
 export class Aftermath {
@@ -85,12 +87,13 @@ export class Aftermath {
       const holders = statuses
         .filter(({ member }) => member.follows(name))
         .map(({ member, models }) => ({ member, status: models[name] as ModelStatus | undefined }))
-      // A former writer with nothing older to go back to keeps its own work, which the others refuse.
+      // With nothing older to go back to, a node keeps a former writer's work, which the others refuse.
       const isAlone = ({ member }: { member: Member }): boolean =>
         member.hasOtherRole &&
         member.node?.model(name).version?.author === member.peer &&
         holders.every((other) => other.member === member || !other.status?.id)
-      if (holders.some(isAlone)) return []
+      const isDisowned = holders.every(({ status }) => !status?.id || status.problem?.code === 'revoked')
+      if (holders.some(isAlone) || (isDisowned && holders.some(({ status }) => status?.id))) return []
       const [best] = holders
         .flatMap(({ status }) => (status?.id ? status : []))
         .sort((a, b) => b.seq - a.seq || (String(a.id) < String(b.id) ? -1 : 1))
@@ -167,6 +170,24 @@ export class Aftermath {
     for (const member of revoked) await member.stop()
   }
 
+  /** Where all who stay are short of disk, two clients publish until the snapshots that those have now are reclaimed. */
+  async #turnOver({ plan }: Trainer, followers: Member[]): Promise<void> {
+    const writer = this.#writerOf(plan.name)
+    const holders = followers.filter((member) => member.follows(plan.name))
+    if (
+      !writer ||
+      plan.bytes < TURN_OVER_BYTES ||
+      holders.length === 0 ||
+      holders.some((member) => !member.plan.options.maxDisk)
+    )
+      return
+    const trainer = new Trainer({ ...plan, density: 1 }, this.#world.random)
+    for (let round = 0; round < 5; round++) {
+      await Promise.all([1, 2].map(() => this.#users.publish(writer, trainer)))
+      await this.#require('members differ after two clients have published', () => this.#behind(false))
+    }
+  }
+
   /** Often with the writers gone, so that it must get all that it needs from followers. */
   async #admitNewcomer(): Promise<void> {
     const { owner, random, timeline } = this.#world
@@ -175,7 +196,8 @@ export class Aftermath {
     newcomer.isGone = true
     newcomer.ticket = await owner.node?.invite({ expires: 'never' })
     const contact = followers.find(({ plan, flipped }) => plan.listens && flipped.size === 0)?.node?.addresses[0]
-    if (contact && random.chance(0.5)) {
+    if (contact && random.chance(0.75)) {
+      for (const trainer of this.#users.trainers) await this.#turnOver(trainer, followers)
       await timeline.sleep(3000)
       await owner.call('allows the newcomer', async () => owner.node?.allow(newcomer.peer))
       await this.#require('the roster has not spread', () =>

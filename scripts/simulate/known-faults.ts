@@ -27,8 +27,11 @@ export const KNOWN_FAULTS: Record<string, { what: string; edits: Edit[] }> = {
     edits: [['node/upkeep/store-room.js', /let keepsHeadroom = true/, 'let keepsHeadroom = false']],
   },
   'snapshot-of-live': {
-    what: 'A node snapshots whatever is live by then, not the marked version',
+    what: 'A snapshot waits behind publishes, and is of whatever is live by then, not the marked version',
     edits: [
+      ['node/upkeep/snapshots.js', /tasks\.job\(\(\) => /, '$&replica.inTurn(async () => {}).then(() => '],
+      ['node/upkeep/snapshots.js', /this\.#marked = holder\.open.*/, ''],
+      ['node/upkeep/snapshots.js', /this\.makeDue\(\), tasks\.signal\)/, '$&)'],
       ['node/upkeep/snapshots.js', /await this\.#make\(due, opened\)/, '(opened?.release(), await this.makeOfHead())'],
     ],
   },

@@ -18,9 +18,10 @@ export interface PoolOptions {
 export async function runSeeds(seeds: readonly number[], options: PoolOptions): Promise<Outcome[]> {
   const { jobs, worker: script = new URL('./worker.js', import.meta.url), wantsEvents = false, onOutcome } = options
   const outcomes: Outcome[] = []
+  const start = (): Worker => new Worker(script, { resourceLimits: { maxYoungGenerationSizeMb: 192 } })
   let next = 0
   const work = async (): Promise<void> => {
-    let worker = new Worker(script)
+    let worker = start()
     while (next < seeds.length) {
       const index = next++
       const seed = seeds[index]
@@ -29,7 +30,7 @@ export async function runSeeds(seeds: readonly number[], options: PoolOptions): 
         ([outcome]) => outcome,
         async (error: Error): Promise<Outcome> => {
           await worker.terminate()
-          worker = new Worker(script)
+          worker = start()
           const message = error.name === 'AbortError' ? 'it ran without end' : `its thread ended with ${error.stack}`
           return {
             seed,

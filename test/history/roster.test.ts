@@ -31,3 +31,9 @@ test('members that hear the same rosters in any order agree', () => {
   })
   fc.assert(property, { seed: 1, numRuns: 500 })
 })
+
+test('a writer that loses the role to a decision made unaware of it keeps its past', () => {
+  const start = decide([], 'a', 'reader')
+  const standings = standingsUnder(heard([decide([start], 'a', 'writer'), decide([start], 'a', 'learner')]))
+  expect(standings.get('a')).toMatchObject({ role: 'learner', retirement: { open: true } })
+})

@@ -83,17 +83,16 @@ test('a node joins beside a follower with a tight disk, after two clients have p
   const owner = await startNode()
   const follower = await joinNode(owner, 'reader', { dir: scratchDir(), maxDisk: 5 * MODEL_BYTES })
   const model = owner.model('m')
-  await model.publish(dense(1), { wait: true })
-  const client = async (first) => {
-    for (let seed = first; seed < first + 8; seed++) await model.publish(dense(seed))
-  }
-  await Promise.all([client(10), client(30)])
-  await follower.model('m').waitFor(17)
+  for (const seed of [1, 2]) await model.publish(dense(seed), { wait: true })
+  // The first of each two is marked for a snapshot, and the second is waiting by then.
+  for (let seed = 3; seed < 18; seed += 2)
+    await Promise.all([seed, seed + 1].map((each) => model.publish(dense(each), { wait: true })))
+  await follower.model('m').waitFor(18)
   const ticket = await owner.invite()
   const weights = await liveDigest(model)
   await owner.stop()
   const joiner = await startNode({ join: ticket })
-  await joiner.model('m').waitFor(17)
+  await joiner.model('m').waitFor(18)
   expect(await liveDigest(joiner.model('m'))).toBe(weights)
 })
 

@@ -1,28 +1,21 @@
 import { expect, onTestFinished, test, vi } from 'vitest'
-import { KILL, nodeOn, SimulatedDisk } from '../history/simulated-disk.js'
-import { joinNode, nudge, randomModel, startNode } from '../support/nodes.js'
+import { LOOPBACK, saveModel, scratch, smallModel, startDaemon } from '../support/daemon.js'
+import { joinNode, nextEvent, nudge, randomModel, startNode } from '../support/nodes.js'
 
 const HOUR = 3_600_000
 
-function shiftDate(ms) {
-  const now = Date.now.bind(Date)
-  const spy = vi.spyOn(Date, 'now').mockImplementation(() => now() + ms)
-  onTestFinished(() => spy.mockRestore())
-  return () => spy.mockRestore()
-}
-
-test('a writer that restarts with its clock an hour back is still followed', async () => {
+test('a writer that is killed just after a publish, and restarts with its clock an hour back, is still followed', async () => {
   const owner = await startNode()
-  const disk = new SimulatedDisk()
-  const setBack = shiftDate(HOUR)
-  const writer = await nodeOn(disk, { join: await owner.invite({ role: 'writer' }) })
-  await writer.model('m').publish(randomModel(), { waitFor: 1 })
-  const image = disk.image(KILL)
-  await writer.stop()
-  setBack()
-  const again = await nodeOn(new SimulatedDisk(image))
-  onTestFinished(() => again.stop())
-  const { id } = await again.model('m').publish(randomModel(1000, 2))
+  const ahead = { NODE_OPTIONS: `--import=data:text/javascript,Date.now=((now)=>()=>now()+${HOUR})(Date.now)` }
+  const writer = await startDaemon({
+    flags: [...LOOPBACK, '--join', await owner.invite({ role: 'writer' })],
+    env: ahead,
+  })
+  const files = await Promise.all([1, 2].map((step) => saveModel(`${scratch()}/m.safetensors`, smallModel(step))))
+  const killed = nextEvent(owner, 'version').then(() => writer.stop('SIGKILL'))
+  await Promise.all([writer.run('publish', 'm', files[0]), killed])
+  const again = await startDaemon({ dir: writer.dir, flags: [] })
+  const { id } = await again.json('publish', 'm', files[1])
   expect(await owner.model('m').waitFor(2)).toMatchObject({ id })
 })
 
@@ -32,6 +25,8 @@ test("a round's deadline passes though the clock is set back", async () => {
   await owner.model('m').publish(randomModel(), { wait: true })
   await owner.model('m').setPolicy({ quorum: 2, deadline: 2000 })
   await learner.model('m').contribute(nudge(randomModel(), 1), { base: 1 })
-  shiftDate(-HOUR)
+  const { now } = Date
+  const setBack = vi.spyOn(Date, 'now').mockImplementation(() => now() - HOUR)
+  onTestFinished(() => setBack.mockRestore())
   expect(await owner.model('m').waitFor(2)).toMatchObject({ kind: 'merge' })
 })

@@ -40,3 +40,33 @@ test('a disk that fails while a node opens gives a named error', () =>
     machine.errors.read = 1
     await expect(machine.start(undefined, () => {})).rejects.toMatchObject({ code: 'io_error' })
   }))
+
+test('a version is not acked by those who are on a branch that its author has skipped ahead to', () =>
+  inWorld({ metadataBytes: 20_000 }, async ({ world, join, publish, sleep }) => {
+    const [owner, loser] = [await join('writer', { maxDisk: 400_000 }), await join('writer')]
+    await publish(owner, { wait: true })
+    world.network.cut(owner.machine.port, loser.machine.port)
+    world.network.cut(loser.machine.port, owner.machine.port)
+    const waiting = publish(loser, { waitFor: 1 })
+    for (let step = 0; step < 30; step++) await publish(owner)
+    await sleep(1)
+    world.network.mend()
+    expect(await waiting).toBeUndefined()
+    expect(world.journal.lines).toContainEqual(expect.stringMatching(/head_moved: This node has skipped ahead/))
+  }))
+
+test('a first version that the owner was fetching when its author lost the role stays good for joiners', () =>
+  inWorld({ bytes: 200_000 }, async ({ join, publish, sleep, statusOf }) => {
+    const [owner, writer] = [await join('writer'), await join('writer', {}, { bytesPerMs: 100 })]
+    await publish(writer)
+    await sleep(0.5)
+    writer.hasOtherRole = true
+    await owner.node.allow(writer.peer, 'reader')
+    await sleep(30)
+    const joiner = await join('reader')
+    await sleep(30)
+    expect([statusOf(owner), statusOf(joiner)]).toMatchObject([
+      { seq: 1, problem: null },
+      { seq: 1, problem: null },
+    ])
+  }))

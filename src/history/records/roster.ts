@@ -74,9 +74,11 @@ function reconcile(a: Standing, b: Standing): Standing {
   if (knows(a, b)) return a
   if (knows(b, a)) return b
   const [stands, other] = trust(b) < trust(a) ? [b, a] : [a, b]
+  // Whoever decided against a writer without knowing that it was one has named no cut-offs.
+  const unnamed = other.role === 'writer' && stands.role !== 'writer' ? { heads: [], open: true } : undefined
   return {
     role: stands.role,
-    retirement: stands.retirement ?? other.retirement,
+    retirement: stands.retirement ?? other.retirement ?? unnamed,
     base: Math.max(a.base, b.base),
     tags: [...new Set([...a.tags, ...b.tags])].sort(),
   }

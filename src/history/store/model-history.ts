@@ -71,6 +71,8 @@ export class ModelHistory {
   /** What could not be read when the folder was opened. */
   readonly damage: string[] = []
   head: VersionRecord | undefined
+  /** How often the head has moved without the records in between, so that nobody here knows what it builds on. */
+  leaps = 0
   pins: ReadonlyMap<string, VersionRef> = new Map()
   /** From this `seq` up, the log holds every ancestor of the head. */
   #floor = 1
@@ -201,7 +203,8 @@ export class ModelHistory {
         'a new head can be rebuilt from the store',
       )
       const joined = first.seq - 1 >= this.#floor && (await this.branch.at(first.seq - 1))
-      const floor = joined && idOf(joined) === first.parent ? this.#floor : first.seq
+      const isJoined = joined && idOf(joined) === first.parent
+      const floor = isJoined ? this.#floor : first.seq
       await Promise.all([this.#pieces.sync(), this.log.add(records)])
       if (snapshot) await this.#storeSnapshot(snapshot)
       await this.#save({ head, floor }, payloads).catch(async (error: unknown) => {
@@ -211,6 +214,7 @@ export class ModelHistory {
       for (const version of payloads) this.#retainPayload(version)
       this.head = head
       this.#floor = floor
+      if (!isJoined) this.leaps++
     })
   }
 

@@ -1,7 +1,7 @@
 import { EventEmitter } from 'node:events'
 import type { Clock } from '../../clock.js'
-import { type ErrorCode, toWeightSyncError } from '../../errors.js'
-import { refOf, type VersionRef } from '../../history/records/model-records.js'
+import { type ErrorCode, toWeightSyncError, WeightSyncError } from '../../errors.js'
+import { nameOf, refOf, type VersionRecord, type VersionRef } from '../../history/records/model-records.js'
 import type { ModelStatus } from '../api.js'
 import { backOff } from '../runtime/back-off.js'
 import type { BackgroundJob, Spawner } from '../runtime/tasks.js'
@@ -19,6 +19,11 @@ interface FollowerNeeds extends CatchUpNeeds {
   tasks: Spawner
   changes: Changes
   announcements: Announcements
+}
+
+function cutOffError(version: VersionRecord): WeightSyncError {
+  const message = `The author of ${nameOf(version)}, ${version.author}, is no longer a writer, and there is no other version to go back to. Have a writer publish one.`
+  return new WeightSyncError('revoked', message)
 }
 
 /** Goes after the best head that members have, and never stops trying. */
@@ -77,7 +82,7 @@ export class Follower extends EventEmitter<{ progress: [done: number, total: num
     for (const id of this.#failures.keys()) if (!heads.some((head) => head.id === id)) this.#failures.delete(id)
     const choice = chooseHead(heads, ({ id }) => this.#failures.get(id)?.retryAt ?? -Infinity, clock.now())
     if (!choice) {
-      if (replica.current) replica.setProblem(undefined)
+      if (replica.current) replica.setProblem(own.cutOff && cutOffError(replica.current.version))
     } else if ('waitMs' in choice) this.#following.within(choice.waitMs)
     else await this.#attempt(choice.head)
   }

@@ -53,7 +53,7 @@ export class Owner {
     if (signer.peer !== authority.mesh) return
     directory.on('notice', (notice) => {
       if (authority.rosters.length > 1) this.#completing.within(notice.type === 'roster' ? 0 : HEAR_ALL_MS)
-      if (notice.type !== 'report' || notice.author === signer.peer) return
+      if (notice.type !== 'report') return
       const lacks = (model: string): boolean =>
         [...authority.standings.values()].some(
           ({ retirement }) => retirement?.open && !retirement.heads.some((head) => head.model === model),

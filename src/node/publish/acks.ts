@@ -52,7 +52,7 @@ export class Acks {
 
   waitFor(version: VersionRecord, audience: Audience, options: AckOptions): Promise<FollowerAck[]> {
     const { clock, changes, directory, history, clients } = this.#needs
-    const { model } = history
+    const { model, leaps } = history
     const ref = refOf(version)
     const acks = new Map<string, FollowerAck>()
     const ownClientsHaveIt = (): boolean => !options.wait || (clients.slowest?.seq ?? 0) >= ref.seq
@@ -60,6 +60,10 @@ export class Acks {
       const { branch } = history
       if (ref.seq >= branch.floor && !(await branch.includes(ref))) {
         const message = `Another writer's branch has replaced ${nameOf(version)}. Publish again to build on it.`
+        throw new WeightSyncError('head_moved', message, { details: ref })
+      }
+      if (ref.seq < branch.floor && history.leaps > leaps) {
+        const message = `This node has skipped ahead to another writer's version, which may not build on ${nameOf(version)}. Publish again to be sure.`
         throw new WeightSyncError('head_moved', message, { details: ref })
       }
       for (const peer of (audience.peers ?? this.#followers()).filter((each) => !acks.has(each))) {
