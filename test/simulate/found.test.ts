@@ -70,3 +70,20 @@ test('a first version that the owner was fetching when its author lost the role 
       { seq: 1, problem: null },
     ])
   }))
+
+test('a contribution is not merged into a head that has stepped back below its base', () =>
+  inWorld({}, async ({ world, join, publish, sleep, statusOf }) => {
+    const [owner, merger, former] = [await join('writer'), await join('writer'), await join('writer')]
+    await publish(owner, { wait: true })
+    await merger.node.model('m').setPolicy({ writers: [merger.peer], quorum: 2, deadline: 10_000 })
+    await sleep(1)
+    for (const { machine } of [merger, former]) world.network.cut(machine.port, owner.machine.port)
+    await publish(former, { waitFor: [merger.peer] })
+    const { tensors, version } = await merger.node.model('m').draft()
+    await merger.node.model('m').contribute(tensors, { base: version })
+    former.hasOtherRole = true
+    await owner.node.allow(former.peer, 'reader')
+    world.network.mend()
+    await sleep(60)
+    expect(statusOf(merger)).toMatchObject({ seq: 1 })
+  }))

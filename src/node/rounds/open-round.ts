@@ -96,10 +96,12 @@ export class OpenRound {
     }
     for (const record of this.queued()) {
       const merge = await mergeOf(history, record)
-      const fault = merge ? undefined : await this.baseOf(record).then(() => undefined, toWeightSyncError)
+      const base = merge ? undefined : await this.baseOf(record).catch(toWeightSyncError)
+      const fault = base instanceof WeightSyncError ? base : undefined
       if (fault?.code === 'io_error') throw fault
-      // With a piece lost, it is dropped unanswered, and the learner's next offer brings it back.
-      if (!merge && !fault && record.pieces.every(({ hash }) => pieces.has(hash))) continue
+      // With a piece lost, or a head that has stepped back below its base, it is dropped unanswered, and
+      // the learner's next offer brings it back.
+      if (base && !fault && record.pieces.every(({ hash }) => pieces.has(hash))) continue
       await history.contributions.keep(record, { queuedAt: null, mergedInto: merge?.seq ?? null })
       this.#arrivals.delete(idOf(record))
       if (fault) await receipts.send(record, null, fault)
