@@ -19,5 +19,5 @@ test('each known fault still fits the code, and one that is put back is caught',
     const text = readFileSync(`dist/src/${edit[0]}`, 'utf8')
     expect(edited(text, edit)).not.toBe(text)
   }
-  expect((await run('put-back', '--jobs', '1', 'lock-skipped')).stdout).toMatch(/caught by seed \d+, "whole versions"/)
+  expect((await run('put-back', '--jobs', '1', 'ack-before-sync')).stdout).toMatch(/caught by seed \d+, "durable"/)
 })

@@ -8,6 +8,7 @@ import { MESH, sampleRecords } from '../sample-records.js'
 import type { Target } from '../target.js'
 
 const SEED = Buffer.alloc(32, 7).toString('base64url')
+const NOW = 2
 /** Parsed, and never dialled. */
 const ADDRESSES = ['/ip4/127.0.0.1/tcp/7447', '/ip6/::1/tcp/1', '/dns4/localhost/tcp/7447/ws']
 
@@ -20,8 +21,7 @@ export const target: Target = {
   async seeds() {
     const grant = (await sampleRecords()).find(({ type }) => type === 'grant')
     const addresses = ADDRESSES.map((address) => `${address}/p2p/${MESH}`)
-    // Neither lies near the present, so the clock changes no outcome.
-    return [null, 1].flatMap((expires) => {
+    return [null, NOW - 1].flatMap((expires) => {
       const json = jsonBytes({ grant: { ...grant, expires }, seed: SEED, addresses })
       const text = textOf(deflateRawSync(json))
       return [json, Buffer.from(text), Buffer.from(`"${text.replace(/.{72}/g, '$&\n')}"`)]
@@ -37,7 +37,7 @@ export const target: Target = {
       const ticket = parseTicket(text)
       const dialable = ticket.addresses.some(peerOfAddress)
       const { role } = describeTicket(text)
-      await redeem(ticket, MESH, 0)
+      await redeem(ticket, MESH, NOW)
       return `${role} ${dialable}`
     } catch (error) {
       assert(!error.message.includes(SEED.slice(0, 12)), "A message repeats the ticket's secret")
