@@ -1,7 +1,7 @@
 // What must come true, with nobody's help, once the faults have stopped.
 import type { ModelStatus } from '../../src/node/api.js'
 import type { Member } from './member.js'
-import { plainMember } from './plan.js'
+import { plainMember, roomToServe } from './plan.js'
 import { Trainer } from './trainer.js'
 import { ROUND_MS, type Users } from './work.js'
 import type { World } from './world.js'
@@ -195,6 +195,7 @@ export class Aftermath {
     const newcomer = this.#world.add(plainMember('reader'))
     newcomer.isGone = true
     newcomer.ticket = await owner.node?.invite({ expires: 'never' })
+    const stopped: Member[] = []
     const contact = followers.find(({ plan, flipped }) => plan.listens && flipped.size === 0)?.node?.addresses[0]
     if (contact && random.chance(0.75)) {
       for (const trainer of this.#users.trainers) await this.#turnOver(trainer, followers)
@@ -204,7 +205,8 @@ export class Aftermath {
         followers.filter(({ node }) => !node?.isMember(newcomer.peer)).map(({ name }) => name),
       )
       newcomer.ticket = contact
-      for (const writer of this.#members.filter((member) => !followers.includes(member))) {
+      stopped.push(...this.#members.filter((member) => !followers.includes(member)))
+      for (const writer of stopped) {
         await writer.stop()
         writer.isGone = true
       }
@@ -212,7 +214,21 @@ export class Aftermath {
     newcomer.isGone = false
     await newcomer.start()
     this.#world.journal.check(newcomer.node, 'convergent', 'a new node cannot join')
+    if (stopped.length > 0 && (await this.#waitsForWriter(newcomer, followers))) {
+      for (const writer of stopped) writer.isGone = false
+      await this.#bringBack()
+    }
     await this.#require('a new node is behind', () => this.#behind(false))
+  }
+
+  /** It may, and must say so, where no follower's budget has room for all the versions between two signed snapshots. */
+  async #waitsForWriter(newcomer: Member, followers: Member[]): Promise<boolean> {
+    const plans = this.#users.trainers.map(({ plan }) => plan)
+    const isCramped = (member: Member): boolean =>
+      (member.plan.options.maxDisk ?? Infinity) < roomToServe(plans.filter(({ name }) => member.follows(name)))
+    const cramped = plans.filter(({ name }) => followers.filter((member) => member.follows(name)).every(isCramped))
+    if (cramped.length === 0 || (await this.#world.until(() => this.#behind(false), 60_000)).length === 0) return false
+    return cramped.some(({ name }) => newcomer.node?.status().models[name]?.problem?.message.includes('Start a writer'))
   }
 }
 

@@ -79,6 +79,13 @@ export function plainMember(role: Role, changes: Partial<MemberPlan> = {}): Memb
   }
 }
 
+/** The disk with which docs/history.md says that a follower can serve joiners while no writer is online. */
+export function roomToServe(models: readonly ModelPlan[]): number {
+  const each = ({ bytes, metadataBytes }: ModelPlan): number =>
+    Math.max(5 * bytes, 3 * bytes + 256 * KIB) + 100 * metadataBytes
+  return models.reduce((sum, model) => sum + each(model), STORE_OVERHEAD)
+}
+
 /** Tight budgets are still those that docs/history.md says are enough. */
 export function drawMember(random: Random, models: readonly ModelPlan[], isOwner = false): MemberPlan {
   const role = isOwner ? 'writer' : random.oneOf('reader', 'reader', 'learner', 'writer')

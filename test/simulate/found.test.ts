@@ -87,3 +87,23 @@ test('a contribution is not merged into a head that has stepped back below its b
     await sleep(60)
     expect(statusOf(merger)).toMatchObject({ seq: 1 })
   }))
+
+test.each([
+  ['has no signed snapshot', { bytes: 14_000, density: 0.01, metadataBytes: 20_000 }, 570_000],
+  ['has lost the deltas after one', { bytes: 20_000, density: 1 }, 300_000],
+])('a joiner beside a follower that %s asks for a writer, and catches up once one is back', (_, model, maxDisk) =>
+  inWorld(model, async ({ join, publish, sleep, statusOf }) => {
+    const [owner, follower, joiner] = [await join('writer'), await join('reader', { maxDisk }), await join('reader')]
+    await sleep(1)
+    await joiner.stop()
+    for (let step = 0; step < 28; step++) await publish(owner, { waitFor: [follower.peer] })
+    await sleep(3)
+    await owner.stop()
+    await joiner.start()
+    await sleep(30)
+    expect(statusOf(joiner).problem.message).toContain('Start a writer that has this version')
+    await owner.start()
+    await sleep(60)
+    expect(statusOf(joiner)).toMatchObject({ seq: 28, problem: null })
+  }),
+)

@@ -27,6 +27,8 @@ import type { RecordClient } from './record-client.js'
 /** More than lie between two snapshots. */
 const OWN_ANCESTORS = 256
 const MAX_DETOURS = 8
+/** A writer vouches for its own snapshots, so it always has a route that others accept. */
+const REMEDY = 'Start a writer that has this version, or publish a new one.'
 
 /** What came with an announcement, not yet checked. */
 export interface Announced {
@@ -155,7 +157,10 @@ export class CatchUp {
     if (plan) return plan
     throw (
       this.#failure ??
-      new WeightSyncError('unavailable', `No member that is online has a snapshot that leads to ${nameOf(this.#last)}.`)
+      new WeightSyncError(
+        'unavailable',
+        `No member that is online has a signed snapshot that leads to ${nameOf(this.#last)}. ${REMEDY}`,
+      )
     )
   }
 
@@ -207,7 +212,7 @@ export class CatchUp {
     const isLost = hasCode(error, 'gone', 'unavailable')
     if (!isLost && !falseRecord && !hasCode(error, 'over_budget', 'disk_full')) throw error
     this.#failure ??= isLost
-      ? new WeightSyncError(error.code, `Cannot fetch ${nameOf(this.#last)}. ${error.message}`)
+      ? new WeightSyncError(error.code, `Cannot fetch ${nameOf(this.#last)}. ${error.message} ${REMEDY}`)
       : error
     if (isLost || falseRecord) this.#gone.add(falseRecord ?? String((error as WeightSyncError).details.hash))
     else this.#tooLarge.add(keyOf(plan))
