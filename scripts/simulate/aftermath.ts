@@ -32,6 +32,7 @@ export class Aftermath {
     await this.#require('members differ', () => this.#behind(true))
     await this.#closeRounds()
     for (const trainer of this.#users.trainers) await this.#publish(trainer)
+    await this.#closeRounds()
     await this.#require('members differ after a last publish', () => this.#behind(false))
     await this.#keepRevokedOut()
     await this.#require('something is still held', () => this.#members.flatMap((member) => leaksOf(member)), 'bounded')
@@ -124,7 +125,9 @@ export class Aftermath {
       const writer = this.#writerOf(name)
       const model = writer?.node?.model(name)
       const queued = async (): Promise<number> => (await model?.round())?.contributions.length ?? 0
-      if (!writer || !model || (await queued()) === 0) continue
+      // Nothing can be merged into a head of which a flipped bit has taken the only copy.
+      const isLost = writer?.flipped.size && !model?.version
+      if (!writer || !model || isLost || (await queued()) === 0) continue
       await writer.call(`shortens the rounds of ${name}`, () =>
         model.setPolicy({ deadline: ROUND_MS, takeover: ROUND_MS }),
       )

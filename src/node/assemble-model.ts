@@ -120,7 +120,7 @@ export function assembleModel(name: string, shared: Shared, emitModel: EmitModel
     holder,
     stored,
   })
-  const signatures = new Signatures({ tasks, authority, suppliers, records, history, snapshots })
+  const signatures = new Signatures({ tasks, authority, suppliers, records, identity, replica, history, snapshots })
   const repair = new Repair({ tasks, problems, store, suppliers, records, transfers, queue, replica, snapshots })
 
   const receipts = new Receipts({ tasks, problems, peer, requests, replica })
@@ -153,6 +153,7 @@ export function assembleModel(name: string, shared: Shared, emitModel: EmitModel
   clients.on('changed', positionChanged)
   snapshots.on('changed', positionChanged)
   signatures.on('changed', positionChanged)
+  replica.on('applied', () => signatures.seek())
 
   return {
     ...{ tasks, replica, readers, leases, clients, follower, publisher, announcer, readiness },

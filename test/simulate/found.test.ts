@@ -1,5 +1,6 @@
 // Faults that seeds have found.
 import { expect, test } from 'vitest'
+import { plainMember } from '../../scripts/simulate/plan.js'
 import { inWorld } from './story.js'
 
 test('the records of a branch that has lost make way in a tight store', () =>
@@ -107,3 +108,87 @@ test.each([
     expect(statusOf(joiner)).toMatchObject({ seq: 28, problem: null })
   }),
 )
+
+function isolate(world, member, others) {
+  for (const { machine } of others) {
+    world.network.cut(machine.port, member.machine.port)
+    world.network.cut(member.machine.port, machine.port)
+  }
+}
+
+test('a writer signs the snapshot that its head rests on, once its author has lost the role', () =>
+  inWorld({ bytes: 200_000, density: 1 }, async ({ world, join, publish, sleep, statusOf }) => {
+    const [owner, former, heir] = [await join('writer'), await join('writer'), await join('writer')]
+    await publish(owner, { wait: true })
+    await heir.stop()
+    isolate(world, owner, [former, heir])
+    for (let step = 0; step < 12; step++) await publish(former)
+    await heir.start()
+    await sleep(60)
+    await former.stop()
+    await publish(heir)
+    former.hasOtherRole = true
+    await owner.node.allow(former.peer, 'reader')
+    world.network.mend()
+    await sleep(400)
+    expect(statusOf(owner)).toMatchObject({ seq: 14, problem: null })
+  }))
+
+test('a writer that the owner has not met keeps its past when it is given a lesser role', () =>
+  inWorld({}, async ({ world, join, publish, sleep, statusOf }) => {
+    const [owner, reader] = [await join('writer'), await join('reader')]
+    await publish(owner, { wait: true })
+    const stranger = world.add(plainMember('writer'))
+    stranger.ticket = await owner.node.invite({ role: 'writer', expires: 'never' })
+    isolate(world, owner, [reader, stranger])
+    await stranger.start()
+    await sleep(30)
+    await publish(stranger, { waitFor: [reader.peer] })
+    stranger.hasOtherRole = true
+    await owner.node.allow(stranger.peer, 'reader')
+    world.network.mend()
+    await sleep(400)
+    expect([statusOf(owner), statusOf(reader)]).toMatchObject([
+      { seq: 2, problem: null },
+      { seq: 2, problem: null },
+    ])
+  }))
+
+test.each([16, 17])('a tight writer that has fetched %i versions at once has room to publish', (versions) =>
+  inWorld({ bytes: 23_000, density: 0.01, metadataBytes: 20_000 }, async ({ join, publish, sleep }) => {
+    const owner = await join('writer')
+    for (let step = 0; step < versions; step++) await publish(owner)
+    const tight = await join('writer', { maxDisk: 600_000 })
+    await sleep(30)
+    expect(await publish(tight)).toMatchObject({ seq: versions + 1 })
+  }),
+)
+
+test('a fetch ends quietly if its target is cut off while it is planned', () =>
+  inWorld({ bytes: 600_000, density: 1 }, async ({ world, join, publish, sleep, statusOf }) => {
+    const [owner, former] = [await join('writer'), await join('writer')]
+    const reader = await join('reader', { maxDisk: 2_200_000 })
+    await publish(owner, { wait: true })
+    isolate(world, owner, [former])
+    await reader.stop()
+    await owner.stop()
+    await reader.start()
+    await publish(former, { waitFor: [reader.peer] })
+    await reader.stop()
+    for (let step = 0; step < 2; step++) await publish(former)
+    await owner.start()
+    former.hasOtherRole = true
+    await owner.node.allow(former.peer, 'reader')
+    isolate(world, owner, [reader])
+    const { disk } = reader.machine
+    const freeBytes = disk.freeBytes.bind(disk)
+    disk.freeBytes = async () => {
+      disk.freeBytes = freeBytes
+      world.network.mend()
+      await sleep(400)
+      return freeBytes()
+    }
+    await reader.start()
+    await sleep(500)
+    expect(statusOf(reader)).toMatchObject({ seq: 1, problem: null })
+  }))

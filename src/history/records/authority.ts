@@ -3,7 +3,7 @@ import { WeightSyncError } from '../../errors.js'
 import { type Credential, ROLES, type Role, type RosterRecord } from './member-records.js'
 import { describe, refOf, type SnapshotRecord, type VersionRecord } from './model-records.js'
 import { checkSignature, type Envelope, idOf } from './record.js'
-import { type Cutoff, type Retirement, type Standings, standingsUnder, withRoster } from './roster.js'
+import { type Cutoff, type Retirement, type Standing, type Standings, standingsUnder, withRoster } from './roster.js'
 
 /** A record that carries the proof of its author's role. */
 export type Credited = Envelope & { credential: Credential | null }
@@ -14,6 +14,13 @@ export function atLeast(role: Role | undefined, needed: Role): boolean {
 
 export function ticketOf(credential: Credential | null | undefined): string | null {
   return credential ? idOf(credential.grant) : null
+}
+
+/** Whether the owner gave a peer a lesser role without knowing that a ticket had made it a writer, and so named no cut-offs. */
+export function isUnnamed(standing: Standing | undefined, credential: Credential | null | undefined): boolean {
+  return (
+    standing !== undefined && standing.role !== 'writer' && !standing.retirement && credential?.grant.role === 'writer'
+  )
 }
 
 /** Who may do what in a mesh, judged from its id (the owner's peer id), the roster and credentials alone. */
@@ -125,7 +132,9 @@ export class Authority {
   }
 
   #retirements({ author, credential }: Credited): Retirement[] {
-    return [author, ticketOf(credential) ?? ''].flatMap((subject) => this.#standings.get(subject)?.retirement ?? [])
+    const standings = [author, ticketOf(credential) ?? ''].flatMap((subject) => this.#standings.get(subject) ?? [])
+    const named = standings.flatMap(({ retirement }) => retirement ?? [])
+    return named.length === 0 && isUnnamed(standings[0], credential) ? [{ heads: [], open: true }] : named
   }
 
   #cutoffs(version: VersionRecord): Cutoff[] {

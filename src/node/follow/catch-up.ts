@@ -10,7 +10,7 @@ import {
   type VersionRef,
 } from '../../history/records/model-records.js'
 import { idOf } from '../../history/records/record.js'
-import { endOf } from '../../history/records/route.js'
+import { endOf, payloadsOf } from '../../history/records/route.js'
 import type { PieceStore } from '../../history/store/piece-store.js'
 import type { MemoryPool } from '../../weights/memory.js'
 import type { Holder } from '../replica/holder.js'
@@ -191,8 +191,12 @@ export class CatchUp {
     const { onBytes, given } = this.#target
     const { modelBytes, author } = this.#last
     const isOneStep = whole.deltas.length + (whole.base ? 1 : 0) === 1
-    const bytes = (): number => pieces.roomFor(whole.pieces) + history.bytesOfRecords(whole.deltas)
+    const records = whole.base ? [whole.base, ...whole.deltas] : whole.deltas
+    const commit = { records, payloads: payloadsOf(whole), snapshot: whole.snapshot }
+    const bytes = (): number => pieces.roomFor(whole.pieces) + history.bytesToCommit(commit)
     const plan = isOneStep || (await room.fits(bytes(), modelBytes)) ? whole : firstStep(whole, this.#improves)
+    // The head or the roster may have changed while the plan was made.
+    if (!this.#improves(this.#last)) return
     const reservation = room.reservation({
       purpose: `Fetching ${nameOf(endOf(plan))}`,
       incoming: { model, modelBytes },

@@ -1,5 +1,5 @@
 import { quote, WeightSyncError } from '../../errors.js'
-import { type Authority, ticketOf } from '../../history/records/authority.js'
+import { type Authority, isUnnamed, ticketOf } from '../../history/records/authority.js'
 import { type PolicyRecord, ROLES, type Role, type RosterRecord } from '../../history/records/member-records.js'
 import type { SnapshotRecord } from '../../history/records/model-records.js'
 import { idOf, type Signer } from '../../history/records/record.js'
@@ -53,12 +53,13 @@ export class Owner {
     if (signer.peer !== authority.mesh) return
     directory.on('notice', (notice) => {
       if (authority.rosters.length > 1) this.#completing.within(notice.type === 'roster' ? 0 : HEAR_ALL_MS)
-      if (notice.type !== 'report') return
+      if (notice.type === 'policy') return
+      const open = this.#open()
       const lacks = (model: string): boolean =>
-        [...authority.standings.values()].some(
-          ({ retirement }) => retirement?.open && !retirement.heads.some((head) => head.model === model),
-        )
-      if (notice.positions.some(({ model, head }) => head && lacks(model))) this.#completing.within(HEAR_ALL_MS)
+        open.some(([, { retirement }]) => !retirement?.heads.some((head) => head.model === model))
+      const mayTellMore =
+        notice.type === 'report' ? notice.positions.some(({ model, head }) => head && lacks(model)) : open.length > 0
+      if (mayTellMore) this.#completing.within(HEAR_ALL_MS)
     })
   }
 
@@ -131,16 +132,25 @@ export class Owner {
     })
   }
 
+  /** The former writers for which a cut-off may be missing. */
+  #open(): [string, Standing][] {
+    const { authority, directory } = this.#needs
+    return [...authority.standings].filter(
+      ([subject, standing]) =>
+        standing.retirement?.open || isUnnamed(standing, directory.members.get(subject)?.card.credential),
+    )
+  }
+
   /** Reconciles rosters that disagree, and names the cut-offs that were not known when a writer lost its role. */
   async #complete(): Promise<void> {
     const { authority, cutoffs } = this.#needs
     const changes = new Map<string, Pick<Standing, 'role' | 'retirement'>>()
-    for (const [subject, standing] of authority.standings) {
-      if (!standing.retirement?.open) continue
+    for (const [subject, standing] of this.#open()) {
       const retirement = await cutoffs.settle(subject, standing.retirement)
       // A roster that came meanwhile may have more to say of it.
       if (authority.standings.get(subject) !== standing) return this.#completing.within(HEAR_ALL_MS)
-      if (retirement.heads.length > standing.retirement.heads.length) changes.set(subject, { ...standing, retirement })
+      if (retirement.heads.length > (standing.retirement?.heads.length ?? 0))
+        changes.set(subject, { ...standing, retirement })
     }
     if (changes.size > 0 || authority.rosters.length > 1) await this.#enact(changes)
   }

@@ -73,7 +73,10 @@ export class News {
 
   #noticed(notice: Notice): void {
     const { peer, directory, models } = this.#needs
-    if (notice.type === 'roster') for (const { follower } of models.followed()) follower.retry()
+    for (const { follower, signatures } of notice.type === 'roster' ? models.followed() : []) {
+      follower.retry()
+      signatures.seek()
+    }
     if (notice.type === 'policy') models.find(notice.model)?.merger.closeIfDue()
     if (notice.type !== 'report' || notice.author === peer) return
     for (const { model, head } of notice.positions) {

@@ -1,9 +1,12 @@
 import { EventEmitter } from 'node:events'
 import type { Authority } from '../../history/records/authority.js'
 import { type SnapshotRecord, snapshotDueAt } from '../../history/records/model-records.js'
+import { idOf } from '../../history/records/record.js'
 import type { ModelHistory } from '../../history/store/model-history.js'
 import type { RecordClient } from '../follow/record-client.js'
+import type { Identity } from '../members/identity.js'
 import { newestVouched } from '../replica/position.js'
+import type { Replica } from '../replica/replica.js'
 import type { BackgroundJob, Spawner } from '../runtime/tasks.js'
 import type { Suppliers } from '../transfer/suppliers.js'
 import type { Snapshots } from './snapshots.js'
@@ -15,6 +18,8 @@ interface SignaturesNeeds {
   authority: Authority
   suppliers: Suppliers
   records: RecordClient
+  identity: Identity
+  replica: Pick<Replica, 'sign'>
   history: ModelHistory
   snapshots: Snapshots
 }
@@ -30,7 +35,11 @@ export class Signatures extends EventEmitter<{ changed: [] }> {
   constructor(needs: SignaturesNeeds) {
     super()
     this.#needs = needs
-    this.#seeking = needs.tasks.job(() => this.#fetch().then(() => this.#adopt()))
+    this.#seeking = needs.tasks.job(async () => {
+      await this.#vouch()
+      await this.#fetch()
+      await this.#adopt()
+    })
     needs.snapshots.on('changed', () => this.seek())
   }
 
@@ -45,6 +54,17 @@ export class Signatures extends EventEmitter<{ changed: [] }> {
     const vouched = newestVouched(history, authority)
     const made = [...history.snapshots.values()].map(({ version }) => version.seq)
     return [...made, history.head?.delta ? snapshotDueAt(history.head) : 0].filter((seq) => seq > vouched)
+  }
+
+  /** A writer's head may rest on a snapshot that it took from one who has since lost the role. */
+  async #vouch(): Promise<void> {
+    const { authority, identity, replica, history } = this.#needs
+    const snapshot = history.head && history.route(idOf(history.head))?.snapshot
+    if (identity.role !== 'writer' || !snapshot || authority.vouchesFor(snapshot)) return
+    const { model, version, pieces } = snapshot
+    const { credential } = identity
+    const signed = await replica.sign<SnapshotRecord>({ type: 'snapshot', model, version, pieces, credential })
+    if (await history.replaceSnapshot(signed)) this.emit('changed')
   }
 
   async #fetch(): Promise<void> {
