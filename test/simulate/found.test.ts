@@ -192,3 +192,42 @@ test('a fetch ends quietly if its target is cut off while it is planned', () =>
     await sleep(500)
     expect(statusOf(reader)).toMatchObject({ seq: 1, problem: null })
   }))
+
+test('an owner that has lost a cut-off names the version at which members have stayed', () =>
+  inWorld({}, async ({ world, join, publish, sleep, statusOf }) => {
+    const [owner, former, reader] = [await join('writer'), await join('writer'), await join('reader')]
+    const bystander = await join('reader', { models: ['other'] })
+    const backup = owner.machine.disk.image(() => 0)
+    await publish(former, { waitFor: [owner.peer, reader.peer] })
+    await reader.stop()
+    await former.stop()
+    await publish(owner)
+    former.revoked = 'sure'
+    await owner.node.revoke(former.peer)
+    await sleep(1)
+    await owner.stop()
+    owner.machine.replaceDisk(backup)
+    owner.acked.clear()
+    await owner.start()
+    await world.until(() => (owner.node.isMember(former.peer) ? [bystander.name] : []), 60_000)
+    await reader.start()
+    await sleep(60)
+    expect(statusOf(owner)).toMatchObject({ seq: 1, problem: null })
+  }))
+
+test.each([482_000, 488_000])(
+  'a follower with pins and %i bytes keeps room for a snapshot, and goes on once unpinned',
+  (maxDisk) =>
+    inWorld({ bytes: 1652, density: 0.01, metadataBytes: 20_480 }, async ({ join, publish, sleep, statusOf }) => {
+      const [owner, tight] = [await join('writer'), await join('reader', { maxDisk })]
+      for (let step = 0; step < 21; step++) {
+        await publish(owner)
+        await sleep(1)
+        if (step === 6) await tight.node.model('m').pin(2, 'kept')
+        if (step === 11) await tight.node.model('m').pin(statusOf(tight).seq, 'newer')
+      }
+      for (const pin of Object.keys(statusOf(tight).pins)) await tight.node.model('m').unpin(pin)
+      await sleep(60)
+      expect(statusOf(tight)).toMatchObject({ seq: 21, problem: null })
+    }),
+)

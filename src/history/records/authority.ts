@@ -16,11 +16,10 @@ export function ticketOf(credential: Credential | null | undefined): string | nu
   return credential ? idOf(credential.grant) : null
 }
 
-/** Whether the owner gave a peer a lesser role without knowing that a ticket had made it a writer, and so named no cut-offs. */
-export function isUnnamed(standing: Standing | undefined, credential: Credential | null | undefined): boolean {
-  return (
-    standing !== undefined && standing.role !== 'writer' && !standing.retirement && credential?.grant.role === 'writer'
-  )
+/** An owner that gave a peer a lesser role, unaware that a ticket had made it a writer, has yet to name its cut-offs. */
+export function retirementOf(standing: Standing, credential: Credential | null | undefined): Retirement | undefined {
+  const wasWriter = standing.role !== 'writer' && credential?.grant.role === 'writer'
+  return standing.retirement ?? (wasWriter ? { heads: [], open: true } : undefined)
 }
 
 /** Who may do what in a mesh, judged from its id (the owner's peer id), the roster and credentials alone. */
@@ -134,7 +133,7 @@ export class Authority {
   #retirements({ author, credential }: Credited): Retirement[] {
     const standings = [author, ticketOf(credential) ?? ''].flatMap((subject) => this.#standings.get(subject) ?? [])
     const named = standings.flatMap(({ retirement }) => retirement ?? [])
-    return named.length === 0 && isUnnamed(standings[0], credential) ? [{ heads: [], open: true }] : named
+    return named.length > 0 ? named : standings.slice(0, 1).flatMap((each) => retirementOf(each, credential) ?? [])
   }
 
   #cutoffs(version: VersionRecord): Cutoff[] {

@@ -15,6 +15,8 @@ const extSchema = z.object({
       tags: z.array(z.string()),
       open: z.boolean().optional(),
       snapshots: z.array(hashField).optional(),
+      /** Further cut-offs of a model, since `retired` has room for one. */
+      more: z.array(z.object({ model: z.string(), seq: countField, id: hashField })).optional(),
     }),
   ),
 })
@@ -55,9 +57,9 @@ function standingsOf(roster: RosterRecord): Standings {
   ]
   return new Map(
     roles.map(([subject, role]) => {
-      const { tags = [], ...rest } = subjects[subject] ?? {}
+      const { tags = [], more = [], ...rest } = subjects[subject] ?? {}
       const heads = retired.get(subject)
-      return [subject, { role, base, tags, retirement: heads && { heads, ...rest } }]
+      return [subject, { role, base, tags, retirement: heads && { heads: [...heads, ...more], ...rest } }]
     }),
   )
 }
@@ -111,6 +113,11 @@ export function standingsUnder(rosters: readonly RosterRecord[]): Standings {
   return all
 }
 
+const isFirst = (head: Cutoff, index: number, heads: Cutoff[]): boolean =>
+  heads.findIndex(({ model }) => model === head.model) === index
+
+const unlessEmpty = <T>(list: T[] | undefined): T[] | undefined => (list?.length ? list : undefined)
+
 /** The content of the roster that follows `before`, and says `standings`. */
 export function rosterAfter(
   before: readonly RosterRecord[],
@@ -124,7 +131,8 @@ export function rosterAfter(
       {
         tags: [...tags],
         open: retirement?.open || undefined,
-        snapshots: retirement?.snapshots?.length ? retirement.snapshots : undefined,
+        snapshots: unlessEmpty(retirement?.snapshots),
+        more: unlessEmpty(retirement?.heads.filter((...each) => !isFirst(...each))),
       },
     ])
   const decisions: RosterExt = {
@@ -136,7 +144,7 @@ export function rosterAfter(
     allowed: sorted.flatMap(([peer, { role }]) => (role === 'revoked' ? [] : { peer, role })),
     revoked: sorted.flatMap(([subject, { role }]) => (role === 'revoked' ? subject : [])),
     retired: sorted.flatMap(([subject, { retirement }]) =>
-      retirement ? { subject, heads: sortBy(retirement.heads, ({ model }) => model) } : [],
+      retirement ? { subject, heads: sortBy(retirement.heads.filter(isFirst), ({ model }) => model) } : [],
     ),
     ext: { decisions },
   }

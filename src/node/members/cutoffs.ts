@@ -26,6 +26,9 @@ interface CutoffsNeeds {
 export const isBy = (subject: string, record: Envelope & Credited): boolean =>
   record.author === subject || ticketOf(record.credential) === subject
 
+const lowestCutoff = ({ heads }: Retirement, model: string): number =>
+  Math.min(...heads.flatMap((head) => (head.model === model ? head.seq : [])))
+
 /** Where a writer's work ends when it loses the role: at the best head of each model that anyone else is known to have. */
 export class Cutoffs {
   readonly #needs: CutoffsNeeds
@@ -35,17 +38,30 @@ export class Cutoffs {
   }
 
   /** Adds to `before` a cut-off for each model that it lacks, as far as one is known. */
-  async settle(subject: string, before: Retirement = { heads: [] }): Promise<Retirement> {
+  async settle(subject: string, before: Retirement = { heads: [], open: true }): Promise<Retirement> {
     const { identity, directory } = this.#needs
-    const listed = new Set(before.heads.map(({ model }) => model))
-    const models = this.#models().filter((model) => !listed.has(model))
-    const found = await Promise.all(models.map((model) => this.#settleModel(subject, model)))
+    const models = this.#models().filter((model) => this.lacks(before, model))
+    const settled = await Promise.all(models.map((model) => this.#settleModel(subject, model)))
+    const found = settled.filter(({ heads }) => heads.every(({ model, seq }) => seq < lowestCutoff(before, model)))
     const isInTouch = directory.others().some((member) => directory.isOnline(member) && !isBy(subject, member.card))
     return {
       heads: [...before.heads, ...found.flatMap(({ heads }) => heads)].slice(0, 4 * MAX_MODELS),
-      snapshots: [...(before.snapshots ?? []), ...found.flatMap(({ snapshots }) => snapshots)],
-      open: identity.models !== null || !isInTouch,
+      snapshots: [...new Set([...(before.snapshots ?? []), ...found.flatMap(({ snapshots }) => snapshots)])],
+      open: before.open && (identity.models !== null || !isInTouch),
     }
+  }
+
+  /**
+   * A cut-off that is lost, as with a restored owner's own versions, counts as lacking. Members would stay below it, at
+   * a version of the former writer that joiners refuse.
+   */
+  lacks(retirement: Retirement, model: string): boolean {
+    const { identity, directory, histories } = this.#needs
+    const lowest = lowestCutoff(retirement, model)
+    if (lowest === Infinity) return retirement.open === true
+    const online = directory.others().filter((member) => directory.isOnline(member))
+    const heads = [histories.get(model)?.head, ...online.map(({ peer }) => directory.positionOf(peer, model)?.head)]
+    return identity.follows(model) && heads.every((head) => (head?.seq ?? 0) < lowest)
   }
 
   /** For the person who takes the role away. Call it before the former writer is forgotten. */

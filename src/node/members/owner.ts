@@ -1,9 +1,9 @@
 import { quote, WeightSyncError } from '../../errors.js'
-import { type Authority, isUnnamed, ticketOf } from '../../history/records/authority.js'
+import { type Authority, retirementOf, ticketOf } from '../../history/records/authority.js'
 import { type PolicyRecord, ROLES, type Role, type RosterRecord } from '../../history/records/member-records.js'
 import type { SnapshotRecord } from '../../history/records/model-records.js'
 import { idOf, type Signer } from '../../history/records/record.js'
-import { rosterAfter, type Standing } from '../../history/records/roster.js'
+import { type Retirement, rosterAfter, type Standing } from '../../history/records/roster.js'
 import type { Store } from '../../history/store/store.js'
 import { JobQueue } from '../../job-queue.js'
 import type { Cutoff } from '../api.js'
@@ -48,17 +48,16 @@ export class Owner {
 
   constructor(needs: OwnerNeeds) {
     this.#needs = needs
-    const { tasks, directory, authority, signer } = needs
+    const { tasks, directory, authority, signer, cutoffs } = needs
     this.#completing = tasks.job(() => this.#queue.run(() => this.#complete()))
     if (signer.peer !== authority.mesh) return
     directory.on('notice', (notice) => {
       if (authority.rosters.length > 1) this.#completing.within(notice.type === 'roster' ? 0 : HEAR_ALL_MS)
       if (notice.type === 'policy') return
-      const open = this.#open()
-      const lacks = (model: string): boolean =>
-        open.some(([, { retirement }]) => !retirement?.heads.some((head) => head.model === model))
+      const retired = this.#retired()
+      const lacks = (model: string): boolean => retired.some(({ before }) => cutoffs.lacks(before, model))
       const mayTellMore =
-        notice.type === 'report' ? notice.positions.some(({ model, head }) => head && lacks(model)) : open.length > 0
+        notice.type === 'report' ? notice.positions.some(({ model, head }) => head && lacks(model)) : retired.length > 0
       if (mayTellMore) this.#completing.within(HEAR_ALL_MS)
     })
   }
@@ -132,25 +131,24 @@ export class Owner {
     })
   }
 
-  /** The former writers for which a cut-off may be missing. */
-  #open(): [string, Standing][] {
+  /** The former writers, with the cut-offs that they have so far. */
+  #retired(): { subject: string; standing: Standing; before: Retirement }[] {
     const { authority, directory } = this.#needs
-    return [...authority.standings].filter(
-      ([subject, standing]) =>
-        standing.retirement?.open || isUnnamed(standing, directory.members.get(subject)?.card.credential),
-    )
+    return [...authority.standings].flatMap(([subject, standing]) => {
+      const before = retirementOf(standing, directory.members.get(subject)?.card.credential)
+      return before ? { subject, standing, before } : []
+    })
   }
 
   /** Reconciles rosters that disagree, and names the cut-offs that were not known when a writer lost its role. */
   async #complete(): Promise<void> {
     const { authority, cutoffs } = this.#needs
     const changes = new Map<string, Pick<Standing, 'role' | 'retirement'>>()
-    for (const [subject, standing] of this.#open()) {
-      const retirement = await cutoffs.settle(subject, standing.retirement)
+    for (const { subject, standing, before } of this.#retired()) {
+      const retirement = await cutoffs.settle(subject, before)
       // A roster that came meanwhile may have more to say of it.
       if (authority.standings.get(subject) !== standing) return this.#completing.within(HEAR_ALL_MS)
-      if (retirement.heads.length > (standing.retirement?.heads.length ?? 0))
-        changes.set(subject, { ...standing, retirement })
+      if (retirement.heads.length > before.heads.length) changes.set(subject, { ...standing, retirement })
     }
     if (changes.size > 0 || authority.rosters.length > 1) await this.#enact(changes)
   }

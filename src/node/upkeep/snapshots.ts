@@ -78,8 +78,7 @@ export class Snapshots extends EventEmitter<{ changed: [] }> {
     if (!route || !history.head) return 0
     const others = [...history.protectedIds()].filter((id) => id !== idOf(history.head as VersionRecord))
     const staysAnyway = others.some((id) => history.route(id)?.base === route.base)
-    // Each delta takes at least a block, and keeps its record in the log.
-    const deltas = route.deltas.reduce((sum, { pieces }) => sum + sizeOf(pieces) + 1, 0)
+    const deltas = route.deltas.reduce((sum, { pieces }) => sum + sizeOf(pieces), history.bytesOfRecords(route.deltas))
     return deltas - (staysAnyway ? history.head.modelBytes : 0)
   }
 

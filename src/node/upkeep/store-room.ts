@@ -71,7 +71,8 @@ export class StoreRoom implements Room {
       if (await this.#has(modelBytes)) await snapshots.makeOfHead()
     }
     if (await this.#has(bytes + headroom)) return true
-    if (needsSnapshot && (await this.#has(headroom)))
+    // Small files, such as pins, may have taken a little of it. What is left must not go too.
+    if (needsSnapshot && (await this.#has(Math.max(incoming?.modelBytes ?? 0, store.largestModelBytes))))
       await store.requireRoom(bytes + headroom, `${purpose}, with room for the next snapshot,`)
     return false
   }
