@@ -1,4 +1,5 @@
 // What must come true, with nobody's help, once the faults have stopped.
+import { withManifest } from '../../src/checkpoints/tree/manifest.js'
 import type { ModelStatus } from '../../src/node/api.js'
 import type { Member } from './member.js'
 import { plainMember, roomToServe } from './plan.js'
@@ -6,6 +7,8 @@ import { Trainer } from './trainer.js'
 import { ROUND_MS, type Users } from './work.js'
 import type { World } from './world.js'
 
+/** It inherits no companion file, of which a flipped bit may have taken the only copy. */
+const WHOLE_FOLDER = withManifest(new Map(), { files: {}, whole: true })
 /** A member that was long away is dialled again within five minutes. */
 const BOUND_MS = 420_000
 /** In a smaller model, a few dense steps are not enough for a snapshot. */
@@ -145,7 +148,7 @@ export class Aftermath {
     const heads = await Promise.all(this.#members.map(({ node }) => node?.model(name).log({ limit: 1 })))
     const highest = Math.max(0, ...heads.map((log) => log?.[0]?.seq ?? 0))
     for (let seq = 0; seq <= highest; ) {
-      const published = await this.#users.publish(writer, trainer)
+      const published = await this.#users.publish(writer, trainer, { files: WHOLE_FOLDER })
       this.#world.journal.check(
         published,
         'convergent',

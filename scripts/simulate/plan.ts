@@ -21,6 +21,7 @@ export const WORK = [
   'burst',
   'push',
   'newLayout',
+  'folder',
   'rollback',
   'pin',
   'lease',

@@ -3,6 +3,8 @@ import type { Journal } from './journal.js'
 
 export type Weights = ReadonlyMap<string, { dtype: 'F32'; shape: number[]; data: Float32Array }>
 
+export const SECOND_FILE = 'head.safetensors::w'
+
 const bytesOf = ({ buffer, byteOffset, byteLength }: ArrayBufferView): Buffer =>
   Buffer.from(buffer, byteOffset, byteLength)
 
@@ -72,7 +74,13 @@ export class Truth {
   }
 
   #derive({ metadata, merge, restores, parent }: Version, found: Weights): Weights | undefined {
-    if (metadata.tag) return this.#byTag.get(metadata.tag)
+    if (metadata.tag) {
+      const given = this.#byTag.get(metadata.tag)
+      // A push keeps the file of which it gives nothing.
+      const kept =
+        metadata.keeps && (this.#byVersion.get(restores?.id ?? parent ?? '') ?? structuredClone(found)).get(SECOND_FILE)
+      return given && kept ? new Map([...given, [SECOND_FILE, kept]]) : given
+    }
     // A rollback to a merge that was never live anywhere can only be held to agreement.
     if (restores) return this.#byVersion.get(restores.id) ?? structuredClone(found)
     const parts = merge?.contributors.map(({ learner, samples }) => this.#contributions.get(`${learner}/${samples}`))

@@ -1,4 +1,5 @@
 // What users do. Each new behaviour of the node belongs here.
+import { withManifest } from '../../src/checkpoints/tree/manifest.js'
 import type { Published, PublishOptions } from '../../src/node/api.js'
 import type { HostedModel } from '../../src/node/daemon-api.js'
 import { encodeCheckpoint } from '../../src/spfc.js'
@@ -6,7 +7,7 @@ import type { Member } from './member.js'
 import { drawMember, type Plan, type Work } from './plan.js'
 import { reviewRevocations } from './revocations.js'
 import { stepFrom, Trainer } from './trainer.js'
-import { shortName, type Weights } from './truth.js'
+import { SECOND_FILE, shortName, type Weights } from './truth.js'
 import type { World } from './world.js'
 
 const MAX_MEMBERS = 8
@@ -28,6 +29,7 @@ export class Users {
         trainer.changeLayout()
         return this.publish(member, trainer)
       }),
+    folder: () => this.#on('writer', (...where) => this.#publishFolder(...where)),
     rollback: () =>
       this.#on('writer', (member, model) => {
         const seq = this.#recent(model)
@@ -137,6 +139,18 @@ export class Users {
         if (!(await this.publish(member, trainer))) break
   }
 
+  /** A folder with a config, and with a second file of weights that joins the model with no new layout asked for. */
+  async #publishFolder(member: Member, model: HostedModel, trainer: Trainer): Promise<void> {
+    const { random, truth } = this.#world
+    const data = Float32Array.of(random.next())
+    const weights: Weights = new Map([...trainer.step(), [SECOND_FILE, { dtype: 'F32', shape: [1], data }]])
+    const tag = truth.willPublish(weights)
+    const manifest = { files: { '': { path: 'adapter_model.safetensors' } }, whole: random.chance(0.5) }
+    const files = withManifest(new Map([['config.json', Buffer.from(tag)]]), manifest)
+    const options = { files, keepFiles: random.chance(0.5), metadata: { ...trainer.metadata(tag), config: tag } }
+    await member.call(`publishes the folder ${tag} to ${model.name}`, () => model.publish(weights, options))
+  }
+
   /** A sender that hears no ack sends the same bytes again, later. */
   async #push(sender: Member, { name }: HostedModel, trainer: Trainer): Promise<void> {
     const { members, random, truth, timeline, journal } = this.#world
@@ -145,7 +159,7 @@ export class Users {
     if (!receiver || !address) return
     const tensors = trainer.step()
     const tag = truth.willPublish(tensors)
-    const payload = encodeCheckpoint({ model: name, tensors, metadata: { tag } })
+    const payload = encodeCheckpoint({ model: name, tensors, metadata: { tag, keeps: 'files' } })
     const push = (): ReturnType<
       typeof sender.call<Awaited<ReturnType<NonNullable<Member['node']>['push']>> | undefined>
     > => sender.call(`pushes ${tag} to ${name} at ${receiver.name}`, async () => sender.node?.push(address, payload))
@@ -182,6 +196,10 @@ export class Users {
     await member.call(`leases ${model.name}@${seq ?? 'live'}`, async () => {
       const lease = await model.checkout(seq)
       truth.check(member, lease)
+      const { config } = lease.version.metadata
+      const files = await lease.files().catch(() => undefined)
+      const isItsOwn = !config || !files || Buffer.from(config).equals(files.get('config.json') ?? new Uint8Array())
+      this.#world.journal.check(isItsOwn, 'exact', `${member.name} has another config for ${shortName(lease.version)}`)
       await this.#holdOn(member)
       truth.check(member, lease, 'whole versions')
       lease.release()

@@ -1,9 +1,10 @@
 import type { TensorSpec } from '../weights/layout.js'
 import type { TensorSource } from '../weights/source.js'
+import type { Manifest } from './tree/manifest.js'
 
 /** Weights in a file or a folder, read from disk a range at a time. A read fails once a file has been rewritten. */
 export interface Checkpoint extends TensorSource {
-  /** `safetensors`, `pytorch`, `pytorch-legacy`, `deepspeed`, `spfc1` or `spfc2`. */
+  /** `safetensors`, `pytorch`, `pytorch-legacy`, `deepspeed`, `spfc1`, `spfc2`, or `bytes` if nothing is parsed. */
   format: string
   step?: bigint
   /** Also in `metadata.epoch`, which is how it travels. */
@@ -13,6 +14,9 @@ export interface Checkpoint extends TensorSource {
   model?: string
   /** A folder's companion files by relative POSIX path. Empty for a lone file. */
   files: Map<string, Uint8Array>
+  manifest: Manifest
+  /** A folder's files that do not travel. */
+  leftOut: { path: string; reason: string }[]
   /** Sentences for the user, about what was chosen, changed or left out. */
   notes: string[]
   close(): Promise<void>
@@ -25,6 +29,8 @@ export interface StoredTensor extends TensorSpec {
   readonly read: ReadRange
   /** The file claims that this tensor repeats another's bytes, and that the two were tied. Not yet checked. */
   readonly copyOf?: string
+  /** The file that an index names for it. */
+  readonly shard?: string
 }
 
 /** What the reader of one format finds, before prefixes are stripped and the layout is checked. */

@@ -7,12 +7,8 @@ export const MAX_COMPANION_BYTES = 64 * 1024 * 1024
 export const WEIGHTS_FILE = 'model.safetensors'
 export const INDEX_FILE = 'model.safetensors.index.json'
 
-export function shardName(number: number, count: number): string {
-  return `model-${String(number).padStart(5, '0')}-of-${String(count).padStart(5, '0')}.safetensors`
-}
-
 /** Whether `writeCheckpoint` could give a file of weights, or their index, this name. */
-export function isWeightsName(name: string): boolean {
+function isWeightsName(name: string): boolean {
   return name === WEIGHTS_FILE || name === INDEX_FILE || /^model-\d{5,}-of-\d{5,}\.safetensors$/.test(name)
 }
 
@@ -34,11 +30,11 @@ function faultOfName(name: string): string | undefined {
       return 'Windows reserves or rewrites that name'
     }
   }
-  return isWeightsName(fold(parts[0])) ? 'the weights are written under that name' : undefined
+  return undefined
 }
 
 /** The names taken so far in one folder. */
-export class CompanionNames {
+export class FolderNames {
   readonly #files = new Set<string>()
   readonly #folders = new Set<string>()
 
@@ -54,6 +50,12 @@ export class CompanionNames {
     this.#files.add(folded)
     for (const folder of folders) this.#folders.add(folder)
     return undefined
+  }
+}
+
+export class CompanionNames extends FolderNames {
+  override claim(name: string): string | undefined {
+    return isWeightsName(fold(name.split('/')[0])) ? 'the weights are written under that name' : super.claim(name)
   }
 }
 

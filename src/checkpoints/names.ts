@@ -3,29 +3,34 @@ import { BLOCK_BYTES, sameShape, tensorBytes } from '../weights/layout.js'
 import type { Contents, StoredTensor } from './checkpoint.js'
 import { listNames } from './refusals.js'
 
-/** What DistributedDataParallel and torch.compile put before every name. */
-const WRAPPER_PREFIXES = /^(?:module\.|_orig_mod\.)+(?=.)/
+/**
+ * What DistributedDataParallel, torch.compile, activation checkpointing and FSDP put into names. Further in, `module`
+ * is as likely to be a name that the model's author chose.
+ */
+const WRAPPERS = /(?<=^|\.)(?:_orig_mod|_checkpoint_wrapped_module|_fsdp_wrapped_module)\.(?=.)/g
+const LEADING = /^(?:module\.)+(?=.)/
+
+export const unwrapName = (name: string): string => name.replace(WRAPPERS, '').replace(LEADING, '')
 
 export function stripPrefixes({ tensors, notes }: Contents): StoredTensor[] {
-  const strip = (name: string): string => name.replace(WRAPPER_PREFIXES, '')
   const prefixes = new Set<string>()
   const originals = new Map<string, string>()
   for (const { name } of tensors) {
-    const other = originals.get(strip(name))
+    const other = originals.get(unwrapName(name))
     if (other !== undefined) {
       notes.push(`Kept the names' prefixes, because ${quote(other)} and ${quote(name)} would collide without them.`)
       return tensors
     }
-    originals.set(strip(name), name)
-    const prefix = WRAPPER_PREFIXES.exec(name)
-    if (prefix) prefixes.add(prefix[0])
+    originals.set(unwrapName(name), name)
+    const start = /^(?:module\.|_orig_mod\.)+(?=.)/.exec(name)?.[0] ?? ''
+    for (const prefix of [start, ...(name.slice(start.length).match(WRAPPERS) ?? [])]) if (prefix) prefixes.add(prefix)
   }
   if (prefixes.size === 0) return tensors
-  notes.push(`Stripped ${listNames([...prefixes])} from the start of names; --keep-prefixes keeps it.`)
+  notes.push(`Stripped ${listNames([...prefixes])} from names; --keep-prefixes keeps it.`)
   return tensors.map((tensor) => ({
     ...tensor,
-    name: strip(tensor.name),
-    tiedTo: tensor.tiedTo && strip(tensor.tiedTo),
+    name: unwrapName(tensor.name),
+    tiedTo: tensor.tiedTo && unwrapName(tensor.tiedTo),
   }))
 }
 

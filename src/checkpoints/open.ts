@@ -1,26 +1,25 @@
-import { join } from 'node:path'
+import { basename } from 'node:path'
 import { quote, WeightSyncError } from '../errors.js'
 import { Layout, tensorBytes } from '../weights/layout.js'
-import { type Checkpoint, type Contents, parseStep, type StoredTensor } from './checkpoint.js'
-import { collectCompanions } from './collect-companions.js'
-import { MAX_COMPANION_BYTES } from './companions.js'
-import { kindOf, readWeightsFile } from './file.js'
-import { findInFolder, isFolder, SHARD } from './folder.js'
-import { FileSet, readSmallFile } from './input-file.js'
-import { decodeText, isRecord, parseJson } from './json-text.js'
-import { stripPrefixes, tieCopies } from './names.js'
-import { checkNoPlaceholders } from './pytorch/deepspeed.js'
-import { about, naming, refusal } from './refusals.js'
-import { readSharded } from './sharded.js'
+import type { Checkpoint, Contents, StoredTensor } from './checkpoint.js'
+import { type ContentOptions, readContents } from './contents.js'
+import { isFolder } from './folder.js'
+import { FileSet } from './input-file.js'
+import { about, isForeign, naming } from './refusals.js'
+import { isUnparsedWeights } from './tree/file-kinds.js'
+import { matcher, type Patterns } from './tree/list.js'
+import { readLoneBytes, readTree, type Tree, type TreeOptions } from './tree/read.js'
 
-export interface OpenOptions {
-  /** Where the weights are in a training checkpoint: a key, or a path of keys joined by dots. */
-  key?: string
-  /** Keeps a leading `module.` or `_orig_mod.` in names. */
-  keepPrefixes?: boolean
+export interface OpenOptions extends ContentOptions, Patterns {
   /** Stops the opening, and every later read. */
   signal?: AbortSignal
 }
+
+type Options = OpenOptions &
+  TreeOptions & {
+    /** Takes a lone file of a format that is not parsed, in place of refusing it. */
+    bytes?: boolean
+  }
 
 function readerOf(path: string, layout: Layout, tensors: StoredTensor[]): Checkpoint['read'] {
   const byName = new Map(tensors.map((tensor) => [tensor.name, tensor]))
@@ -40,49 +39,36 @@ function epochOf({ metadata }: Contents): number | undefined {
   return /^\d{1,15}(\.\d+)?$/.test(metadata.epoch ?? '') ? Number(metadata.epoch) : undefined
 }
 
-/** A file of weights, or an index of shards. */
-function readContents(set: FileSet, path: string, { key, keepPrefixes }: OpenOptions): Promise<Contents> {
-  return about(path, async () => {
-    const file = await set.open(path)
-    const contents = await ((await kindOf(file)) === 'json' ? readSharded(file, key) : readWeightsFile(file, key))
-    if (contents.tensors.length === 0) throw refusal("it holds no tensors; save the model's state_dict().")
-    checkNoPlaceholders(contents.tensors)
-    if (SHARD.test(path)) contents.notes.push('By its name this is one shard of several; give its folder to read all.')
-    contents.tensors = await tieCopies(contents)
-    // SPFC is our own format, and its names are the model's.
-    if (!keepPrefixes && !contents.format.startsWith('spfc')) contents.tensors = stripPrefixes(contents)
-    return contents
-  })
-}
-
-/** The Trainer of Transformers keeps the step and the epoch beside the weights. */
-async function addTrainerState(folder: string, contents: Contents): Promise<void> {
-  const bytes = await readSmallFile(join(folder, 'trainer_state.json'), MAX_COMPANION_BYTES).catch(() => undefined)
-  const state = bytes && parseJson(decodeText(bytes))
-  if (!isRecord(state)) return
-  if (typeof state.global_step === 'number') contents.step ??= parseStep(String(state.global_step))
-  if (typeof state.epoch === 'number') contents.metadata.epoch ??= String(state.epoch)
+async function readLoneFile(set: FileSet, path: string, options: Options): Promise<Tree> {
+  const name = basename(path)
+  if (matcher(options.include)(name)) return readLoneBytes(set, path, name, options)
+  try {
+    return { ...(await readContents(set, path, options)), files: new Map(), manifest: { files: {} }, leftOut: [] }
+  } catch (error) {
+    if (!options.bytes || !isForeign(error)) throw error
+    const { code, message, details } = error as WeightSyncError
+    if (isUnparsedWeights(name) || details.isModel) return readLoneBytes(set, path, name, options)
+    throw new WeightSyncError(code, `${message} To take it byte for byte, name it with --include.`, { details })
+  }
 }
 
 /** Opens a file or a folder of any format that docs/checkpoints.md lists, going by content. Close the result. */
-export async function openCheckpoint(path: string, options: OpenOptions = {}): Promise<Checkpoint> {
+export async function openCheckpoint(path: string, options: Options = {}): Promise<Checkpoint> {
   if (typeof path !== 'string' || path === '' || path.includes('\0')) {
     throw new WeightSyncError('bad_argument', 'Give the path of a checkpoint file or folder.')
   }
   const set = new FileSet(options.signal)
   try {
-    const found = (await isFolder(path)) ? await findInFolder(path) : undefined
-    const contents = await readContents(set, found?.path ?? path, options)
-    const layout = new Layout(contents.tensors)
-    let files = new Map<string, Uint8Array>()
-    if (found) {
-      contents.notes.push(...found.notes)
-      files = await collectCompanions(found.folder, found.path, contents.notes)
-      await addTrainerState(found.folder, contents)
-    }
+    const contents = await ((await isFolder(path)) ? readTree : readLoneFile)(set, path, options)
     const { tensors, ...facts } = contents
-    const read = readerOf(found?.path ?? path, layout, tensors)
-    return { ...facts, epoch: epochOf(contents), layout, files, read, close: () => set.close() }
+    const layout = new Layout(tensors)
+    return {
+      ...facts,
+      epoch: epochOf(contents),
+      layout,
+      read: readerOf(path, layout, tensors),
+      close: () => set.close(),
+    }
   } catch (error) {
     await set.close()
     throw naming(path, error)

@@ -20,6 +20,15 @@ export function unsupported(cause: string): WeightSyncError {
   return refusal(cause, 'unsupported_checkpoint')
 }
 
+/** A file of a format that is not parsed. `model` says that its content shows it to be one all the same. */
+export function foreign(cause: string, model = false): WeightSyncError {
+  return new WeightSyncError('unsupported_checkpoint', cause, {
+    details: { foreign: true, ...(model && { isModel: true }) },
+  })
+}
+
+export const isForeign = (error: unknown): boolean => error instanceof WeightSyncError && error.details.foreign === true
+
 export function damaged(detail: string): WeightSyncError {
   return refusal(`the file is damaged (${detail}); copy or save it again.`)
 }

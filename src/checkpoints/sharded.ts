@@ -3,7 +3,7 @@ import { formatBytes, hasCode, quote } from '../errors.js'
 import { MAX_TENSORS } from '../weights/layout.js'
 import type { Contents, StoredTensor } from './checkpoint.js'
 import { readWeightsFile } from './file.js'
-import type { InputFile } from './input-file.js'
+import { FileSet, type InputFile } from './input-file.js'
 import { decodeText, isRecord, keysInOrder, parseJson } from './json-text.js'
 import { about, damaged, listNames, refusal } from './refusals.js'
 
@@ -38,6 +38,16 @@ async function readWeightMap(file: InputFile): Promise<Map<string, string>> {
   return new Map(names.map((name) => [name, map[name] as string]))
 }
 
+/** The files that an index names. */
+export async function shardsOf(index: string): Promise<string[]> {
+  const set = new FileSet()
+  try {
+    return await about(index, async () => [...new Set((await readWeightMap(await set.open(index))).values())])
+  } finally {
+    await set.close()
+  }
+}
+
 async function readShard(index: InputFile, name: string, key: string | undefined): Promise<Contents> {
   const path = pathInside(dirname(index.path), name, 'shard')
   try {
@@ -45,6 +55,7 @@ async function readShard(index: InputFile, name: string, key: string | undefined
     const tensors = contents.tensors.map(
       (tensor): StoredTensor => ({
         ...tensor,
+        shard: name,
         read: (offset, length) => about(path, () => tensor.read(offset, length)),
       }),
     )

@@ -1,9 +1,10 @@
 import { toWeightSyncError, WeightSyncError } from '../errors.js'
-import { castSource } from '../weights/cast.js'
-import { parseDType } from '../weights/dtypes.js'
+import { castSource, parseCastDType } from '../weights/cast.js'
 import { readTensors, sourceOfTensors, type Tensors, type TensorsInput } from '../weights/tensors.js'
 import type { Checkpoint } from './checkpoint.js'
 import { type OpenOptions, openCheckpoint } from './open.js'
+import { castConfigs } from './tree/config-dtype.js'
+import { withManifest } from './tree/manifest.js'
 import { type WriteOptions, writeCheckpoint } from './write.js'
 
 /** In bytes of tensor data. */
@@ -16,6 +17,8 @@ export interface FileProgress {
 export interface LoadOptions extends OpenOptions {
   /** Casts float tensors, rounding as PyTorch does. */
   dtype?: 'BF16' | 'F16' | 'F32' | 'bf16' | 'f16' | 'f32'
+  /** Names of tensors that `dtype` leaves as they are. `*` matches any run of characters. */
+  keepDtype?: readonly string[]
   onProgress?(progress: FileProgress): void
 }
 
@@ -32,17 +35,18 @@ export interface SaveOptions extends Omit<WriteOptions, 'step' | 'onBytes'> {
 
 /** Reads a safetensors, PyTorch, DeepSpeed or SPFC checkpoint, a file or a folder, into memory. It runs no code from it. */
 export async function loadWeights(path: string, options: LoadOptions = {}): Promise<LoadedWeights> {
-  const dtype = options.dtype === undefined ? undefined : parseDType(options.dtype)
-  if (dtype !== undefined && dtype !== 'BF16' && dtype !== 'F16' && dtype !== 'F32') {
-    throw new WeightSyncError('bad_argument', `Weights cannot be cast to ${dtype}. Choose bf16, f16 or f32.`)
-  }
+  const dtype = parseCastDType(options.dtype)
   const checkpoint = await openCheckpoint(path, options)
   try {
-    const tensors = await readTensors(dtype ? castSource(checkpoint, dtype) : checkpoint, {
+    const tensors = await readTensors(dtype ? castSource(checkpoint, dtype, options.keepDtype) : checkpoint, {
       signal: options.signal,
       onBytes: (done, total) => options.onProgress?.({ phase: 'read', done, total }),
     })
-    const { step, epoch, metadata, model, files, format, notes } = checkpoint
+    const { step, epoch, metadata, model, format, notes, manifest } = checkpoint
+    // `saveWeights` makes shards by size.
+    const unsharded = Object.entries(manifest.files).map(([file, { shards, ...facts }]) => [file, facts])
+    const companions = dtype ? castConfigs(checkpoint.files, dtype) : checkpoint.files
+    const files = withManifest(companions, { files: Object.fromEntries(unsharded) })
     const small = step !== undefined && step <= Number.MAX_SAFE_INTEGER
     return { tensors, step: small ? Number(step) : step, epoch, metadata, model, files, format, notes }
   } catch (error) {

@@ -1,66 +1,71 @@
 import { lstat, mkdir, readdir } from 'node:fs/promises'
-import { join } from 'node:path'
+import { join, posix } from 'node:path'
 import { quote } from '../errors.js'
+import { MAIN } from '../weights/file-names.js'
 import { type TensorSpec, tensorBytes } from '../weights/layout.js'
 import type { TensorSource } from '../weights/source.js'
-import { INDEX_FILE, isWeightsName, shardName, WEIGHTS_FILE } from './companions.js'
 import { stringifyInOrder } from './json-text.js'
 import { about, refusal } from './refusals.js'
 import { encodeSafetensorsHeader, type HeaderFacts } from './safetensors-header.js'
-import { MAX_SHARDS } from './sharded.js'
-import { type CreateFile, type StagedFile, writeStaged } from './staging.js'
+import { type StagedFile, writeStaged } from './staging.js'
+import { byteFileWriter } from './tree/byte-file.js'
+import { type Companions, MANIFEST_FILE, manifestIn } from './tree/manifest.js'
+import { type FolderPlan, isFormOf, type PlacedTensor, planFolder, type WeightsPlan } from './tree/plan.js'
 
 /** Transformers refuses a file whose `format` is anything else. */
 const FRAMEWORKS = ['pt', 'tf', 'flax', 'mlx']
-const DEFAULT_SHARD_BYTES = 5_000_000_000
 
-type Shards = Map<string, readonly TensorSpec[]>
+/** Reads each block once, and writes it to every place that it has. */
+class Places {
+  readonly #writers = new Map<string, ((block: Uint8Array, offset: number) => Promise<void>)[]>()
 
-/** Reads each block once, and writes it under its own name and under every name that is tied to it. */
-async function fillShards(create: CreateFile, shards: Shards, source: TensorSource, facts: HeaderFacts): Promise<void> {
-  const format = FRAMEWORKS.find((name) => name === facts.metadata?.format) ?? 'pt'
-  const places = new Map(source.layout.owners.map(({ name }) => [name, [] as [StagedFile, number][]]))
-  for (const [path, tensors] of shards) {
+  async addSafetensors(file: StagedFile, tensors: PlacedTensor[], facts: HeaderFacts): Promise<void> {
+    const format = FRAMEWORKS.find((name) => name === facts.metadata?.format) ?? 'pt'
     const { bytes, offsets } = encodeSafetensorsHeader(tensors, { ...facts, metadata: { ...facts.metadata, format } })
-    const file = await create(path)
     await file.write(bytes, 0)
-    for (const { name, tiedTo } of tensors) {
-      places.get(tiedTo ?? name)?.push([file, bytes.length + (offsets.get(name) as number)])
+    for (const { name, source } of tensors) {
+      const start = bytes.length + (offsets.get(name) as number)
+      this.#add(source, (block, offset) => file.write(block, start + offset))
     }
   }
-  for (const { tensor, offset, length } of source.layout.blocks) {
-    const bytes = await source.read(tensor.name, offset, length)
-    for (const [file, start] of places.get(tensor.name) ?? []) await file.write(bytes, start + offset)
+
+  addBytes(file: StagedFile, tensor: TensorSpec): void {
+    this.#add(tensor.tiedTo ?? tensor.name, byteFileWriter(file.path, tensorBytes(tensor), file.write.bind(file)))
+  }
+
+  async fill(source: TensorSource): Promise<void> {
+    for (const { tensor, offset, length } of source.layout.blocks) {
+      const block = await source.read(tensor.name, offset, length)
+      for (const write of this.#writers.get(tensor.name) ?? []) await write(block, offset)
+    }
+  }
+
+  #add(owner: string, write: (block: Uint8Array, offset: number) => Promise<void>): void {
+    if (!this.#writers.get(owner)?.push(write)) this.#writers.set(owner, [write])
   }
 }
 
 export function writeSafetensorsFile(path: string, source: TensorSource, facts: HeaderFacts): Promise<void> {
+  const tensors = source.layout.tensors.map((spec) => ({ ...spec, source: spec.tiedTo ?? spec.name }))
   return writeStaged(async (create) => {
-    await fillShards(create, new Map([[path, source.layout.tensors]]), source, facts)
+    const places = new Places()
+    await places.addSafetensors(await create(path), tensors, facts)
+    await places.fill(source)
   })
 }
 
-/** A tensor is never split, so one that is over the limit has a shard to itself. */
-function splitIntoShards(tensors: readonly TensorSpec[], maxBytes: number): TensorSpec[][] {
-  const shards: TensorSpec[][] = [[]]
-  let bytes = 0
-  for (const spec of tensors) {
-    if (bytes > 0 && bytes + tensorBytes(spec) > maxBytes) {
-      shards.push([])
-      bytes = 0
-    }
-    shards[shards.length - 1].push(spec)
-    bytes += tensorBytes(spec)
-  }
-  if (shards.length > MAX_SHARDS) {
-    throw refusal(`That shard size makes more than ${MAX_SHARDS} shards. Choose a larger one.`, 'bad_argument')
-  }
-  return shards
+/** For a model that is one file of a format that is not parsed. */
+export function writeByteFile(path: string, source: TensorSource): Promise<void> {
+  return writeStaged(async (create) => {
+    const places = new Places()
+    places.addBytes(await create(path), source.layout.tensors[0])
+    await places.fill(source)
+  })
 }
 
-function indexOf(shards: TensorSpec[][], names: string[]): Uint8Array {
-  const total = shards.flat().reduce((sum, spec) => sum + tensorBytes(spec), 0)
-  const map = shards.flatMap((tensors, index) => tensors.map(({ name }) => [name, names[index]] as const))
+function indexOf({ shards }: WeightsPlan): Uint8Array {
+  const total = [...shards.values()].flat().reduce((sum, spec) => sum + tensorBytes(spec), 0)
+  const map = [...shards].flatMap(([path, tensors]) => tensors.map(({ name }) => [name, posix.basename(path)] as const))
   return Buffer.from(`{\n  "metadata":{"total_size":${total}},\n  "weight_map":${stringifyInOrder(map, '\n    ')}\n}\n`)
 }
 
@@ -78,28 +83,40 @@ async function clearWay(folder: string, name: string): Promise<void> {
   if (stats?.isDirectory()) throw refusal(`a folder stands where ${quote(name)} belongs; move it.`, 'bad_folder')
 }
 
-export function writeSafetensorsFolder(
+/** Returns the older forms of the weights, which a library might load in place of the new ones. */
+async function prepare(folder: string, { paths, weights }: FolderPlan): Promise<string[]> {
+  await mkdir(folder, { recursive: true })
+  for (const name of paths) await clearWay(folder, name)
+  const stale: string[] = []
+  for (const { path } of weights) {
+    for (const entry of await readdir(join(folder, posix.dirname(path)), { withFileTypes: true })) {
+      const name = posix.join(posix.dirname(path), entry.name)
+      if (!entry.isDirectory() && isFormOf(path, name) && !paths.includes(name)) stale.push(join(folder, name))
+    }
+  }
+  return stale
+}
+
+export function writeFolder(
   folder: string,
   source: TensorSource,
-  options: HeaderFacts & { files?: ReadonlyMap<string, Uint8Array>; maxShardBytes?: number },
+  { files = new Map(), maxShardBytes, ...facts }: HeaderFacts & { files?: Companions; maxShardBytes?: number },
 ): Promise<void> {
-  const shards = splitIntoShards(source.layout.tensors, options.maxShardBytes ?? DEFAULT_SHARD_BYTES)
-  const names = shards.length === 1 ? [WEIGHTS_FILE] : shards.map((_, index) => shardName(index + 1, shards.length))
-  const written = shards.length === 1 ? names : [...names, INDEX_FILE]
-  const companions = [...(options.files ?? [])]
-  const prepare = async (): Promise<string[]> => {
-    await mkdir(folder, { recursive: true })
-    for (const name of [...written, ...companions.map(([name]) => name)]) await clearWay(folder, name)
-    const entries = await readdir(folder, { withFileTypes: true })
-    const stale = entries.filter((entry) => !entry.isDirectory() && isWeightsName(entry.name))
-    return stale.filter(({ name }) => !written.includes(name)).map(({ name }) => join(folder, name))
-  }
-  // The file that makes the folder loadable comes last.
+  const plan = planFolder(source.layout, files.keys(), manifestIn(files), maxShardBytes)
+  // The files that make the folder loadable come last.
   return writeStaged(async (create) => {
-    const stale = await about(folder, prepare, 'write')
-    for (const [name, bytes] of companions) await (await create(join(folder, name))).write(bytes, 0)
-    await fillShards(create, new Map(names.map((name, index) => [join(folder, name), shards[index]])), source, options)
-    if (shards.length > 1) await (await create(join(folder, INDEX_FILE))).write(indexOf(shards, names), 0)
+    const stale = await about(folder, () => prepare(folder, plan), 'write')
+    const inFolder = (name: string): Promise<StagedFile> => create(join(folder, name))
+    for (const [name, bytes] of files) if (name !== MANIFEST_FILE) await (await inFolder(name)).write(bytes, 0)
+    const places = new Places()
+    for (const { path, tensor } of plan.bytes) places.addBytes(await inFolder(path), tensor)
+    for (const { file, shards, metadata } of plan.weights) {
+      const header = file === MAIN ? { ...facts, metadata: { ...metadata, ...facts.metadata } } : { metadata }
+      for (const [path, tensors] of shards) await places.addSafetensors(await inFolder(path), tensors, header)
+    }
+    await places.fill(source)
+    for (const weights of plan.weights)
+      if (weights.index) await (await inFolder(weights.index)).write(indexOf(weights), 0)
     return { stale }
   })
 }

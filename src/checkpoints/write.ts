@@ -1,11 +1,14 @@
 import { mkdir, stat } from 'node:fs/promises'
 import { basename, dirname, extname } from 'node:path'
 import { toWeightSyncError, WeightSyncError } from '../errors.js'
+import { fileOf, filesOf, isByteFile, MAIN } from '../weights/file-names.js'
+import type { Layout } from '../weights/layout.js'
 import type { TensorSource } from '../weights/source.js'
 import { parseStep } from './checkpoint.js'
 import { checkCompanions } from './companions.js'
 import { about, listNames, refusal, unsupported } from './refusals.js'
-import { writeSafetensorsFile, writeSafetensorsFolder } from './write-safetensors.js'
+import { MANIFEST_FILE, manifestIn } from './tree/manifest.js'
+import { writeByteFile, writeFolder, writeSafetensorsFile } from './write-safetensors.js'
 import { writeSpfc } from './write-spfc.js'
 
 export interface WriteOptions {
@@ -25,12 +28,14 @@ export interface WriteOptions {
   onBytes?(done: number, total: number): void
 }
 
-async function targetOf(path: string): Promise<'folder' | '.safetensors' | '.spfc'> {
+async function targetOf(path: string, { tensors }: Layout): Promise<'folder' | 'bytes' | '.safetensors' | '.spfc'> {
   const stats = await stat(path).catch(() => undefined)
   if (stats?.isDirectory()) return 'folder'
   const extension = /[/\\]$/.test(path) ? '' : extname(path).toLowerCase()
   if (stats && !stats.isFile()) throw refusal('it is not a regular file or a folder.', 'bad_argument')
   if (extension === '.safetensors' || extension === '.spfc') return extension
+  const lone = tensors.length === 1 && isByteFile(tensors[0].name) ? fileOf(tensors[0].name) : ''
+  if (extension !== '' && extension === extname(lone).toLowerCase()) return 'bytes'
   // The dot in a name such as "qwen2.5-0.5b" starts no extension.
   if (!stats && !/^\.[a-z][a-z\d]*$/.test(extension)) return 'folder'
   throw unsupported('the name must end in .safetensors or .spfc, or be that of a folder (end it with a slash).')
@@ -89,22 +94,31 @@ export async function writeCheckpoint(
   checkOptions(options)
   const { epoch, files } = options
   const facts = { ...options, metadata: { ...options.metadata, ...(epoch === undefined ? {} : { epoch: `${epoch}` }) } }
-  const target = await about(path, () => targetOf(path), 'write')
+  const target = await about(path, () => targetOf(path, source.layout), 'write')
   const notes: string[] = []
   try {
     options.signal?.throwIfAborted()
     if (target === 'folder') {
-      await writeSafetensorsFolder(path, watched(source, options), facts)
+      await writeFolder(path, watched(source, options), facts)
       return { notes }
     }
     await about(path, () => mkdir(dirname(path), { recursive: true }), 'write')
-    if (target === '.spfc') {
+    if (target === 'bytes') await writeByteFile(path, watched(source, options))
+    else if (target === '.spfc') {
       const labels = { ...facts, model: facts.model ?? basename(path, extname(path)) }
       notes.push(...(await writeSpfc(path, watched(source, options), labels, options.spfcVersion ?? 1)))
-    } else await writeSafetensorsFile(path, watched(source, options), facts)
+    } else {
+      const metadata = { ...manifestIn(files)?.files[MAIN]?.metadata, ...facts.metadata }
+      await writeSafetensorsFile(path, watched(source, options), { ...facts, metadata })
+    }
   } catch (error) {
     throw toWeightSyncError(error)
   }
-  if (files?.size) notes.push(`Left out ${listNames([...files.keys()])}; write to a folder to keep companion files.`)
+  const companions = [...(files?.keys() ?? [])].filter((name) => name !== MANIFEST_FILE)
+  if (companions.length > 0) notes.push(`Left out ${listNames(companions)}; write to a folder to keep companion files.`)
+  const others = [...filesOf(source.layout.tensors)].filter((file) => file !== MAIN)
+  if (others.length > 0 && target !== 'bytes') {
+    notes.push(`It holds ${listNames(others)} as tensors named PATH::NAME; write to a folder to have them as files.`)
+  }
   return { notes }
 }

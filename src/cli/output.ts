@@ -47,7 +47,7 @@ export class Output {
   }
 
   note(...lines: string[]): void {
-    writeLines(process.stderr, lines.map(redactTickets))
+    if (lines.length > 0) writeLines(process.stderr, lines.map(redactTickets))
   }
 
   /** Draws a bar if stderr is a terminal. The next line of output erases it. */

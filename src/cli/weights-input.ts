@@ -2,38 +2,48 @@
 import { tmpdir } from 'node:os'
 import type { Checkpoint } from '../checkpoints/checkpoint.js'
 import { openCheckpoint } from '../checkpoints/open.js'
+import { listNames } from '../checkpoints/refusals.js'
+import { castConfigs } from '../checkpoints/tree/config-dtype.js'
+import type { Patterns } from '../checkpoints/tree/list.js'
 import { ByteReader } from '../daemon/control/byte-reader.js'
 import type { StreamSource } from '../daemon/control/stream-source.js'
 import { type BodyFacts, decodeWeights, encodeWeights } from '../daemon/control/weights-body.js'
 import type { Body } from '../daemon/control/write-chunks.js'
-import { hasCode } from '../errors.js'
+import { WeightSyncError } from '../errors.js'
 import type { Progress, Version } from '../node/api.js'
 import { type CastDType, castSource } from '../weights/cast.js'
-import { nameByPosition } from '../weights/fit.js'
+import { fileOf, isByteFile } from '../weights/file-names.js'
 import type { TensorSpec } from '../weights/layout.js'
 import type { TensorSource } from '../weights/source.js'
-import { call, download, modelPath } from './client.js'
+import { download, modelPath } from './client.js'
 import type { Context } from './context.js'
 
-export interface ReadingOptions {
+export interface ReadingOptions extends Patterns {
   key?: string
   keepPrefixes?: boolean
   dtype?: CastDType
+  keepDtype?: string[]
 }
 
 /** Opens a checkpoint, cast as the options say, for as long as `use` runs. */
 export async function withCheckpoint<T>(
   { signal }: Context,
   path: string,
-  { key, keepPrefixes, dtype }: ReadingOptions,
+  options: ReadingOptions & { head?: readonly TensorSpec[]; bytes?: boolean },
   use: (checkpoint: Checkpoint) => Promise<T>,
 ): Promise<T> {
-  const checkpoint = await openCheckpoint(path, { key, keepPrefixes, signal })
+  const { key, keepPrefixes, include, exclude, head, bytes = true, dtype, keepDtype } = options
+  if (keepDtype && !dtype) throw new WeightSyncError('bad_argument', '--keep-dtype needs --dtype.')
+  const checkpoint = await openCheckpoint(path, { key, keepPrefixes, include, exclude, head, bytes, signal })
   try {
-    const cast = dtype && castSource(checkpoint, dtype)
-    return await use(
-      cast ? { ...checkpoint, layout: cast.layout, read: (...range) => cast.read(...range) } : checkpoint,
-    )
+    if (!dtype) return await use(checkpoint)
+    const uncast = checkpoint.layout.tensors.flatMap(({ name }) => (isByteFile(name) ? fileOf(name) : []))
+    if (uncast.length > 0) checkpoint.notes.push(`Did not cast ${listNames(uncast)}, which is not parsed.`)
+    return await use({
+      ...checkpoint,
+      ...castSource(checkpoint, dtype, keepDtype),
+      files: castConfigs(checkpoint.files, dtype),
+    })
   } finally {
     await checkpoint.close()
   }
@@ -48,7 +58,7 @@ export function withVersion<T>(
   query: { at?: string; files?: boolean },
   use: (downloaded: Downloaded) => Promise<T>,
 ): Promise<T> {
-  return download(context, modelPath(model, 'weights'), query, async (response) => {
+  return download(context, modelPath(model, 'weights'), { ...query, tree: true }, async (response) => {
     const length = Number(response.headers['content-length'])
     const downloaded = await decodeWeights(new ByteReader(response), { length, spillDir: tmpdir() })
     try {
@@ -57,15 +67,6 @@ export function withVersion<T>(
       await downloaded.source.close()
     }
   })
-}
-
-/** The checkpoint under the names of the model's head, if it has none of its own. */
-export async function namedForModel(context: Context, model: string, checkpoint: Checkpoint): Promise<TensorSource> {
-  if (checkpoint.format !== 'spfc1') return checkpoint
-  const head = await call<{ tensors: TensorSpec[] }>(context, `GET ${modelPath(model, 'layout')}`).catch((error) => {
-    if (!hasCode(error, 'not_found')) throw error
-  })
-  return head ? nameByPosition(checkpoint, head.tensors) : checkpoint
 }
 
 /** The bar follows the file as it is read, and then whatever the daemon does next. */

@@ -80,6 +80,8 @@ export interface PublishOptions extends AckOptions {
   metadata?: Record<string, string>
   /** Companion files by relative path. Left out, the head's are kept. */
   files?: ReadonlyMap<string, Uint8Array>
+  /** Adds `files` to the head's, in place of replacing them all. */
+  keepFiles?: boolean
   /** Fails with `head_moved` unless this is the node's head. 0 expects no version yet. */
   expect?: VersionSelector
   /** Allows names, shapes or dtypes that differ from the head's. */
@@ -90,6 +92,8 @@ export interface PublishOptions extends AckOptions {
   ignore?: string[]
   /** Casts floats on the way in. */
   dtype?: 'BF16' | 'F16' | 'F32' | 'bf16' | 'f16' | 'f32'
+  /** Names of tensors that `dtype` leaves as they are. `*` matches any run of characters. */
+  keepDtype?: readonly string[]
   /** Allows NaN or infinity in a tensor that had none. */
   allowNonFinite?: boolean
 }
@@ -122,7 +126,7 @@ export interface Lease extends Readonly<View> {
   release(): void
 }
 
-export interface ContributeOptions extends ProgressOptions, Pick<PublishOptions, 'dtype' | 'partial'> {
+export interface ContributeOptions extends ProgressOptions, Pick<PublishOptions, 'dtype' | 'keepDtype' | 'partial'> {
   base: VersionSelector
   /** Default 1. */
   samples?: number
@@ -255,6 +259,8 @@ export interface MemberStatus {
   models: Record<string, VersionRef & { lag: number }>
   /** What it last reported about itself, or what this node last held against it as a source. */
   lastError: Problem | null
+  /** The models whose folders its release cannot rebuild. Only there if it follows any, and this node holds them. */
+  tooOldFor?: string[]
 }
 
 export interface NodeStatus {

@@ -102,9 +102,20 @@ export function assembleModel(name: string, shared: Shared, emitModel: EmitModel
   const catchingUp = { authority, pieces, room, pool, suppliers, records, transfers, replica, holder, applier }
   const follower = new Follower({ clock, tasks, changes, announcements, ...catchingUp })
 
-  const maker = new VersionMaker({ clock, tasks, identity, pieces, room, replica, holder, readers })
+  const maker = new VersionMaker({ clock, tasks, identity, pieces, room, replica, stored, holder, readers })
   const acks = new Acks({ clock, changes, peer, directory, history, clients })
-  const publisher = new Publisher({ clock, changes, identity, neighbours, replica, follower, maker, acks })
+  const publisher = new Publisher({
+    clock,
+    changes,
+    identity,
+    neighbours,
+    problems,
+    replica,
+    stored,
+    follower,
+    maker,
+    acks,
+  })
   const position = (): ReturnType<typeof positionOf> => positionOf(replica, clients, authority)
   const announcer = new Announcer({ env, tasks, peer, pieces, directory, links, requests, presence, replica, position })
 

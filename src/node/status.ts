@@ -1,7 +1,10 @@
+import { MANIFEST_FILE } from '../checkpoints/tree/manifest.js'
 import { ticketOf } from '../history/records/authority.js'
+import { fileOf, MAIN } from '../weights/file-names.js'
 import type { MemberStatus, NodeStatus, Problem } from './api.js'
 import type { Assembled } from './assemble.js'
 import type { Member } from './members/member.js'
+import type { Loaded } from './replica/holder.js'
 import { knownCode, problemOf } from './runtime/problems.js'
 
 type Sources = Pick<
@@ -16,6 +19,11 @@ function lastErrorOf({ positions, blame, peer }: Member): Problem | null {
   return own[0] ?? blame ?? null
 }
 
+/** Whether its folder is more than a `model.safetensors` with companions. */
+const isTree = ({ version, source }: Loaded): boolean =>
+  version.files.some(({ name }) => name === MANIFEST_FILE) ||
+  source.layout.tensors.some(({ name }) => fileOf(name) !== MAIN)
+
 export function statusOf(sources: Sources & { addresses: string[] }): NodeStatus {
   const { problems, memory, store, authority, identity, directory, links, addresses } = sources
   const followed = sources.models.followed()
@@ -27,12 +35,15 @@ export function statusOf(sources: Sources & { addresses: string[] }): NodeStatus
   const shown = followed.filter(({ replica: { model } }) => (newest.get(model) ?? 0) > 0)
   const models = shown.map(({ replica, readiness }) => [replica.model, readiness.status()] as const)
 
+  const trees = followed.flatMap(({ replica: { model, live } }) => (live && isTree(live) ? model : []))
   const peers = directory.others().map((member): MemberStatus => {
     const { peer, card, positions } = member
     const held = [...positions].flatMap(([model, { position }]) => {
       const { applied } = position
       return applied ? [[model, { ...applied, lag: Math.max(0, (newest.get(model) ?? 0) - applied.seq) }] as const] : []
     })
+    // Only the first release names no run in its card.
+    const tooOldFor = card.ext.run === undefined ? trees.filter((model) => card.models?.includes(model) ?? true) : []
     return {
       peer,
       role: directory.roleOf(peer) ?? 'reader',
@@ -42,6 +53,7 @@ export function statusOf(sources: Sources & { addresses: string[] }): NodeStatus
       addresses: [...card.addresses],
       models: Object.fromEntries(held),
       lastError: lastErrorOf(member),
+      ...(tooOldFor.length > 0 && { tooOldFor }),
     }
   })
   for (const { peer, role } of authority.roster?.allowed ?? []) {

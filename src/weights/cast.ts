@@ -1,4 +1,5 @@
 import { quote, WeightSyncError } from '../errors.js'
+import { ownersToCast } from './cast-plan.js'
 import { DTYPES, type DType, unitBytes } from './dtypes.js'
 import { elementsOf, type FloatDType, f32BitsTable, isFloat, narrowRounder } from './floats.js'
 import { Layout, type TensorSpec } from './layout.js'
@@ -89,18 +90,28 @@ function castBytes(from: FloatDType, to: CastDType, bytes: Uint8Array): Uint8Arr
   return bytesOf(codes)
 }
 
+/** Takes either letter case. */
+export function parseCastDType(dtype: unknown): CastDType | undefined {
+  if (dtype === undefined) return undefined
+  const upper = String(dtype).toUpperCase()
+  if (upper === 'BF16' || upper === 'F16' || upper === 'F32') return upper
+  throw new WeightSyncError('bad_argument', `Floats cannot be cast to ${quote(String(dtype))}. Use bf16, f16 or f32.`)
+}
+
 /**
- * Casts every float tensor of 8 bits or more as it is read, rounding as PyTorch's `.to()` does: once, to nearest even.
+ * Casts the tensors of `ownersToCast` as they are read, rounding as PyTorch's `.to()` does: once, to nearest even.
  * A NaN stays a NaN; PyTorch's own bits for one vary with the processor and the tensor's length.
  */
-export function castSource(source: TensorSource, dtype: CastDType): TensorSource {
+export function castSource(source: TensorSource, dtype: CastDType, keep?: readonly string[]): TensorSource {
+  const owners = ownersToCast(source.layout, keep)
+  const isCast = ({ name, tiedTo }: TensorSpec): boolean => owners.has(tiedTo ?? name)
   return {
-    layout: new Layout(source.layout.tensors.map((spec) => (isFloat(spec.dtype) ? { ...spec, dtype } : spec))),
+    layout: new Layout(source.layout.tensors.map((spec) => (isCast(spec) ? { ...spec, dtype } : spec))),
     async read(name, offset, length) {
-      const from = source.layout.get(name)?.dtype
-      if (from === undefined || from === dtype || !isFloat(from)) return source.read(name, offset, length)
-      const scale = unitBytes(from) / unitBytes(dtype)
-      return castBytes(from, dtype, await source.read(name, offset * scale, length * scale))
+      const spec = source.layout.get(name)
+      if (!spec || spec.dtype === dtype || !isCast(spec)) return source.read(name, offset, length)
+      const scale = unitBytes(spec.dtype) / unitBytes(dtype)
+      return castBytes(spec.dtype as FloatDType, dtype, await source.read(name, offset * scale, length * scale))
     },
   }
 }

@@ -1,4 +1,5 @@
 import { quote, WeightSyncError } from '../errors.js'
+import { fileOf, filesOf, mainTensors } from './file-names.js'
 import { formatShape, Layout, sameShape, type TensorSpec } from './layout.js'
 import { matchByName } from './match.js'
 import type { TensorSource } from './source.js'
@@ -18,14 +19,19 @@ function list(items: string[], separator = ', '): string {
 
 /**
  * Matches given weights to the head's layout by name. Any name of a tied group supplies the group. With `partial`,
- * what is not given is read from `head`.
+ * what is not given is read from `head`. So is a file of which nothing is given, unless the `whole` folder is.
  */
 export function fitByName(
   head: TensorSource,
   given: TensorSource,
-  options: { partial?: boolean; ignore?: readonly string[]; remedy: string },
+  options: { partial?: boolean; whole?: boolean; ignore?: readonly string[]; remedy: string },
 ): Fit {
-  const { groups, missing, unexpected, otherShape, otherDType } = matchByName(head.layout, given.layout.tensors)
+  const { groups, missing, otherShape, otherDType, ...match } = matchByName(head.layout, given.layout.tensors)
+  // A file holds one name of each tie, and a module all of them.
+  const supplied = new Set([...groups.values()].flat().map(({ name, tiedTo }) => tiedTo ?? name))
+  const unexpected = match.unexpected.filter((name) => !supplied.has(given.layout.get(name)?.tiedTo ?? name))
+  const files = filesOf(given.layout.tensors)
+  const lacking = options.whole || groups.size === 0 ? missing : missing.filter((name) => files.has(fileOf(name)))
   const shapes = otherShape.map(
     ({ given: { name, shape }, expected }) =>
       `tensor ${quote(name)} has shape ${formatShape(shape)}, not ${formatShape(expected.shape)}`,
@@ -36,7 +42,7 @@ export function fitByName(
 
   const differences = [list(shapes, '; '), list(dtypes, '; ')]
   if (!options.partial || (groups.size === 0 && missing.length > 0)) {
-    if (missing.length > 0) differences.push(`missing ${list(missing.map(quote))}`)
+    if (lacking.length > 0) differences.push(`missing ${list(lacking.map(quote))}`)
     if (unexpected.length > 0) differences.push(`unexpected ${list(unexpected.map(quote))}`)
   }
   if (differences.some(Boolean)) {
@@ -72,8 +78,9 @@ export function fitByName(
 }
 
 /** SPFC 1 has no names, so its tensors take those at the same positions in `named`. */
-export function nameByPosition(source: TensorSource, named: readonly TensorSpec[]): TensorSource {
+export function nameByPosition(source: TensorSource, tensors: readonly TensorSpec[]): TensorSource {
   const given = source.layout.tensors
+  const named = given.length === tensors.length ? tensors : mainTensors(tensors)
   if (given.length !== named.length) {
     throw new WeightSyncError(
       'layout_mismatch',
@@ -85,6 +92,21 @@ export function nameByPosition(source: TensorSource, named: readonly TensorSpec[
     layout: new Layout(given.map((spec, at) => ({ ...spec, name: named[at].name }))),
     read: (name, offset, length) => source.read(original.get(name) as string, offset, length),
   }
+}
+
+/** A warning if a sender who goes by its module's order would put tensors in the wrong places, though they fit. */
+export function orderTrap(named: readonly TensorSpec[]): string | undefined {
+  const pattern = ({ name }: TensorSpec): string => name.replace(/\d+/g, '#')
+  const natural = new Intl.Collator('en', { numeric: true })
+  const last = new Map<string, TensorSpec>()
+  for (const spec of named) {
+    const before = last.get(pattern(spec))
+    if (before && natural.compare(before.name, spec.name) > 0 && sameShape(before.shape, spec.shape)) {
+      return `SPFC 1 has no names, so it is matched in the model's order, where ${quote(before.name)} comes before ${quote(spec.name)}. If it was written in a module's order, tensors land in the wrong places. Use SPFC 2 or safetensors, which have names.`
+    }
+    last.set(pattern(spec), spec)
+  }
+  return undefined
 }
 
 /** Whether `given` has the same names, dtypes, shapes and ties as `head`, in any order. */

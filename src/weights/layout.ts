@@ -1,7 +1,7 @@
 import { quote, WeightSyncError } from '../errors.js'
 import { DTYPES, type DType, parseDType } from './dtypes.js'
 
-export const MAX_TENSORS = 200_000
+export const MAX_TENSORS = 300_000
 export const MAX_DIMENSIONS = 32
 export const MAX_NAME_BYTES = 4096
 export const MAX_TENSOR_BYTES = 2 ** 36

@@ -1,5 +1,6 @@
-import { writeFileSync } from 'node:fs'
+import { readFileSync, writeFileSync } from 'node:fs'
 import { join } from 'node:path'
+import { fileURLToPath } from 'node:url'
 import { describe, expect, test } from 'vitest'
 import {
   cli,
@@ -14,7 +15,7 @@ import {
   untilSnapshot,
 } from './support/daemon.js'
 import { scratch } from './support/process.js'
-import { BOTH_WAYS, current } from './support/sides.js'
+import { BOTH_WAYS, current, released } from './support/sides.js'
 import { nudged, sampleModel, toSafetensors } from './support/weights.js'
 
 function fileOf(name, bytes) {
@@ -174,4 +175,30 @@ describe.each(BOTH_WAYS)('the owner is $one.name, the other side $other.name', (
     expect((await learner.history())[0].author).toBe(writer.peer)
     expect(await memberOf(writer, learner)).toMatchObject({ connected: false })
   })
+})
+
+test('a folder that the release published takes its next version from the same command', async () => {
+  const owner = await startDaemon(released)
+  const writer = await joinDaemon(current, owner, 'writer')
+  const fixture = (name) => fileURLToPath(new URL(`../fixtures/folders/${name}`, import.meta.url))
+  const cases = [
+    ['lora-adapter', 'adapter_model.safetensors'],
+    ['sentence-dense', '2_Dense/model.safetensors'],
+    ['extra-heads', 'sparse_linear.pt'],
+    ['compiled-layers', 'model.safetensors'],
+    ['mixed-dtypes.safetensors', 'model.safetensors', '--dtype', 'bf16'],
+  ]
+  for (const [name, file, ...flags] of cases) {
+    await owner.cli('publish', name, fixture(name), '--wait', ...flags)
+    expectAcked(await writer.cli('publish', name, fixture(name), '--wait', ...flags), [owner])
+    const copy = scratch()
+    await writer.cli('export', name, copy)
+    expect(readFileSync(join(copy, file), 'latin1')).not.toContain('_orig_mod')
+  }
+  expect((await memberOf(writer, owner)).tooOldFor.sort()).toEqual(
+    cases
+      .slice(0, 4)
+      .map(([name]) => name)
+      .sort(),
+  )
 })

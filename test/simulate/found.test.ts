@@ -1,4 +1,5 @@
 // Faults that seeds have found.
+import { createHash } from 'node:crypto'
 import { expect, test } from 'vitest'
 import { plainMember } from '../../scripts/simulate/plan.js'
 import { inWorld } from './story.js'
@@ -231,3 +232,21 @@ test.each([482_000, 488_000])(
       expect(statusOf(tight)).toMatchObject({ seq: 21, problem: null })
     }),
 )
+
+test('no version is signed with a companion file that is known to be lost', () =>
+  inWorld({}, async ({ join, publish, sleep, statusOf }) => {
+    const owner = await join('writer')
+    const files = new Map([['config.json', Buffer.from('{}')]])
+    await publish(owner, { files })
+    await owner.stop()
+    const path = `pieces/${createHash('sha256').update('{}').digest('hex')}`
+    owner.flipped.add(path)
+    owner.machine.disk.flipBit(path, 0.5)
+    await owner.start()
+    const reader = await join('reader')
+    await sleep(10)
+    expect(await publish(owner)).toBeUndefined()
+    await publish(owner, { files })
+    await sleep(70)
+    expect(statusOf(reader)).toMatchObject({ seq: 2 })
+  }))

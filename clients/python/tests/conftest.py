@@ -62,7 +62,8 @@ def owner(tmp_path_factory):
 
 @pytest.fixture(scope="session")
 def learner(owner, tmp_path_factory):
-    daemon = Daemon(tmp_path_factory.mktemp("learner"), "--join", owner.cli("invite", "--role", "learner")["ticket"])
+    ticket = owner.cli("invite", "--role", "learner")["ticket"]
+    daemon = Daemon(tmp_path_factory.mktemp("learner"), "--join", ticket, "--mirror", tmp_path_factory.mktemp("mirror"))
     try:
         yield daemon.start()
     finally:
@@ -106,3 +107,17 @@ def remote(learner):
 def name():
     """A model of the test's own, on the shared daemons."""
     return uuid.uuid4().hex
+
+
+@pytest.fixture
+def mirrored(owner, learner, remote, mesh, name):
+    """Publishes a path with the command line, or else an object, and returns its folder in another daemon's mirror."""
+
+    def publish(source, *flags, **options):
+        if isinstance(source, Path):
+            owner.cli("publish", name, source, "--wait-for", "1", *flags)
+        else:
+            mesh.publish(name, source, wait_for=1, timeout=60, **options)
+        return (learner.flags[-1] / name).resolve()
+
+    return publish

@@ -1,3 +1,5 @@
+import io
+
 import pytest
 
 import weightsync
@@ -133,3 +135,99 @@ def test_tensors_that_cannot_be_written_in_place_are_refused(mesh, name):
     ]:
         with pytest.raises(weightsync.BadTensorError, match=text):
             mesh.follow(name, target)
+
+
+@pytest.mark.parametrize(
+    ("value", "dtype"), [(1e5, torch.float16), (1000, torch.float8_e4m3fn), (-torch.inf, torch.float8_e4m3fn)]
+)
+def test_a_value_that_the_dtype_cannot_hold_is_refused(mesh, name, value, dtype):
+    sent = {"a": torch.ones(100, dtype=torch.bfloat16), "b": torch.ones(100, dtype=torch.bfloat16)}
+    got = cast(sent, dtype)
+    mesh.publish(name, sent)
+    follower = mesh.follow(name, got)
+    sent["a"][0], sent["b"][7] = 2, value
+    with pytest.raises(weightsync.WeightSyncError, match="cannot hold") as refusal:
+        follower.wait_for(mesh.publish(name, sent, allow_non_finite=True), timeout=30)
+    assert refusal.value.code == "lossy_write"
+    with follower.read() as version:
+        assert version.seq == 1 and got["a"][0].item() == got["b"][7].item() == 1
+    sent["b"][7] = 450
+    assert follower.wait_for(mesh.publish(name, sent), timeout=30).seq == 3
+
+
+def test_one_autocast_around_the_serving_loop(mesh, name):
+    served, x = nn.Linear(8, 8), torch.randn(2, 8)
+    trainers = [nn.Linear(8, 8) for _ in range(3)]
+    with torch.autocast("cpu"):
+        expected = [trainer(x) for trainer in trainers]
+    follower = mesh.follow(name, served)
+    with torch.autocast("cpu"):
+        for trainer, output in zip(trainers, expected, strict=True):
+            follower.wait_for(mesh.publish(name, trainer), timeout=30)
+            with follower.read():
+                assert torch.equal(served(x), output)
+        mesh.load(name, served, at=1)
+        assert torch.equal(served(x), expected[0])
+
+
+WIPES = {
+    "in place": lambda model: [parameter.data.zero_() for parameter in model.parameters()],
+    "new data": lambda model: setattr(model["conv"].bias, "data", torch.zeros(16)),
+    "new parameters": lambda model: model.load_state_dict(network(5).state_dict(), assign=True),
+}
+
+
+@pytest.mark.parametrize("updated", [False, True])
+@pytest.mark.parametrize("wipe", WIPES)
+def test_memory_that_was_replaced_is_loaded_again(mesh, name, wipe, updated):
+    trainer, model = network(0), network(1)
+    mesh.publish(name, trainer)
+    follower = mesh.follow(name, model)
+    WIPES[wipe](model)
+    if updated:
+        step(trainer)
+        mesh.publish(name, trainer, wait=True, timeout=30)
+        assert bits(model.state_dict()) == bits(trainer.state_dict())
+    with follower.read():
+        assert bits(model.state_dict()) == bits(trainer.state_dict())
+    follower.close()
+    WIPES[wipe](model)
+    with pytest.raises(weightsync.StoppedError, match="were replaced"), follower.read():
+        pass
+
+
+def test_a_version_that_came_while_the_module_slept_is_there_when_it_wakes(mesh, name):
+    trainer, model = nn.Linear(8, 8), nn.Linear(8, 8)
+    mesh.publish(name, trainer)
+    follower = mesh.follow(name, model)
+    model.to("meta")
+    trainer.reset_parameters()
+    with pytest.raises(weightsync.BadTensorError, match="no memory"):
+        follower.wait_for(mesh.publish(name, trainer), timeout=30)
+    model.to_empty(device="cpu").reset_parameters()
+    with follower.read() as version:
+        assert version.seq == 2 and bits(model.state_dict()) == bits(trainer.state_dict())
+
+
+@pytest.mark.parametrize("state", [None, io.BytesIO(b"x"), {"fp8": True}])
+def test_extra_state_is_skipped_by_modules_dicts_and_files_alike(owner, mesh, name, state, tmp_path):
+    class Layer(nn.Linear):
+        def get_extra_state(self):
+            return state
+
+    trainer, served = nn.Sequential(Layer(4, 4)), nn.Sequential(Layer(4, 4))
+    torch.save(trainer.state_dict(), tmp_path / "model.pt")
+    checksum = owner.cli("publish", name, tmp_path / "model.pt")["checksum"]
+    assert mesh.publish(name, trainer).checksum == checksum
+    with pytest.warns(weightsync.WeightSyncWarning, match="_extra_state"):
+        assert mesh.publish(name, trainer.state_dict()).checksum == checksum
+    mesh.load(name, served.state_dict())
+    assert torch.equal(served[0].weight, trainer[0].weight)
+
+
+@pytest.mark.parametrize("keep", [(), ["*.router.*"]])
+def test_a_cast_spares_narrow_floats_their_scales_and_what_is_chosen(mesh, name, keep):
+    spared = {"a.weight": torch.ones(4, 4).to(torch.float8_e4m3fn), "a.weight_scale_inv": torch.tensor([1.001])}
+    router = {"b.router.bias": torch.tensor([7.001, 7.004])}
+    mesh.publish(name, spared | router, dtype="bf16", keep_dtype=keep)
+    assert bits(next(mesh.updates(name))[1]) == bits(spared | (router if keep else cast(router, torch.bfloat16)))

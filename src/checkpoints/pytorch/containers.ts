@@ -1,7 +1,7 @@
 // The two ways in which torch.save wraps a pickle and its storages.
 import { formatBytes, hasCode } from '../../errors.js'
 import type { InputFile } from '../input-file.js'
-import { damaged, unsupported } from '../refusals.js'
+import { damaged, foreign, unsupported } from '../refusals.js'
 import { MAX_PICKLE_BYTES, overLimit, type Unpickled, unpickle } from './pickle.js'
 import { itemsOf, lookUp } from './python-values.js'
 import type { Storage, TorchFile } from './storage.js'
@@ -14,10 +14,10 @@ const BIG_ENDIAN = 'it was saved on a big-endian machine; load it in PyTorch and
 export async function openZipContainer(file: InputFile): Promise<TorchFile> {
   const records = await readZipDirectory(file)
   const pickle = [...records.values()].find(({ name }) => /^[^/]*\/data\.pkl$/.test(name))
-  if (!pickle) throw unsupported('it is a zip archive, but not one from torch.save; unpack it first.')
+  if (!pickle) throw foreign('it is a zip archive, but not one from torch.save; unpack it first.')
   const folder = pickle.name.slice(0, -'data.pkl'.length)
   if (records.has(`${folder}constants.pkl`)) {
-    throw unsupported('it is a TorchScript archive; save torch.jit.load(path).state_dict() instead.')
+    throw foreign('it is a TorchScript archive; save torch.jit.load(path).state_dict() instead.', true)
   }
   if (pickle.size > MAX_PICKLE_BYTES) throw overLimit(formatBytes(MAX_PICKLE_BYTES))
 
@@ -44,9 +44,7 @@ export async function openZipContainer(file: InputFile): Promise<TorchFile> {
 function legacyPickles(bytes: Buffer): { main: Unpickled; keys: Unpickled } {
   const magic = unpickle(bytes)
   if (magic.value !== LEGACY_MAGIC) {
-    throw unsupported(
-      'it is a plain pickle, not a file from torch.save; load it in Python and save it with torch.save.',
-    )
+    throw foreign('it is a plain pickle, not a file from torch.save; load it in Python and save it with torch.save.')
   }
   const system = unpickle(bytes, unpickle(bytes, magic.end).end)
   if (lookUp(system.value, 'little_endian') === false) throw unsupported(BIG_ENDIAN)

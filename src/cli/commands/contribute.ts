@@ -3,7 +3,8 @@ import { formatBytes } from '../../errors.js'
 import type { Contribution } from '../../node/api.js'
 import { call, modelPath } from '../client.js'
 import type { Context } from '../context.js'
-import { namedForModel, type ReadingOptions, uploadOf, withCheckpoint } from '../weights-input.js'
+import { withCheckpointFor } from '../next-version.js'
+import { type ReadingOptions, uploadOf } from '../weights-input.js'
 
 interface ContributeOptions extends ReadingOptions {
   base: string
@@ -21,9 +22,9 @@ function fate({ status, version }: Contribution): string {
 
 export function contribute(context: Context, model: string, path: string, options: ContributeOptions): Promise<void> {
   const { base, samples, wait, timeout, partial } = options
-  return withCheckpoint(context, path, options, async (checkpoint) => {
+  return withCheckpointFor(context, model, path, options, async (checkpoint) => {
     context.out.note(...checkpoint.notes)
-    const upload = uploadOf(context, await namedForModel(context, model, checkpoint), {})
+    const upload = uploadOf(context, checkpoint, {})
     const request = { query: { base, samples, wait, timeout, partial }, ...upload }
     const sent = await call<Contribution>(context, `POST ${modelPath(model, 'contributions')}`, request)
     context.out.result(sent, `Contribution ${shortId(sent.id)} (${formatBytes(sent.bytes)}) ${fate(sent)}.`)

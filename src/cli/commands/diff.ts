@@ -1,6 +1,7 @@
 import { existsSync } from 'node:fs'
 import { formatBytes } from '../../errors.js'
-import { nameByPosition } from '../../weights/fit.js'
+import { nameByPosition, orderTrap } from '../../weights/fit.js'
+import type { TensorSpec } from '../../weights/layout.js'
 import { type Comparison, compare, type Side } from '../compare.js'
 import type { Context } from '../context.js'
 import { count, percent, significant, table } from '../format.js'
@@ -22,7 +23,7 @@ async function keyFor(context: Context, path: string, key: string | undefined): 
 async function withOperand<T>(
   context: Context,
   text: string,
-  options: ReadingOptions,
+  options: ReadingOptions & { head?: readonly TensorSpec[] },
   use: (operand: Operand) => Promise<T>,
 ): Promise<T> {
   const [, model, at] = /^(.+)@([^@/\\]+)$/s.exec(text) ?? []
@@ -36,8 +37,11 @@ async function withOperand<T>(
   return withVersion(context, model, query, ({ source }) => use({ side: source, nameless: false }))
 }
 
-function named({ side, nameless }: Operand, other: Operand): Side {
-  return nameless && !other.nameless ? nameByPosition(side, other.side.layout.tensors) : side
+function named({ out }: Context, { side, nameless }: Operand, other: Operand): Side {
+  if (!nameless || other.nameless) return side
+  const trap = orderTrap(other.side.layout.tensors)
+  if (trap) out.note(`warning: ${trap}`)
+  return nameByPosition(side, other.side.layout.tensors)
 }
 
 function lines(comparison: Comparison, a: string, b: string): string[] {
@@ -79,8 +83,8 @@ export async function diff(
   const { out, signal } = context
   const onBytes = (done: number, total: number): void => out.progress({ phase: 'read', done, total }, 'Comparing')
   const comparison = await withOperand(context, a, options, (first) =>
-    withOperand(context, b, options, (second) =>
-      compare(named(first, second), named(second, first), { signal, onBytes }),
+    withOperand(context, b, { ...options, head: first.side.layout.tensors }, (second) =>
+      compare(named(context, first, second), named(context, second, first), { signal, onBytes }),
     ),
   )
   out.result(comparison, lines(comparison, a, b))

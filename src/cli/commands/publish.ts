@@ -1,13 +1,17 @@
+import { withManifest } from '../../checkpoints/tree/manifest.js'
 import type { Published } from '../../node/api.js'
 import { call, modelPath } from '../client.js'
 import type { Context } from '../context.js'
+import { reportDryRun } from '../dry-run.js'
+import { withCheckpointFor, withSmallMetadata } from '../next-version.js'
 import { type HeadOptions, reportPublished } from '../published.js'
 import { watch } from '../watch/watch.js'
-import { namedForModel, type ReadingOptions, uploadOf, withCheckpoint } from '../weights-input.js'
+import { type ReadingOptions, uploadOf } from '../weights-input.js'
 
 interface PublishOptions extends HeadOptions, ReadingOptions {
   step?: bigint
   metadata?: Record<string, string>
+  dryRun?: boolean
   watch?: boolean
   settle?: number
   partial?: boolean
@@ -24,16 +28,34 @@ function publishOnce(
   options: PublishOptions,
   namedStep?: bigint,
 ): Promise<void> {
-  const { wait, waitFor, timeout, expect, partial, ignore, newLayout, allowNonFinite } = options
-  return withCheckpoint(context, path, options, async (checkpoint) => {
+  const { wait, waitFor, timeout, expect, partial, ignore, newLayout, allowNonFinite, dtype, keepDtype } = options
+  return withCheckpointFor(context, model, path, options, async (opened) => {
+    if (options.dryRun) return reportDryRun(context, opened)
+    const checkpoint = withSmallMetadata(opened, options.metadata)
     context.out.note(...checkpoint.notes)
-    const source = newLayout ? checkpoint : await namedForModel(context, model, checkpoint)
-    const upload = uploadOf(context, source, {
+    const files = withManifest(checkpoint.files, {
+      ...checkpoint.manifest,
+      whole: checkpoint.manifest.whole && !partial,
+    })
+    const upload = uploadOf(context, checkpoint, {
       step: options.step ?? checkpoint.step ?? namedStep,
       metadata: { ...checkpoint.metadata, ...options.metadata },
-      files: checkpoint.files.size > 0 ? checkpoint.files : undefined,
+      files: files.size > 0 ? files : undefined,
     })
-    const query = { wait, waitFor, timeout, expect, partial, ignore, newLayout, allowNonFinite }
+    const keepFiles = checkpoint.files.size === 0 && files.size > 0 ? true : undefined
+    const query = {
+      wait,
+      waitFor,
+      timeout,
+      expect,
+      partial,
+      ignore,
+      newLayout,
+      allowNonFinite,
+      dtype,
+      keepDtype,
+      keepFiles,
+    }
     const published = await call<Published>(context, `POST ${modelPath(model, 'versions')}`, { query, ...upload })
     reportPublished(context, published, options, { path })
   })
@@ -41,5 +63,8 @@ function publishOnce(
 
 export function publish(context: Context, model: string, path: string, options: PublishOptions): Promise<void> {
   if (!options.watch) return publishOnce(context, model, path, options)
-  return watch(context, path, options.settle, (found) => publishOnce(context, model, found.path, options, found.step))
+  return watch(context, path, options, (found) => {
+    const { include, exclude } = found.patterns
+    return publishOnce(context, model, found.path, { ...options, include, exclude }, found.step)
+  })
 }

@@ -40,7 +40,7 @@ async function send(context: Context, address: string, path: string): Promise<Ac
 async function encode(context: Context, path: string, target: string, name: string | undefined): Promise<boolean> {
   let opened = false
   try {
-    await withCheckpoint(context, path, {}, async (checkpoint) => {
+    await withCheckpoint(context, path, { bytes: false }, async (checkpoint) => {
       opened = true
       const { step, metadata, format } = checkpoint
       const model = name ?? checkpoint.model

@@ -1,3 +1,4 @@
+import { listNames } from '../../checkpoints/refusals.js'
 import { shortId } from '../../daemon/node-log.js'
 import { formatBytes } from '../../errors.js'
 import type { MemberStatus, ModelStatus, NodeStatus, Problem } from '../../node/api.js'
@@ -56,7 +57,11 @@ function memberLines(members: MemberStatus[]): string[] {
   const [heading, ...lines] = table([['MEMBER', 'ROLE', 'STATE', 'VERSIONS'], ...rows])
   return [
     heading,
-    ...members.flatMap(({ lastError }, at) => [lines[at], ...(lastError ? [`  ${describe(lastError)}`] : [])]),
+    ...members.flatMap(({ lastError, tooOldFor }, at) => [
+      lines[at],
+      ...(lastError ? [`  ${describe(lastError)}`] : []),
+      ...(tooOldFor ? [`  Too old to mirror or export the folder of ${listNames(tooOldFor)}. Upgrade it.`] : []),
+    ]),
   ]
 }
 

@@ -1,13 +1,16 @@
 import { readSmallFile } from '../../checkpoints/input-file.js'
 import { decodeText } from '../../checkpoints/json-text.js'
-import { about } from '../../checkpoints/refusals.js'
+import { about, listNames } from '../../checkpoints/refusals.js'
 import { writeStaged } from '../../checkpoints/staging.js'
 import { nameVersion } from '../../daemon/node-log.js'
 import { quote, WeightSyncError } from '../../errors.js'
-import { checkAttested, MAX_ATTESTATION_BYTES } from '../../history/verify/attestation.js'
+import { attestedLayout, checkAttested, MAX_ATTESTATION_BYTES } from '../../history/verify/attestation.js'
 import { type Verification, verifyFolder } from '../../history/verify/verify-folder.js'
+import { fileOf, filesOf, MAIN } from '../../weights/file-names.js'
+import { Layout } from '../../weights/layout.js'
 import type { Context } from '../context.js'
 import { count, localTime, table } from '../format.js'
+import { wrappedAs } from '../next-version.js'
 import { type ReadingOptions, withCheckpoint } from '../weights-input.js'
 
 interface VerifyOptions extends ReadingOptions {
@@ -59,9 +62,16 @@ async function verifyWeights(
   const { out, signal } = context
   const document = Buffer.from(decodeText(await about(file, () => readSmallFile(file, MAX_ATTESTATION_BYTES))))
   const onBytes = (done: number, total: number): void => out.progress({ phase: 'read', done, total })
-  const attested = await withCheckpoint(context, path, options, (weights) =>
-    checkAttested(document, mesh.trim(), weights, { signal, onBytes }),
-  )
+  // What is wrong with the attestation is said by the check itself.
+  const head = (await attestedLayout(document, mesh.trim()).catch(() => undefined))?.tensors ?? []
+  const attested = await withCheckpoint(context, path, { ...options, head }, (checkpoint) => {
+    const { layout, read } = wrappedAs(head, checkpoint)
+    const covered = filesOf(head).add(MAIN)
+    const others = [...filesOf(layout.tensors)].filter((file) => !covered.has(file))
+    if (others.length > 0) out.note(`The attestation does not cover ${listNames(others)}.`)
+    const weights = { layout: new Layout(layout.tensors.filter(({ name }) => covered.has(fileOf(name)))), read }
+    return checkAttested(document, mesh.trim(), weights, { signal, onBytes })
+  })
   out.result({ ok: true, ...attested }, [
     `${quote(path)} is exactly ${nameVersion(attested.version)} of ${quote(attested.model)}.`,
     ...table([

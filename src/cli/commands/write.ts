@@ -1,5 +1,6 @@
 // The commands that write a checkpoint.
 import { parse } from 'node:path'
+import { withManifest } from '../../checkpoints/tree/manifest.js'
 import { type WriteOptions, writeCheckpoint } from '../../checkpoints/write.js'
 import { nameVersion } from '../../daemon/node-log.js'
 import { formatBytes, quote } from '../../errors.js'
@@ -54,7 +55,8 @@ export function convert(
   return withCheckpoint(context, input, options, async (checkpoint) => {
     context.out.note(...checkpoint.notes)
     const model = options.model ?? checkpoint.model ?? (isSpfc(path) ? parse(path).name : undefined)
-    const facts = { ...checkpoint, model, step: options.step ?? checkpoint.step }
+    const files = withManifest(checkpoint.files, { files: checkpoint.manifest.files })
+    const facts = { ...checkpoint, files, model, step: options.step ?? checkpoint.step }
     const { notes, summary } = await write(context, path, checkpoint, facts, options)
     const { tensors, bytes } = checkpoint.layout
     const result = { path, model, tensors: tensors.length, bytes, notes: [...checkpoint.notes, ...notes] }

@@ -1,14 +1,18 @@
 import type { Command, Option } from 'commander'
 import { parseSize } from '../../daemon/units.js'
-import { define, notEmpty, oneOf, option, step } from './define.js'
+import { define, notEmpty, oneOf, option, repeated, step } from './define.js'
 
 export const readingOptions = (): Option[] => [
   option('--key <KEY>', 'where the weights are in a training checkpoint, such as ema', notEmpty),
-  option('--keep-prefixes', 'keep a leading "module." or "_orig_mod." in names'),
+  option('--keep-prefixes', 'keep "module.", "_orig_mod." and the like in names'),
+  option('--include <PATTERN>', 'also take these files, as in a .gitignore; repeatable', repeated),
+  option('--exclude <PATTERN>', 'leave these files out; repeatable', repeated),
 ]
 
-export const dtypeOption = (): Option =>
-  option('--dtype <DTYPE>', 'cast floats to bf16, f16 or f32', oneOf('BF16', 'F16', 'F32'))
+export const dtypeOptions = (): Option[] => [
+  option('--dtype <DTYPE>', 'cast floats to bf16, f16 or f32', oneOf('BF16', 'F16', 'F32')),
+  option('--keep-dtype <NAME>', 'tensors not to cast (* matches anything); repeatable', repeated),
+]
 
 export const writingOptions = (): Option[] => [
   option('--max-shard-size <SIZE>', 'for a folder: the most in one file (default: 5GB)', parseSize),
@@ -33,7 +37,7 @@ export function defineFileCommands(program: Command): void {
     detail: OUT_FORMATS,
     options: [
       ...readingOptions(),
-      dtypeOption(),
+      ...dtypeOptions(),
       ...writingOptions(),
       option('--model <NAME>', "the model that OUT names (for SPFC, by default OUT's own name)", notEmpty),
       option('--step <N>', 'the training step that OUT records', step),
@@ -49,7 +53,7 @@ export function defineFileCommands(program: Command): void {
     syntax: 'diff <A> <B>',
     summary: 'compare two checkpoints or versions, bit by bit',
     detail: 'Each is a path, or MODEL@VERSION, which needs the daemon. MODEL@head is the live version.',
-    options: [...readingOptions(), dtypeOption(), option('--exit-code', 'exit with 1 if they differ')],
+    options: [...readingOptions(), ...dtypeOptions(), option('--exit-code', 'exit with 1 if they differ')],
     examples: [
       ['diff step-100.pt step-101.pt'],
       ['diff policy@3 policy@head'],

@@ -1,7 +1,7 @@
 import { type Command, InvalidArgumentError, type Option } from 'commander'
 import { parseCount, parseDuration, parseTimeout } from '../../daemon/units.js'
 import { define, notEmpty, oneOf, option, repeated, step } from './define.js'
-import { dtypeOption, readingOptions } from './files.js'
+import { dtypeOptions, readingOptions } from './files.js'
 
 const commaList = (text: string, previous: string[] = []): string[] => [
   ...previous,
@@ -35,15 +35,16 @@ export function definePublishingCommands(program: Command): void {
   define(program, {
     syntax: 'publish <MODEL> <PATH>',
     summary: "make a checkpoint the model's next version",
-    detail: "PATH is a safetensors, PyTorch, DeepSpeed or SPFC file or folder. A folder's config and tokenizer go too.",
+    detail: "PATH is a model's folder, or a safetensors, PyTorch, SPFC, GGUF or ONNX file. What is left out is named.",
     options: [
       option('--step <N>', "the training step (default: the checkpoint's own)", step),
       option('--metadata <KEY=VALUE>', 'text to keep with the version; repeatable', metadataPair),
       ...headOptions(),
+      option('--dry-run', 'list the files that would go, and publish nothing').conflicts('watch'),
       option('--watch', 'keep running, and publish each new checkpoint under PATH').conflicts(['step', 'expect']),
       option('--settle <TIME>', 'with --watch: how long files must rest first (default: 2s)', parseTimeout),
       ...readingOptions(),
-      dtypeOption(),
+      ...dtypeOptions(),
       option('--partial', 'update the tensors that PATH has, and keep the rest'),
       option('--ignore <PREFIX>', "leave these names out of --partial's report; repeatable", repeated),
       option('--new-layout', "allow names, shapes or dtypes that differ from the head's").conflicts('partial'),
@@ -78,7 +79,7 @@ export function definePublishingCommands(program: Command): void {
       option('--wait', 'wait until it is merged or refused'),
       option('--timeout <TIME>', "how long to wait for a writer's ack, or for the merge", parseTimeout),
       ...readingOptions(),
-      dtypeOption(),
+      ...dtypeOptions(),
       option('--partial', 'PATH has only some of the tensors'),
     ],
     examples: [['contribute policy trained.safetensors --base 7 --samples 640 --wait']],

@@ -1,97 +1,180 @@
-// Finds the checkpoints under a watched path, by names and file stamps alone.
-import { readdir, readFile, stat } from 'node:fs/promises'
-import { basename, dirname, join, parse } from 'node:path'
-import { parseStep } from '../../checkpoints/checkpoint.js'
-import { findInFolder, isFolder, looksLikeWeights, SHARD } from '../../checkpoints/folder.js'
-import { decodeText, isRecord, parseJson } from '../../checkpoints/json-text.js'
+// Finds the one series of checkpoints under a watched path.
+import { readdir } from 'node:fs/promises'
+import { basename, join, parse } from 'node:path'
+import { isFolder } from '../../checkpoints/folder.js'
+import { listNames, naming, quotePath, refusal } from '../../checkpoints/refusals.js'
+import * as kinds from '../../checkpoints/tree/file-kinds.js'
+import { splitAcrossRanks } from '../../checkpoints/tree/find-weights.js'
+import { matcher, type Patterns } from '../../checkpoints/tree/list.js'
+import { toWeightSyncError } from '../../errors.js'
+import { examine, type Found } from './examine.js'
+import { byAge, isNumbered, seriesOf, stepIn } from './series.js'
 
-const INDEX = /\.json$/i
 const UNFINISHED = /^\.|^_?te?mp|[._-](te?mp|part|partial|incomplete)\b/i
-const NATURAL = new Intl.Collator('en', { numeric: true })
+const LAST = /(^|[^a-z])(last|latest|final)([^a-z]|$)/i
+/** Where verl saves a model that Transformers can load. */
+const VERL = 'actor/huggingface'
+/** Files that one save writes are about this close in time. */
+const SAME_SAVE_MS = 500
 
-export interface Found {
-  /** What to publish: a file or a folder. */
-  path: string
-  /** Its file of weights, or their index. This is its identity. */
-  weights: string
-  numbered: boolean
-  /** The step that its name gives. */
-  step?: bigint
-  /** For each file with tensors, text that changes whenever the file does. */
-  stamps: Map<string, string>
-  /** The same for all else in its folder. */
-  surroundings: string
-  modified: number
+export interface ScanOptions extends Patterns {
+  /** Hears of what is passed over, and of doubts. */
+  say?(line: string): void
+  /** The step that a checkpoint's content gives. */
+  stepOf?(found: Found): Promise<bigint | undefined>
 }
 
-async function stampOf(path: string): Promise<string> {
-  const stats = await stat(path, { bigint: true }).catch(() => undefined)
-  return stats ? `${stats.ino} ${stats.size} ${stats.mtimeNs}` : 'missing'
+interface Candidate {
+  name: string
+  stem: string
+  folder: boolean
 }
 
-async function tensorFiles(weights: string): Promise<string[]> {
-  if (!INDEX.test(weights)) return [weights]
-  const index = parseJson(decodeText(await readFile(weights)))
-  const shards = isRecord(index) && isRecord(index.weight_map) ? new Set(Object.values(index.weight_map)) : []
-  return [...shards].map((shard) => join(dirname(weights), String(shard)))
+const isCheckpointFile = (name: string): boolean =>
+  (kinds.looksLikeWeights(name) || /\.(gguf|onnx)$/i.test(name)) &&
+  !kinds.SHARD.test(name) &&
+  !kinds.isIndex(name) &&
+  !name.startsWith('mp_rank_')
+
+/** In a model's own folder, only what is named as a checkpoint is one. The rest is part of that model. */
+async function candidatesIn(root: string, isModel: boolean): Promise<Candidate[]> {
+  const candidates: Candidate[] = []
+  for (const name of await readdir(root).catch(() => [])) {
+    if (UNFINISHED.test(name) || (isModel && !kinds.namesACheckpoint(name))) continue
+    const folder = await isFolder(join(root, name))
+    const counts = folder ? /\d$/.test(name) || kinds.namesACheckpoint(name) : isCheckpointFile(name)
+    if (counts) candidates.push({ name, stem: folder ? name : parse(name).name, folder })
+  }
+  // Exports count only where there is nothing else, and of one checkpoint in two formats, safetensors.
+  const parsed = candidates.filter(({ name, folder }) => folder || kinds.looksLikeWeights(name))
+  const rank = ({ name }: Candidate): number => Number(name.endsWith('.safetensors'))
+  const ranked = (parsed.length > 0 ? parsed : candidates).sort((a, b) => rank(a) - rank(b))
+  return [...new Map(ranked.map((each) => [`${each.folder} ${each.stem}`, each])).values()].sort((a, b) =>
+    byAge(a.stem, b.stem),
+  )
 }
 
-function stepIn(name: string): bigint | undefined {
-  const [, named, alone] = /(?:step|iter|checkpoint|ckpt)s?[-_=]?(\d+)|^(\d+)$/i.exec(name) ?? []
-  return parseStep(named ?? alone)
-}
-
-/** Undefined while the path holds no weights, as when its writer has only begun. */
-async function examine(path: string, numbered: boolean): Promise<Found | undefined> {
-  try {
-    const folder = await isFolder(path)
-    const weights = folder ? (await findInFolder(path)).path : path
-    const files = await tensorFiles(weights)
-    const stamps = new Map(await Promise.all(files.map(async (file) => [file, await stampOf(file)] as const)))
-    const others = folder
-      ? await Promise.all((await readdir(path)).sort().map((name) => stampOf(join(path, name))))
-      : []
-    const step = numbered ? stepIn(folder ? basename(path) : parse(path).name) : undefined
-    const modified = (await stat(weights)).mtimeMs
-    return { path, weights, numbered, step, stamps, surroundings: others.join(), modified }
-  } catch {
-    return undefined
+/** Includes choose among files. Among folders they do if they match one, and are otherwise for the files inside. */
+function choose(
+  candidates: Candidate[],
+  { include = [], exclude }: Patterns,
+): { chosen: Candidate[]; inner: Patterns } {
+  const pathOf = ({ name, folder }: Candidate): string => (folder ? `${name}/` : name)
+  const choosing = include.filter((pattern) => candidates.map(pathOf).some(matcher([pattern])))
+  const [isIncluded, isExcluded] = [matcher(choosing), matcher(exclude)]
+  const isFree = ({ folder }: Candidate): boolean => (folder ? choosing : include).length === 0
+  return {
+    chosen: candidates.filter((each) => !isExcluded(pathOf(each)) && (isFree(each) || isIncluded(pathOf(each)))),
+    inner: { include: include.filter((pattern) => !choosing.includes(pattern)), exclude },
   }
 }
 
-async function examineAll(root: string, names: string[], numbered: boolean): Promise<Found[]> {
-  const found: Found[] = []
-  for (const name of names) {
-    const one = await examine(join(root, name), numbered)
-    if (one) found.push(one)
+function checkOneSeries(root: string, candidates: Candidate[]): void {
+  const split = splitAcrossRanks(candidates.map(({ name }) => name))
+  if (split) throw naming(root, split)
+  for (const folder of [true, false]) {
+    const named = candidates.filter(
+      (each) => each.folder === folder && (isNumbered(each.stem) || seriesOf(each.stem) !== ''),
+    )
+    const series = new Map(named.map(({ name, stem }) => [seriesOf(stem), name]))
+    if (series.size < 2) continue
+    const names = listNames([...series.values()])
+    throw naming(
+      root,
+      refusal(
+        `it holds several series of checkpoints (${names}); choose one with --include or --exclude, as in --include 'model_*'.`,
+      ),
+    )
+  }
+}
+
+async function examineAll(
+  root: string,
+  candidates: Candidate[],
+  inner: Patterns,
+  { say }: ScanOptions,
+): Promise<(Found & Candidate)[]> {
+  const found: (Found & Candidate)[] = []
+  for (const candidate of candidates) {
+    const own = join(root, candidate.name)
+    const path = (await isFolder(join(own, VERL))) ? join(own, VERL) : own
+    try {
+      const numbered = isNumbered(candidate.stem)
+      found.push({
+        ...(await examine(path, candidate.folder ? inner : {})),
+        ...candidate,
+        numbered,
+        step: stepIn(candidate.stem),
+      })
+    } catch (error) {
+      const hint = path === own ? '' : " verl saves weights there if save_contents lists 'hf_model'."
+      say?.(`Passing over ${quotePath(path)}: ${toWeightSyncError(error).message}${hint}`)
+    }
   }
   return found
 }
 
-/**
- * Oldest first. A run folder's checkpoints are its folders whose names end in a number, and its files with a number
- * in their names. Files such as best.pt and last.pt count only when there are no numbered ones, which they repeat.
- */
-export async function scan(root: string): Promise<Found[]> {
-  const whole = await examine(root, false)
-  const entries = await readdir(root).catch(() => [])
-  const names = entries.filter((name) => !UNFINISHED.test(name)).sort(NATURAL.compare)
-  const files = names.filter((name) => looksLikeWeights(name) && !SHARD.test(name) && !INDEX.test(name))
-  const numberedFiles = files.filter((name) => /\d/.test(name) && !name.startsWith('mp_rank_'))
-  const folders: string[] = []
-  for (const name of names) if (/\d$/.test(name) && (await isFolder(join(root, name)))) folders.push(name)
+/** Whether `other`, which has no number in its name, comes after the newest that has. */
+async function isNewer(other: Found, newest: Found, { say, stepOf }: ScanOptions): Promise<boolean> {
+  const [its, theirs] = [await stepOf?.(other), (await stepOf?.(newest)) ?? newest.step]
+  const [name, newestName] = [other, newest].map(({ path }) => quotePath(path))
+  if (its !== undefined && theirs !== undefined) {
+    if (its <= theirs) say?.(`Passing over ${name}: its step is not past that of ${newestName}.`)
+    return its > theirs
+  }
+  const newer = other.modified >= newest.modified + (other.isModel ? 0 : SAME_SAVE_MS)
+  say?.(
+    `No step says whether ${name} is newer than ${newestName}. Going by their times, which a copy does not keep, it is${newer ? '' : ' not'}. To choose, pass --include or --exclude.`,
+  )
+  return newer
+}
 
-  const inOrder = names.filter((name) => folders.includes(name) || numberedFiles.includes(name))
-  const numbered = await examineAll(root, inOrder, true)
-  const plain = whole ? [whole] : numbered.length > 0 ? [] : await examineAll(root, files, false)
-  const others = plain
-    .filter(({ weights }) => weights === root || !UNFINISHED.test(basename(weights)))
-    .filter(({ weights }) => !numbered.some((found) => found.weights === weights))
-    .sort((a, b) => a.modified - b.modified)
-  const newest = numbered.at(-1)?.modified ?? 0
-  return [
-    ...others.filter(({ modified }) => modified < newest),
-    ...numbered,
-    ...others.filter(({ modified }) => modified >= newest),
-  ]
+function sayDoubt(numbered: Found[], { say }: ScanOptions): void {
+  const newest = numbered[numbered.length - 1]
+  const latest = numbered.reduce((a, b) => (b.modified > a.modified ? b : a))
+  if (latest === newest || latest.modified === newest.modified) return
+  say?.(
+    `${quotePath(newest.path)} has the highest number, so it counts as the newest, but ${quotePath(latest.path)} was written later. If the first is from an older run, move it or pass --exclude.`,
+  )
+}
+
+/** Oldest first. Throws if there is more than one series, or if each file is one rank's share. */
+export async function scan(root: string, options: ScanOptions = {}): Promise<Found[]> {
+  const { say, include, exclude } = options
+  const whole = await examine(root, { include, exclude }).catch((error: Error) => error)
+  const itself =
+    whole instanceof Error || (whole.weights !== root && UNFINISHED.test(basename(whole.weights))) ? undefined : whole
+  const candidates = await candidatesIn(root, itself?.isModel ?? false)
+  const { chosen, inner } = choose(candidates, options)
+  for (const { name } of candidates.filter((each) => !chosen.includes(each))) {
+    say?.(`Passing over ${quotePath(join(root, name))}: --include or --exclude rules it out.`)
+  }
+  const found = await examineAll(root, chosen, inner, options)
+  const numbered = found.filter((each) => each.numbered)
+  const isRun = candidates.some(({ stem }) => isNumbered(stem) || kinds.namesACheckpoint(stem))
+  const stands =
+    itself &&
+    (itself.isModel
+      ? inner.include?.length === (include?.length ?? 0)
+      : !isRun && chosen.length === candidates.length && !(include?.length && candidates.length > 0))
+  const own = stands && !found.some(({ weights, numbered }) => numbered && weights === itself.weights) ? [itself] : []
+  if (numbered.length === 0) {
+    if (own.length > 0) return own
+    if (whole instanceof Error && candidates.length === 0)
+      say?.(`Waiting for ${quotePath(root)}: ${naming(root, whole).message}`)
+    checkOneSeries(root, found)
+    return found.sort((a, b) => a.modified - b.modified)
+  }
+
+  checkOneSeries(root, numbered)
+  sayDoubt(numbered, options)
+  const newest = numbered[numbered.length - 1]
+  const [before, after]: Found[][] = [[], []]
+  for (const other of [...found.filter((each) => !each.numbered), ...own]) {
+    if (other.isModel && other.path === root) ((await isNewer(other, newest, options)) ? after : before).push(other)
+    else if (!LAST.test(basename(other.path)))
+      say?.(`Passing over ${quotePath(other.path)}: it is not of the numbered series.`)
+    else if (await isNewer(other, newest, options)) after.push(other)
+  }
+  return [...before, ...numbered, ...after]
 }

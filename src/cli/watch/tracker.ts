@@ -1,4 +1,4 @@
-import type { Found } from './scan.js'
+import type { Found } from './examine.js'
 
 /** A log that is written beside the weights never rests, so it delays them by at most this many settling times. */
 const SURROUNDINGS_PATIENCE = 5
@@ -19,8 +19,10 @@ const same = (a: Map<string, string>, b: Map<string, string> | undefined): boole
   a.size === b?.size && [...a].every(([file, stamp]) => b.get(file) === stamp)
 
 /** Shards that are rewritten in place are each valid alone, so a mix of old and new would load. */
-const isMixed = ({ found, handled }: Track): boolean =>
-  [...found.stamps].some(([file, stamp]) => handled?.get(file) === stamp) && handled?.size === found.stamps.size
+function isMixed({ found: { stamps, sets = [[...stamps.keys()]] }, handled }: Track): boolean {
+  const isOld = (file: string): boolean => handled?.get(file) === stamps.get(file)
+  return sets.some((files) => files.some(isOld) && !files.every(isOld) && files.every((file) => handled?.has(file)))
+}
 
 /** Decides which checkpoint is complete and new. It does no I/O, and reads no clock. */
 export class Tracker {

@@ -1,22 +1,50 @@
 // Polls, because change events do not cross NFS or a container's volume.
 import { setTimeout as sleep } from 'node:timers/promises'
+import { LRUCache } from 'lru-cache'
+import { type OpenOptions, openCheckpoint } from '../../checkpoints/open.js'
 import { hasCode, quote, toWeightSyncError } from '../../errors.js'
 import type { Context } from '../context.js'
 import { reportError } from '../output.js'
-import { type Found, scan } from './scan.js'
+import type { Found } from './examine.js'
+import { scan } from './scan.js'
 import { Tracker } from './tracker.js'
 
 const SETTLE_MS = 2000
 
-/** Runs until it is interrupted, or until this node may not publish at all. */
+/** Reads a checkpoint's own step once for each state of its files. */
+function stepReader(key: string | undefined): (found: Found) => Promise<bigint | undefined> {
+  const known = new LRUCache<string, { step?: bigint }>({ max: 64 })
+  return async ({ path, stamps, patterns }) => {
+    const state = JSON.stringify([...stamps])
+    if (!known.has(state)) {
+      const checkpoint = await openCheckpoint(path, { key, ...patterns }).catch(() => undefined)
+      await checkpoint?.close()
+      known.set(state, { step: checkpoint?.step })
+    }
+    return known.get(state)?.step
+  }
+}
+
+/** Of each scan's lines, gives those that have held for `settle`, once. A checkpoint that is being written passes. */
+function lastingLines(settle: number): (lines: string[], now: number) => string[] {
+  let since = new Map<string, number>()
+  return (lines, now) => {
+    since = new Map(lines.map((line) => [line, since.get(line) ?? now]))
+    const due = lines.filter((line) => now - (since.get(line) as number) >= settle)
+    for (const line of due) since.set(line, Infinity)
+    return due
+  }
+}
+
+/** Runs until it is interrupted, until this node may not publish at all, or until it is in doubt which series is meant. */
 export async function watch(
   { out, signal }: Context,
   root: string,
-  settleMs: number | undefined,
+  { settle = SETTLE_MS, key, include, exclude }: OpenOptions & { settle?: number },
   publish: (found: Found) => Promise<void>,
 ): Promise<void> {
-  const settle = settleMs ?? SETTLE_MS
   const tracker = new Tracker(settle)
+  const [stepOf, lasting] = [stepReader(key), lastingLines(settle)]
   let lastSaid = ''
   const isNews = (text: string): boolean => {
     const news = text !== lastSaid
@@ -50,7 +78,9 @@ export async function watch(
   out.note(`Watching ${quote(root)} for checkpoints. Ctrl-C stops.`)
   while (!signal.aborted) {
     const began = performance.now()
-    tracker.observe(await scan(root), began)
+    const lines: string[] = []
+    tracker.observe(await scan(root, { include, exclude, stepOf, say: (line) => lines.push(line) }), began)
+    out.note(...lasting(lines, began))
     const scanMs = performance.now() - began
     const { next, mixed } = tracker.decide(began)
     const waiting = mixed.map(({ path }) => `Only some shards of ${quote(path)} are new. Waiting for the rest.`)

@@ -3,6 +3,7 @@ import type { View } from '../../node/api.js'
 import type { HostedModel } from '../../node/daemon-api.js'
 import type { Change } from '../../weights/change.js'
 import { DTYPES, unitBytes } from '../../weights/dtypes.js'
+import { mainTensors } from '../../weights/file-names.js'
 import type { TensorSpec } from '../../weights/layout.js'
 import { bytesOf, type Tensor, type Tensors } from '../../weights/tensors.js'
 import type { Call } from './call.js'
@@ -14,6 +15,14 @@ const COPY_LIMIT_BYTES = 64 * 1024 * 1024
 
 export function specsOf(tensors: Tensors): TensorSpec[] {
   return [...tensors].map(([name, { dtype, shape, tiedTo }]) => ({ name, dtype, shape, tiedTo }))
+}
+
+/** Without `tree`, those of the main weights, which is all that a client knows of that does not ask. */
+function offered({ tensors }: View, tree: boolean | undefined): TensorSpec[] {
+  const all = specsOf(tensors)
+  const main = mainTensors(all)
+  const names = new Set(main.map(({ name }) => name))
+  return tree || main.some(({ tiedTo }) => tiedTo !== undefined && !names.has(tiedTo)) ? all : [...main]
 }
 
 function changesSince(
@@ -28,15 +37,16 @@ function changesSince(
 export async function sendWeights(
   call: Call,
   model: HostedModel,
-  options: { at?: number | string; since?: string; files?: boolean },
+  options: { at?: number | string; since?: string; files?: boolean; tree?: boolean },
 ): Promise<void> {
   const lease = await model.checkout(options.at, { signal: call.signal })
   try {
     const { tensors, version } = lease
     const changes = changesSince(model, options.since, lease)
-    const specs = specsOf(tensors).filter(({ name, tiedTo }) => changes?.has(tiedTo ?? name) ?? true)
+    const all = offered(lease, options.tree)
+    const specs = all.filter(({ name, tiedTo }) => changes?.has(tiedTo ?? name) ?? true)
     const files = options.files ? await lease.files() : undefined
-    const facts = { ...factsOf(version), files, complete: specs.length === tensors.size }
+    const facts = { ...factsOf(version), files, complete: specs.length === all.length }
     const read = async (name: string, offset: number, length: number): Promise<Uint8Array> =>
       bytesOf((tensors.get(name) as Tensor).data, offset, length)
     await call.sendBytes(encodeWeights(specs, read, facts))
@@ -82,14 +92,21 @@ function entriesOf(name: string, tensor: Tensor, change: Change): Entry[] {
   ]
 }
 
-function encodeChanges(model: HostedModel, since: string | undefined, view: View): Body {
+interface ChangesQuery {
+  since?: string
+  tree?: boolean
+}
+
+function encodeChanges(model: HostedModel, { since, tree }: ChangesQuery, view: View): Body {
+  const specs = offered(view, tree)
   const changes = changesSince(model, since, view)
-  const entries = [...view.tensors].flatMap(([name, tensor]) => {
+  const entries = specs.flatMap(({ name }) => {
+    const tensor = view.tensors.get(name) as Tensor
     const change = changes ? changes.get(name) : 'whole'
     return change && tensor.tiedTo === undefined ? entriesOf(name, tensor, change) : []
   })
   const byName = new Map(entries.map((entry) => [entry.spec.name, entry]))
-  const tied = specsOf(view.tensors).filter(({ tiedTo }) => tiedTo !== undefined)
+  const tied = specs.filter(({ tiedTo }) => tiedTo !== undefined)
   return encodeWeights(
     [...entries.map(({ spec }) => spec), ...tied],
     async (name, offset, length) => (byName.get(name) as Entry).bytes(offset, length),
@@ -107,11 +124,11 @@ async function copyOf({ length, chunks }: Body): Promise<Body> {
   return { length, chunks: [copy] }
 }
 
-export async function sendChanges(call: Call, model: HostedModel, since: string | undefined): Promise<void> {
+export async function sendChanges(call: Call, model: HostedModel, query: ChangesQuery): Promise<void> {
   const { signal } = call
   const small = await model.read(
     (view) => {
-      const body = encodeChanges(model, since, view)
+      const body = encodeChanges(model, query, view)
       return body.length <= COPY_LIMIT_BYTES ? copyOf(body) : undefined
     },
     { signal },
@@ -119,7 +136,7 @@ export async function sendChanges(call: Call, model: HostedModel, since: string 
   if (small) return call.sendBytes(small)
   const lease = await model.checkout(undefined, { signal })
   try {
-    await call.sendBytes(encodeChanges(model, since, lease))
+    await call.sendBytes(encodeChanges(model, query, lease))
   } finally {
     lease.release()
   }

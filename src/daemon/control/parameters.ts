@@ -32,8 +32,8 @@ export const QUERIES = {
   wait: z.strictObject({ version, timeout: waiting.timeout }),
   log: z.strictObject({ limit: number.pipe(z.int().min(1)).optional() }),
   layout: z.strictObject({ at: version.optional() }),
-  weights: z.strictObject({ at: version.optional(), since: z.string().optional(), files: flag }),
-  changes: z.strictObject({ since: z.string().optional() }),
+  weights: z.strictObject({ at: version.optional(), since: z.string().optional(), files: flag, tree: flag }),
+  changes: z.strictObject({ since: z.string().optional(), tree: flag }),
   publish: z.strictObject({
     ...waiting,
     waitFor: waitFor.optional(),
@@ -43,6 +43,8 @@ export const QUERIES = {
     partial: flag,
     ignore: list.optional(),
     dtype,
+    keepDtype: list.optional(),
+    keepFiles: flag,
     allowNonFinite: flag,
   }),
   contribute: z.strictObject({
@@ -50,6 +52,7 @@ export const QUERIES = {
     base: version,
     samples: z.string().transform(Number).optional(),
     dtype,
+    keepDtype: list.optional(),
     partial: flag,
   }),
 }

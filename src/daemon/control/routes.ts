@@ -107,7 +107,7 @@ export function createRoutes(node: HostedNode, dir: string): Record<string, Rout
       const query = call.query(QUERIES.weights)
       return sendWeights(call, held(name), { ...query, at: select(name, query.at) })
     },
-    'GET /v1/models/*/changes': (call, name) => sendChanges(call, held(name), call.query(QUERIES.changes).since),
+    'GET /v1/models/*/changes': (call, name) => sendChanges(call, held(name), call.query(QUERIES.changes)),
     'POST /v1/models/*/versions': (call, name) => {
       const query = call.query(QUERIES.publish)
       const model = node.model(name)

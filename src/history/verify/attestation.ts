@@ -200,6 +200,11 @@ async function readAttestation(
   return { attestation, layout: checkParts(attestation), role: role as Role }
 }
 
+/** The tensors that a sound attestation speaks of. */
+export async function attestedLayout(bytes: Uint8Array, mesh: string): Promise<Layout> {
+  return (await readAttestation(bytes, mesh)).layout
+}
+
 /** Checks an attestation (UTF-8 JSON) against a mesh id that the user trusts, and then weights against it. */
 export async function checkAttested(
   bytes: Uint8Array,

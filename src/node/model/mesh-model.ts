@@ -134,7 +134,7 @@ export class MeshModel extends TypedEventEmitter<api.ModelEvents> implements Hos
     return this.#call(options?.signal, async ({ learner }, signal) => {
       if (options?.base === undefined)
         throw new WeightSyncError('bad_argument', 'A contribution needs `base`: the version that it was trained from.')
-      return learner.contribute(castTo(source, options.dtype), { ...options, signal })
+      return learner.contribute(castTo(source, options), { ...options, signal })
     })
   }
 

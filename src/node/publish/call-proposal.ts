@@ -1,8 +1,10 @@
 // What `publish` and `rollback` propose.
-import { quote, WeightSyncError } from '../../errors.js'
+import { manifestIn } from '../../checkpoints/tree/manifest.js'
+import { WeightSyncError } from '../../errors.js'
 import { refOf } from '../../history/records/model-records.js'
-import { type CastDType, castSource } from '../../weights/cast.js'
-import { fitByName, sameTensors } from '../../weights/fit.js'
+import { castSource, parseCastDType } from '../../weights/cast.js'
+import { type Fit, fitByName, sameTensors } from '../../weights/fit.js'
+import { grownLayout } from '../../weights/grow.js'
 import { blocksOf, type TensorSource } from '../../weights/source.js'
 import type { Published, PublishOptions } from '../api.js'
 import type { Loaded } from '../replica/holder.js'
@@ -12,13 +14,11 @@ import { checkMetadata, type Proposal } from './proposal.js'
 const LAYOUT_REMEDY =
   'Pass --new-layout (newLayout) to change the layout, --partial to update some tensors, or --dtype to cast.'
 
-export function castTo(source: TensorSource, dtype: PublishOptions['dtype']): TensorSource {
+export function castTo(source: TensorSource, options: Pick<PublishOptions, 'dtype' | 'keepDtype'>): TensorSource {
   if (source.layout.tensors.length === 0)
     throw new WeightSyncError('bad_tensor', 'There are no tensors. Give at least one.')
-  if (dtype === undefined) return source
-  const upper = String(dtype).toUpperCase()
-  if (['BF16', 'F16', 'F32'].includes(upper)) return castSource(source, upper as CastDType)
-  throw new WeightSyncError('bad_argument', `Floats cannot be cast to ${quote(String(dtype))}. Use bf16, f16 or f32.`)
+  const dtype = parseCastDType(options.dtype)
+  return dtype ? castSource(source, dtype, options.keepDtype) : source
 }
 
 export type FittedProposal = Proposal & Pick<Published, 'missing' | 'unexpected'>
@@ -28,23 +28,26 @@ export function proposeWeights(
   given: TensorSource,
   options: PublishOptions,
 ): (head: Loaded | undefined) => FittedProposal {
-  const { metadata = {}, files, allowNonFinite, partial, ignore, newLayout } = options
+  const { metadata = {}, allowNonFinite, partial, ignore, newLayout } = options
   const step = encodeStep(options.step)
-  const cast = castTo(given, options.dtype)
+  const cast = castTo(given, options)
+  const dtype = parseCastDType(options.dtype)
+  const whole = manifestIn(options.files)?.whole
   checkMetadata(metadata)
   if (partial && newLayout)
     throw new WeightSyncError('bad_argument', 'A publish cannot be partial and have a new layout. Choose one.')
   const remedy = partial ? 'A partial publish needs the same shapes and dtypes.' : LAYOUT_REMEDY
+  const fitTo = (head: TensorSource): Fit => {
+    const layout = grownLayout(head.layout, cast.layout, { whole, partial, dtype })
+    return fitByName({ layout, read: (...range) => head.read(...range) }, cast, { partial, whole, ignore, remedy })
+  }
   return (head) => {
     const isNew = !head || (newLayout && !sameTensors(head.source.layout, cast.layout))
-    const { source, ...names } = isNew
-      ? { source: cast, missing: [], unexpected: [] }
-      : fitByName(head.source, cast, { partial, ignore, remedy })
+    const { source, ...names } = isNew ? { source: cast, missing: [], unexpected: [] } : fitTo(head.source)
     return {
       source: blocksOf(source),
       ...names,
       facts: () => ({ step, metadata: { ...metadata } }),
-      files,
       allowNonFinite,
     }
   }

@@ -11,6 +11,8 @@ export interface Proposal {
   facts(): Partial<Pick<VersionRecord, 'kind' | 'step' | 'metadata' | 'push' | 'restores' | 'merge'>>
   /** New companion files, or stored ones. By default the head's. */
   files?: ReadonlyMap<string, Uint8Array> | VersionRecord['files']
+  /** Stored ones, beside new ones. */
+  keptFiles?: VersionRecord['files']
   allowNonFinite?: boolean
   /** What the result must come to. */
   checksum?: string

@@ -2,6 +2,8 @@ import type { Clock } from '../../clock.js'
 import { WeightSyncError } from '../../errors.js'
 import type { Payload } from '../../framing/payload.js'
 import { beats, describe } from '../../history/records/model-records.js'
+import { parseCastDType } from '../../weights/cast.js'
+import { orderTrap } from '../../weights/fit.js'
 import type { TensorSource } from '../../weights/source.js'
 import type { AckOptions, Published, PublishOptions, VersionSelector } from '../api.js'
 import type { Follower } from '../follow/follower.js'
@@ -9,9 +11,12 @@ import type { Identity } from '../members/identity.js'
 import type { Neighbours } from '../mesh/neighbours.js'
 import { toVersion } from '../replica/public-version.js'
 import type { Replica } from '../replica/replica.js'
+import type { StoredVersions } from '../replica/stored-versions.js'
+import type { Problems } from '../runtime/problems.js'
 import { type Changes, withSignals } from '../runtime/waiting.js'
 import type { Acks } from './acks.js'
 import { proposeRollback, proposeWeights } from './call-proposal.js'
+import { nextFiles } from './next-files.js'
 import type { Propose } from './proposal.js'
 import { proposePush } from './push-proposal.js'
 import { type Push, RecentPushes } from './recent-pushes.js'
@@ -27,7 +32,9 @@ interface PublisherNeeds {
   changes: Changes
   identity: Identity
   neighbours: Pick<Neighbours, 'settled'>
+  problems: Problems
   replica: Replica
+  stored: Pick<StoredVersions, 'reader'>
   follower: Pick<Follower, 'firstAttempt'>
   maker: VersionMaker
   acks: Acks
@@ -49,7 +56,12 @@ export class Publisher {
     const propose: Propose = async (head) => {
       const { missing, unexpected, ...proposal } = fitTo(options.partial ? this.#needs.replica.requireCurrent() : head)
       names = { missing, unexpected }
-      return proposal
+      const next = { layout: proposal.source.layout, given: source.layout, dtype: parseCastDType(options.dtype) }
+      const { replica, stored } = this.#needs
+      return {
+        ...proposal,
+        ...(await nextFiles(replica.history.head?.files ?? [], stored.reader(options.signal), next, options)),
+      }
     }
     return { ...(await this.#publish(propose, options, { rereadable })), ...names }
   }
@@ -69,7 +81,13 @@ export class Publisher {
     const propose: Propose = async (head) => {
       if (head?.version.push?.hash === push.hash) return head.version
       const made = await this.#pushes.versionOf(push)
-      if (!made) return proposePush(payload, push, head)
+      if (!made) {
+        const proposal = proposePush(payload, push, head)
+        const trap =
+          head && payload.kind === 'checkpoint' && payload.format === 1 && orderTrap(head.source.layout.tensors)
+        if (trap) this.#needs.problems.report(new WeightSyncError('layout_mismatch', trap), { model })
+        return proposal
+      }
       throw new WeightSyncError(
         'head_moved',
         `This push has made ${describe(model, made)} already, and the head has moved on since. Nothing was changed. To go back to those weights, roll back, or push them with another step.`,

@@ -4,7 +4,7 @@ import { quote, WeightSyncError } from '../../errors.js'
 import type { Payload } from '../../framing/payload.js'
 import { PatchedSource } from '../../history/content/delta.js'
 import { fitByName, nameByPosition } from '../../weights/fit.js'
-import { formatShape, type Layout, sameShape } from '../../weights/layout.js'
+import { formatShape, type Layout, sameShape, type TensorSpec } from '../../weights/layout.js'
 import { type Pacing, timeSlicer } from '../../weights/pacing.js'
 import { blocksOf, type TensorSource } from '../../weights/source.js'
 import type { Loaded } from '../replica/holder.js'
@@ -29,7 +29,9 @@ export async function hashPayload(bytes: Uint8Array, pacing: Pacing): Promise<st
 function byPosition(head: Layout, given: TensorSource): TensorSource {
   const named = nameByPosition(given, head.tensors)
   const { tensors } = given.layout
-  for (const [index, { name, dtype, shape }] of head.tensors.entries()) {
+  for (const [index, { name, dtype, shape }] of named.layout.tensors
+    .map(({ name }) => head.get(name) as TensorSpec)
+    .entries()) {
     if (dtype !== 'F32') {
       throw new WeightSyncError(
         'layout_mismatch',

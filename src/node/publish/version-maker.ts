@@ -1,12 +1,10 @@
-import { checkCompanions } from '../../checkpoints/companions.js'
 import type { Clock } from '../../clock.js'
 import { hasCode, invariant, quote } from '../../errors.js'
 import { checkChecksum, encodeLayout } from '../../history/content/payload.js'
 import { payloadOf, sizeOf, type VersionRecord, versionSchema } from '../../history/records/model-records.js'
-import { checkForm, idOf, sortBy } from '../../history/records/record.js'
+import { checkForm, idOf } from '../../history/records/record.js'
 import type { Selector } from '../../history/store/branch.js'
 import type { PieceStore } from '../../history/store/piece-store.js'
-import type { Reservation } from '../../history/store/reservation.js'
 import { checksumOf } from '../../weights/checksum.js'
 import type { Pacing } from '../../weights/pacing.js'
 import type { Identity } from '../members/identity.js'
@@ -14,10 +12,12 @@ import type { Holder, Staging } from '../replica/holder.js'
 import type { Readers } from '../replica/readers.js'
 import type { Replica, Turn } from '../replica/replica.js'
 import type { Room } from '../replica/room.js'
+import type { StoredVersions } from '../replica/stored-versions.js'
 import type { Spawner } from '../runtime/tasks.js'
 import { withSignals } from '../runtime/waiting.js'
 import { type Content, encodeDelta, encodeWhole } from './encode.js'
 import { checkExpected } from './guards.js'
+import { storeFiles } from './next-files.js'
 import type { Proposal, Propose } from './proposal.js'
 
 export interface MakeOptions extends Pick<Pacing, 'onBytes'> {
@@ -34,6 +34,7 @@ interface VersionMakerNeeds {
   pieces: PieceStore
   room: Room
   replica: Replica
+  stored: Pick<StoredVersions, 'reader'>
   holder: Holder
   readers: Pick<Readers, 'stuck'>
 }
@@ -76,7 +77,7 @@ export class VersionMaker {
     { signal, onBytes }: MakeOptions,
     onPending: (error: unknown) => void,
   ): Promise<VersionRecord> {
-    const { clock, pieces, room, replica, holder } = this.#needs
+    const { clock, pieces, room, replica, stored, holder } = this.#needs
     const {
       model,
       current,
@@ -89,7 +90,11 @@ export class VersionMaker {
     const reservation = room.reservation({ purpose, incoming, needsSnapshot: !!parent && !proposal.freesRoom })
     let staging: Staging | undefined
     try {
-      const files = await storeFiles(proposal.files ?? head?.files ?? [], reservation)
+      const files = await storeFiles(proposal.files ?? head?.files ?? [], proposal.keptFiles, {
+        pieces,
+        reservation,
+        read: stored.reader(signal),
+      })
       if (parent && !pieces.has(parent.version.layout.hash)) await reservation.add(encodeLayout(layout))
       staging = await (parent ? holder.stageDelta(purpose) : holder.stageWhole(layout, purpose))
       const destination = { reservation, staging, pacing: { clock, signal, onBytes } }
@@ -150,18 +155,4 @@ export class VersionMaker {
     })
     return checkForm(versionSchema, version, 'The new version')
   }
-}
-
-async function storeFiles(
-  files: NonNullable<Proposal['files']>,
-  reservation: Reservation,
-): Promise<VersionRecord['files']> {
-  if (Array.isArray(files)) {
-    await reservation.expect(files)
-    return files
-  }
-  checkCompanions([...files].map(([name, bytes]) => [name, bytes.length]))
-  const stored: VersionRecord['files'] = []
-  for (const [name, bytes] of files) stored.push({ name, ...(await reservation.add(new Uint8Array(bytes))) })
-  return sortBy(stored, ({ name }) => name)
 }

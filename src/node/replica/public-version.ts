@@ -1,5 +1,6 @@
 // Version records as callers see them.
 
+import { MANIFEST_FILE } from '../../checkpoints/tree/manifest.js'
 import { WeightSyncError } from '../../errors.js'
 import { refOf, sizeOf, type VersionRecord } from '../../history/records/model-records.js'
 import { changedNames } from '../../weights/weights.js'
@@ -31,7 +32,7 @@ export function toVersion(record: VersionRecord): Version {
     bytes: sizeOf(record.pieces) + record.extraBytes,
     modelBytes,
     ...(delta && { changedElements: delta.changed, movement: delta.movement }),
-    files: record.files.map(({ name }) => name),
+    files: record.files.flatMap(({ name }) => (name === MANIFEST_FILE ? [] : name)),
     ...(restores && { restores: { ...restores } }),
     ...(merge && {
       merge: {

@@ -4,6 +4,7 @@ import { writeDelta } from '../../history/content/payload.js'
 import { type ContributionRecord, describe, refOf, sizeOf } from '../../history/records/model-records.js'
 import { idOf } from '../../history/records/record.js'
 import { checksumOf } from '../../weights/checksum.js'
+import { fileOf, isByteFile } from '../../weights/file-names.js'
 import { fitByName } from '../../weights/fit.js'
 import { excludedOwners } from '../../weights/merge.js'
 import { blocksOf, type TensorSource } from '../../weights/source.js'
@@ -118,7 +119,15 @@ export class Learner {
     const local = excludedOwners(layout, policies.of(model).exclude)
     const shared = blocksOf({
       layout,
-      read: (name, ...range) => (local.has(name) ? base.source : source).read(name, ...range),
+      async read(name, ...range) {
+        const bytes = await (local.has(name) ? base.source : source).read(name, ...range)
+        if (!isByteFile(name) || Buffer.from(bytes).equals(await base.source.read(name, ...range))) return bytes
+        const message = `${quote(fileOf(name))} has changed, but it travels byte for byte and cannot be merged.`
+        throw new WeightSyncError(
+          'layout_mismatch',
+          `${message} Save it as safetensors, or leave it out with --exclude.`,
+        )
+      },
     })
     const hashes = base.source.hashes.slice()
     const onBytes = (done: number, total: number): void => onProgress?.({ phase: 'encode', done, total })

@@ -4,8 +4,8 @@ import { expect, test } from 'vitest'
 import { scan } from '../../../src/cli/watch/scan.js'
 import { saveModel, scratch, smallModel, spawnCli, startDaemon } from '../../support/daemon.js'
 
-const watch = (daemon, root) =>
-  spawnCli(['publish', 'm', root, '--watch', '--settle', '100ms', '--dir', daemon.dir, '--json'])
+const watch = (daemon, root, ...flags) =>
+  spawnCli(['publish', 'm', root, '--watch', '--settle', '100ms', '--dir', daemon.dir, '--json', ...flags])
 
 test.each([
   ['a model folder', 'config.json model.safetensors 2_Dense/model.safetensors', ['']],
@@ -24,13 +24,81 @@ test.each([
   ['files that are rewritten', 'best.pt last.pt', ['best.pt', 'last.pt']],
   ['shards whose index is not there yet', 'checkpoint-1/model-00001-of-00002.safetensors', []],
 ])('the checkpoints of %s', async (_, names, expected) => {
+  const root = runFolder(names)
+  expect((await scan(root)).map(({ path }) => relative(root, path))).toEqual(expected)
+})
+
+function runFolder(names) {
   const root = scratch()
   for (const [at, name] of names.split(' ').entries()) {
     mkdirSync(dirname(join(root, name)), { recursive: true })
     writeFileSync(join(root, name), '')
-    utimesSync(join(root, name), at + 1, at + 1)
+    utimesSync(join(root, name), 10 * at + 1, 10 * at + 1)
   }
-  expect((await scan(root)).map(({ path }) => relative(root, path))).toEqual(expected)
+  return root
+}
+
+test.each([
+  ['val_loss=0.90-step=100.ckpt val_loss=0.40-step=200.ckpt', {}, 'val_loss=0.40-step=200.ckpt', 200n, /^$/],
+  ['epoch=1-step=20-acc=0.5.ckpt epoch=2-step=30-acc=nan-v1.ckpt', {}, 'epoch=2-step=30-acc=nan-v1.ckpt', 30n, /^$/],
+  ['model_200.pt ema_200.pt', { include: ['model_*'] }, 'model_200.pt', undefined, /ema_200.pt.*rules it out/],
+  ['ema_200.pt', { include: ['model_*'] }, undefined, undefined, /rules it out/],
+  ['20_net_G.pth 20_net_D.pth', { exclude: ['*_D.pth'] }, '20_net_G.pth', undefined, /net_D/],
+  [
+    'checkpoint-700/model.safetensors checkpoint-100/model.safetensors',
+    {},
+    'checkpoint-700',
+    700n,
+    /checkpoint-100" was written later/,
+  ],
+  ['epoch=0-step=10.ckpt last.ckpt', {}, 'last.ckpt', undefined, /No step says whether/],
+  [
+    'last.ckpt epoch=0-step=10.ckpt',
+    { stepOf: async ({ numbered }) => (numbered ? 10n : 15n) },
+    'last.ckpt',
+    undefined,
+    /^$/,
+  ],
+  ['epoch=0-step=10.ckpt last.ckpt', { stepOf: async () => 10n }, 'epoch=0-step=10.ckpt', 10n, /not past/],
+  [
+    'global_step_2/actor/huggingface/model.safetensors global_step_2/actor/model_world_size_2_rank_0.pt',
+    {},
+    'global_step_2/actor/huggingface',
+    2n,
+    /^$/,
+  ],
+  ['global_step_2/actor/huggingface/config.json', {}, undefined, undefined, /no weights.*hf_model/],
+  ['checkpoint-2/unet/diffusion_pytorch_model.safetensors checkpoint-2/optimizer.bin', {}, 'checkpoint-2', 2n, /^$/],
+  ['step_2/__0_0.distcp step_2_hf/model.safetensors', {}, 'step_2_hf', 2n, /step_2".*distributed checkpoint/],
+  ['model.safetensors model.fp16.safetensors head_2/model.safetensors', {}, '', undefined, /^$/],
+  ['step-1.gguf step-2.gguf', {}, 'step-2.gguf', 2n, /^$/],
+  ['notes.txt', {}, undefined, undefined, /Waiting for.*no weights/],
+])('the newest of %s', async (names, options, path, step, said) => {
+  const [root, lines] = [runFolder(names), []]
+  const newest = (await scan(root, { ...options, say: (line) => lines.push(line) })).at(-1)
+  expect([newest && relative(root, newest.path), newest?.step]).toEqual([path, step])
+  expect(lines.join()).toMatch(said)
+})
+
+test.each([
+  ['consolidated.00.pth consolidated.01.pth', /one rank's share/],
+  ['model_world_size_2_rank_0.pt', /one rank's share/],
+  ['model_200.pt ema_200.pt', /several series.*--include/],
+  ['20_net_G.pth 20_net_D.pth', /several series/],
+  ['generator.pt discriminator.pt', /several series/],
+])('%s is refused', async (names, cause) => {
+  await expect(scan(runFolder(names))).rejects.toThrow(cause)
+})
+
+test('a pattern chooses the series, and without one nothing is published', async () => {
+  const daemon = await startDaemon()
+  const root = scratch()
+  await saveModel(join(root, 'model_200.safetensors'), smallModel(1))
+  await saveModel(join(root, 'ema_200.safetensors'), smallModel(2))
+  expect(await watch(daemon, root).ended).toMatchObject({ code: 1, stderr: expect.stringContaining('several series') })
+  const watcher = watch(daemon, root, '--include', 'model_*')
+  expect(await watcher.line({ seq: 1 })).toMatchObject({ path: join(root, 'model_200.safetensors'), modelBytes: 4104 })
+  await watcher.said(/Passing over.*ema_200/)
 })
 
 test('a run folder: the newest first, then each new one, past a bad one and a restart', async () => {

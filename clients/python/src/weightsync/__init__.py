@@ -19,6 +19,7 @@ from ._errors import (
 from ._follower import Follower
 from ._mesh import Mesh, connect
 from ._records import Contribution, Published, Version, VersionRef
+from ._warnings import WeightSyncWarning
 
 __all__ = [
     "BadArgumentError",
@@ -39,6 +40,7 @@ __all__ = [
     "VersionRef",
     "WaitTimeoutError",
     "WeightSyncError",
+    "WeightSyncWarning",
     "connect",
 ]
 

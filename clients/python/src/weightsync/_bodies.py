@@ -12,7 +12,7 @@ import numpy as np
 
 from ._daemon import Body, Daemon, model_path
 from ._errors import BadArgumentError, quote
-from ._records import Version, parse_version
+from ._records import Version, VersionRef, parse_version
 from ._slot import Array, Change, Slot, bits_of
 
 _DOWNLOAD_PATIENCE = 600.0
@@ -27,6 +27,7 @@ class Update:
     changes: dict[str, Change]
     owners: dict[str, str]
     """Every name in the body, and the one under which its values are."""
+    since: VersionRef | None = None
 
     def tensors(self, make: Callable[[Change], Any]) -> dict[str, Any]:
         """Of an update whose changes are whole. Tied names get the same object."""

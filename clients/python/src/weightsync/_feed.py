@@ -1,22 +1,21 @@
 """A client's attachment to a model: the daemon's event stream, opened again whenever it ends."""
 
 import json
-import logging
 from collections.abc import Generator, Iterator
 from contextlib import suppress
+from dataclasses import replace
 
 from ._bodies import Update, download
 from ._daemon import RETRY_EVERY, Body, Daemon, Deadline, model_path
 from ._errors import NoDaemonError, NotFoundError, StoppedError, WaitTimeoutError, WeightSyncError, quote
 from ._records import VersionRef
+from ._warnings import log
 
 _MAX_RETRY_DELAY = 5.0
 
-log = logging.getLogger("weightsync")
-
 
 class Feed:
-    def __init__(self, daemon: Daemon, model: str, route: str) -> None:
+    def __init__(self, daemon: Daemon, model: str, route: str, tree: bool) -> None:
         # Its own, so that it closes alone. A request never waits for a daemon: a new one must be attached to first.
         self.daemon = Daemon(daemon.folder, timeout=0)
         self.model = model
@@ -26,6 +25,7 @@ class Feed:
         """Why it is not attached."""
         self._events = model_path(model, "events")
         self._route = route
+        self._tree = tree or None
         self._client = ""
 
     def updates(self, first_by: Deadline) -> Generator[Update | None, None, None]:
@@ -52,7 +52,8 @@ class Feed:
             delay = min(delay * 2, _MAX_RETRY_DELAY)
 
     def fetch(self, since: VersionRef | None) -> Update:
-        return download(self.daemon, self.model, self._route, since=since.id if since else None)
+        update = download(self.daemon, self.model, self._route, since=since.id if since else None, tree=self._tree)
+        return replace(update, since=since)
 
     def hold(self, version: VersionRef) -> None:
         """If the daemon has gone, the next one is told on attaching."""

@@ -4,15 +4,17 @@ import atexit
 import operator
 import threading
 from collections.abc import Callable, Iterator
-from contextlib import closing, contextmanager
+from contextlib import closing, contextmanager, suppress
 
 from ._bodies import Update
 from ._daemon import Daemon, Deadline, model_path
-from ._errors import BadArgumentError, StoppedError, WaitTimeoutError, WeightSyncError, quote
-from ._feed import Feed, log
+from ._errors import BadArgumentError, BadTensorError, StoppedError, WaitTimeoutError, WeightSyncError, error_of, quote
+from ._feed import Feed
 from ._lock import ReadWriteLock
 from ._records import Version, VersionRef, parse_version
 from ._target import Target
+from ._warnings import log
+from ._weights import forget_casts
 
 _LOCK_PATIENCE = 5.0
 
@@ -31,11 +33,15 @@ class Follower:
     def __init__(
         self, daemon: Daemon, model: str, target: Target, on_version: Callable[[Version], object] | None
     ) -> None:
-        self._feed = Feed(daemon, model, "changes")
+        self._feed = Feed(daemon, model, "changes", tree=target.adopting is None)
         self._daemon = self._feed.daemon
         self._target = target
         self._on_version = on_version
         self._lock = ReadWriteLock(_LOCK_PATIENCE)
+        self._taking = threading.RLock()
+        self._taker: threading.Thread | None = None
+        self._writes = 0
+        self._reader = threading.local()
         self._changed = threading.Condition()
         self._version: Version | None = None
         self._announced: Version | None = None
@@ -61,16 +67,36 @@ class Follower:
         refused = self._refused
         return self._ended or self._feed.problem or (refused[1] if refused else None)
 
+    @property
+    def unwritten(self) -> list[str]:
+        """With `partial`: the caller's tensors that the version lacks."""
+        return list(self._target.unwritten)
+
+    @property
+    def unused(self) -> list[str]:
+        """The version's tensors, of the files that are followed, that the caller has no place for."""
+        return list(self._target.unused)
+
     @contextmanager
     def read(self, timeout: float | None = None) -> Iterator[Version]:
-        """Keeps updates out during the block. Waits for a first version, but never for the daemon after that."""
+        """Keeps updates out during the block. Waits for a first version, and for weights that must be loaded again."""
         deadline = Deadline(timeout)
+        is_nested, reloaded = self._would_block_updates(), False
         while True:
             with self._lock.read(deadline.left):
-                if self._version:
+                if self._version and (is_nested or self._target.is_readable()):
+                    if getattr(self._reader, "writes", None) != self._writes:
+                        self._reader.writes = self._writes
+                        forget_casts()
                     yield self._version
                     return
-            self._wait(lambda: self._version, 0, deadline)
+            if not self._version:
+                self._wait(lambda: self._version, 0, deadline)
+            elif reloaded:
+                raise BadTensorError("Something keeps overwriting the follower's weights. Treat them as read-only.")
+            else:
+                self._reload()
+                reloaded = True
 
     def wait_for(self, version: int | VersionRef, timeout: float | None = None) -> Version:
         """Waits for at least that `seq`, or for that version or a descendant. Returns the version that is held."""
@@ -93,7 +119,7 @@ class Follower:
         """Detaches from the daemon. The tensors keep the version that they hold, and `read()` still works."""
         self._daemon.close()
         self._lock.wake()
-        if threading.current_thread() is not self._thread:
+        if threading.current_thread() not in (self._thread, self._taker):
             self._thread.join()
         atexit.unregister(self.close)
 
@@ -115,7 +141,7 @@ class Follower:
             raise
 
     def _would_block_updates(self) -> bool:
-        return self._lock.is_reading() or threading.current_thread() is self._thread
+        return self._lock.is_reading() or threading.current_thread() is self._taker
 
     def _wait_until(self, is_enough: Callable[[Version], bool], seq: int, deadline: Deadline) -> Version:
         if not self._would_block_updates():
@@ -158,11 +184,38 @@ class Follower:
                 self._ended = ended
                 self._changed.notify_all()
 
+    def _reload(self) -> None:
+        """On a reader's thread, since the follower's own hears only of new versions."""
+        with self._taking:
+            if self._target.is_readable():
+                return
+            log.warning("The weights that follow %s were replaced, and are loaded again.", quote(self._feed.model))
+            try:
+                update = self._feed.fetch(None)
+            except WeightSyncError as error:
+                message = f"The follower's weights were replaced, and cannot be loaded again. {error}"
+                raise error_of(error.code, message, error.retryable) from error
+            self._take(update)
+            if self._refused:
+                raise self._refused[1].with_traceback(None)
+            with self._changed:
+                self._announced = self._version
+                self._changed.notify_all()
+
     def _take(self, update: Update) -> None:
+        with self._taking:
+            self._taker = threading.current_thread()
+            try:
+                self._apply(update)
+            finally:
+                self._taker = None
+
+    def _apply(self, update: Update) -> None:
         """An update that is refused changes nothing, and the next version is tried afresh."""
         try:
             try:
-                version = self._write(update)
+                follows = update.complete or update.since == self._version
+                version = self._write(update if follows else self._feed.fetch(None))
             except Exception:
                 if update.complete:
                     raise
@@ -174,6 +227,9 @@ class Follower:
                 log.error("Version %d of %s was not taken: %s", update.version.seq, quote(self._feed.model), error)
             return
         self._refused = None
+        # Warnings may have been made errors, and nobody could catch one here.
+        with suppress(Warning):
+            self._target.warn_of_gaps(self._feed.model)
         if self._on_version:
             try:
                 self._on_version(version)
@@ -191,6 +247,7 @@ class Follower:
                 self._version = self._announced = self._feed.held = None
                 raise
             self._version = update.version
+            self._writes += 1
         with self._changed:
             self._changed.notify_all()
         return update.version

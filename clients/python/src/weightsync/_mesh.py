@@ -2,6 +2,7 @@
 
 import operator
 import os
+import re
 import weakref
 from collections.abc import Callable, Generator, Mapping, Sequence
 from contextlib import closing, suppress
@@ -10,16 +11,19 @@ from typing import Any
 
 from ._bodies import Update, download, encode
 from ._daemon import Daemon, Deadline, model_path
-from ._errors import BadArgumentError, WaitTimeoutError, quote
+from ._errors import BadArgumentError, NotFoundError, WaitTimeoutError, quote
 from ._feed import Feed
 from ._follower import Follower
-from ._records import Contribution, Published, Version, VersionRef, parse_contribution, parse_version
+from ._offer import Head, offer_of, saved_files
+from ._records import Contribution, Loaded, Published, Version, VersionRef, parse_contribution, parse_version
 from ._slot import DTYPES, Change
 from ._target import Target
-from ._weights import Framework, Weights, slots_of, tensor_maker
+from ._weights import Framework, Weights, check_writable, forget_casts, tensor_maker
 
 Selector = int | str | VersionRef
 """A `seq`, an id or its start, the name of a pin, or a version."""
+
+_MAY_BE_SPARED = re.compile("scale|absmax|amax|quant_map")
 
 
 def connect(dir: str | os.PathLike[str] | None = None, *, timeout: float | None = 30) -> "Mesh":
@@ -87,19 +91,39 @@ class Mesh:
         allow_non_finite: bool = False,
         metadata: Mapping[str, str] | None = None,
         files: Mapping[str, bytes] | None = None,
+        tokenizer: Any = None,
+        keep_dtype: Sequence[str] = (),
+        subfolder: str | None = None,
     ) -> Published:
         """Makes `weights` the next version. They must not change until this returns.
 
-        `dtype` casts the floats. `wait` waits for the followers that are online. `expect` fails with
+        A library's object brings its config, and `tokenizer` its files. `dtype` casts the floats, but for those that
+        `keep_dtype` matches. `wait` waits for the followers that are online. `expect` fails with
         `HeadMovedError` unless it is the head, and 0 expects none. `partial` keeps the tensors that are not given.
         """
         path = model_path(model, "versions")
         cast = _cast_name(dtype)
-        slots = slots_of(weights, writing=False)
-        if not slots:
-            raise BadArgumentError("There are no tensors to publish.")
-        # Casting f32 here halves what leaves the device. The daemon casts the rest, and rounds f64 only once.
-        dtypes = {name: cast for name, slot in slots.items() if cast and slot.dtype == "F32"}
+        keep = [keep_dtype] if isinstance(keep_dtype, str) else list(keep_dtype)
+        if keep and not cast:
+            raise BadArgumentError("`keep_dtype` needs `dtype`.")
+        if tokenizer is not None and not hasattr(tokenizer, "save_pretrained"):
+            raise BadArgumentError(
+                "`tokenizer` must have save_pretrained(), as Transformers' tokenizers and processors do."
+            )
+        head = None
+        if not new_layout:
+            with suppress(NotFoundError):
+                head = self._head(model)
+        offer = offer_of(weights, head, subfolder)
+        dtypes = {name: dtype for name, dtype in offer.variants.items() if offer.slots[name].converts(dtype)}
+        # Casting f32 here halves what leaves the device. The daemon casts the rest, and knows what a cast spares.
+        if cast and not keep:
+            dtypes |= {
+                name: cast
+                for name, slot in offer.slots.items()
+                if slot.dtype == "F32" and not _MAY_BE_SPARED.search(name)
+            }
+        added = offer.files() | ({} if tokenizer is None else saved_files(tokenizer.save_pretrained))
         query = {
             "step": None if step is None else _whole_number(step),
             "dtype": cast,
@@ -107,12 +131,14 @@ class Mesh:
             "wait_for": wait_for,
             "timeout": _milliseconds(timeout),
             "expect": _select(expect),
-            "partial": bool(partial),
+            "keep_dtype": keep or None,
+            "keep_files": True if added and files is None else None,
+            "partial": bool(partial) or offer.keeps_rest,
             "ignore": ignore or None,
             "new_layout": bool(new_layout),
             "allow_non_finite": bool(allow_non_finite),
         }
-        body = encode(slots, dtypes, metadata, files)
+        body = encode(offer.slots, dtypes, metadata, {**added, **(files or {})} if added else files)
         return parse_version(Published, self._daemon.call("POST", path, query, body=body, patience=None))
 
     def follow(
@@ -122,6 +148,7 @@ class Mesh:
         *,
         on_version: Callable[[Version], object] | None = None,
         partial: bool = False,
+        subfolder: str | None = None,
     ) -> Follower:
         """Keeps `weights` at the live version, in place. If there is one already, they hold it on return.
 
@@ -129,21 +156,21 @@ class Mesh:
         told. `partial` takes the names that both sides have.
         """
         self._daemon.check_open()
-        follower = Follower(self._daemon, model, Target(weights, partial=partial), on_version)
+        follower = Follower(self._daemon, model, Target(weights, partial=partial, subfolder=subfolder), on_version)
         self._followers.add(follower)
         follower._await_start()
         return follower
 
     def updates(
-        self, model: str, *, framework: Framework | None = None
+        self, model: str, *, framework: Framework | None = None, tree: bool = False
     ) -> Generator[tuple[Version, dict[str, Any]], None, None]:
         """Yields the live version with every tensor, then later ones with the tensors that changed, each whole.
 
         A version counts as held once the next is asked for. The tensors are the caller's to keep: torch's on the
-        CPU if the process has imported torch, and else NumPy's.
+        CPU if the process has imported torch, and else NumPy's. `tree` adds those of the model's other files.
         """
         self._daemon.check_open()
-        feed = Feed(self._daemon, model, "weights")
+        feed = Feed(self._daemon, model, "weights", tree)
         self._feeds.add(feed)
         return self._updates(feed, tensor_maker(framework))
 
@@ -156,25 +183,30 @@ class Mesh:
         keep_local: bool = False,
         partial: bool = False,
         timeout: float | None = 30,
-    ) -> Version:
+        subfolder: str | None = None,
+    ) -> Loaded:
         """Copies the live version, or the retained one `at`, into `weights`, once.
 
         `keep_local` skips the tensors that the round policy excludes. `timeout` is the wait for a first version.
         """
         deadline = Deadline(timeout)
-        slots_of(weights, writing=True)
+        check_writable(weights)
+        tree = None if isinstance(weights, dict) and not weights else True
 
         def fetch() -> Update:
             # The download's own refusal says more: it names the models that the node has.
             with suppress(WaitTimeoutError):
                 query = {"version": 1, "timeout": deadline.milliseconds}
                 self._daemon.call("GET", model_path(model, "wait"), query, patience=None)
-            return download(self._daemon, model, "weights", at=_select(at))
+            return download(self._daemon, model, "weights", at=_select(at), tree=tree)
 
         update = self._daemon.repeating(fetch)
         exclude = self._get(model_path(model, "round"))["policy"]["exclude"] if keep_local else ()
-        Target(weights, partial=partial, exclude=exclude).stage(update)()
-        return update.version
+        target = Target(weights, partial=partial, subfolder=subfolder, exclude=exclude)
+        target.stage(update)()
+        forget_casts()
+        target.warn_of_gaps(model)
+        return Loaded(**vars(update.version), unwritten=target.unwritten, unused=target.unused)
 
     def contribute(
         self,
@@ -186,23 +218,26 @@ class Mesh:
         wait: bool = False,
         timeout: float | None = None,
         partial: bool = False,
+        subfolder: str | None = None,
     ) -> Contribution:
         """Offers `weights`, trained from `base`, to the next merge. Floats are cast to the model's dtypes.
 
         `wait` returns once they are merged, and raises the writer's refusal. `partial` offers only what is given.
         """
-        slots = slots_of(weights, writing=False)
+        head = self._head(model)
+        offer = offer_of(weights, head, subfolder)
+        slots = offer.slots
         dtypes = {
-            spec["name"]: spec["dtype"]
-            for spec in self._get(model_path(model, "layout"))["tensors"]
-            if spec["name"] in slots and slots[spec["name"]].converts(spec["dtype"])
+            name: spec["dtype"]
+            for name, spec in head.specs.items()
+            if name in slots and slots[name].converts(spec["dtype"])
         }
         query = {
             "base": _select(base),
             "samples": float(samples),
             "wait": bool(wait),
             "timeout": _milliseconds(timeout),
-            "partial": bool(partial),
+            "partial": bool(partial) or offer.keeps_rest,
         }
         path = model_path(model, "contributions")
         return parse_contribution(self._daemon.call("POST", path, query, body=encode(slots, dtypes), patience=None))
@@ -220,6 +255,10 @@ class Mesh:
 
     def __exit__(self, *_: object) -> None:
         self.close()
+
+    def _head(self, model: str) -> Head:
+        layout = self._get(model_path(model, "layout"))
+        return Head({spec["name"]: spec for spec in layout["tensors"]}, layout["version"]["files"])
 
     def _get(self, path: str) -> Any:
         return self._daemon.repeating(lambda: self._daemon.call("GET", path))

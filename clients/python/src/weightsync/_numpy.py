@@ -5,7 +5,17 @@ from collections.abc import Callable, Hashable, Iterator
 import numpy as np
 
 from ._errors import BadTensorError, quote
-from ._slot import CHUNK_ELEMENTS, DTYPES, LIBRARY_NAMES, WIDE_FLOATS, Array, Change, bits_of, overlaps_itself
+from ._slot import (
+    CHUNK_ELEMENTS,
+    DTYPES,
+    LIBRARY_NAMES,
+    WIDE_FLOATS,
+    Array,
+    Change,
+    bits_of,
+    cannot_hold,
+    overlaps_itself,
+)
 
 
 def _is_foreign(dtype: str) -> bool:
@@ -61,6 +71,13 @@ class NumpySlot:
         if not array.flags.writeable or overlaps_itself(array.shape, array.strides):
             raise BadTensorError(f"Tensor {quote(self._name)} cannot be written in place. Give a copy of it.")
         exact = self._holds_bits(change.dtype)
+        if (
+            not exact
+            and change.dtype != "F16"
+            and self.dtype != "F64"
+            and (change.dtype, self.dtype) != ("BF16", "F32")
+        ):
+            self._check_range(change)
         target = array.view(np.dtype(f"i{array.itemsize}").newbyteorder(array.dtype.byteorder)) if exact else array
 
         def write() -> None:
@@ -77,6 +94,15 @@ class NumpySlot:
 
     def synchronize(self) -> None:
         pass
+
+    def _check_range(self, change: Change) -> None:
+        bits = change.bits.reshape(-1)
+        for start in range(0, bits.size, CHUNK_ELEMENTS):
+            values = to_numpy(Change(change.dtype, bits[start : start + CHUNK_ELEMENTS]))
+            with np.errstate(over="ignore", invalid="ignore"):
+                lost = np.isfinite(values) & ~np.isfinite(values.astype(self._array.dtype))
+            if lost.any():
+                raise cannot_hold(self._name, self.dtype, float(values[lost][0]))
 
     def _holds_bits(self, dtype: str) -> bool:
         return dtype == self.dtype or (_is_foreign(dtype) and self.dtype == f"U{bits_of(dtype)}")

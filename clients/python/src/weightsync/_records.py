@@ -45,6 +45,14 @@ class Published(Version):
     """After a partial publish: the given tensors that the head lacks."""
 
 
+@dataclass(frozen=True, eq=False)
+class Loaded(Version):
+    unwritten: list[str] = field(repr=False)
+    """After a partial load: the caller's tensors that the version lacks."""
+    unused: list[str] = field(repr=False)
+    """The version's tensors, of the files that were read, that the caller has no place for."""
+
+
 @dataclass(frozen=True)
 class Contribution:
     id: str

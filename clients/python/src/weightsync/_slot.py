@@ -1,10 +1,14 @@
 """One of the caller's tensors, whichever library holds it."""
 
+import math
 from collections.abc import Callable, Hashable, Iterator
 from dataclasses import dataclass
 from typing import Any, Protocol
 
+import numpy as np
 from numpy.typing import NDArray
+
+from ._errors import WeightSyncError, error_of, quote
 
 Array = NDArray[Any]
 
@@ -75,3 +79,18 @@ class Slot(Protocol):
 
 def overlaps_itself(shape: tuple[int, ...], strides: tuple[int, ...]) -> bool:
     return 0 not in shape and any(size > 1 and stride == 0 for size, stride in zip(shape, strides, strict=True))
+
+
+def sample_places(size: int) -> Array:
+    """Spread by the golden ratio, so that they fall into no one column."""
+    return np.unique((np.arange(1, 9) * 0.6180339887 % 1 * size).astype(np.int64))
+
+
+def overflow_at(largest: float, epsilon: float) -> float:
+    """The least magnitude that does not round to a float dtype's largest value, or below it."""
+    return largest + 2.0 ** math.floor(math.log2(largest)) * epsilon / 2
+
+
+def cannot_hold(name: str, dtype: str, value: float) -> WeightSyncError:
+    message = f"Tensor {quote(name)} is {dtype} here, which cannot hold the model's value {value:g}."
+    return error_of("lossy_write", f"{message} Give it a dtype with a wider range.")

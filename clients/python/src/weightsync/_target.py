@@ -1,15 +1,21 @@
 """Fits updates to the caller's tensors: everything is checked and staged before anything is written."""
 
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable, Hashable, Mapping, Sequence
 from dataclasses import dataclass
+from functools import partial
+from typing import Any
 
 import numpy as np
 
+from ._binding import Binder, Binding, Placed, bind
 from ._bodies import Update
 from ._errors import LayoutMismatchError, error_of, listed, quote
 from ._numpy import to_numpy
-from ._slot import Change, Slot
-from ._weights import Weights, slots_of
+from ._part import Match, Route
+from ._sentinel import Sentinel
+from ._slot import Change
+from ._warnings import warn
+from ._weights import Weights, check_writable
 
 
 @dataclass(frozen=True)
@@ -47,47 +53,89 @@ def _same(a: Change | None, b: Change | None) -> bool:
 class Target:
     """An empty dict is given NumPy arrays, and takes on every later layout."""
 
-    def __init__(self, weights: Weights, *, partial: bool, exclude: Sequence[str] = ()) -> None:
-        slots_of(weights, writing=True)
+    def __init__(
+        self, weights: Weights, *, partial: bool, subfolder: str | None = None, exclude: Sequence[str] = ()
+    ) -> None:
+        check_writable(weights)
+        self.adopting = weights if isinstance(weights, dict) and not weights else None
+        self.unwritten: list[str] = []
+        self.unused: list[str] = []
         self._weights = weights
-        self._adopting = weights if isinstance(weights, dict) and not weights else None
+        self._subfolder = subfolder
         self._partial = partial
         self._exclude = exclude
         self._layout: dict[str, _Spec] = {}
+        self._placed: list[Placed] = []
+        self._sentinel: Sentinel | None = None
+        self._warned: tuple[list[str], list[str]] = ([], [])
+
+    def is_readable(self) -> bool:
+        """Whether the weights still seem to hold what was last written."""
+        return not self._sentinel or self._sentinel.is_readable()
 
     def stage(self, update: Update) -> Callable[[], None]:
         """Returns what writes the update. One that is not complete must follow the last that was written."""
-        layout = self._layout
+        layout, placed = self._layout, self._placed
         if update.complete:
             changes = update.changes
             layout = {
                 name: _Spec(owner, changes[owner].dtype, changes[owner].bits.shape)
                 for name, owner in update.owners.items()
             }
-        steps: list[Callable[[], None]]
-        if update.complete and self._adopting is not None:
-            adopting, arrays = self._adopting, update.tensors(to_numpy)
-            steps = [adopting.clear, lambda: adopting.update(arrays)]
-        else:
-            steps = self._stage_in_place(update, layout)
+            if self.adopting is not None:
+                return partial(self._adopt, self.adopting, update.tensors(to_numpy), layout)
+            placed = self._place(layout, update)
+        elif self._sentinel and not self._sentinel.is_patchable():
+            raise LayoutMismatchError("The weights no longer hold the version that the update would patch.")
+        binding = bind(placed, writing=True)
+        local = {spec.owner for name, spec in layout.items() if any(matches(name, each) for each in self._exclude)}
+        unused = self._check(update.version.model, binding, layout, local)
+        steps = self._stage_in_place(update, binding, layout, local)
 
         def write() -> None:
             for step in steps:
                 step()
-            self._layout = layout
+            self._layout, self._placed = layout, placed
+            self._sentinel = Sentinel(self._weights, binding.tensors)
+            self.unwritten, self.unused = list(binding.unbound), unused
 
         return write
 
-    def _stage_in_place(self, update: Update, layout: dict[str, _Spec]) -> list[Callable[[], None]]:
-        # Looked up each time, because `module.to()` replaces the memory.
-        slots = slots_of(self._weights, writing=True)
-        local = {spec.owner for name, spec in layout.items() if any(matches(name, each) for each in self._exclude)}
-        self._check(update.version.model, slots, layout, local)
-        kept = {slot.memory for name, slot in slots.items() if name in layout and layout[name].owner in local}
+    def warn_of_gaps(self, model: str) -> None:
+        """Once for each change in what is left out."""
+        if self._warned == (self.unwritten, self.unused):
+            return
+        self._warned = (self.unwritten, self.unused)
+        if self.unwritten:
+            warn(f"{quote(model)} has nothing for {listed(map(quote, self.unwritten))}, which stay as they are.")
+        if self.unused:
+            warn(f"These weights have no place for {listed(map(quote, self.unused))} of {quote(model)}.")
+
+    def _place(self, layout: dict[str, _Spec], update: Update) -> list[Placed]:
+        shapes = {name: spec.shape for name, spec in layout.items()}
+        binder = Binder(self._weights, self._subfolder)
+        if self._partial and isinstance(self._weights, Mapping) and self._subfolder is None:
+            # Which of its tensors are written, a partial dict says by their very names.
+            routes = {name: Route((name,)) for name in shapes if name in self._weights}
+            return [Placed(binder.flat, None, shapes, Match(routes))]
+        return binder.place(shapes, update.version.files)
+
+    def _adopt(self, adopting: dict[str, Any], arrays: dict[str, Any], layout: dict[str, _Spec]) -> None:
+        adopting.clear()
+        adopting.update(arrays)
+        self._layout = layout
+        self._placed = Binder(adopting).place({name: spec.shape for name, spec in layout.items()}, ())
+        self._sentinel = Sentinel(adopting, [arrays])
+
+    def _stage_in_place(
+        self, update: Update, binding: Binding, layout: dict[str, _Spec], local: set[str]
+    ) -> list[Callable[[], None]]:
+        slots = binding.slots
+        kept = {slot.memory for name, slot in slots.items() if layout[name].owner in local}
         suppliers: dict[Hashable, str] = {}
         writes = []
         for name, slot in slots.items():
-            if name not in layout or slot.memory in kept:
+            if slot.memory in kept:
                 continue
             change = update.changes.get(layout[name].owner)
             first = suppliers.setdefault(slot.memory, name)
@@ -104,13 +152,13 @@ class Target:
         barriers = list({slot.device: slot.synchronize for slot in slots.values()}.values())
         return [*barriers, *writes, *barriers]
 
-    def _check(self, model: str, slots: dict[str, Slot], layout: dict[str, _Spec], local: set[str]) -> None:
-        """Any name of a tied group stands for the group, on either side."""
-        shared = [name for name in slots if name in layout]
-        filled = {slots[name].memory for name in shared}
+    def _check(self, model: str, binding: Binding, layout: dict[str, _Spec], local: set[str]) -> list[str]:
+        """Returns the model's tensors that go unused. Any name of a tied group stands for the group, on either side."""
+        slots = binding.slots
+        shared = list(slots)
         taken = {layout[name].owner for name in shared} | local
-        missing = [name for name, spec in layout.items() if spec.owner not in taken]
-        unexpected = [name for name, slot in slots.items() if slot.memory not in filled]
+        missing = [name for name in binding.lacking if layout[name].owner not in taken]
+        unexpected = list(binding.unbound)
         pairs = [(quote(name), slots[name], layout[name]) for name in shared if layout[name].owner not in local]
         shapes = [
             f"{name} has shape {list(slot.shape)}, not {list(spec.shape)}"
@@ -130,10 +178,14 @@ class Target:
                 if names
             ]
         if any(differences):
-            only_names = shared and not shapes and not dtypes
-            remedy = "Pass partial=True to take the names in common." if only_names else "Build the same model."
+            remedy = "Build the same model."
+            if shared and not (shapes or dtypes or unexpected):
+                remedy = "Build the same model, or if these are meant to be a part of it, pass partial=True."
+            elif unexpected and isinstance(self._weights, Mapping):
+                remedy = "Build the same model. If its library saves other names, give the module itself."
             raise error_of(
                 "shape_mismatch" if shapes else "layout_mismatch",
                 f"These weights do not fit {quote(model)}: {'; '.join(filter(None, differences))}. {remedy}",
                 details={"missing": missing, "unexpected": unexpected},
             )
+        return missing + [name for name in binding.spare if layout[name].owner not in taken]

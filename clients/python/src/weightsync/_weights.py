@@ -1,47 +1,121 @@
 """What callers hand in as weights, and what they get back."""
 
+import io
 import sys
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any, Literal, Protocol
 
 import numpy as np
 
 from ._errors import BadArgumentError, BadTensorError, quote
 from ._numpy import NumpySlot, to_numpy
-from ._slot import Change, Slot
+from ._slot import Array, Change, Slot, sample_places
 
 
 class Module(Protocol):
     def state_dict(self) -> Mapping[str, Any]: ...
 
 
-Weights = Module | Mapping[str, Any]
-"""A `torch.nn.Module`, or a mapping of names to torch tensors or NumPy arrays."""
+class Pipeline(Protocol):
+    @property
+    def components(self) -> Mapping[str, Any]: ...
+
+
+Weights = Module | Pipeline | Mapping[str, Any]
+"""A `torch.nn.Module`, a Diffusers pipeline, or a mapping of names to torch tensors or NumPy arrays."""
 Framework = Literal["torch", "numpy"]
 
 
-def slots_of(weights: Weights, *, writing: bool) -> dict[str, Slot]:
+def _is_torch(value: object, kind: str = "Tensor") -> bool:
     # Whoever has a torch tensor has imported torch, and no one else should pay for that import.
     torch = sys.modules.get("torch")
-    if torch and isinstance(weights, torch.nn.Module):
-        from ._torch import module_tensors
+    return torch is not None and isinstance(value, torch.nn.Module if kind == "Module" else torch.Tensor)
 
-        weights = module_tensors(weights, writing)
+
+def is_pipeline(weights: object) -> bool:
+    return any(each.__name__ == "DiffusionPipeline" for each in type(weights).__mro__)
+
+
+def is_mapping(weights: object) -> bool:
+    return not _is_torch(weights, "Module") and not is_pipeline(weights)
+
+
+def _modules_of(weights: Any) -> dict[str, Any]:
+    if not is_pipeline(weights):
+        return {"": weights}
+    return {f"{name}.": each for name, each in weights.components.items() if _is_torch(each, "Module")}
+
+
+def tensors_of(weights: Weights, writing: bool) -> dict[str, Any]:
+    if not is_mapping(weights):
+        from ._modules import module_tensors
+
+        modules = _modules_of(weights).items()
+        return {path + name: tensor for path, each in modules for name, tensor in module_tensors(each, writing).items()}
     if not isinstance(weights, Mapping):
         raise BadArgumentError(f"Give a torch module or a dict of tensors, not a {type(weights).__name__}.")
-    slots: dict[str, Slot] = {}
+    tensors = {}
     for name, value in weights.items():
         if not isinstance(name, str) or name == "__metadata__":
             raise BadTensorError(f"{quote(name)} cannot name a tensor. Use text, other than '__metadata__'.")
-        if torch and isinstance(value, torch.Tensor):
-            from ._torch import TorchSlot
-
-            slots[name] = TorchSlot(name, value)
-        elif isinstance(value, np.ndarray) or (isinstance(value, np.generic) and not writing):
-            slots[name] = NumpySlot(name, np.asarray(value))
-        else:
+        if _is_torch(value) or isinstance(value, np.ndarray):
+            tensors[name] = value
+        elif isinstance(value, np.generic) and not writing:
+            tensors[name] = np.asarray(value)
+        elif not (name.endswith("_extra_state") or ("." in name and (value is None or isinstance(value, io.BytesIO)))):
             raise BadTensorError(f"{quote(name)} is a {type(value).__name__}. Give a torch tensor or a NumPy array.")
-    return slots
+    return tensors
+
+
+def slot_of(name: str, tensor: Any) -> Slot:
+    if isinstance(tensor, np.ndarray):
+        return NumpySlot(name, tensor)
+    from ._torch import TorchSlot
+
+    return TorchSlot(name, tensor)
+
+
+def check_writable(weights: Weights) -> None:
+    for name, tensor in tensors_of(weights, True).items():
+        slot_of(name, tensor)
+
+
+def holders_of(weights: Any) -> Iterator[tuple[str, Mapping[str, Any]]]:
+    """The dicts in which the tensors are kept, each under a name that outlasts it."""
+    if is_mapping(weights):
+        yield "", weights
+        return
+    from ._modules import holders
+
+    for prefix, module in _modules_of(weights).items():
+        for path, holder in holders(module):
+            yield prefix + path, holder
+
+
+def address_of(value: Any) -> int:
+    """0 for what is no tensor, or has no memory."""
+    if isinstance(value, np.ndarray):
+        return value.ctypes.data if value.size else 0
+    try:
+        return int(value.data_ptr())
+    except (AttributeError, RuntimeError):
+        return 0
+
+
+def sample_of(tensor: Any) -> Array:
+    """A few of its values, always from the same places."""
+    if isinstance(tensor, np.ndarray):
+        with np.errstate(invalid="ignore"):
+            return np.asarray(tensor.flat[sample_places(tensor.size)].astype(np.complex128))
+    from ._torch import sample
+
+    return sample(tensor)
+
+
+def forget_casts() -> None:
+    """Under autocast, a thread keeps its casts of parameters until it leaves the outermost block."""
+    if torch := sys.modules.get("torch"):
+        torch.clear_autocast_cache()
 
 
 def tensor_maker(framework: Framework | None) -> Callable[[Change], Any]:

@@ -1,0 +1,60 @@
+"""torch modules, seen through their wrappers."""
+
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+import torch
+
+from ._errors import BadTensorError, quote
+from ._names import without_marks
+from ._torch import check_plain
+
+_PARALLEL = (torch.nn.parallel.DistributedDataParallel, torch.nn.DataParallel)
+
+
+def unwrap(module: Any) -> Any:
+    while True:
+        inner = ["module"] if isinstance(module, _PARALLEL) else ["_orig_mod", "_checkpoint_wrapped_module"]
+        name = next((name for name in inner if name in module._modules), None)
+        if name is None:
+            return module
+        module = module._modules[name]
+
+
+def check_in_place(module: Any, state: Mapping[str, Any]) -> None:
+    own = {id(tensor): tensor for tensor in (*module.parameters(), *module.buffers())}
+    for name, tensor in state.items():
+        check_plain(name, tensor)
+        if id(tensor) in own or tensor.numel() == 0:
+            continue
+        storage = tensor.untyped_storage().data_ptr()
+        if not any(other.untyped_storage().data_ptr() == storage for other in own.values()):
+            raise BadTensorError(
+                f"state_dict() gives a copy of {quote(name)}, so writing to it would not change the module. "
+                "Take the tensors from updates(), and give them to load_state_dict()."
+            )
+
+
+def module_tensors(module: Any, writing: bool) -> dict[str, Any]:
+    """Parameters and persistent buffers, named as if nothing were wrapped, without extra state that is no tensor."""
+    modules = module.named_modules(remove_duplicate=False)
+    parallel = [without_marks(f"{path}.").lstrip(".") for path, each in modules if isinstance(each, _PARALLEL)]
+
+    def bare(name: str) -> str:
+        name = without_marks(name)
+        for path in reversed(parallel):
+            if name.startswith(f"{path}module."):
+                name = path + name.removeprefix(f"{path}module.")
+        return name
+
+    state = {bare(name): value for name, value in module.state_dict(keep_vars=True).items() if torch.is_tensor(value)}
+    if writing:
+        check_in_place(module, state)
+    return state
+
+
+def holders(module: Any) -> Iterator[tuple[str, Mapping[str, Any]]]:
+    """The dicts in which a module and those inside it keep their tensors."""
+    for path, each in module.named_modules():
+        yield path, each._parameters
+        yield path, each._buffers

@@ -1,0 +1,69 @@
+"""The active adapter of a PEFT model, or of a Transformers model that has loaded one."""
+
+import copy
+import importlib
+from pathlib import Path
+from typing import Any
+
+from ._errors import BadTensorError
+from ._modules import check_in_place
+from ._names import without_marks
+from ._part import Match, Part, Shapes, Tensors
+
+
+def active_adapters(model: Any) -> list[str]:
+    active = model.active_adapters
+    return list(active() if callable(active) else active)
+
+
+class AdapterPart(Part):
+    weights_name = "adapter_model.safetensors"
+
+    def __init__(self, model: Any, folder: str = "") -> None:
+        super().__init__(self._read, folder)
+        self._model = model
+        self._adapter = active_adapters(model)[0]
+        self._is_peft_model = isinstance(model, importlib.import_module("peft").PeftModel)
+
+    def saved(self, tensors: Tensors) -> Shapes:
+        return super().saved(self._state(embeddings="auto"))
+
+    def match(self, shapes: Shapes, tensors: Tensors) -> Match:
+        return Match(super().match(shapes, tensors).routes, optional=set(tensors) - set(self._state(embeddings=False)))
+
+    def trained_elsewhere(self, sent: Tensors) -> list[str]:
+        if self._model.peft_config[self._adapter].is_prompt_learning:
+            return []
+        covered = {tensor.data_ptr() for tensor in sent.values()}
+        parameters = self._model.named_parameters()
+        return [
+            name
+            for name, each in parameters
+            if each.requires_grad and each.data_ptr() not in covered and ".original_module." not in name
+        ]
+
+    def save_config(self, folder: Path) -> None:
+        config = copy.deepcopy(self._model.peft_config[self._adapter])
+        config.inference_mode = True
+        base = self._model.get_base_model() if self._is_peft_model else self._model
+        config.base_model_name_or_path = config.base_model_name_or_path or getattr(base, "name_or_path", None) or None
+        origin = {"base_model_class": type(base).__name__, "parent_library": type(base).__module__}
+        config.save_pretrained(str(folder), auto_mapping_dict=None if config.task_type else origin)
+
+    def _read(self, writing: bool) -> Tensors:
+        state = self._state(embeddings=hasattr(self._model, "get_input_embeddings"))
+        if writing:
+            if any(getattr(module, "merged_adapters", None) for module in self._model.modules()):
+                raise BadTensorError(
+                    "The adapter is merged, so writing to it would change nothing. Call unmerge_adapter()."
+                )
+            check_in_place(self._model, state)
+        return state
+
+    def _state(self, embeddings: bool | str) -> dict[str, Any]:
+        whole = self._model.state_dict(keep_vars=True)
+        state = importlib.import_module("peft").get_peft_model_state_dict(
+            self._model, state_dict=whole, adapter_name=self._adapter, save_embedding_layers=embeddings
+        )
+        prefix = "" if self._is_peft_model else "base_model.model."
+        return {prefix + without_marks(name): each for name, each in state.items()}

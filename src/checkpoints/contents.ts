@@ -1,0 +1,33 @@
+import { basename } from 'node:path'
+import type { Contents } from './checkpoint.js'
+import { kindOf, readWeightsFile } from './file.js'
+import type { FileSet } from './input-file.js'
+import { stripPrefixes, tieCopies } from './names.js'
+import { checkNoPlaceholders } from './pytorch/deepspeed.js'
+import { about, refusal } from './refusals.js'
+import { readSharded } from './sharded.js'
+import { rankShares, SHARD } from './tree/file-kinds.js'
+
+export interface ContentOptions {
+  /** Where the weights are in a training checkpoint: a key, or a path of keys joined by dots. */
+  key?: string
+  /** Keeps what wrappers put into names, such as `module.` and `_orig_mod.`. */
+  keepPrefixes?: boolean
+}
+
+/** A file of weights, or an index of shards. */
+export function readContents(set: FileSet, path: string, { key, keepPrefixes }: ContentOptions): Promise<Contents> {
+  return about(path, async () => {
+    const file = await set.open(path)
+    const contents = await ((await kindOf(file)) === 'json' ? readSharded(file, key) : readWeightsFile(file, key))
+    if (contents.tensors.length === 0) throw refusal("it holds no tensors; save the model's state_dict().")
+    checkNoPlaceholders(contents.tensors)
+    if (SHARD.test(path)) contents.notes.push('By its name this is one shard of several; give its folder to read all.')
+    if (rankShares([basename(path)]).length > 0)
+      contents.notes.push("By its name this is only one rank's share of a model.")
+    contents.tensors = await tieCopies(contents)
+    // SPFC is our own format, and its names are the model's.
+    if (!keepPrefixes && !contents.format.startsWith('spfc')) contents.tensors = stripPrefixes(contents)
+    return contents
+  })
+}

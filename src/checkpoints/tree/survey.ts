@@ -1,0 +1,155 @@
+// Decides, by names and sizes, what each file of a model's folder travels as.
+import { join, posix, relative, sep } from 'node:path'
+import { quote } from '../../errors.js'
+import { CompanionNames, FolderNames, MAX_COMPANION_BYTES, MAX_COMPANIONS, WEIGHTS_FILE } from '../companions.js'
+import { resolveFolder } from '../folder.js'
+import { readSmallFile } from '../input-file.js'
+import { decodeText, isRecord, parseJson } from '../json-text.js'
+import { listNames, refusal, unsupported } from '../refusals.js'
+import { isCompanion, isIndex, isLibraryFile, namesACheckpoint, rankShares, stemOf } from './file-kinds.js'
+import * as find from './find-weights.js'
+import { LeftOut } from './left-out.js'
+import { type Entry, type Listed, listFolder, matcher, type Patterns } from './list.js'
+import { MANIFEST_FILE } from './manifest.js'
+
+/** A file of unknown kind that is larger may well be weights, and is worth deltas. */
+const SMALL_BYTES = 2 ** 20
+
+export interface SurveyOptions extends Patterns {
+  /** The model has main weights, so a PyTorch file under an unusual name is those, whatever stands beside it. */
+  hasMain?: boolean
+  /** That PyTorch file has turned out to be of a format that is not parsed. */
+  unparsed?: boolean
+}
+
+export interface Survey {
+  folder: string
+  main?: find.WeightsFile
+  others: find.WeightsFile[]
+  bytes: string[]
+  companions: string[]
+  left: LeftOut
+  notes: string[]
+}
+
+/** When there are too many companions, those of a known kind, nearest the top and then the smallest are kept. */
+function sortLoose(loose: Listed[], left: LeftOut): Pick<Survey, 'bytes' | 'companions'> {
+  const [bytes, companions]: string[][] = [[], []]
+  const [folderNames, companionNames] = [new FolderNames(), new CompanionNames()]
+  const rank = ({ name, path }: Entry): number => (isCompanion(name) ? 0 : 100) + path.split('/').length
+  let room = MAX_COMPANION_BYTES
+  for (const entry of loose.toSorted((a, b) => rank(a) - rank(b) || a.size - b.size)) {
+    const { path, name, size, included, stray } = entry
+    const isSmall = isCompanion(name) || (!find.isWeights(entry) && size <= SMALL_BYTES)
+    const fits = size <= room && companions.length < MAX_COMPANIONS - 1
+    if (stray) left.add('link', path)
+    else if (isSmall && !fits && !included) left.add('size', path)
+    else if (folderNames.claim(path) || (isSmall && companionNames.claim(path))) left.add('name', path)
+    else if (isSmall && fits) {
+      companions.push(path)
+      room -= size
+    } else bytes.push(path)
+  }
+  return { bytes: bytes.sort(), companions: companions.sort() }
+}
+
+/** A Diffusers pipeline names its parts, and is saved one part after another. */
+async function checkPipeline(
+  { folder, others, bytes, companions }: Survey,
+  isExcluded: (path: string) => boolean,
+): Promise<void> {
+  if (!companions.includes('model_index.json')) return
+  const index = parseJson(decodeText(await readSmallFile(join(folder, 'model_index.json'), MAX_COMPANION_BYTES)))
+  const weights = [...others.map(({ path }) => path), ...bytes]
+  const lacking = Object.entries(isRecord(index) ? index : {}).flatMap(([part, value]) => {
+    if (part.startsWith('_') || !Array.isArray(value) || typeof value[0] !== 'string' || isExcluded(`${part}/`))
+      return []
+    const needed = companions.includes(`${part}/config.json`) ? weights : [...weights, ...companions]
+    return needed.some((path) => path.startsWith(`${part}/`)) ? [] : `${part}/`
+  })
+  if (lacking.length === 0) return
+  throw refusal(
+    `its model_index.json needs ${listNames(lacking)}, which is missing, has no weights or is a link; let its writer finish, or pass --include to follow a link, or --exclude to do without.`,
+  )
+}
+
+function noWeights(left: LeftOut, entries: Entry[]): Error {
+  const names = [...entries.map(({ path }) => path), ...left.all.map(({ path }) => path)]
+    .filter((name) => !name.startsWith('.'))
+    .sort()
+  if (names.some((name) => name.endsWith('.distcp'))) {
+    return unsupported(
+      'it is a PyTorch distributed checkpoint; consolidate it with ' +
+        '`python -m torch.distributed.checkpoint.format_utils dcp_to_torch FOLDER OUT.pt`.',
+    )
+  }
+  const holds = names.length === 0 ? 'it is empty' : `it holds no weights, only ${listNames(names)}`
+  return refusal(`${holds}; give a checkpoint's own file or folder.`)
+}
+
+export async function surveyFolder(given: string, options: SurveyOptions = {}): Promise<Survey> {
+  const { folder, weights } = await resolveFolder(given)
+  const finding: find.Finding = { root: folder, left: new LeftOut(), notes: [], isExcluded: matcher(options.exclude) }
+  const { left, notes } = finding
+  const pointed = weights && relative(folder, weights).replaceAll(sep, '/')
+  const holder = pointed && `${posix.dirname(pointed)}/`
+  let entries = await listFolder(folder, options, (why, path) => path !== holder && left.add(why, path))
+  entries = entries.filter(
+    ({ path }) => path !== MANIFEST_FILE && path !== pointed && !(holder && path.startsWith(holder)),
+  )
+  const included = new Set(entries.flatMap(({ path, included }) => (included ? path : [])))
+
+  let files = await find.findParsed(finding, entries)
+  let main: find.WeightsFile | undefined
+  if (pointed) main = await find.pointedAt(finding, pointed)
+  else if (!files.some(({ path }) => !path.includes('/')) && !options.unparsed) {
+    main = await find.findUnusual(finding, entries)
+    const stem = main && stemOf(main.source)
+    const isAlone = entries.every(
+      (entry) => !find.isWeights(entry) || entry.folder !== '' || stemOf(entry.name) === stem,
+    )
+    if (!options.hasMain && !(isAlone && !entries.some(({ path }) => path === 'model_index.json'))) main = undefined
+    if (main && !/\.(spfc|safetensors)$/.test(main.source)) {
+      notes.push(
+        `${quote(main.source)} is rebuilt as ${WEIGHTS_FILE}. To send it byte for byte, name it with --include.`,
+      )
+    }
+  }
+  if (main) files = [main, ...files.filter(({ path }) => path !== WEIGHTS_FILE)]
+
+  entries = find.withoutCopies(finding, entries, files)
+  const hasModel = main !== undefined || files.some(({ path }) => !path.includes('/') && isLibraryFile(path))
+  const parts = new Set(
+    files.flatMap(({ source, parts }) =>
+      source === main?.source || isLibraryFile(source) || isIndex(source) ? [source, ...parts] : [],
+    ),
+  )
+  const shares = rankShares(entries.map(({ path }) => path))
+  entries = entries.filter((entry) => {
+    const isOwn =
+      hasModel &&
+      find.isWeights(entry) &&
+      !entry.included &&
+      !parts.has(entry.path) &&
+      (namesACheckpoint(entry.name) || shares.includes(entry.path))
+    if (isOwn) left.add('checkpoint', entry.path)
+    return !isOwn
+  })
+  const remaining = new Set(entries.map(({ path }) => path))
+  files = files.filter((file) => file === main || remaining.has(file.source))
+  const taken = new Set([
+    ...files.flatMap(({ source, parts }) => [source, ...parts]),
+    ...left.all.map(({ path }) => path),
+  ])
+  const loose = entries.filter(({ path }) => !taken.has(path))
+  find.checkOneWholeModel(loose, files)
+  main ??= find.chooseMain(files, loose, included)
+
+  const survey = { folder, main, others: files.filter((file) => file !== main), ...sortLoose(loose, left), left, notes }
+  const sent = new Set(survey.bytes)
+  if (files.length === 0 && !loose.some((entry) => sent.has(entry.path) && (find.isWeights(entry) || entry.included))) {
+    throw noWeights(left, entries)
+  }
+  await checkPipeline(survey, finding.isExcluded)
+  return survey
+}

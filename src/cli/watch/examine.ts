@@ -1,0 +1,67 @@
+// One checkpoint under a watched path, by names and file stamps alone.
+import { readdir, stat } from 'node:fs/promises'
+import { join } from 'node:path'
+import { isFolder } from '../../checkpoints/folder.js'
+import { shardsOf } from '../../checkpoints/sharded.js'
+import { isLibraryFile } from '../../checkpoints/tree/file-kinds.js'
+import type { Patterns } from '../../checkpoints/tree/list.js'
+import { surveyFolder } from '../../checkpoints/tree/survey.js'
+
+export interface Found {
+  /** What to publish: a file or a folder. */
+  path: string
+  /** Its main file of weights, their index, or else its folder. This is its identity. */
+  weights: string
+  numbered: boolean
+  /** The step that its name gives. */
+  step?: bigint
+  /** For each file with weights, text that changes whenever the file does. */
+  stamps: Map<string, string>
+  /** Those files, by the set of shards that each is in. By default they are one set. */
+  sets?: string[][]
+  /** As a stamp, for all else in its folder. */
+  surroundings: string
+  modified: number
+  /** For the files in it. */
+  patterns: Patterns
+  /** A library would take this folder for a model. */
+  isModel: boolean
+}
+
+async function stampOf(path: string): Promise<string> {
+  const stats = await stat(path, { bigint: true }).catch(() => undefined)
+  return stats ? `${stats.ino} ${stats.size} ${stats.mtimeNs}` : 'missing'
+}
+
+async function inFolder(
+  path: string,
+  patterns: Patterns,
+): Promise<Pick<Found, 'weights' | 'isModel'> & { sets: string[][]; others: string[] }> {
+  const { folder, main, others, bytes, companions } = await surveyFolder(path, patterns)
+  const sets = [...[main ?? [], others].flat().map(({ parts }) => parts), ...bytes.map((name) => [name])]
+  const top = await readdir(path)
+  return {
+    weights: main ? join(folder, main.source) : path,
+    isModel: main
+      ? !main.unusual && isLibraryFile(main.path)
+      : companions.some((name) => /^(model_index|modules)\.json$/.test(name)),
+    sets: sets.map((names) => names.map((name) => join(folder, name))),
+    others: [...top.sort().map((name) => join(path, name)), ...companions.map((name) => join(folder, name))],
+  }
+}
+
+async function inFile(path: string): ReturnType<typeof inFolder> {
+  const shards = /\.json$/i.test(path) ? (await shardsOf(path)).map((name) => join(path, '..', name)) : [path]
+  return { weights: path, isModel: false, sets: [shards], others: [] }
+}
+
+/** Throws while the path holds no whole model, as when its writer has only begun. */
+export async function examine(path: string, patterns: Patterns): Promise<Found> {
+  const folder = await isFolder(path)
+  const { others, ...found } = await (folder ? inFolder(path, patterns) : inFile(path))
+  const files = found.sets.flat()
+  const stamps = new Map(await Promise.all(files.map(async (file) => [file, await stampOf(file)] as const)))
+  const surroundings = (await Promise.all(others.map(stampOf))).join()
+  const modified = (await stat(found.weights === path ? files[0] : found.weights)).mtimeMs
+  return { ...found, path, numbered: false, stamps, surroundings, modified, patterns }
+}
