@@ -1,6 +1,8 @@
 """Builds a tiny model of any architecture of Transformers, where shrinking the usual settings is enough."""
 
 import contextlib
+import itertools
+import re
 from collections.abc import Iterator
 from typing import Any
 
@@ -19,9 +21,12 @@ SIZES = {
     32: "hidden_size d_model n_embd embed_dim embedding_size dim emb_dim projection_dim out_hidden_size",
     48: "intermediate_size ffn_dim encoder_ffn_dim decoder_ffn_dim d_ff d_inner n_inner hidden_dim ffn_hidden_size "
     "moe_intermediate_size shared_expert_intermediate_size shared_intermediate_size intermediate_size_mlp",
-    128: "vocab_size max_position_embeddings n_positions vocab_size_per_layer_input src_vocab_size tgt_vocab_size",
+    128: "vocab_size max_position_embeddings n_positions vocab_size_per_layer_input src_vocab_size tgt_vocab_size "
+    "decoder_vocab_size",
 }
 SMALL = {name: size for size, names in SIZES.items() for name in names.split()}
+STAGES = {"depths": 1, "hidden_sizes": 32, "embed_dim": 32, "embed_dims": 32, "num_heads": 2, "num_attention_heads": 2}
+"""For lists with an entry for each stage."""
 DEPTHS = ("num_hidden_layers", "num_layers", "n_layer", "n_layers", "depth")
 
 
@@ -34,12 +39,21 @@ def architectures() -> dict[str, str]:
     return dict(sorted(classes.items()))
 
 
-def _shrunk(settings: dict[str, Any], keep_depth: bool) -> dict[str, Any]:
+def _shrunk(settings: dict[str, Any], keep_depth: bool, harder: bool) -> dict[str, Any]:
     depth = next((settings[name] for name in DEPTHS if isinstance(settings.get(name), int)), None)
 
     def shrink(name: str, value: Any) -> Any:
         if isinstance(value, dict) and not name.endswith("label"):
-            return _shrunk(value, keep_depth)
+            return _shrunk(value, keep_depth, harder)
+        if harder and name in STAGES and isinstance(value, list | tuple):
+            return [min(each, STAGES[name]) for each in value]
+        if (
+            harder
+            and type(value) is int
+            and name not in SMALL
+            and re.search("(vocab|hidden|ff|mlp|codebook).*(size|dim)", name)
+        ):
+            return min(value, 128 if "vocab" in name else 32)
         if isinstance(value, list) and len(value) == depth and "layer" in name and not keep_depth:
             return [value[0], value[-1]]
         if type(value) is not int or (keep_depth and name in DEPTHS):
@@ -51,12 +65,12 @@ def _shrunk(settings: dict[str, Any], keep_depth: bool) -> dict[str, Any]:
 
 def _configs(model_class: Any) -> Iterator[Any]:
     default = model_class.config_class()
-    for keep_depth in (False, True):
+    for harder, keep_depth in itertools.product((False, True), repeat=2):
         with contextlib.suppress(Exception):
-            config = model_class.config_class.from_dict(_shrunk(default.to_dict(), keep_depth))
+            config = model_class.config_class.from_dict(_shrunk(default.to_dict(), keep_depth, harder))
             with torch.device("meta"):
                 elements = sum(each.numel() for each in model_class(config).state_dict().values())
-            if 0 < elements <= MAX_ELEMENTS:
+            if 0 < elements <= MAX_ELEMENTS * (3 if harder else 1):
                 yield config
 
 

@@ -119,6 +119,8 @@ test('a pipeline that lacks a part is refused, unless that part is excluded', as
   rmSync(join(folder, 'unet/diffusion_pytorch_model.safetensors'))
   expect((await refusalOf(folder)).message).toContain('needs "unet/"')
   expect([...(await loadWeights(folder, { exclude: ['unet'] })).tensors.keys()]).toEqual(['extra/a.safetensors::w'])
+  put(folder, 'model_index.json', '')
+  expect((await refusalOf(folder)).message).toContain('not valid JSON')
 })
 
 test('a newer copy of the weights that is passed over gets a note', async () => {

@@ -120,7 +120,9 @@ def test_weights_that_do_not_fit_are_left_alone(mesh, name, call, odd, code, tex
 def test_partial_takes_the_names_in_common_and_needs_one(mesh, name):
     mesh.publish(name, weights())
     got = {"b": np.zeros(300, np.float32), "mine": np.ones(2)}
-    mesh.load(name, got, partial=True)
+    with pytest.warns(weightsync.WeightSyncWarning):
+        loaded = mesh.load(name, got, partial=True)
+    assert loaded.unwritten == ["mine"] and "w" in loaded.unused
     assert bits(got) == bits({"b": weights()["b"], "mine": np.ones(2)})
     with pytest.raises(weightsync.LayoutMismatchError, match="missing 'w'"):
         mesh.load(name, {"module.b": got["b"]}, partial=True)
@@ -226,3 +228,11 @@ def test_updates_gives_changed_tensors_whole_and_reports_after_the_loop_body(mes
         finally:
             mesh.close()
         assert rest.result() == [(4, ["b"])]
+
+
+def test_a_value_past_the_range_of_an_array_is_refused(mesh, name):
+    mesh.publish(name, {"w": np.array([1, 1e5], np.float32)}, dtype="bf16")
+    got = {"w": np.zeros(2, np.float16)}
+    with pytest.raises(weightsync.WeightSyncError, match="cannot hold"):
+        mesh.load(name, got)
+    assert not got["w"].any()

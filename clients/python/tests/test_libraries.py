@@ -185,6 +185,35 @@ def test_experts_follow_and_no_error_advises_leaving_them_stale(remote, mirrored
         assert any("experts" in each for each in remote.load(name, served.state_dict(), partial=True).unwritten)
 
 
+class Rearranged(transformers.LlamaForCausalLM):
+    """On disk, its keys are permuted under their own name, and two of its matrices are one."""
+
+
+def test_tensors_that_are_permuted_or_split_on_loading(remote, mirrored, name, tmp_path):
+    loading = transformers.core_model_loading
+    mapping = [
+        loading.WeightConverter("k_proj.weight", "k_proj.weight", [loading.Interleave()]),
+        loading.WeightConverter("both.weight", ["gate_proj.weight", "up_proj.weight"], [loading.Chunk(dim=0)]),
+    ]
+    transformers.conversion_mapping.register_checkpoint_conversion_mapping("Rearranged", mapping, overwrite=True)
+    config = transformers.LlamaConfig(
+        vocab_size=32, hidden_size=16, intermediate_size=24, num_hidden_layers=2, num_attention_heads=2
+    )
+    trainer, served = Rearranged(config).eval(), Rearranged(config).eval()
+    trainer.save_pretrained(tmp_path)
+    saved = safetensors.load_file(tmp_path / "model.safetensors")
+    assert "model.layers.0.mlp.both.weight" in saved
+    assert not torch.equal(
+        saved["model.layers.0.self_attn.k_proj.weight"], trainer.model.layers[0].self_attn.k_proj.weight
+    )
+    mirrored(tmp_path)
+    follower = remote.follow(name, served)
+    assert same(trainer, served)
+    changed = train(trainer)
+    assert same(trainer, Rearranged.from_pretrained(mirrored(trainer))) and same(trainer, served)
+    assert follower.version.changed_elements == changed
+
+
 def test_a_model_of_another_depth_is_refused(mesh, mirrored, name):
     mirrored(FOLDERS / "tied")
     config = transformers.AutoConfig.from_pretrained(FOLDERS / "tied")
@@ -200,6 +229,9 @@ def test_a_base_model_follows_a_folder_with_a_head(mesh, mirrored, name):
     with pytest.warns(weightsync.WeightSyncWarning, match="lm_head"):
         assert mesh.load(name, served).unused == ["lm_head.weight"]
     assert torch.equal(served(IDS)[0], causal(FOLDERS / "moe-2").model(IDS)[0])
+    with pytest.warns(weightsync.WeightSyncWarning, match="lm_head"):
+        mirror = mirrored(served)
+    assert (mirror / "config.json").read_bytes() == (FOLDERS / "moe-2/config.json").read_bytes()
 
 
 @pytest.mark.parametrize("cloned", [False, True])
@@ -301,6 +333,16 @@ def test_an_adapter_that_would_not_be_the_whole_change_is_refused(mesh, mirrored
     model.merge_adapter()
     with pytest.raises(weightsync.BadTensorError, match="unmerge_adapter"):
         mesh.load(name, model)
+
+
+def test_an_adapter_of_another_scaling_is_refused(mesh, remote, mirrored, name):
+    served, trainer = adapted(FOLDERS / "lora-adapter"), adapted(FOLDERS / "lora-adapter")
+    mirrored(trainer)
+    follower = remote.follow(name, served)
+    trainer.peft_config["default"].lora_alpha *= 2
+    with pytest.raises(weightsync.LayoutMismatchError, match="lora_alpha"):
+        follower.wait_for(mesh.publish(name, trainer), timeout=30)
+    assert remote.load(name, served, at=1).seq == follower.version.seq == 1
 
 
 def test_a_tokenizer_and_a_cast_reach_the_mirror(mirrored):

@@ -60,8 +60,9 @@ async function checkPipeline(
 ): Promise<void> {
   if (!companions.includes('model_index.json')) return
   const index = parseJson(decodeText(await readSmallFile(join(folder, 'model_index.json'), MAX_COMPANION_BYTES)))
+  if (!isRecord(index)) throw refusal('its model_index.json is cut short or is not valid JSON; save it again.')
   const weights = [...others.map(({ path }) => path), ...bytes]
-  const lacking = Object.entries(isRecord(index) ? index : {}).flatMap(([part, value]) => {
+  const lacking = Object.entries(index).flatMap(([part, value]) => {
     if (part.startsWith('_') || !Array.isArray(value) || typeof value[0] !== 'string' || isExcluded(`${part}/`))
       return []
     const needed = companions.includes(`${part}/config.json`) ? weights : [...weights, ...companions]

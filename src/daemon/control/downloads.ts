@@ -1,4 +1,5 @@
 // The routes that send weights. None of them holds the model's lock while it writes to a client.
+import { quote, WeightSyncError } from '../../errors.js'
 import type { View } from '../../node/api.js'
 import type { HostedModel } from '../../node/daemon-api.js'
 import type { Change } from '../../weights/change.js'
@@ -53,6 +54,14 @@ export async function sendWeights(
   } finally {
     lease.release()
   }
+}
+
+export async function sendFile(call: Call, model: HostedModel, name: string, at?: number | string): Promise<void> {
+  const lease = await model.checkout(at, { signal: call.signal })
+  const bytes = (await lease.files().finally(() => lease.release())).get(name)
+  if (!bytes)
+    throw new WeightSyncError('not_found', `That version has no companion file ${quote(name)}. See its "files".`)
+  await call.sendBytes({ length: bytes.length, chunks: [bytes] })
 }
 
 /** Copies integers, never floats, so that NaN payloads survive. */

@@ -33,6 +33,7 @@ export const QUERIES = {
   log: z.strictObject({ limit: number.pipe(z.int().min(1)).optional() }),
   layout: z.strictObject({ at: version.optional() }),
   weights: z.strictObject({ at: version.optional(), since: z.string().optional(), files: flag, tree: flag }),
+  file: z.strictObject({ at: version.optional(), name: z.string() }),
   changes: z.strictObject({ since: z.string().optional(), tree: flag }),
   publish: z.strictObject({
     ...waiting,

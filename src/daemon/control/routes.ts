@@ -5,7 +5,7 @@ import type { HostedModel, HostedNode } from '../../node/daemon-api.js'
 import { describeTicket } from '../../node/members/tickets.js'
 import { formatDuration } from '../units.js'
 import type { Call } from './call.js'
-import { sendChanges, sendWeights, specsOf } from './downloads.js'
+import { sendChanges, sendFile, sendWeights, specsOf } from './downloads.js'
 import { Clients } from './events.js'
 import { BODIES, QUERIES } from './parameters.js'
 import type { StreamSource } from './stream-source.js'
@@ -106,6 +106,10 @@ export function createRoutes(node: HostedNode, dir: string): Record<string, Rout
     'GET /v1/models/*/weights': (call, name) => {
       const query = call.query(QUERIES.weights)
       return sendWeights(call, held(name), { ...query, at: select(name, query.at) })
+    },
+    'GET /v1/models/*/file': (call, name) => {
+      const query = call.query(QUERIES.file)
+      return sendFile(call, held(name), query.name, select(name, query.at))
     },
     'GET /v1/models/*/changes': (call, name) => sendChanges(call, held(name), call.query(QUERIES.changes)),
     'POST /v1/models/*/versions': (call, name) => {

@@ -127,3 +127,9 @@ def download(daemon: Daemon, model: str, route: str, **query: object) -> Update:
         owners = {name: owners[name] for name in json.loads(metadata["weightsync.order"])}
     version = parse_version(Version, json.loads(metadata["weightsync.version"]))
     return Update(version, metadata["weightsync.complete"] == "true", changes, owners)
+
+
+def download_file(daemon: Daemon, model: str, name: str, at: str | None = None) -> bytes:
+    query = {"name": name, "at": at}
+    with daemon.request("GET", model_path(model, "file"), query, patience=_DOWNLOAD_PATIENCE) as response:
+        return response.read()

@@ -5,8 +5,9 @@ import operator
 import threading
 from collections.abc import Callable, Iterator
 from contextlib import closing, contextmanager, suppress
+from functools import partial
 
-from ._bodies import Update
+from ._bodies import Update, download_file
 from ._daemon import Daemon, Deadline, model_path
 from ._errors import BadArgumentError, BadTensorError, StoppedError, WaitTimeoutError, WeightSyncError, error_of, quote
 from ._feed import Feed
@@ -239,7 +240,7 @@ class Follower:
 
     def _write(self, update: Update) -> Version:
         self._daemon.check_open()
-        write = self._target.stage(update)
+        write = self._target.stage(update, partial(download_file, self._daemon, self._feed.model))
         with self._lock.write(self._daemon.check_open):
             try:
                 write()

@@ -9,7 +9,7 @@ from contextlib import closing, suppress
 from pathlib import Path
 from typing import Any
 
-from ._bodies import Update, download, encode
+from ._bodies import Update, download, download_file, encode
 from ._daemon import Daemon, Deadline, model_path
 from ._errors import BadArgumentError, NotFoundError, WaitTimeoutError, quote
 from ._feed import Feed
@@ -203,7 +203,7 @@ class Mesh:
         update = self._daemon.repeating(fetch)
         exclude = self._get(model_path(model, "round"))["policy"]["exclude"] if keep_local else ()
         target = Target(weights, partial=partial, subfolder=subfolder, exclude=exclude)
-        target.stage(update)()
+        target.stage(update, lambda name: download_file(self._daemon, model, name, update.version.id))()
         forget_casts()
         target.warn_of_gaps(model)
         return Loaded(**vars(update.version), unwritten=target.unwritten, unused=target.unused)

@@ -152,6 +152,10 @@ def _next_offer(binder: Binder, weights: Weights, placed: list[Placed], head: He
             placed = []
         else:
             placed = [replace(placed[0], part=lone)]
+    if spare := [name for name in binding.spare if head.owner(name) not in given]:
+        warn(f"These weights lack {listed(map(quote, spare))}, which the model keeps as they are.")
+    # The config of a part of a model would not describe the whole.
+    placed = placed if fits and not spare else []
     return Offer(
         binding.slots | extra | variants,
         keeps_rest=fits and has_rest,

@@ -41,6 +41,8 @@ class Part:
     """As it stands, for tensors whose names are the same in a file. Each library has a subclass."""
 
     weights_name = "model.safetensors"
+    config_name: str | None = None
+    """The file beside the weights that `check_config` takes."""
 
     def __init__(self, read: Callable[[bool], Tensors], folder: str = "") -> None:
         self.tensors = read
@@ -60,3 +62,6 @@ class Part:
 
     def save_config(self, folder: Path) -> None:
         """Writes what its library needs beside the weights."""
+
+    def check_config(self, content: bytes) -> None:
+        """Raises if the same weights would compute something else here."""

@@ -2,10 +2,12 @@
 
 import copy
 import importlib
+import json
+import re
 from pathlib import Path
 from typing import Any
 
-from ._errors import BadTensorError
+from ._errors import BadTensorError, LayoutMismatchError, quote
 from ._modules import check_in_place
 from ._names import without_marks
 from ._part import Match, Part, Shapes, Tensors
@@ -18,6 +20,7 @@ def active_adapters(model: Any) -> list[str]:
 
 class AdapterPart(Part):
     weights_name = "adapter_model.safetensors"
+    config_name = "adapter_config.json"
 
     def __init__(self, model: Any, folder: str = "") -> None:
         super().__init__(self._read, folder)
@@ -49,6 +52,15 @@ class AdapterPart(Part):
         config.base_model_name_or_path = config.base_model_name_or_path or getattr(base, "name_or_path", None) or None
         origin = {"base_model_class": type(base).__name__, "parent_library": type(base).__module__}
         config.save_pretrained(str(folder), auto_mapping_dict=None if config.task_type else origin)
+
+    def check_config(self, content: bytes) -> None:
+        ours = self._model.peft_config[self._adapter].to_dict()
+        for key, theirs in json.loads(content).items():
+            if re.search("alpha|scal|rslora", key) and key in ours and (ours[key] or None) != (theirs or None):
+                raise LayoutMismatchError(
+                    f"The model's adapter has {key} = {quote(theirs)}, and this one {quote(ours[key])}. "
+                    "Load the adapter again from a mirror, or build it with the model's config."
+                )
 
     def _read(self, writing: bool) -> Tensors:
         state = self._state(embeddings=hasattr(self._model, "get_input_embeddings"))

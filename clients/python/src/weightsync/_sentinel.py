@@ -24,6 +24,8 @@ class _Mark:
     def holds(self, tensor: Any) -> bool:
         """Most of the sample must differ, so that a few writes of the caller's own do not count."""
         sample = sample_of(tensor)
+        if sample.tobytes() == self.sample.tobytes():
+            return True
         if sample.shape != self.sample.shape:
             return False
         rounding = 0 if tensor.dtype == self.dtype else 0.02

@@ -3,6 +3,7 @@
 import math
 from collections.abc import Callable, Hashable, Iterator
 from dataclasses import dataclass
+from functools import lru_cache
 from typing import Any, Protocol
 
 import numpy as np
@@ -81,6 +82,7 @@ def overlaps_itself(shape: tuple[int, ...], strides: tuple[int, ...]) -> bool:
     return 0 not in shape and any(size > 1 and stride == 0 for size, stride in zip(shape, strides, strict=True))
 
 
+@lru_cache(maxsize=1024)
 def sample_places(size: int) -> Array:
     """Spread by the golden ratio, so that they fall into no one column."""
     return np.unique((np.arange(1, 9) * 0.6180339887 % 1 * size).astype(np.int64))

@@ -10,6 +10,7 @@ import numpy as np
 from ._binding import Binder, Binding, Placed, bind
 from ._bodies import Update
 from ._errors import LayoutMismatchError, error_of, listed, quote
+from ._names import MAIN, folder_of
 from ._numpy import to_numpy
 from ._part import Match, Route
 from ._sentinel import Sentinel
@@ -73,7 +74,7 @@ class Target:
         """Whether the weights still seem to hold what was last written."""
         return not self._sentinel or self._sentinel.is_readable()
 
-    def stage(self, update: Update) -> Callable[[], None]:
+    def stage(self, update: Update, read_file: Callable[[str], bytes]) -> Callable[[], None]:
         """Returns what writes the update. One that is not complete must follow the last that was written."""
         layout, placed = self._layout, self._placed
         if update.complete:
@@ -90,6 +91,10 @@ class Target:
         binding = bind(placed, writing=True)
         local = {spec.owner for name, spec in layout.items() if any(matches(name, each) for each in self._exclude)}
         unused = self._check(update.version.model, binding, layout, local)
+        for each in placed:
+            config = folder_of(each.file or MAIN) + (each.part.config_name or "")
+            if config in update.version.files:
+                each.part.check_config(read_file(config))
         steps = self._stage_in_place(update, binding, layout, local)
 
         def write() -> None:
