@@ -1,6 +1,7 @@
 // Faults that seeds have found.
 import { createHash } from 'node:crypto'
 import { expect, test } from 'vitest'
+import { KILL } from '../../scripts/simulate/machine/disk.js'
 import { plainMember } from '../../scripts/simulate/plan.js'
 import { inWorld } from './story.js'
 
@@ -249,4 +250,19 @@ test('no version is signed with a companion file that is known to be lost', () =
     await publish(owner, { files })
     await sleep(70)
     expect(statusOf(reader)).toMatchObject({ seq: 2 })
+  }))
+
+test('a publish waits for the memory of a copy that was fetched to mend the store', () =>
+  inWorld({ bytes: 20_000, density: 1 }, async ({ join, publish }) => {
+    const owner = await join('writer', { maxMemory: 50_000 }, { diskMs: 30 })
+    await join('reader', {}, { latencyMs: 40 })
+    for (let step = 0; step < 3; step++) await publish(owner, { wait: true })
+    await owner.stop()
+    const [path] = [...owner.machine.disk.image(KILL)].find(
+      ([path, data]) => /^pieces/.test(path) && data?.length > 10_000,
+    )
+    owner.flipped.add(path)
+    owner.machine.disk.flipBit(path, 0.5)
+    await owner.start()
+    expect(await publish(owner)).toMatchObject({ seq: 4 })
   }))

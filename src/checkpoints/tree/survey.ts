@@ -88,54 +88,61 @@ function noWeights(left: LeftOut, entries: Entry[]): Error {
   return refusal(`${holds}; give a checkpoint's own file or folder.`)
 }
 
+/** A PyTorch or SPFC checkpoint is the main weights if the top holds no other. */
+async function unusualMain(
+  finding: find.Finding,
+  entries: Entry[],
+  { hasMain, unparsed }: SurveyOptions,
+): Promise<find.WeightsFile | undefined> {
+  const main = unparsed ? undefined : await find.findUnusual(finding, entries)
+  if (!main) return undefined
+  const isRival = (entry: Entry): boolean =>
+    entry.path === 'model_index.json' ||
+    (entry.folder === '' && find.isWeights(entry) && stemOf(entry.name) !== stemOf(main.source))
+  if (!hasMain && entries.some(isRival)) return undefined
+  if (!main.source.endsWith('.spfc')) {
+    finding.notes.push(
+      `${quote(main.source)} is rebuilt as ${WEIGHTS_FILE}. To send it byte for byte, name it with --include.`,
+    )
+  }
+  return main
+}
+
+/** Beside a model, weights that are named as a checkpoint, or as a rank's share, are no part of it. */
+function withoutOtherCheckpoints(entries: Listed[], model: find.WeightsFile[], left: LeftOut): Listed[] {
+  const parts = new Set(model.flatMap(({ source, parts }) => [source, ...parts]))
+  const shares = new Set(rankShares(entries.map(({ path }) => path)))
+  return entries.filter((entry) => {
+    const { path, name, included } = entry
+    const isOther =
+      find.isWeights(entry) && !included && !parts.has(path) && (namesACheckpoint(name) || shares.has(path))
+    if (isOther) left.add('checkpoint', path)
+    return !isOther
+  })
+}
+
 export async function surveyFolder(given: string, options: SurveyOptions = {}): Promise<Survey> {
   const { folder, weights } = await resolveFolder(given)
   const finding: find.Finding = { root: folder, left: new LeftOut(), notes: [], isExcluded: matcher(options.exclude) }
   const { left, notes } = finding
   const pointed = weights && relative(folder, weights).replaceAll(sep, '/')
-  const holder = pointed && `${posix.dirname(pointed)}/`
-  let entries = await listFolder(folder, options, (why, path) => path !== holder && left.add(why, path))
-  entries = entries.filter(
-    ({ path }) => path !== MANIFEST_FILE && path !== pointed && !(holder && path.startsWith(holder)),
+  const tag = pointed && `${posix.dirname(pointed)}/`
+  const listed = await listFolder(folder, options, (why, path) => path !== tag && left.add(why, path))
+  let entries = listed.filter(
+    ({ path }) => path !== MANIFEST_FILE && path !== pointed && !(tag && path.startsWith(tag)),
   )
-  const included = new Set(entries.flatMap(({ path, included }) => (included ? path : [])))
 
   let files = await find.findParsed(finding, entries)
-  let main: find.WeightsFile | undefined
-  if (pointed) main = await find.pointedAt(finding, pointed)
-  else if (!files.some(({ path }) => !path.includes('/')) && !options.unparsed) {
-    main = await find.findUnusual(finding, entries)
-    const stem = main && stemOf(main.source)
-    const isAlone = entries.every(
-      (entry) => !find.isWeights(entry) || entry.folder !== '' || stemOf(entry.name) === stem,
-    )
-    if (!options.hasMain && !(isAlone && !entries.some(({ path }) => path === 'model_index.json'))) main = undefined
-    if (main && !/\.(spfc|safetensors)$/.test(main.source)) {
-      notes.push(
-        `${quote(main.source)} is rebuilt as ${WEIGHTS_FILE}. To send it byte for byte, name it with --include.`,
-      )
-    }
-  }
+  const atTop = files.filter(({ path }) => !path.includes('/'))
+  let main = pointed ? await find.pointedAt(finding, pointed) : undefined
+  if (!pointed && atTop.length === 0) main = await unusualMain(finding, entries, options)
   if (main) files = [main, ...files.filter(({ path }) => path !== WEIGHTS_FILE)]
 
   entries = find.withoutCopies(finding, entries, files)
-  const hasModel = main !== undefined || files.some(({ path }) => !path.includes('/') && isLibraryFile(path))
-  const parts = new Set(
-    files.flatMap(({ source, parts }) =>
-      source === main?.source || isLibraryFile(source) || isIndex(source) ? [source, ...parts] : [],
-    ),
-  )
-  const shares = rankShares(entries.map(({ path }) => path))
-  entries = entries.filter((entry) => {
-    const isOwn =
-      hasModel &&
-      find.isWeights(entry) &&
-      !entry.included &&
-      !parts.has(entry.path) &&
-      (namesACheckpoint(entry.name) || shares.includes(entry.path))
-    if (isOwn) left.add('checkpoint', entry.path)
-    return !isOwn
-  })
+  if (main || atTop.some(({ path }) => isLibraryFile(path))) {
+    const model = files.filter((file) => file === main || isLibraryFile(file.source) || isIndex(file.source))
+    entries = withoutOtherCheckpoints(entries, model, left)
+  }
   const remaining = new Set(entries.map(({ path }) => path))
   files = files.filter((file) => file === main || remaining.has(file.source))
   const taken = new Set([
@@ -144,7 +151,7 @@ export async function surveyFolder(given: string, options: SurveyOptions = {}): 
   ])
   const loose = entries.filter(({ path }) => !taken.has(path))
   find.checkOneWholeModel(loose, files)
-  main ??= find.chooseMain(files, loose, included)
+  main ??= find.chooseMain(files, loose, new Set(entries.flatMap(({ path, included }) => (included ? path : []))))
 
   const survey = { folder, main, others: files.filter((file) => file !== main), ...sortLoose(loose, left), left, notes }
   const sent = new Set(survey.bytes)

@@ -36,10 +36,17 @@ const isCheckpointFile = (name: string): boolean =>
   !kinds.isIndex(name) &&
   !name.startsWith('mp_rank_')
 
+/** Any of these shows a model's own folder, however much of it is still to be written. */
+const isOfAModel = (name: string): boolean =>
+  /^(model_index\.json|modules\.json|unet|vae|text_encoder)$/.test(name) ||
+  kinds.isLibraryFile(kinds.safetensorsName(name) ?? '')
+
 /** In a model's own folder, only what is named as a checkpoint is one. The rest is part of that model. */
-async function candidatesIn(root: string, isModel: boolean): Promise<Candidate[]> {
+async function candidatesIn(root: string): Promise<Candidate[]> {
+  const names = await readdir(root).catch((): string[] => [])
+  const isModel = names.some(isOfAModel)
   const candidates: Candidate[] = []
-  for (const name of await readdir(root).catch(() => [])) {
+  for (const name of names) {
     if (UNFINISHED.test(name) || (isModel && !kinds.namesACheckpoint(name))) continue
     const folder = await isFolder(join(root, name))
     const counts = folder ? /\d$/.test(name) || kinds.namesACheckpoint(name) : isCheckpointFile(name)
@@ -144,19 +151,17 @@ export async function scan(root: string, options: ScanOptions = {}): Promise<Fou
   const whole = await examine(root, { include, exclude }).catch((error: Error) => error)
   const itself =
     whole instanceof Error || (whole.weights !== root && UNFINISHED.test(basename(whole.weights))) ? undefined : whole
-  const candidates = await candidatesIn(root, itself?.isModel ?? false)
+  const candidates = await candidatesIn(root)
   const { chosen, inner } = choose(candidates, options)
   for (const { name } of candidates.filter((each) => !chosen.includes(each))) {
     say?.(`Passing over ${quotePath(join(root, name))}: --include or --exclude rules it out.`)
   }
   const found = await examineAll(root, chosen, inner, options)
   const numbered = found.filter((each) => each.numbered)
+  // The folder itself counts unless a pattern chose within it, or its files are checkpoints and no library's model.
   const isRun = candidates.some(({ stem }) => isNumbered(stem) || kinds.namesACheckpoint(stem))
-  const stands =
-    itself &&
-    (itself.isModel
-      ? inner.include?.length === (include?.length ?? 0)
-      : !isRun && chosen.length === candidates.length && !(include?.length && candidates.length > 0))
+  const hasChosen = inner.include?.length !== (include?.length ?? 0)
+  const stands = itself && !hasChosen && (itself.isModel || (!isRun && chosen.length === candidates.length))
   const own = stands && !found.some(({ weights, numbered }) => numbered && weights === itself.weights) ? [itself] : []
   if (numbered.length === 0) {
     if (own.length > 0) return own

@@ -1,9 +1,10 @@
 import type { Clock } from '../../clock.js'
 import { WeightSyncError } from '../../errors.js'
 import type { Payload } from '../../framing/payload.js'
-import { beats, describe } from '../../history/records/model-records.js'
+import { beats, describe, type VersionRecord } from '../../history/records/model-records.js'
 import { parseCastDType } from '../../weights/cast.js'
 import { orderTrap } from '../../weights/fit.js'
+import { lacksMemory } from '../../weights/memory.js'
 import type { TensorSource } from '../../weights/source.js'
 import type { AckOptions, Published, PublishOptions, VersionSelector } from '../api.js'
 import type { Follower } from '../follow/follower.js'
@@ -51,7 +52,12 @@ export class Publisher {
   }
 
   async publish(source: TensorSource, options: PublishOptions & Options, rereadable: boolean): Promise<Published> {
-    const fitTo = proposeWeights(source, options)
+    let isUnread = true
+    const read: TensorSource['read'] = (...range) => {
+      isUnread = false
+      return source.read(...range)
+    }
+    const fitTo = proposeWeights({ layout: source.layout, read }, options)
     let names = {}
     const propose: Propose = async (head) => {
       const { missing, unexpected, ...proposal } = fitTo(options.partial ? this.#needs.replica.requireCurrent() : head)
@@ -63,7 +69,7 @@ export class Publisher {
         ...(await nextFiles(replica.history.head?.files ?? [], stored.reader(options.signal), next, options)),
       }
     }
-    return { ...(await this.#publish(propose, options, { rereadable })), ...names }
+    return { ...(await this.#publish(propose, options, { rereadable, isUnread: () => isUnread })), ...names }
   }
 
   async rollback(selector: VersionSelector, options: Options): Promise<Published> {
@@ -100,16 +106,23 @@ export class Publisher {
   async #publish(
     propose: Propose,
     options: Options,
-    { rereadable, afterwards }: { rereadable: boolean; afterwards?(): void },
+    { rereadable, isUnread, afterwards }: { rereadable: boolean; isUnread?(): boolean; afterwards?(): void },
   ): Promise<Published> {
-    const { identity, replica, maker, acks } = this.#needs
+    const { identity, replica, follower, maker, acks } = this.#needs
     const { signal, expect, onProgress } = options
     identity.requireRole('writer', 'publish')
     identity.requireFollowed(replica.model)
     await this.#catchUp(signal)
     const audience = acks.audienceOf(options)
     const onBytes = onProgress && ((done: number, total: number): void => onProgress({ phase: 'encode', done, total }))
-    const version = await maker.make(propose, { signal, expect, rereadable, onBytes })
+    const make = (): Promise<VersionRecord> => maker.make(propose, { signal, expect, rereadable, onBytes })
+    const version = await make().catch(async (error: unknown) => {
+      if (!lacksMemory(error) || !(rereadable || isUnread?.())) throw error
+      // A copy that is being fetched holds memory only until it has had its turn.
+      const aim = follower.firstAttempt
+      await this.#wait(CATCH_UP_MS, () => !aim || follower.firstAttempt !== aim, signal)
+      return make()
+    })
     afterwards?.()
     return {
       ...toVersion(version),
@@ -121,16 +134,19 @@ export class Publisher {
 
   /** A version built on a head that is about to be overtaken would lose. A head that cannot be had is not waited for. */
   async #catchUp(signal: AbortSignal): Promise<void> {
-    const { clock, changes, neighbours, replica, follower } = this.#needs
-    const wait = async (ms: number, isReady: () => boolean): Promise<void> => {
-      if (isReady()) return
-      const deadline = { clock, ms, error: () => new Error('Publishing without waiting any longer.') }
-      await withSignals([signal], (waiting) => changes.until(() => isReady() || undefined, waiting), deadline).catch(
-        () => signal.throwIfAborted(),
-      )
-    }
-    await wait(SETTLE_MS, () => neighbours.settled)
+    const { neighbours, replica, follower } = this.#needs
+    await this.#wait(SETTLE_MS, () => neighbours.settled, signal)
     const aim = follower.firstAttempt
-    await wait(CATCH_UP_MS, () => !aim || follower.firstAttempt !== aim || !beats(aim, replica.headRef))
+    await this.#wait(CATCH_UP_MS, () => !aim || follower.firstAttempt !== aim || !beats(aim, replica.headRef), signal)
+  }
+
+  /** Gives up quietly after `ms`. */
+  async #wait(ms: number, isReady: () => boolean, signal: AbortSignal): Promise<void> {
+    const { clock, changes } = this.#needs
+    if (isReady()) return
+    const deadline = { clock, ms, error: () => new Error('Publishing without waiting any longer.') }
+    await withSignals([signal], (waiting) => changes.until(() => isReady() || undefined, waiting), deadline).catch(() =>
+      signal.throwIfAborted(),
+    )
   }
 }

@@ -72,6 +72,8 @@ test.each([
   ['step_2/__0_0.distcp step_2_hf/model.safetensors', {}, 'step_2_hf', 2n, /step_2".*distributed checkpoint/],
   ['model.safetensors model.fp16.safetensors head_2/model.safetensors', {}, '', undefined, /^$/],
   ['step-1.gguf step-2.gguf', {}, 'step-2.gguf', 2n, /^$/],
+  ['model_index.json text_encoder_2/model.safetensors', {}, undefined, undefined, /Waiting for/],
+  ['value_head.safetensors model-00001-of-00002.safetensors', {}, undefined, undefined, /Waiting for.*no index/],
   ['notes.txt', {}, undefined, undefined, /Waiting for.*no weights/],
 ])('the newest of %s', async (names, options, path, step, said) => {
   const [root, lines] = [runFolder(names), []]
