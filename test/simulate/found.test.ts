@@ -266,3 +266,22 @@ test('a publish waits for the memory of a copy that was fetched to mend the stor
     await owner.start()
     expect(await publish(owner)).toMatchObject({ seq: 4 })
   }))
+
+test('a joiner is not led astray by the snapshot of a branch that was cut off', () =>
+  inWorld({ bytes: 200_000, density: 1 }, async ({ world, join, publish, sleep, statusOf }) => {
+    const [owner, writer, other] = [await join('writer'), await join('writer'), await join('writer')]
+    await sleep(5)
+    await publish(owner, { wait: true })
+    await publish(owner, { wait: true })
+    isolate(world, owner, [writer, other])
+    for (let step = 0; step < 6; step++) await sleep(1).then(() => publish(writer))
+    await sleep(200)
+    await owner.node.allow(writer.peer, 'reader')
+    world.network.mend()
+    await sleep(70)
+    expect(statusOf(other)).toMatchObject({ seq: 2 })
+    await publish(owner, { wait: true })
+    const joiner = await join('reader')
+    await sleep(30)
+    expect(statusOf(joiner)).toMatchObject({ seq: 3 })
+  }))

@@ -133,6 +133,14 @@ export class CatchUp {
     throw new WeightSyncError('revoked', `Refused ${nameOf(last)}: its author, ${last.author}, is no longer a writer.`)
   }
 
+  /** A snapshot may be left from a branch that was cut off, which says nothing against the target. */
+  async #aimPast(further: VersionRef): Promise<void> {
+    await this.#aimAt(further).catch((error: unknown) => {
+      if (!hasCode(error, 'revoked', 'unavailable')) throw error
+      return this.#aimAt(this.#target.version, this.#target.given?.version)
+    })
+  }
+
   async #plan(): Promise<FetchPlan> {
     const { pieces, records, replica, holder } = this.#needs
     const best = (lineage: VersionRecord[], snapshots: SnapshotRecord[]): FetchPlan | undefined =>
@@ -150,7 +158,7 @@ export class CatchUp {
       this.#theirSnapshots = await records.snapshots(replica.model, this.#bySnapshot(this.#suppliers()))
       // A fast writer may have moved on, and reclaimed the way to the target. Its newest snapshot is then the better aim.
       const [newest] = this.#theirSnapshots.toSorted((a, b) => b.version.seq - a.version.seq)
-      if (newest && newest.version.seq > this.#last.seq) await this.#aimAt(newest.version)
+      if (newest && newest.version.seq > this.#last.seq) await this.#aimPast(newest.version)
     }
     const lineage = [...(await this.#ownAncestors()), ...this.#lineage.records]
     const plan = best(lineage, [...replica.history.snapshots.values(), ...this.#theirSnapshots])
