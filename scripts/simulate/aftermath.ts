@@ -102,7 +102,7 @@ export class Aftermath {
         .flatMap(({ status }) => (status?.id ? status : []))
         .sort((a, b) => b.seq - a.seq || (String(a.id) < String(b.id) ? -1 : 1))
       const isLost =
-        excusesLoss &&
+        (excusesLoss || this.#writersOf(name).length === 0) &&
         hasFlips &&
         holders.some(({ status }) => ['damaged', 'gone'].includes(status?.problem?.code ?? ''))
       return holders.flatMap(({ member, status }) => {
@@ -114,11 +114,14 @@ export class Aftermath {
     })
   }
 
-  #writerOf(model: string): Member | undefined {
-    const writers = this.#members.filter(
+  #writersOf(model: string): Member[] {
+    return this.#members.filter(
       (member) => member.plan.role === 'writer' && !member.hasOtherRole && member.follows(model),
     )
-    return this.#world.random.pick(writers)
+  }
+
+  #writerOf(model: string): Member | undefined {
+    return this.#world.random.pick(this.#writersOf(model))
   }
 
   async #closeRounds(): Promise<void> {

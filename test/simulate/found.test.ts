@@ -234,7 +234,7 @@ test.each([482_000, 488_000])(
     }),
 )
 
-test('no version is signed with a companion file that is known to be lost', () =>
+test('no version is signed with a companion file that is known to be lost, and a later one is fetched without it', () =>
   inWorld({}, async ({ join, publish, sleep, statusOf }) => {
     const owner = await join('writer')
     const files = new Map([['config.json', Buffer.from('{}')]])
@@ -247,7 +247,7 @@ test('no version is signed with a companion file that is known to be lost', () =
     const reader = await join('reader')
     await sleep(10)
     expect(await publish(owner)).toBeUndefined()
-    await publish(owner, { files })
+    await publish(owner, { files: new Map([['config.json', Buffer.from('{"new":1}')]]) })
     await sleep(70)
     expect(statusOf(reader)).toMatchObject({ seq: 2 })
   }))

@@ -1,7 +1,8 @@
 import { WeightSyncError } from '../../errors.js'
 import { encodeLayout } from '../../history/content/payload.js'
-import { nameOf } from '../../history/records/model-records.js'
+import { nameOf, type PieceRef } from '../../history/records/model-records.js'
 import { idOf } from '../../history/records/record.js'
+import { piecesOf } from '../../history/records/route.js'
 import { isPiece } from '../../history/store/piece-store.js'
 import type { Store } from '../../history/store/store.js'
 import type { JobQueue } from '../../job-queue.js'
@@ -86,10 +87,21 @@ export class Repair {
         () => false,
       ))
     replica.retryLoading()
-    // With no one to fetch from, the live weights are the only whole copy, and would not outlive a restart.
-    const isAtRisk = (): boolean => !!replica.current && !history.route(idOf(replica.current.version), { intact: true })
-    if (isAtRisk()) await queue.run(async () => isAtRisk() && snapshots.makeOfHead(), tasks.signal)
+    if (this.#isAtRisk()) await queue.run(async () => this.#isAtRisk() && snapshots.makeOfHead(), tasks.signal)
     if (!hasRecords || !hasPieces) this.#later()
+  }
+
+  /**
+   * With no one to fetch from, the live weights are the only whole copy, and would not outlive a restart. Or the way to
+   * them leads through a lost companion file of an earlier version, so that nobody else could follow it.
+   */
+  #isAtRisk(): boolean {
+    const { store, replica } = this.#needs
+    const version = replica.current?.version
+    if (!version) return false
+    const route = replica.history.route(idOf(version), { intact: true })
+    const has = ({ hash }: PieceRef): boolean => store.pieces.has(hash)
+    return !route || (version.files.every(has) && !piecesOf(route).every(has))
   }
 
   /** No version can be loaded without its layout, which the live weights can spell out again. */
