@@ -34,6 +34,7 @@ const LAYERS = [
   'src/framing/',
   'src/weights/',
   'src/job-queue.',
+  'src/match-schema.',
   'src/clock.',
   'src/errors.',
 ]

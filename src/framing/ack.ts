@@ -1,5 +1,6 @@
 import { z } from 'zod'
 import { type ErrorCode, isErrorCode, printable, WeightSyncError } from '../errors.js'
+import { matchSchema } from '../match-schema.js'
 
 const MAX_ACK_BYTES = 1024 * 1024
 
@@ -87,9 +88,9 @@ export function decodeAck(bytes: Uint8Array): Ack {
   if (bytes.length > MAX_ACK_BYTES) {
     throw new WeightSyncError('too_large', `The reply has ${bytes.length} bytes, and an ack at most ${MAX_ACK_BYTES}.`)
   }
-  const parsed = wireAck.safeParse(parseJson(bytes))
-  if (!parsed.success) {
-    const [{ path, message }] = parsed.error.issues
+  const parsed = matchSchema(wireAck, parseJson(bytes))
+  if (parsed.issue) {
+    const { path, message } = parsed.issue
     const where = path.length > 0 ? ` at ${path.join('.')}` : ''
     throw new WeightSyncError(
       'malformed',

@@ -15,3 +15,10 @@ test.each([
   const pieces = [...Array(count).fill(sound), ...Array(300_000).fill(unsound)]
   expect(() => checkForm(MESSAGES.head.request, { counter: 1, position, pieces }, 'A message')).toThrow(message)
 })
+
+test('an object that poses as a list is refused by name', () => {
+  const snapshots = { length: { toString: 0, valueOf: 0 } }
+  expect(() => checkForm(MESSAGES.snapshots.reply, { snapshots }, 'A message')).toThrow(
+    expect.objectContaining({ code: 'bad_record' }),
+  )
+})

@@ -1,6 +1,7 @@
 // What tensor names do not say of a model's folder. It travels as a companion file, which every release hands on.
 import { z } from 'zod'
 import { WeightSyncError } from '../../errors.js'
+import { matchSchema } from '../../match-schema.js'
 import { parseJson } from '../json-text.js'
 
 export const MANIFEST_FILE = 'weightsync-tree.json'
@@ -30,7 +31,7 @@ export type Companions = ReadonlyMap<string, Uint8Array>
 export function manifestIn(files: Companions | undefined): Manifest | undefined {
   const bytes = files?.get?.(MANIFEST_FILE)
   if (!bytes) return undefined
-  const { data } = manifestSchema.safeParse(parseJson(new TextDecoder().decode(bytes)))
+  const { data } = matchSchema(manifestSchema, parseJson(new TextDecoder().decode(bytes)))
   if (data) return data
   throw new WeightSyncError(
     'bad_argument',

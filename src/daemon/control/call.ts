@@ -1,6 +1,7 @@
 import type { IncomingMessage, ServerResponse } from 'node:http'
 import type { z } from 'zod'
 import { type ErrorCode, printable, quote, WeightSyncError } from '../../errors.js'
+import { matchSchema } from '../../match-schema.js'
 import type { Progress } from '../../node/api.js'
 import { errorJson, toJson } from '../json.js'
 import { redactTickets } from '../redact.js'
@@ -24,9 +25,8 @@ function statusOf({ code, retryable }: WeightSyncError): number {
 }
 
 function check<T>(schema: z.ZodType<T>, value: unknown, what: string): T {
-  const parsed = schema.safeParse(value)
-  if (parsed.success) return parsed.data
-  const [issue] = parsed.error.issues
+  const { data, issue } = matchSchema(schema, value)
+  if (!issue) return data
   const message =
     issue.code === 'unrecognized_keys'
       ? `This route has no ${what} ${quote(issue.keys[0])}. See docs/control-api.md.`

@@ -5,6 +5,7 @@ import { peerIdFromPrivateKey } from '@libp2p/peer-id'
 import canonicalize from 'canonicalize'
 import { z } from 'zod'
 import { printable, WeightSyncError } from '../../errors.js'
+import { matchSchema } from '../../match-schema.js'
 import { signerOf, verifierOf } from './keys.js'
 import { isName } from './names.js'
 
@@ -134,7 +135,7 @@ export function checkForm<T>(schema: z.ZodType<T>, value: unknown, what: string)
     )
   }
   if (isValid(schema, value)) return value as T
-  const [issue] = schema.safeParse(startOf(value)).error?.issues ?? []
+  const { issue } = matchSchema(schema, startOf(value))
   const fault = issue
     ? `${issue.path.join('.') || 'its top level'}: ${issue.message}`.slice(0, 300)
     : 'a late item of a long list'

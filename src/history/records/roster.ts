@@ -3,6 +3,7 @@
 // An owner that is restored from a backup signs rosters that lack its later decisions. So a roster lists, in `ext`, a
 // tag for every decision that led to it. It replaces another only if it knows all that the other does.
 import { z } from 'zod'
+import { matchSchema } from '../../match-schema.js'
 import { ROLES, type Role, type RosterRecord } from './member-records.js'
 import { countField, hashField, idOf, sortBy } from './record.js'
 
@@ -45,7 +46,7 @@ export interface Standing {
 export type Standings = ReadonlyMap<string, Standing>
 
 function extOf(roster: RosterRecord): RosterExt {
-  return extSchema.safeParse(roster.ext.decisions).data ?? { base: roster.counter, subjects: {} }
+  return matchSchema(extSchema, roster.ext.decisions).data ?? { base: roster.counter, subjects: {} }
 }
 
 function standingsOf(roster: RosterRecord): Standings {

@@ -2,6 +2,7 @@ import { printable, WeightSyncError } from '../../errors.js'
 import { MAX_MODELS, type PolicyRecord, policyFields } from '../../history/records/member-records.js'
 import type { Signer } from '../../history/records/record.js'
 import { JobQueue } from '../../job-queue.js'
+import { matchSchema } from '../../match-schema.js'
 import type { RoundPolicy } from '../api.js'
 import { parsePeer } from '../members/addresses.js'
 import type { Directory } from '../members/directory.js'
@@ -66,13 +67,13 @@ export class Policies {
 
   #changed(model: string, changes: Partial<RoundPolicy>): RoundPolicy {
     const given = Object.fromEntries(Object.entries(changes ?? {}).filter(([, value]) => value !== undefined))
-    const { data: policy, error } = policyFields.safeParse({
+    const { data: policy, issue } = matchSchema(policyFields, {
       ...this.of(model),
       ...given,
       ...(Array.isArray(changes?.writers) && { writers: changes.writers.map((peer) => parsePeer(String(peer))) }),
     })
-    if (policy) return policy
-    const [{ path, message }] = error.issues
+    if (!issue) return policy
+    const { path, message } = issue
     throw new WeightSyncError(
       'bad_argument',
       printable(`The merge policy cannot have that ${path.join('.') || 'field'}: ${message}.`),
