@@ -19,7 +19,7 @@ const MAX_STEPS = 10_000_000
 /** A small file gets less than the greatest limits, or a few hundred bytes could cost seconds. */
 function limitsFor(fileBytes: number): { steps: number; tensors: number } {
   return {
-    steps: Math.min(MAX_STEPS, 500_000 + 32 * fileBytes),
+    steps: Math.min(MAX_STEPS, 500_000 + 8 * fileBytes),
     tensors: Math.min(MAX_TENSORS, 5000 + Math.floor(fileBytes / 8)),
   }
 }

@@ -103,6 +103,11 @@ describe('a small file has small limits', () => {
     ['tensors', doubled(w, 13), /limit of 5\d{3} tensors for a file of its size/],
   ])('on the %s that its paths lead to', async (_, pickle, cause) => {
     expect((await refusalOf(put(scratch(), 'a.pt', torchZip(pickle)))).message).toMatch(cause)
-    await load(torchZip(pickle, new Uint8Array(2 ** 19)))
+    await load(torchZip(pickle, new Uint8Array(2 ** 21)))
+  })
+
+  test('which 100 kB of padding does not raise to seconds of work', async () => {
+    const zip = torchZip(doubled('}', 18), new Uint8Array(100_000))
+    expect((await refusalOf(put(scratch(), 'a.pt', zip))).message).toMatch(/limit of 13\d{5} nested values/)
   })
 })
