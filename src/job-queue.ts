@@ -15,8 +15,8 @@ export class JobQueue {
 
   /** The signal ends the wait for a turn. A job that has begun keeps its turn, and must watch the signal itself. */
   async run<T>(job: () => Promise<T>, signal?: AbortSignal): Promise<T> {
-    if (!signal) return this.#queue.add(job)
-    signal.throwIfAborted()
+    signal?.throwIfAborted()
+    if (!signal || this.size < this.#queue.concurrency) return this.#queue.add(job)
     // Given the signal itself, p-queue would start the next job beside one that has yet to notice.
     const waiting = new AbortController()
     const giveUp = (): void => waiting.abort(signal.reason)

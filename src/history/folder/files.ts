@@ -1,6 +1,6 @@
 import { posix } from 'node:path'
 import { toWeightSyncError, WeightSyncError } from '../../errors.js'
-import { sha256 } from '../records/record.js'
+import { type Envelope, jsonBytesOf, sha256 } from '../records/record.js'
 import type { Volume } from './volume.js'
 
 const TEMPORARY = /\.tmp\d+$/
@@ -12,7 +12,9 @@ export function footprint(volume: Volume, size: number): number {
   return volume.durable ? Math.ceil(size / BLOCK_BYTES) * BLOCK_BYTES + 128 : size + 256
 }
 
-export const sealedBytes = (value: unknown): number => 2 * (66 + Buffer.byteLength(JSON.stringify(value)))
+const sealedLength = (jsonBytes: number): number => 2 * (66 + jsonBytes)
+export const sealedBytes = (value: unknown): number => sealedLength(Buffer.byteLength(JSON.stringify(value)))
+export const sealedRecordBytes = (record: Envelope): number => sealedLength(jsonBytesOf(record))
 
 function isSealed(line: Buffer): boolean {
   return line.at(-1) === 0x0a && line.toString('latin1', 0, 65) === `${sha256(line.subarray(65, -1))} `

@@ -83,6 +83,15 @@ export function idOf(record: Envelope): string {
   return id
 }
 
+const lengths = new WeakMap<object, number>()
+
+/** The length of its JSON, which budgets ask for several times on a version's way. */
+export function jsonBytesOf(record: Envelope): number {
+  const length = lengths.get(record) ?? Buffer.byteLength(JSON.stringify(record))
+  lengths.set(record, length)
+  return length
+}
+
 export class Signer {
   readonly peer: string
   readonly mesh: string

@@ -1,6 +1,6 @@
 import { invariant, quote, WeightSyncError } from '../../errors.js'
 import { JobQueue } from '../../job-queue.js'
-import { type Files, footprint, sealedBytes, unlessDiskFull } from '../folder/files.js'
+import { type Files, footprint, sealedRecordBytes, unlessDiskFull } from '../folder/files.js'
 import { modelFolder } from '../folder/paths.js'
 import {
   type PieceRef,
@@ -127,6 +127,13 @@ export class ModelHistory {
     return shortest
   }
 
+  /** Where `route` would begin. Every new version asks, so this builds nothing on its way. */
+  baseOf(id: string): VersionRecord | undefined {
+    let at = this.retained.get(id)
+    while (at?.payload && at.version.delta && !at.snapshot) at = this.retained.get(at.version.parent ?? '')
+    return at?.snapshot || at?.payload ? at.version : undefined
+  }
+
   *#waypoints(id: string, { intact, usesSnapshot }: RouteFilter): Generator<Waypoint> {
     for (let at = this.retained.get(id); at; at = this.retained.get(at.version.parent ?? '')) {
       const { version, payload, snapshot } = at
@@ -177,7 +184,7 @@ export class ModelHistory {
 
   /** The most that a commit adds to the store, beside its pieces. */
   bytesToCommit({ records, snapshot }: Commit): number {
-    const headFile = sealedBytes(records.at(-1)) - (this.head ? sealedBytes(this.head) : 0)
+    const headFile = sealedRecordBytes(records[records.length - 1]) - (this.head ? sealedRecordBytes(this.head) : 0)
     return this.bytesOfRecords(records) + Math.max(0, headFile) + (snapshot ? this.bytesOfSnapshot(snapshot) : 0)
   }
 
@@ -186,7 +193,7 @@ export class ModelHistory {
   }
 
   bytesOfSnapshot(snapshot: SnapshotRecord): number {
-    return footprint(this.#files.volume, sealedBytes(snapshot))
+    return footprint(this.#files.volume, sealedRecordBytes(snapshot))
   }
 
   /** Moves the head, durably. The caller has stored, and still claims, the pieces of `payloads` and `snapshot`. */
@@ -199,7 +206,7 @@ export class ModelHistory {
         'the records of a commit follow one another',
       )
       invariant(
-        snapshot || !payloads[0].delta || this.route(payloads[0].parent ?? ''),
+        snapshot || !payloads[0].delta || this.baseOf(payloads[0].parent ?? ''),
         'a new head can be rebuilt from the store',
       )
       const joined = first.seq - 1 >= this.#floor && (await this.branch.at(first.seq - 1))

@@ -2,7 +2,7 @@ import { LRUCache } from 'lru-cache'
 import { JobQueue } from '../../job-queue.js'
 import type { Files } from '../folder/files.js'
 import type { VersionRecord, VersionRef } from '../records/model-records.js'
-import { idOf, sha256 } from '../records/record.js'
+import { idOf, jsonBytesOf, sha256 } from '../records/record.js'
 
 export const SEGMENT_VERSIONS = 64
 const CACHED_SEGMENTS = 3
@@ -28,7 +28,7 @@ function lineOf(record: VersionRecord): string {
 }
 
 /** What a record takes in the log. */
-export const lineBytes = (record: VersionRecord): number => CHECK_DIGITS + 2 + Buffer.byteLength(JSON.stringify(record))
+export const lineBytes = (record: VersionRecord): number => CHECK_DIGITS + 2 + jsonBytesOf(record)
 
 /** Every version record that was ever on this node's branch, filed by `seq` so that opening reads only what it needs. */
 export class VersionLog {

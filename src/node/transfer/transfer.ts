@@ -123,7 +123,7 @@ export class Transfer {
   async close(): Promise<void> {
     this.#closed = true
     this.#cancelTick?.()
-    this.#failUnarrived(new WeightSyncError('aborted', 'The transfer has ended.'))
+    if (this.isFetching) this.#failUnarrived(new WeightSyncError('aborted', 'The transfer has ended.'))
     await Promise.all(this.#writes)
   }
 

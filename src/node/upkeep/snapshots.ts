@@ -103,8 +103,10 @@ export class Snapshots extends EventEmitter<{ changed: [] }> {
   }
 
   #due(): VersionRecord | undefined {
-    const { head } = this.#needs.replica.history
-    return head && this.#route()?.deltas.find(({ seq }) => seq === snapshotDueAt(head))
+    const { history } = this.#needs.replica
+    const { head } = history
+    if (!head || history.baseOf(idOf(head))?.seq === snapshotDueAt(head)) return undefined
+    return this.#route()?.deltas.find(({ seq }) => seq === snapshotDueAt(head))
   }
 
   async #make(version: VersionRecord, marked: Opened | undefined): Promise<void> {
