@@ -127,7 +127,7 @@ export class ModelHistory {
     return shortest
   }
 
-  /** Where `route` would begin. Every new version asks, so this builds nothing on its way. */
+  /** Where `route` would begin, if the version can be rebuilt. It builds nothing on its way. */
   baseOf(id: string): VersionRecord | undefined {
     let at = this.retained.get(id)
     while (at?.payload && at.version.delta && !at.snapshot) at = this.retained.get(at.version.parent ?? '')
@@ -334,7 +334,7 @@ export class ModelHistory {
   /** Drops every record of a version that is not retained, on the branch or off it. */
   squeezeLog(): Promise<void> {
     return this.#queue.run(async () => {
-      const lowest = this.head && this.route(idOf(this.head))?.base.seq
+      const lowest = this.head && this.baseOf(idOf(this.head))?.seq
       if (lowest === undefined) return
       if (lowest > this.#floor) await this.#save({ floor: lowest })
       this.#floor = Math.max(this.#floor, lowest)

@@ -88,7 +88,7 @@ async function verifyOnce(open: () => Promise<Files>, model: string, options: Ve
   }
   await checker.checkContributions(first ?? 1, options.to === undefined ? Infinity : last.seq)
   for (const id of history.protectedIds()) {
-    if (!history.route(id))
+    if (!history.baseOf(id))
       problems.push({
         seq: null,
         message: `Version ${id.slice(0, 12)} of ${quote(model)} is the head or pinned, but cannot be rebuilt.`,

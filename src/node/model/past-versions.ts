@@ -33,7 +33,7 @@ export async function pinVersion(history: ModelHistory, selector: VersionSelecto
   if (history.pins.size >= MAX_PINS && !history.pins.has(name))
     throw new WeightSyncError('too_large', `A model can have ${MAX_PINS} pins. Unpin some.`)
   const version = await history.branch.resolve(selector)
-  if (!history.route(idOf(version)))
+  if (!history.baseOf(idOf(version)))
     throw new WeightSyncError(
       'gone',
       `The weights of ${nameOf(version)} are not retained on this node, so it cannot be pinned here.`,
@@ -47,7 +47,7 @@ export async function listVersions(history: ModelHistory, limit: number): Return
   for await (const record of history.branch.walk()) {
     if (entries.length >= limit) break
     const pins = [...history.pins].filter(([, { id }]) => id === idOf(record)).map(([name]) => name)
-    entries.push({ ...toVersion(record), retained: history.route(idOf(record)) !== undefined, pins })
+    entries.push({ ...toVersion(record), retained: history.baseOf(idOf(record)) !== undefined, pins })
   }
   return entries
 }

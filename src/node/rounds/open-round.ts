@@ -76,7 +76,7 @@ export class OpenRound {
       return undefined
     const base = await history.branch.at(record.base.seq)
     const isFresh = base && idOf(base) === record.base.id && head.seq - base.seq <= policies.of(model).maxStaleness
-    if (!isFresh || !history.route(record.base.id)) {
+    if (!isFresh || !history.baseOf(record.base.id)) {
       const start = `Its base is version ${record.base.seq} (${record.base.id.slice(0, 12)}), and the head is ${describe(model, refOf(head))}.`
       throw new WeightSyncError('stale_base', `${start} Start again from the head, or raise --max-staleness.`)
     }

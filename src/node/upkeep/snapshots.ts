@@ -77,7 +77,7 @@ export class Snapshots extends EventEmitter<{ changed: [] }> {
     const route = this.#route()
     if (!route || !history.head) return 0
     const others = [...history.protectedIds()].filter((id) => id !== idOf(history.head as VersionRecord))
-    const staysAnyway = others.some((id) => history.route(id)?.base === route.base)
+    const staysAnyway = others.some((id) => history.baseOf(id) === route.base)
     const deltas = route.deltas.reduce((sum, { pieces }) => sum + sizeOf(pieces), history.bytesOfRecords(route.deltas))
     return deltas - (staysAnyway ? history.head.modelBytes : 0)
   }
