@@ -1,5 +1,5 @@
 // Size and speed of the codecs alone, on two consecutive steps from make_steps.py:
-//   node dist/bench/codec.js .cache/steps/bf16-1e-6/step-0{0,1}.safetensors
+//   node dist/bench/codec.js .cache/steps/bf16-3e-6/step-0{0,1}.safetensors
 import { readFileSync } from 'node:fs'
 import { decodeBlock, encodeBlock, hasNonFinite } from '../src/weights/block-codec.js'
 import { hashBlock } from '../src/weights/checksum.js'

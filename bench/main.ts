@@ -2,21 +2,39 @@
 import { cpus, totalmem } from 'node:os'
 import { Command, Option } from 'commander'
 import { script, withAgents } from './speed/agent.js'
-import { LINKS, type Link, makeNetwork, PLAIN_LOOPBACK, type Place } from './speed/network.js'
+import { timeJoiners, timeModules } from './speed/daemons.js'
+import { LINKS, type Link, makePlaces, PLAIN_LOOPBACK, type Place } from './speed/network.js'
 import { report } from './speed/report.js'
-import { type Case, readResults, spread, writeResults } from './speed/results.js'
-import { ownPython, run, stepFiles, type Workload } from './speed/setup.js'
-import { PEERS, type Sample, type System, timeJoins, timeSteps } from './speed/sync.js'
+import { CASES, type Case, readResults, type Sample, type System, spread, writeResults } from './speed/results.js'
+import { gigabyteFile, ownPython, run, stepFiles } from './speed/setup.js'
+import { type PEERS, timeJoins, timeSteps, timeThreads } from './speed/sync.js'
 
-const PARTS = ['bf16-1e-6', 'ten-times', 'tiny', 'join', 'bf16-2e-5', 'f32-2e-5'] as const
-const SYSTEMS = ['weightsync', ...Object.keys(PEERS)] as System[]
+/** `weightsync` brings the peers that share its two Python processes. `threads` is a publisher alone. */
+type Entrant = 'weightsync' | 'library' | 'threads' | keyof typeof PEERS
+type Part = Exclude<Case, 'echo'>
+
+/** Runs on each of `LINKS`. What takes over 10 s a run gets fewer. */
+const RUNS: Record<Part, Partial<Record<Entrant, number[]>>> = {
+  'bf16-3e-6': {
+    ...{ weightsync: [9, 5, 1, 0], library: [9], threads: [9] },
+    ...{ 'rsync-whole': [3, 3, 1], 'rsync-delta': [3, 3, 1], flower: [3, 3, 1], hivemind: [3, 3, 1] },
+  },
+  'ten-times': { weightsync: [7] },
+  'bf16-2e-5': { weightsync: [5, 3] },
+  'f32-2e-5': { weightsync: [5, 5], library: [5], threads: [5] },
+  gigabyte: { weightsync: [3, 3, 0, 3], 'rsync-whole': [3, 3], socket: [0, 0, 0, 3] },
+  join: { library: [3, 3, 1] },
+  tiny: { library: [1000] },
+}
+const PARTS = CASES.filter((name) => name !== 'echo')
+const ENTRANTS = [...new Set(Object.values(RUNS).flatMap(Object.keys))]
 
 const choice = (flags: string, description: string, values: readonly string[]): Option =>
   new Option(flags, description).choices(values).default(values, 'all')
 
 const options = new Command('npm run bench --')
   .addOption(choice('--parts <part...>', 'what to measure', PARTS))
-  .addOption(choice('--systems <system...>', 'whom to measure', SYSTEMS))
+  .addOption(choice('--systems <system...>', 'whom to measure', ENTRANTS))
   .addOption(choice('--links <link...>', 'all but loopback need Linux and root', LINKS))
   .option('--python <path>', 'a Python that has bench/speed/requirements.txt (default: one made in .cache/bench-venv)')
   .option('--out <file>', 'results, which replace those of the same cases in it', '.cache/bench/results.json')
@@ -24,8 +42,8 @@ const options = new Command('npm run bench --')
   .option('--report', 'measure nothing, and show the saved results')
   .parse()
   .opts<{
-    parts: (typeof PARTS)[number][]
-    systems: System[]
+    parts: Part[]
+    systems: Entrant[]
     links: Link[]
     python?: string
     out: string
@@ -42,55 +60,38 @@ function record(name: Case, system: System, link: Link, samples: Sample[]): void
   console.error(`${name}, ${system}, ${link}: ${spread(samples.map(({ ms }) => ms))} ms`)
 }
 
-/** Runs on loopback, at 1 Gbit/s and at 100 Mbit/s. What takes over 10 s a run gets fewer. */
-function runsOf(part: Case, system: System): number[] {
-  const sendsDeltas = system === 'weightsync' || system.startsWith('xor')
-  if (part === 'bf16-1e-6') return sendsDeltas ? [9, 9, 9] : [3, 3, 1]
-  if (part === 'join') return system === 'weightsync' ? [3, 5, 2] : []
-  if (part === 'ten-times') return system === 'weightsync' ? [5] : []
-  if (part === 'bf16-2e-5') return system === 'weightsync' || system === 'xor-zstd' ? [5, 3, 3] : []
-  return system === 'weightsync' || system === 'xor-zstd' || system === 'gloo' ? [5, 3] : []
-}
-
-function makePlaces(): [Place, Link[]][] {
-  try {
-    const { loopback, wire } = makeNetwork()
-    return [
-      [loopback, ['loopback']],
-      [wire, ['1gbit', '100mbit']],
-    ]
-  } catch (error) {
-    console.error(`Only loopback is measured: the other links need Linux, root and iproute2. ${error}`)
-    return [[PLAIN_LOOPBACK, ['loopback']]]
-  }
-}
-
-function timeTiny(): Promise<void> {
+function timeTiny(count: number): Promise<void> {
   const command = script('latency-agent.js')
   return withAgents([command, command], async (publisher, follower) => {
     const target = await follower.call<object>('connect', { ticket: await publisher.call('listen') })
     for (const name of ['echo', 'tiny'] as const) {
-      const times = await publisher.call<number[]>(name === 'echo' ? name : 'publish', { ...target, count: 1000 })
+      const times = await publisher.call<number[]>(name === 'echo' ? name : 'publish', { ...target, count })
       const samples = times.map((ms) => ({ ms }))
-      record(name, 'weightsync', 'loopback', samples)
+      record(name, 'library', 'loopback', samples)
     }
   })
 }
 
-async function timePart(
-  part: Workload | 'join' | 'ten-times',
-  system: System,
-  places: [Place, Link[]][],
-): Promise<void> {
-  for (const [place, links] of places) {
-    const counts = links
-      .map((link): [Link, number] => [link, runsOf(part, system)[LINKS.indexOf(link)]])
-      .filter(([link, count]) => count && options.links.includes(link))
-    if (counts.length === 0) continue
-    const files = stepFiles(part === 'join' || part === 'ten-times' ? 'bf16-1e-6' : part, python)
-    const setup = { system, python, place, files, tiles: part === 'ten-times' ? 10 : 1 }
-    for (const [link, samples] of await (part === 'join' ? timeJoins : timeSteps)(setup, counts))
-      record(part, system, link, samples)
+async function time(part: Part, entrant: Entrant, link: Link, place: Place, count: number): Promise<void> {
+  if (part === 'tiny') return timeTiny(count)
+  const files =
+    part === 'gigabyte'
+      ? [await gigabyteFile(python)]
+      : stepFiles(part === 'join' || part === 'ten-times' ? 'bf16-3e-6' : part, python)
+  if (entrant === 'threads') {
+    const [one, two] = await timeThreads(files, count)
+    record(part, 'one-thread', link, one)
+    record(part, 'two-threads', link, two)
+  } else if (entrant !== 'weightsync') {
+    const setup = { system: entrant, python, place, files }
+    record(part, entrant, link, await (part === 'join' ? timeJoins : timeSteps)(setup, link, count))
+  } else if (part === 'gigabyte') record(part, entrant, link, await timeJoiners(place, files[0], link, count))
+  else {
+    const isTiled = part === 'ten-times'
+    const peers = isTiled ? (['xor-zstd'] as const) : (['xor-zstd', 'gloo'] as const)
+    const inBackground = link === 'loopback' && (isTiled || part === 'bf16-3e-6') ? count : 0
+    const setup = { python, place, files, tiles: isTiled ? 10 : 1, peers: [...peers], inBackground }
+    for (const [system, samples] of await timeModules(setup, link, count)) record(part, system, link, samples)
   }
 }
 
@@ -98,18 +99,24 @@ if (!options.report) {
   console.error(
     `${cpus().length} × ${cpus()[0].model}, ${Math.round(totalmem() / 2 ** 30)} GiB, Node ${process.version}`,
   )
-  const places = makePlaces()
+  const places: Partial<Record<Link, Place>> = await makePlaces(python).catch((error: unknown) => {
+    console.error(`Only loopback is measured: the other links need Linux, root, iproute2 and tun devices. ${error}`)
+    return { loopback: PLAIN_LOOPBACK }
+  })
   for (const part of options.parts) {
-    for (const system of options.systems) {
-      try {
-        if (part !== 'tiny') await timePart(part, system, places)
-        else if (system === 'weightsync') await timeTiny()
-      } catch (error) {
-        console.error(`${part}, ${system} failed: ${(error as Error).message}`)
-        process.exitCode = 1
+    for (const link of options.links) {
+      for (const entrant of options.systems) {
+        const [place, count] = [places[link], RUNS[part][entrant]?.[LINKS.indexOf(link)]]
+        if (!place || !count) continue
+        await time(part, entrant, link, place, count).catch((error: Error) => {
+          console.error(`${part}, ${entrant}, ${link} failed: ${error.message}`)
+          process.exitCode = 1
+        })
       }
     }
   }
 }
 console.log(report(results))
 run(python, 'bench/speed/plot.py', options.out, options.plot)
+// The delay line would keep the process alive.
+process.exit()

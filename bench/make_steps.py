@@ -1,6 +1,6 @@
-"""Fine-tunes distilgpt2 and saves consecutive steps, as the benchmarks' workload.
+"""Fine-tunes SmolLM2-135M and saves consecutive steps, as the benchmarks' workload.
 
-python bench/make_steps.py .cache/steps/bf16-1e-6 --lr 1e-6 --dtype bf16 --steps 10
+python bench/make_steps.py .cache/steps/bf16-3e-6 --lr 3e-6 --dtype bf16 --steps 10
 """
 
 import argparse
@@ -11,14 +11,14 @@ import torch
 from safetensors.torch import save_file
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
-MODEL = "distilbert/distilgpt2"
+MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 DTYPES = {"bf16": torch.bfloat16, "f16": torch.float16, "f32": torch.float32}
 
 
 def parse_arguments() -> argparse.Namespace:
-    parser = argparse.ArgumentParser(description="Save consecutive AdamW steps of distilgpt2.")
+    parser = argparse.ArgumentParser(description="Save consecutive AdamW steps of SmolLM2-135M.")
     parser.add_argument("out", type=Path, help="the folder for step-00.safetensors, step-01...")
-    parser.add_argument("--lr", type=float, default=1e-6)
+    parser.add_argument("--lr", type=float, default=3e-6)
     parser.add_argument(
         "--dtype",
         choices=DTYPES,
@@ -47,14 +47,22 @@ def save(model: torch.nn.Module, dtype: torch.dtype, path: Path) -> None:
     partial.replace(path)
 
 
+def fill_low_bits(model: torch.nn.Module) -> None:
+    """The download is bf16. A long run leaves its f32 weights anywhere between bf16 values, so more of them cross."""
+    for parameter in model.parameters():
+        bits = parameter.detach().view(torch.int32)
+        bits += torch.randint_like(bits, -0x7FFF, 0x8000) * (parameter != 0)
+
+
 def main() -> None:
     arguments = parse_arguments()
     torch.manual_seed(0)
     tokens = text_tokens()
     model: torch.nn.Module = AutoModelForCausalLM.from_pretrained(MODEL)
-    model.float().train()
+    fill_low_bits(model.float().train())
     optimizer = torch.optim.AdamW(model.parameters(), lr=arguments.lr, fused=True)
     arguments.out.mkdir(parents=True, exist_ok=True)
+    model.config.save_pretrained(arguments.out)
 
     for step in range(-arguments.warm_up, arguments.steps):
         starts = torch.randint(len(tokens) - arguments.tokens, (arguments.batch,)).tolist()

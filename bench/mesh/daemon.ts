@@ -57,6 +57,15 @@ export class Daemon {
     await once(this.#child, 'close')
   }
 
+  get pid(): number | undefined {
+    return this.#child?.pid
+  }
+
+  /** A route of the control API, for the model of the benchmarks. */
+  call<T>(method: string, route: string, request: Request = {}): Promise<T> {
+    return call(this.#target, `${method} models/${MODEL}/${route}`, { ...request, slow: true })
+  }
+
   status(): Promise<NodeStatus> {
     return call(this.#target, 'GET status')
   }
@@ -70,7 +79,7 @@ export class Daemon {
     await saveWeights(`${this.dir}.safetensors`, tensors)
     const file = await readFile(`${this.dir}.safetensors`)
     const body = { length: file.length, chunks: [file] }
-    return call(this.#target, `POST models/${MODEL}/versions`, { query, body, slow: true })
+    return this.call('POST', 'versions', { query, body })
   }
 
   /** Of the weights that it serves: by default the live ones. */

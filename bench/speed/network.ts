@@ -1,10 +1,11 @@
-// Two network namespaces, joined by a veth pair whose rate tbf limits. They have no route to anything else.
+// Pairs of network namespaces, joined by a wire whose rate tbf limits. They have no route to anything else.
 import { execFileSync } from 'node:child_process'
+import { Agent } from './agent.js'
 
 /** Bits a second. */
-export const RATES = { '1gbit': 1e9, '100mbit': 1e8 }
+export const RATES = { '1gbit': 1e9, '100mbit': 1e8, '1gbit-100ms': 1e9 }
 export type Link = 'loopback' | keyof typeof RATES
-export const LINKS: Link[] = ['loopback', '1gbit', '100mbit']
+export const LINKS: Link[] = ['loopback', '1gbit', '100mbit', '1gbit-100ms']
 
 export interface Host {
   ip: string
@@ -33,14 +34,14 @@ function loopbackOf(prefix: string[]): Place {
 
 export const PLAIN_LOOPBACK = loopbackOf([])
 
-/** Needs Linux and root. The namespaces go when the process exits. */
-export function makeNetwork(): { loopback: Place; wire: Place } {
-  const names = ['a', 'b'].map((side) => `weightsync-bench-${process.pid}-${side}`)
+/** `join` gives each of the two namespaces a device named `wire`. They go when the process exits. */
+async function makePlace(label: string, join: (names: string[]) => unknown): Promise<Place> {
+  const names = ['a', 'b'].map((side) => `weightsync-bench-${process.pid}-${label}-${side}`)
   for (const name of names) {
     run(`ip netns add ${name}`)
     process.on('exit', () => run(`ip netns delete ${name}`))
   }
-  run(`ip link add wire netns ${names[0]} type veth peer name wire netns ${names[1]}`)
+  await join(names)
   const [first, second] = names.map((name, index) => {
     const ip = `192.168.77.${index + 1}`
     run(`ip -n ${name} address add ${ip}/24 dev wire`)
@@ -48,11 +49,31 @@ export function makeNetwork(): { loopback: Place; wire: Place } {
     return { ip, prefix: ['ip', 'netns', 'exec', name] }
   })
   const shape = (link?: Link): void => {
+    const rate = link && link !== 'loopback' ? RATES[link] : undefined
     // The bucket holds one 64 KiB segment on the slow link, and 2 ms of the fast one.
-    const limit = link === '1gbit' ? 'burst 256kb' : 'burst 72kb'
-    const discipline = link ? `tbf rate ${link} ${limit} latency 50ms` : 'pfifo'
+    const discipline = rate ? `tbf rate ${rate} burst ${rate < 1e9 ? 72 : 256}kb latency 50ms` : 'pfifo'
     for (const name of names) run(`tc -n ${name} qdisc replace dev wire root ${discipline}`)
   }
   const sent = (): number => JSON.parse(run(`ip -n ${names[0]} -s -j link show wire`))[0].stats64.tx.bytes
-  return { loopback: loopbackOf(first.prefix), wire: { hosts: [first, second], shape, sent } }
+  return { hosts: [first, second], shape, sent }
+}
+
+async function joinWithDelay(names: string[], python: string): Promise<void> {
+  await new Agent(['ip', 'netns', 'exec', names[0], python, 'bench/speed/delay_line.py', '50']).next()
+  run(`ip -n ${names[0]} link set far netns ${names[1]} name wire`)
+  run(`ip -n ${names[0]} link set near name wire`)
+  // Linux's usual send buffer of 4 MiB would hold every system to a third of this link.
+  for (const name of names) {
+    for (const buffer of ['wmem', 'rmem'])
+      execFileSync('ip', ['netns', 'exec', name, 'sysctl', '-w', `net.ipv4.tcp_${buffer}=4096 131072 33554432`])
+  }
+}
+
+/** Needs Linux and root. */
+export async function makePlaces(python: string): Promise<Record<Link, Place>> {
+  const near = await makePlace('near', ([a, b]) =>
+    run(`ip link add wire netns ${a} type veth peer name wire netns ${b}`),
+  )
+  const far = await makePlace('far', (names) => joinWithDelay(names, python))
+  return { loopback: loopbackOf(near.hosts[0].prefix), '1gbit': near, '100mbit': near, '1gbit-100ms': far }
 }

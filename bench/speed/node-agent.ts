@@ -8,6 +8,7 @@ import { now, serve } from './agent.js'
 let node: WeightSyncNode
 let dir: string
 let ip: string
+let threads: number | undefined
 let tensors: Tensors = new Map()
 let arrival = Promise.withResolvers<object>()
 
@@ -22,7 +23,7 @@ setInterval(() => {
 const model = () => node.model('bench')
 
 async function startNode(join?: string): Promise<void> {
-  node = await createNode({ dir, join, listen: [`/ip4/${ip}/tcp/0`] })
+  node = await createNode({ dir, join, threads, listen: [`/ip4/${ip}/tcp/0`] })
   lastTick = now()
   node.addEventListener('version', ({ detail: { lockMs, fetchedBytes } }) => {
     lastTick += lockMs
@@ -46,20 +47,11 @@ async function settle(): Promise<void> {
 }
 
 await serve({
-  /** More than one tile makes a larger model, of separate copies. */
-  load: async ({ file, tiles }: { file: string; tiles: number }) => {
-    const loaded = (await loadWeights(file)).tensors
-    if (tiles === 1) tensors = loaded
-    for (let tile = 0; tiles > 1 && tile < tiles; tile++) {
-      for (const [name, tensor] of loaded) {
-        const copy = tensors.get(`${tile}.${name}`)?.data
-        if (copy) bytesOf(copy, 0, copy.byteLength).set(bytesOf(tensor.data, 0, copy.byteLength))
-        else tensors.set(`${tile}.${name}`, { ...tensor, data: tensor.data.slice() })
-      }
-    }
+  load: async ({ file }: { file: string }) => {
+    ;({ tensors } = await loadWeights(file))
   },
-  listen: async (given: { ip: string; dir: string }) => {
-    ;({ ip, dir } = given)
+  listen: async (given: { ip: string; dir: string; threads?: number }) => {
+    ;({ ip, dir, threads } = given)
     await startNode()
     await model().publish(tensors)
     return node.invite()

@@ -1,11 +1,17 @@
 // The results as the Markdown tables of docs/performance.md. What was not measured is left out.
-import { LINKS, RATES } from './network.js'
-import { type Case, figure, type Key, median, quantile, type Results, spread } from './results.js'
-import { PEERS, type Sample, type System } from './sync.js'
-
-const SYSTEMS = ['weightsync', ...Object.keys(PEERS)] as System[]
-const CASES: Case[] = ['bf16-1e-6', 'bf16-2e-5', 'f32-2e-5', 'join', 'ten-times', 'tiny', 'echo']
-const SPARSE = 'bf16-1e-6 weightsync loopback'
+import { LINKS, type Link } from './network.js'
+import {
+  CASES,
+  type Case,
+  figure,
+  type Key,
+  median,
+  quantile,
+  type Results,
+  type Sample,
+  SYSTEMS,
+  spread,
+} from './results.js'
 
 function table(header: string[], rows: string[][]): string {
   return [header, header.map(() => '---'), ...rows].map((cells) => `| ${cells.join(' | ')} |`).join('\n')
@@ -20,43 +26,56 @@ function targets(results: Results): string[][] {
     if (!Number.isFinite(value + target)) return []
     return [[measure, `${bound} ${figure(target)}${unit}`, `${figure(value)}${unit}`, met ? 'yes' : '**no**']]
   }
-  const bytes = (name: Case, target: number): string[][] => {
-    const ratio = mid(`${name} weightsync loopback`, 'bytes') / mid(`${name} xor-zstd loopback`, 'bytes')
-    return row(`Bytes of a ${name} step, against XOR + zstd`, '≤', target, ratio)
+  const against = (name: Case, link: Link, peers: (typeof SYSTEMS)[number][], field: keyof Sample = 'ms'): number =>
+    mid(`${name} weightsync ${link}`, field) / Math.min(...peers.map((peer) => mid(`${name} ${peer} ${link}`, field)))
+  const sparse = (name: Case, size: string): string[][] => {
+    const measure = `Sparse bf16 step of ${size}, module to module, on loopback, against XOR + zstd + XXH3`
+    return row(measure, '≤', 0.8, against(name, 'loopback', ['xor-zstd']))
   }
-  const lead = (link: keyof typeof RATES, target: number): string[][] => {
-    const peers = SYSTEMS.filter((system) => !/^(weightsync|xor)/.test(system))
-    const best = Math.min(...peers.map((system) => mid(`bf16-1e-6 ${system} ${link}`)).filter(Number.isFinite))
-    const measure = `Speed of that step at ${link}, against the best of gloo, rsync, Flower and hivemind`
-    return row(measure, '≥', target, best / mid(`bf16-1e-6 weightsync ${link}`), '×')
+  const blocked = (name: Case, size: string): string[][] => {
+    const key: Key = `${name} weightsync-async loopback`
+    const measure = `The trainer's wait in \`async_publish\` for ${size}, in plain copies of the model`
+    return row(measure, '≤', 3, mid(key, 'publishMs') / mid(key, 'copyMs'))
   }
+  const threads = (name: Case, kind: string): string[][] => {
+    const speed = mid(`${name} one-thread loopback`) / mid(`${name} two-threads loopback`)
+    return row(`A publisher alone, two threads against one, on a ${kind} step`, '≥', 1.6, speed, '×')
+  }
+  const bytes = (name: Case, target: number): string[][] =>
+    row(`Bytes of a ${name} step, against XOR + zstd`, '≤', target, against(name, 'loopback', ['xor-zstd'], 'bytes'))
   const memory = (name: Case, times: number): string[][] => {
-    const key: Key = `${name} weightsync loopback`
-    const peak = Math.max(...LINKS.flatMap((link) => all(`${name} weightsync ${link}`, 'peakBytes')))
-    const limit = (times * mid(key, 'modelBytes')) / 1e6 + 200
-    return row(`Follower's peak memory, ${name} (${times} × the model + 200 MB)`, '≤', limit, peak / 1e6, ' MB')
+    const key: Key = `${name} library loopback`
+    const measure = `Peak memory of a follower that embeds a node, ${name} (${times} × the model + 200 MB)`
+    return row(measure, '≤', (times * mid(key, 'modelBytes')) / 1e6 + 200, most(key, 'peakBytes') / 1e6, ' MB')
   }
-  const joined = (link: keyof typeof RATES, field: keyof Sample): number => mid(`join weightsync ${link}`, field)
-  const linkShare = (8000 * joined('1gbit', 'modelBytes')) / joined('1gbit', 'ms') / RATES['1gbit']
-  const snapshotShare = joined('100mbit', 'bytes') / joined('100mbit', 'modelBytes')
-  const work = mid('bf16-1e-6 xor-zstd loopback', 'workMs')
-  const trips = mid('tiny weightsync loopback') / mid('echo weightsync loopback')
+  const dense = against('f32-2e-5', '1gbit', ['xor-zstd', 'gloo'])
+  const far = 100 / against('gigabyte', '1gbit-100ms', ['socket'])
+  const joiner = against('gigabyte', '1gbit', ['rsync-whole'])
+  const scale = mid('ten-times weightsync loopback') / mid('bf16-3e-6 weightsync loopback')
+  const snapshot = (100 * mid('join library 100mbit', 'bytes')) / mid('join library 100mbit', 'modelBytes')
+  const trips = mid('tiny library loopback') / mid('echo library loopback')
+  const pause = (100 * mid('bf16-3e-6 library loopback', 'lockMs')) / mid('bf16-3e-6 library loopback')
   const stall = Math.max(...(Object.keys(results) as Key[]).map((key) => most(key, 'stallMs')).filter(Number.isFinite))
   return [
-    bytes('bf16-1e-6', 0.5),
+    sparse('bf16-3e-6', '269 MB'),
+    sparse('ten-times', '2.7 GB'),
+    blocked('bf16-3e-6', '269 MB'),
+    blocked('ten-times', '2.7 GB'),
+    row('Dense f32 step at 1 Gbit/s, against the better of gloo and XOR + zstd', '≤', 0.9, dense),
+    row('A whole copy at 1 Gbit/s with 100 ms of round trip, against a bare socket', '≥', 80, far, '%'),
+    row('A joiner of a 1.08 GB bf16 model at 1 Gbit/s, against whole-file rsync', '≤', 1, joiner),
+    threads('bf16-3e-6', 'sparse'),
+    threads('f32-2e-5', 'dense'),
+    row('Time for ten times the model', '≤', 11, scale, '×'),
+    bytes('bf16-3e-6', 0.5),
     bytes('bf16-2e-5', 0.5),
     bytes('f32-2e-5', 0.9),
-    row('Bytes of a bf16 snapshot at 100mbit, against raw', '≤', 70, 100 * snapshotShare, '%'),
-    row("Time of a bf16-1e-6 step on loopback, against XOR + zstd's encode and apply", '≤', 0.6, mid(SPARSE) / work),
-    lead('1gbit', 4),
-    lead('100mbit', 25),
-    row("A joiner's full transfer at 1gbit, against the link's rate", '≥', 85, 100 * linkShare, '%'),
-    row('A tiny update, publish to ack, in round trips of a bare libp2p stream', '≤', 5, trips),
-    row("Readers blocked, of a bf16-1e-6 step's time", '≤', 10, (100 * mid(SPARSE, 'lockMs')) / mid(SPARSE), '%'),
-    row('Longest event-loop stall outside the lock, in any case', '≤', 50, stall, ' ms'),
-    memory('bf16-1e-6', 1.25),
+    row('Bytes of a bf16 snapshot at 100 Mbit/s, against raw', '≤', 70, snapshot, '%'),
+    row('Readers of an embedded node blocked, of the time of a sparse step', '≤', 10, pause, '%'),
+    row('Longest event-loop stall of an embedding process, outside the lock', '≤', 50, stall, ' ms'),
+    memory('bf16-3e-6', 1.25),
     memory('f32-2e-5', 2.2),
-    row('Time for ten times the model', '≤', 11, mid('ten-times weightsync loopback') / mid(SPARSE), '×'),
+    row('A tiny update, publish to ack, in round trips of a bare libp2p stream', '≤', 5, trips),
   ].flat()
 }
 
@@ -66,21 +85,23 @@ export function report(results: Results): string {
   for (const name of CASES) {
     for (const system of SYSTEMS) {
       const byLink = LINKS.map((link) => results[`${name} ${system} ${link}`] ?? [])
-      const [local, fast] = byLink
+      const [local, fast, , far] = byLink
       const of = (samples: Sample[], field: keyof Sample, unit = 1): number[] =>
         samples.flatMap((sample) => sample[field] ?? []).map((value) => value / unit)
       if (byLink.flat().length === 0) continue
-      const sent = [of(local, 'bytes', 1e6), of(fast, 'wireBytes', 1e6)].find((values) => values.length > 0)
+      const sent = [of(local, 'bytes', 1e6), of([...fast, ...far], 'wireBytes', 1e6)].find(
+        (values) => values.length > 0,
+      )
       const runs = byLink.map((samples) => samples.length).join(', ')
       const sentText = sent ? figure(median(sent)) : ''
       times.push([name, system, sentText, ...byLink.map((samples) => spread(of(samples, 'ms'))), runs])
-      const parts = (['workMs', 'publishMs', 'lockMs', 'stallMs'] as const).map((field) => spread(of(local, field)))
+      const parts = (['publishMs', 'copyMs', 'lockMs', 'stallMs'] as const).map((field) => spread(of(local, field)))
       if (parts.some(Boolean)) details.push([name, system, ...parts])
     }
   }
   return [
     table(['Measure', 'Target', 'Measured', 'Met'], targets(results)),
     table(['Case', 'System', 'MB sent', ...LINKS.map((link) => `${link}, ms`), 'Runs'], times),
-    table(['Case', 'System', 'Encode and apply, ms', '`publish` call, ms', 'Lock, ms', 'Longest stall, ms'], details),
+    table(['Case', 'System', 'Trainer blocked, ms', 'Plain copy, ms', 'Lock, ms', 'Longest stall, ms'], details),
   ].join('\n\n')
 }

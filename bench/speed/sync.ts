@@ -1,49 +1,31 @@
 // Times one system, a publisher and a follower in two processes, as it passes consecutive steps on.
-import { mkdirSync, mkdtempSync, rmSync } from 'node:fs'
 import { join } from 'node:path'
 import { type Agent, script, withAgents } from './agent.js'
 import type { Link, Place } from './network.js'
-import { SCRATCH } from './setup.js'
+import type { Sample } from './results.js'
+import { withFolders } from './setup.js'
 
 /** Each peer's script in peers/, and its argument. */
 export const PEERS = {
-  'xor-zstd': ['xor_zstd.py', 'adler32'],
-  'xor-zstd-xxh3': ['xor_zstd.py', 'xxh3'],
-  gloo: ['gloo.py'],
+  socket: ['bare_socket.py'],
   'rsync-whole': ['rsync.py', '--whole-file'],
   'rsync-delta': ['rsync.py', '--compress'],
   flower: ['flower.py'],
   hivemind: ['hivemind_state.py'],
 }
-export type System = 'weightsync' | keyof typeof PEERS
-
-export interface Sample {
-  ms: number
-  /** The payload, where the system tells it. */
-  bytes?: number
-  wireBytes?: number
-  /** XOR plus zstd's encode and apply, without the network. */
-  workMs?: number
-  /** The rest is weightsync's alone. `stallMs` is the longer of the two processes'. */
-  publishMs?: number
-  lockMs?: number
-  stallMs?: number
-  peakBytes?: number
-  modelBytes?: number
-}
 
 export interface Setup {
-  system: System
+  /** `library` is weightsync embedded in two TypeScript processes. */
+  system: 'library' | keyof typeof PEERS
   python: string
   place: Place
   files: string[]
-  tiles: number
 }
 
 type Reply = Omit<Sample, 'ms'> & { at: number; started: number; fetchedBytes: number; crc: number }
 
 function commandOf({ system, python }: Setup): string[] {
-  if (system === 'weightsync') return script('node-agent.js')
+  if (system === 'library') return script('node-agent.js')
   const [name, ...rest] = PEERS[system]
   return [python, '-B', join('bench/speed/peers', name), ...rest]
 }
@@ -65,41 +47,29 @@ async function withPublisher<T>(
     withFollower: <U>(use: (follower: Agent, joining: object) => Promise<U>) => Promise<U>,
   ) => Promise<T>,
 ): Promise<T> {
-  const { place, files, tiles } = setup
+  const { place, files } = setup
   const [first, second] = place.hosts
-  const newFolder = (): string => mkdtempSync(join(SCRATCH, setup.system))
-  mkdirSync(SCRATCH, { recursive: true })
   place.shape()
-  try {
-    return await withAgents([[...first.prefix, ...commandOf(setup)]], async (publisher) => {
-      await publisher.call('load', { file: files[0], tiles })
+  return withFolders((newFolder) =>
+    withAgents([[...first.prefix, ...commandOf(setup)]], async (publisher) => {
+      await publisher.call('load', { file: files[0] })
       const address = await publisher.call<unknown>('listen', { ip: first.ip, dir: newFolder() })
       return work(publisher, (use) =>
         withAgents([[...second.prefix, ...commandOf(setup)]], (follower) =>
           use(follower, { ip: second.ip, dir: newFolder(), address, file: files[0] }),
         ),
       )
-    })
-  } finally {
-    rmSync(SCRATCH, { recursive: true })
-  }
+    }),
+  )
 }
 
-/** On each link, times steps 1 to its count. Before each, an untimed change to step 0 warms the system up. */
-export async function timeSteps(setup: Setup, counts: [Link, number][]): Promise<[Link, Sample[]][]> {
-  if (setup.system !== 'weightsync') return timePair(setup, counts)
-  // A follower keeps the pieces that it has fetched, so each link needs a new one.
-  const results: [Link, Sample[]][] = []
-  for (const count of counts) results.push(...(await timePair(setup, [count])))
-  return results
-}
-
-function timePair(setup: Setup, counts: [Link, number][]): Promise<[Link, Sample[]][]> {
-  const { place, files, tiles } = setup
+/** Times steps 1 to `count`. An untimed change to step 0 first warms the system up. */
+export function timeSteps(setup: Setup, link: Link, count: number): Promise<Sample[]> {
+  const { place, files } = setup
   return withPublisher(setup, (publisher, withFollower) =>
     withFollower(async (follower, joining) => {
       const step = async (index: number): Promise<Sample> => {
-        await publisher.call('load', { file: files[index], tiles })
+        await publisher.call('load', { file: files[index % files.length] })
         await Promise.all([publisher.call('prepare'), follower.call('prepare')])
         const before = place.sent()
         const [received, sent] = await Promise.all([follower.call<Reply>('receive'), publisher.call<Reply>('send')])
@@ -108,30 +78,24 @@ function timePair(setup: Setup, counts: [Link, number][]): Promise<[Link, Sample
           ms: received.at - sent.at,
           bytes: sent.bytes,
           wireBytes: before && (place.sent() ?? 0) - before,
-          workMs: sent.workMs && sent.workMs + (received.workMs ?? 0),
           publishMs: sent.publishMs,
           lockMs: received.lockMs,
           ...(await check(publisher, follower)),
         }
       }
       await Promise.all([publisher.call('accept'), follower.call('connect', joining)])
-      if (setup.system === 'weightsync') await step(2)
-      const results: [Link, Sample[]][] = []
-      for (const [link, count] of counts) {
-        place.shape()
-        await step(0)
-        place.shape(link)
-        const samples: Sample[] = []
-        for (let index = 1; index <= count; index++) samples.push(await step(index))
-        results.push([link, samples])
-      }
-      return results
+      if (setup.system === 'library') await step(2)
+      await step(0)
+      place.shape(link)
+      const samples: Sample[] = []
+      for (let index = 1; index <= count; index++) samples.push(await step(index))
+      return samples
     }),
   )
 }
 
 /** Times new followers, each from its `createNode` call until it holds the version that the publisher already has. */
-export function timeJoins(setup: Setup, counts: [Link, number][]): Promise<[Link, Sample[]][]> {
+export function timeJoins(setup: Setup, link: Link, count: number): Promise<Sample[]> {
   return withPublisher(setup, async (publisher, withFollower) => {
     const joinOnce = async (follower: Agent, joining: object): Promise<Sample> => {
       await publisher.call('prepare')
@@ -140,13 +104,29 @@ export function timeJoins(setup: Setup, counts: [Link, number][]): Promise<[Link
       const wireBytes = before && (setup.place.sent() ?? 0) - before
       return { ms: at - started, bytes: fetchedBytes, wireBytes, ...(await check(publisher, follower)) }
     }
-    const results: [Link, Sample[]][] = []
-    for (const [link, count] of counts) {
-      setup.place.shape(link)
-      const samples: Sample[] = []
-      while (samples.length < count) samples.push(await withFollower(joinOnce))
-      results.push([link, samples])
-    }
-    return results
+    setup.place.shape(link)
+    const samples: Sample[] = []
+    while (samples.length < count) samples.push(await withFollower(joinOnce))
+    return samples
   })
+}
+
+/** Times the `publish` call of two nodes with no follower, one with one thread and one with two, in turns. */
+export function timeThreads(files: string[], count: number): Promise<Sample[][]> {
+  const command = script('node-agent.js')
+  return withFolders((newFolder) =>
+    withAgents([command, command], async (...publishers) => {
+      const samples: Sample[][] = [[], []]
+      for (const [turn, index] of [0, 2, 0, ...Array.from({ length: count }, (_, at) => at + 1)].entries()) {
+        for (const [at, publisher] of publishers.entries()) {
+          await publisher.call('load', { file: files[index] })
+          if (turn === 0) await publisher.call('listen', { ip: '127.0.0.1', dir: newFolder(), threads: at + 1 })
+          for (const each of publishers) await each.call('prepare')
+          const { publishMs = 0 } = await publisher.call<Reply>('send')
+          if (turn > 2) samples[at].push({ ms: publishMs })
+        }
+      }
+      return samples
+    }),
+  )
 }

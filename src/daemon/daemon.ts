@@ -2,6 +2,7 @@ import { mkdir } from 'node:fs/promises'
 import { WeightSyncError } from '../errors.js'
 import { createHostedNode } from '../node/create-node.js'
 import type { HostedNode } from '../node/daemon-api.js'
+import { defaultThreads } from '../node/runtime/thread-pool.js'
 import { startControl } from './control/server.js'
 import { Deliveries } from './deliveries.js'
 import type { Log } from './log.js'
@@ -73,6 +74,7 @@ export async function startDaemon(options: DaemonOptions): Promise<Daemon> {
         maxUploads: settings['max-uploads'],
         maxUploadRate: settings['max-upload-rate'],
         lockTimeout: settings['lock-timeout'],
+        threads: settings.threads ?? defaultThreads(settings['max-memory']),
       }),
     )
     const { started: node, port, taken } = listening

@@ -78,6 +78,7 @@ const PARSERS = {
   'max-uploads': one(parseCount),
   'max-upload-rate': one(positive(parseRate)),
   'lock-timeout': one(positive(parseTimeout)),
+  threads: one(parseCount),
   http: one(parseHttp),
   mirror: one((text) => resolve(parseText(text))),
   'on-version': one(parseText),

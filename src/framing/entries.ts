@@ -1,5 +1,5 @@
 import { WeightSyncError } from '../errors.js'
-import { own } from '../weights/buffers.js'
+import { copyInto, own } from '../weights/buffers.js'
 
 /** block u32 BE | codec u8 | length u24 BE */
 export const ENTRY_HEADER_BYTES = 8
@@ -92,11 +92,16 @@ export class PiecePacker {
     const offset = this.#length
     this.#makeRoom(offset + ENTRY_HEADER_BYTES + bytes.length)
     writeEntryHeader(this.#buffer, offset, { block, codec, length: bytes.length })
-    this.#buffer.set(bytes, offset + ENTRY_HEADER_BYTES)
+    copyInto(this.#buffer.subarray(offset + ENTRY_HEADER_BYTES, offset + ENTRY_HEADER_BYTES + bytes.length), bytes)
     this.#previous = block
     this.#entries++
     this.#bytes += bytes.length
     return finished ?? (this.#bytes >= this.#pieceBytes ? this.finish() : undefined)
+  }
+
+  /** The entries' bytes in the piece that is still open. */
+  get openBytes(): number {
+    return this.#bytes
   }
 
   /** The piece that is still open, if any. */

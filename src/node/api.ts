@@ -366,6 +366,8 @@ export interface ServiceOptions {
   lockTimeout?: number
   /** Keeps live tensors in `SharedArrayBuffer`s. */
   sharedMemory?: boolean
+  /** How many threads may encode, decode and hash. By default 1: the node's own. */
+  threads?: number
 }
 
 export interface NodeOptions extends ServiceOptions, WaitOptions {

@@ -1,8 +1,10 @@
 // Wires the classes that serve one model. assemble.ts calls it, and gives it what all models share.
+
 import type { Authority } from '../history/records/authority.js'
 import type { Signer } from '../history/records/record.js'
 import type { Store } from '../history/store/store.js'
 import type { JobQueue } from '../job-queue.js'
+import type { Codec } from '../weights/codec.js'
 import type { MemoryLedger, MemoryPool } from '../weights/memory.js'
 import type { ServiceOptions } from './api.js'
 import type { Announcements } from './follow/announcements.js'
@@ -50,6 +52,7 @@ import { Snapshots } from './upkeep/snapshots.js'
 interface Shared {
   options: Pick<ServiceOptions, 'lockTimeout' | 'sharedMemory'>
   env: Env
+  codec: Codec
   tasks: Spawner
   problems: Problems
   changes: Changes
@@ -75,7 +78,7 @@ interface Shared {
 }
 
 export function assembleModel(name: string, shared: Shared, emitModel: EmitModel): ModelServices {
-  const { options, env, problems, changes, memory, pools, store, room, snapshotQueue: queue, emitNode } = shared
+  const { options, env, codec, problems, changes, memory, pools, store, room, snapshotQueue: queue, emitNode } = shared
   const { signer, authority, identity, directory, links, neighbours, presence, requests } = shared
   const { suppliers, transfers, records, announcements, policies } = shared
   const { inTransit, records: pool } = pools
@@ -86,7 +89,7 @@ export function assembleModel(name: string, shared: Shared, emitModel: EmitModel
   const stopped = tasks.signal
   const history = store.history(name)
 
-  const holder = new MemoryHolder({ clock, stopped, memory, shared: options.sharedMemory ?? false })
+  const holder = new MemoryHolder({ clock, codec, stopped, memory, shared: options.sharedMemory ?? false })
   const readers = new Readers(clock, stopped, options.lockTimeout)
   const stored = new StoredVersions({
     history,
@@ -94,15 +97,27 @@ export function assembleModel(name: string, shared: Shared, emitModel: EmitModel
     fetchMissing: (lost, signal) => transfers.fetchMissing(name, lost, signal),
   })
   const isFollowed = identity.follows(name)
-  const replica = new Replica({ clock, tasks, problems, signer, store, history, stored, holder, readers, isFollowed })
+  const replica = new Replica({
+    clock,
+    codec,
+    tasks,
+    problems,
+    signer,
+    store,
+    history,
+    stored,
+    holder,
+    readers,
+    isFollowed,
+  })
   const clients = new AttachedClients(replica, pools.clientChanges)
   const leases = new Leases(stored)
 
-  const applier = new Applier({ clock, stopped, identity, inTransit, replica, holder })
+  const applier = new Applier({ clock, codec, stopped, identity, inTransit, replica, holder })
   const catchingUp = { authority, pieces, room, pool, suppliers, records, transfers, replica, holder, applier }
   const follower = new Follower({ clock, tasks, changes, announcements, ...catchingUp })
 
-  const maker = new VersionMaker({ clock, tasks, identity, pieces, room, replica, stored, holder, readers })
+  const maker = new VersionMaker({ clock, codec, tasks, identity, pieces, room, replica, stored, holder, readers })
   const acks = new Acks({ clock, changes, peer, directory, history, clients })
   const publisher = new Publisher({
     clock,
@@ -121,6 +136,7 @@ export function assembleModel(name: string, shared: Shared, emitModel: EmitModel
 
   const snapshots = new Snapshots({
     clock,
+    codec,
     tasks,
     problems,
     identity,
@@ -152,7 +168,7 @@ export function assembleModel(name: string, shared: Shared, emitModel: EmitModel
     intake,
     receipts,
   })
-  const learner = new Learner({ clock, changes, identity, neighbours, room, policies, replica, offers })
+  const learner = new Learner({ clock, codec, changes, identity, neighbours, room, policies, replica, offers })
 
   const readiness = new Readiness({ clock, links, neighbours, replica, follower, clients, leases })
   forwardEvents({ peer, replica, follower, emitModel, emitNode })

@@ -76,6 +76,7 @@ export async function assemble(
 ): Promise<Assembled> {
   const {
     env,
+    codec,
     transport,
     ephemeral,
     folder: { files },
@@ -185,7 +186,7 @@ export async function assemble(
     snapshots: () => models.followed().map(({ snapshots }) => snapshots),
   })
   const shared = {
-    ...{ options, env, tasks, problems, changes, memory, pools, store, room, snapshotQueue, emitNode: emit },
+    ...{ options, env, codec, tasks, problems, changes, memory, pools, store, room, snapshotQueue, emitNode: emit },
     ...{ signer, authority, identity, directory, links, neighbours, presence, requests },
     ...{ suppliers, transfers, records, announcements, policies },
   }

@@ -1,3 +1,4 @@
+import { threadPool } from './runtime/thread-pool.js'
 import './libp2p/node20.js'
 import type { Libp2p } from '@libp2p/interface'
 import { toWeightSyncError } from '../errors.js'
@@ -34,10 +35,14 @@ export async function createHostedNode(
       folder.close().then(() => Promise.reject(error)),
     )
     limitStrangers(libp2p, (peer) => node.isMember(peer))
-    const close = (): Promise<void> => stopLibp2p(libp2p, components).finally(folder.close)
+    const { codec, ...threads } = threadPool(options.threads)
+    const close = (): Promise<void> => stopLibp2p(libp2p, components).finally(threads.close).finally(folder.close)
     const ephemeral = !privateKey && !folder.files.volume.durable
     const transport = new Libp2pTransport(components, { isOurs: true })
-    await node.open({ env: systemEnv, transport, folder, privateKey: components.privateKey, ephemeral, close }, signal)
+    await node.open(
+      { env: systemEnv, codec, transport, folder, privateKey: components.privateKey, ephemeral, close },
+      signal,
+    )
     return node
   } catch (error) {
     throw signal?.aborted ? signal.reason : toWeightSyncError(error)
@@ -59,7 +64,9 @@ export function weightsync(options: ServiceOptions = {}): (components: Component
         const folder = await openDataFolder(options.dir, systemEnv)
         const transport = new Libp2pTransport(components, { isOurs: false })
         const { privateKey } = components
-        await node.open({ env: systemEnv, transport, folder, privateKey, ephemeral: false, close: folder.close })
+        const { codec, ...threads } = threadPool(options.threads)
+        const close = (): Promise<void> => threads.close().finally(folder.close)
+        await node.open({ env: systemEnv, codec, transport, folder, privateKey, ephemeral: false, close })
       },
       beforeStop: (): Promise<void> => node.stop(),
     })

@@ -1,11 +1,13 @@
 import type { PrivateKey } from '@libp2p/interface'
 import type { DataFolder } from '../history/folder/data-folder.js'
+import type { Codec } from '../weights/codec.js'
 import type { Transport } from './mesh/transport.js'
 import type { Env } from './runtime/env.js'
 
 /** All that a node touches outside itself. It is real in create-node.ts, and simulated in the simulator. */
 export interface Host {
   env: Env
+  codec: Codec
   transport: Transport
   folder: Pick<DataFolder, 'files' | 'lost'>
   privateKey: PrivateKey

@@ -11,6 +11,7 @@ import type { Host } from './host.js'
 import { findMesh, start, stop } from './life-cycle.js'
 import { peerOfAddress } from './members/addresses.js'
 import { type Invitation, parseInvitation } from './members/joining.js'
+import { MAX_THREADS } from './runtime/thread-pool.js'
 import { checkPositive, onAbort } from './runtime/waiting.js'
 import { statusOf } from './status.js'
 
@@ -35,6 +36,9 @@ export class MeshNode extends TypedEventEmitter<api.NodeEvents> implements Hoste
   constructor(options: api.ServiceOptions) {
     super()
     for (const name of POSITIVE_OPTIONS) checkPositive(options[name], name)
+    const { threads = 1 } = options
+    if (!Number.isInteger(threads) || threads < 1 || threads > MAX_THREADS)
+      throw new WeightSyncError('bad_argument', `--threads (threads) must be a whole number from 1 to ${MAX_THREADS}.`)
     for (const model of options.models ?? []) checkName(model, 'model')
     if ((options.models?.length ?? 0) > MAX_MODELS)
       throw new WeightSyncError(

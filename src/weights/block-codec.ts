@@ -24,6 +24,9 @@ export interface BlockPatch {
   values: Uint8Array
 }
 
+/** What becomes of a block: a patch, its new bytes, or nothing. */
+export type BlockChange = BlockPatch | Uint8Array | 'unchanged'
+
 export interface EncodedBlock {
   codec: number
   /** Never longer than the block. In memory of their own, except that for `RAW` they are `next` itself. */
@@ -75,11 +78,17 @@ function shortest(dtype: DType, next: Uint8Array, changed: number): Pick<Encoded
   const sparse = changed <= units * MOST ? kernel.run.writeSparse(unit, units, changed, shift, mask) : next.length
   const dense = changed > units * FEW ? kernel.run.writeDense(unit, units, shift, mask) : next.length
   if (Math.min(sparse, dense) >= next.length) return { codec: RAW, bytes: next }
-  if (sparse < dense) return { codec: SPARSE, bytes: kernel.copy(kernel.at.CODED, sparse) }
-  return { codec: DENSE, bytes: kernel.copy(kernel.at.CODED_DENSE, dense) }
+  if (sparse < dense) return { codec: SPARSE, bytes: kernel.view(kernel.at.CODED, sparse) }
+  return { codec: DENSE, bytes: kernel.view(kernel.at.CODED_DENSE, dense) }
 }
 
 export function encodeBlock(dtype: DType, base: Uint8Array, next: Uint8Array): EncodedBlock {
+  const encoded = encodeBlockBriefly(dtype, base, next)
+  return encoded.codec === RAW ? encoded : { ...encoded, bytes: encoded.bytes.slice() }
+}
+
+/** As `encodeBlock`, but its `bytes` are valid only until the kernel is next used. */
+export function encodeBlockBriefly(dtype: DType, base: Uint8Array, next: Uint8Array): EncodedBlock {
   const unit = unitBytes(dtype)
   checkBlockLength(base.length, unit)
   if (next.length !== base.length) {

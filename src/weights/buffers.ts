@@ -36,3 +36,10 @@ export function release(bytes: Uint8Array | undefined): void {
   // Node 20 has no `ArrayBuffer.transfer`. A closed port takes what is transferred to it, and drops it.
   closedPort.postMessage(null, [bytes.buffer as ArrayBuffer])
 }
+
+/** `target` is as long as `source`. `set` goes through shared memory by words or even bytes, but `fill` is a memcpy. */
+export function copyInto(target: Uint8Array, source: Uint8Array): void {
+  const isShared = target.buffer instanceof SharedArrayBuffer || source.buffer instanceof SharedArrayBuffer
+  if (isShared && source.length > 0) Buffer.from(target.buffer, target.byteOffset, target.length).fill(source)
+  else target.set(source)
+}

@@ -1,11 +1,11 @@
-import type { BlockPatch } from './block-codec.js'
+import type { BlockChange, BlockPatch } from './block-codec.js'
 import type { Change } from './change.js'
 import { type TypedArray, unitBytes } from './dtypes.js'
 import { type Block, type TensorSpec, tensorBytes } from './layout.js'
 import type { Allowance } from './memory.js'
 import type { Pacing } from './pacing.js'
 import { allocate } from './tensors.js'
-import { arrayOf, copyBytes, type Weights, writeBlock } from './weights.js'
+import { arrayOf, blockOf, copyBytes, type Weights, writeBlock } from './weights.js'
 
 interface Patched {
   blocks: { block: Block; change: BlockPatch | Uint8Array }[]
@@ -38,30 +38,25 @@ export class Update {
     this.#pacing = pacing
   }
 
-  /** Takes every block, in order. `bytes` is its new content, which is not needed once this call has returned. */
-  async put(
-    block: Block,
-    hash: bigint,
-    bytes: Uint8Array,
-    change: BlockPatch | 'unchanged' | undefined,
-  ): Promise<void> {
+  /** Takes every block, in order. New bytes are not needed once this call has returned. */
+  async put(block: Block, hash: bigint, change: BlockChange): Promise<void> {
     const { tensor } = block
     this.hashes[block.index] = hash
     const replacement = this.#replaced.get(tensor)
-    if (replacement) return writeBlock(replacement, block, bytes)
+    if (replacement) return this.#rewrite(replacement, block, change)
     if (change === 'unchanged') return
 
     const patched = this.#patched.get(tensor) ?? { blocks: [], bytes: 0 }
-    const size = change ? change.indices.byteLength + change.values.length : bytes.length
+    const size = change instanceof Uint8Array ? change.length : change.indices.byteLength + change.values.length
     const judgedBy = Math.max(block.offset + block.length, Math.min(tensorBytes(tensor), SAMPLE_BYTES))
     if (patched.bytes + size > judgedBy * PATCH_SHARE) {
       this.#allowance.take(tensorBytes(tensor) - patched.bytes)
       const array = allocate(tensor, this.#shared)
-      writeBlock(array, block, bytes)
+      this.#rewrite(array, block, change)
       return this.#replace(tensor, array, block.offset)
     }
     this.#allowance.take(size)
-    patched.blocks.push({ block, change: change ?? new Uint8Array(bytes) })
+    patched.blocks.push({ block, change: change instanceof Uint8Array ? new Uint8Array(change) : change })
     patched.bytes += size
     this.#patched.set(tensor, patched)
   }
@@ -108,6 +103,11 @@ export class Update {
       changes.set(tensor.name, indices)
     }
     return changes
+  }
+
+  #rewrite(array: TypedArray, block: Block, change: BlockChange): void {
+    if (!(change instanceof Uint8Array)) writeBlock(array, block, blockOf(this.base, block))
+    if (change !== 'unchanged') writeBlock(array, block, change)
   }
 
   async #replace(tensor: TensorSpec, array: TypedArray, bytesToCopy: number): Promise<void> {

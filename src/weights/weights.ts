@@ -1,4 +1,5 @@
 import type { BlockPatch } from './block-codec.js'
+import { copyInto } from './buffers.js'
 import { type TypedArray, unitBytes } from './dtypes.js'
 import { BLOCK_BYTES, type Block, type Layout } from './layout.js'
 import { type Pacing, timeSlicer } from './pacing.js'
@@ -52,7 +53,7 @@ export async function copyBytes(from: TypedArray, to: TypedArray, length: number
   const breathe = timeSlicer(pacing)
   for (let offset = 0; offset < length; offset += 4 * BLOCK_BYTES) {
     const size = Math.min(4 * BLOCK_BYTES, length - offset)
-    bytesOf(to, offset, size).set(bytesOf(from, offset, size))
+    copyInto(bytesOf(to, offset, size), bytesOf(from, offset, size))
     await breathe()
   }
 }
@@ -91,7 +92,7 @@ function scatter64(target: Int32Array, indices: Uint32Array, values: Int32Array)
 export function writeBlock(array: TypedArray, block: Block, change: BlockPatch | Uint8Array): void {
   const target = bytesOf(array, block.offset, block.length)
   if (change instanceof Uint8Array) {
-    target.set(change)
+    copyInto(target, change)
     return
   }
   const { indices, values } = change

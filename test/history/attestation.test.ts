@@ -8,7 +8,7 @@ import { canonicalBytes, Signer, sha256 } from '../../src/history/records/record
 import { Store } from '../../src/history/store/store.js'
 import { checkAttested } from '../../src/history/verify/attestation.js'
 import { verifyFolder } from '../../src/history/verify/verify-folder.js'
-import { realPacing } from '../../src/weights/pacing.js'
+import { realCoding } from '../../src/weights/codec.js'
 import { sourceOfTensors } from '../../src/weights/tensors.js'
 import { tensorsOf } from '../../src/weights/weights.js'
 import { f32, joinNode, scratchDir, startNode } from '../support/nodes.js'
@@ -25,7 +25,7 @@ beforeAll(async () => {
   const files = await readDataFolder(FOLDER)
   const store = await Store.open(files)
   const route = store.history('policy').route(fixture.versions.at(-1).id)
-  tensors = tensorsOf(await replay(route, storedPieces(store.pieces), realPacing()))
+  tensors = tensorsOf(await replay(route, storedPieces(store.pieces), realCoding()))
   key = await readKey(files)
   other = (await verifyFolder(FOLDER, 'policy', { from: 1, to: 3, attest: true })).attestation
 })

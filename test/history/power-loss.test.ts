@@ -5,7 +5,7 @@ import { Files } from '../../src/history/folder/files.js'
 import { idOf } from '../../src/history/records/record.js'
 import { Store } from '../../src/history/store/store.js'
 import { verifyFiles } from '../../src/history/verify/verify-folder.js'
-import { realPacing } from '../../src/weights/pacing.js'
+import { realCoding } from '../../src/weights/codec.js'
 import { tensorsOf } from '../../src/weights/weights.js'
 import { seeded, startNode } from '../support/nodes.js'
 import { dense, digest, liveDigest, MODEL_BYTES, publishAll, snapshotted, sparse } from './samples.js'
@@ -44,7 +44,7 @@ async function expectWhole({ image, acked, pinned, label }) {
   expect([...(await disk.list('pieces')).keys(), ...(await disk.list('models')).keys()].join()).not.toContain('.tmp')
   if (pinned) expect(history.pins.get('first')?.seq, label).toBe(1)
   if (!history.head) return
-  const weights = await replay(history.route(idOf(history.head)), storedPieces(store.pieces), realPacing())
+  const weights = await replay(history.route(idOf(history.head)), storedPieces(store.pieces), realCoding())
   expect(digest(tensorsOf(weights)), label).toBe(expected[history.head.seq])
   expect((await verifyFiles(readerOf(disk), 'm')).problems, label).toEqual([])
 }

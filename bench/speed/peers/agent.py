@@ -25,7 +25,22 @@ def free_port(ip: str) -> int:
         return int(server.getsockname()[1])
 
 
-class Peer:
+class Agent:
+    def serve(self) -> None:
+        # Whatever a library prints goes to stderr.
+        replies = os.fdopen(os.dup(1), "w")
+        os.dup2(2, 1)
+        for line in sys.stdin:
+            request = json.loads(line)
+            try:
+                reply = getattr(self, request.pop("op"))(**request)
+            except Exception as error:
+                sys.excepthook(type(error), error, error.__traceback__)
+                os.killpg(0, 9)
+            print(json.dumps(reply), file=replies, flush=True)
+
+
+class Peer(Agent):
     """The publisher gets `listen`, `accept`, `load` and `send`; the follower `connect` and `receive`."""
 
     flat: Bytes
@@ -50,16 +65,3 @@ class Peer:
         for tensor in self.tensors:
             crc = zlib.crc32(tensor.data, crc)
         return {"crc": crc}
-
-    def serve(self) -> None:
-        # Whatever a library prints goes to stderr.
-        replies = os.fdopen(os.dup(1), "w")
-        os.dup2(2, 1)
-        for line in sys.stdin:
-            request = json.loads(line)
-            try:
-                reply = getattr(self, request.pop("op"))(**request)
-            except Exception as error:
-                sys.excepthook(type(error), error, error.__traceback__)
-                os.killpg(0, 9)
-            print(json.dumps(reply), file=replies, flush=True)

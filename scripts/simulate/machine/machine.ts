@@ -5,6 +5,7 @@ import { memoryVolume } from '../../../src/history/folder/volume.js'
 import { keyFromSeed } from '../../../src/history/records/keys.js'
 import type { ServiceOptions } from '../../../src/node/api.js'
 import { MeshNode } from '../../../src/node/mesh-node.js'
+import { simulatedCodec } from './codec.js'
 import { failure, type Image, SimulatedDisk } from './disk.js'
 import { SimulatedEnv } from './env.js'
 import type { Network, Port } from './network.js'
@@ -105,7 +106,15 @@ export class Machine {
     }
     watch(node)
     const files = new Files(plan.hasFolder ? disk : memoryVolume())
-    await node.open({ env, transport, folder: { files }, privateKey: this.#key, ephemeral: !plan.hasFolder, close })
+    await node.open({
+      env,
+      codec: simulatedCodec(env, plan.options.threads),
+      transport,
+      folder: { files },
+      privateKey: this.#key,
+      ephemeral: !plan.hasFolder,
+      close,
+    })
     process.state = 'running'
     return node
   }

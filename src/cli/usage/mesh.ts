@@ -32,6 +32,7 @@ export function defineMeshCommands(program: Command): void {
       option('--max-uploads <N>', 'pieces sent at once (default: 8)'),
       option('--max-upload-rate <RATE>', 'such as 50MiB/s or 400Mbit (default: none)'),
       option('--lock-timeout <TIME>', 'how long an update waits for readers before it reports "pending" (default: 5s)'),
+      option('--threads <N>', 'threads that encode, decode and hash (default: one a core)'),
       option('--log-level <LEVEL>', 'debug, info, warn or error (default: info)'),
       option('--forget <SETTING>', 'clear a remembered setting, such as mirror or port, or all; repeatable', repeated),
     ],

@@ -63,8 +63,12 @@ export class Call {
   }
 
   get length(): number | undefined {
-    const header = this.#request.headers['content-length']
+    const header = this.header('content-length')
     return header === undefined ? undefined : Number(header)
+  }
+
+  header(name: string): string | undefined {
+    return this.#request.headers[name]?.toString()
   }
 
   abort(reason: WeightSyncError): void {

@@ -8,7 +8,8 @@ import type { Call } from './call.js'
 import { sendChanges, sendFile, sendWeights, specsOf } from './downloads.js'
 import { Clients } from './events.js'
 import { BODIES, QUERIES } from './parameters.js'
-import type { StreamSource } from './stream-source.js'
+import { Rings } from './rings.js'
+import type { StreamSource, TensorBytes } from './stream-source.js'
 import { type BodyFacts, decodeWeights } from './weights-body.js'
 
 /** Takes the names that stand for the pattern's stars. What it returns is the JSON reply, unless it has sent its own. */
@@ -35,6 +36,7 @@ async function withCutoffs(decide: (options: CutoffOptions) => Promise<void>): P
 
 export function createRoutes(node: HostedNode, dir: string): Record<string, Route> {
   const clients = new Clients()
+  const rings = new Rings()
 
   /** A model that has a version. */
   function held(name: string): HostedModel {
@@ -55,12 +57,13 @@ export function createRoutes(node: HostedNode, dir: string): Record<string, Rout
 
   async function upload<T>(
     call: Call,
+    ring: TensorBytes | undefined,
     model: HostedModel,
     use: (source: StreamSource, facts: BodyFacts) => Promise<T>,
   ): Promise<T> {
     const room = node.uploadRoom(call.signal)
     try {
-      const { source, ...facts } = await decodeWeights(call.body, { length: call.length, spillDir: dir, room })
+      const { source, ...facts } = await decodeWeights(call.body, { length: call.length, spillDir: dir, room, ring })
       return await keepUntied(source, model, call.signal)
         .then(() => use(source, facts))
         .finally(() => source.close())
@@ -112,20 +115,27 @@ export function createRoutes(node: HostedNode, dir: string): Record<string, Rout
       return sendFile(call, held(name), query.name, select(name, query.at))
     },
     'GET /v1/models/*/changes': (call, name) => sendChanges(call, held(name), call.query(QUERIES.changes)),
-    'POST /v1/models/*/versions': (call, name) => {
-      const query = call.query(QUERIES.publish)
-      const model = node.model(name)
-      const options = { ...query, expect: select(name, query.expect), signal: call.signal, onProgress: call.progress() }
-      return upload(call, model, (source, { metadata, files, step }) =>
-        model.publishFrom(source, { ...options, metadata, files, step: query.step ?? step }),
-      )
-    },
-    'POST /v1/models/*/contributions': (call, name) => {
-      const query = call.query(QUERIES.contribute)
-      const model = held(name)
-      const options = { ...query, base: select(name, query.base), signal: call.signal, onProgress: call.progress() }
-      return upload(call, model, (source) => model.contributeFrom(source, options))
-    },
+    'POST /v1/models/*/versions': (call, name) =>
+      rings.use(call, (ring) => {
+        const query = call.query(QUERIES.publish)
+        const model = node.model(name)
+        const options = {
+          ...query,
+          expect: select(name, query.expect),
+          signal: call.signal,
+          onProgress: call.progress(),
+        }
+        return upload(call, ring, model, (source, { metadata, files, step }) =>
+          model.publishFrom(source, { ...options, metadata, files, step: query.step ?? step }),
+        )
+      }),
+    'POST /v1/models/*/contributions': (call, name) =>
+      rings.use(call, (ring) => {
+        const query = call.query(QUERIES.contribute)
+        const model = held(name)
+        const options = { ...query, base: select(name, query.base), signal: call.signal, onProgress: call.progress() }
+        return upload(call, ring, model, (source) => model.contributeFrom(source, options))
+      }),
   }
 
   const withoutQuery: Record<string, Route> = {
@@ -143,6 +153,7 @@ export function createRoutes(node: HostedNode, dir: string): Record<string, Rout
       return withCutoffs((options) => node.revoke(target, options))
     },
     'POST /v1/gc': async (call) => node.gc(await call.json(BODIES.gc)),
+    'POST /v1/rings': (call) => rings.serve(call),
     'PUT /v1/clients/*': async (call, client) => clients.holds(client, await call.json(BODIES.holds)),
     'GET /v1/models/*': (_, name) => held(name).version,
     'GET /v1/models/*/events': (call, name) => clients.stream(call, node.model(name)),

@@ -4,9 +4,13 @@ import { join } from 'node:path'
 import { quote, WeightSyncError } from '../../errors.js'
 import type { Layout } from '../../weights/layout.js'
 import type { TensorSource } from '../../weights/source.js'
-import type { ByteReader } from './byte-reader.js'
 
 const SPILL_BYTES = 1024 * 1024
+
+export interface TensorBytes {
+  /** Returns how many bytes it filled: fewer than fit only at the end. */
+  fill(target: Uint8Array): Promise<number>
+}
 
 export interface Spill {
   dir: string
@@ -20,7 +24,7 @@ export interface Spill {
  */
 export class StreamSource implements TensorSource {
   readonly layout: Layout
-  readonly #reader: ByteReader
+  readonly #reader: TensorBytes
   readonly #starts: ReadonlyMap<string, number>
   readonly #place: Spill
   readonly #kept = new Set<string>()
@@ -31,7 +35,7 @@ export class StreamSource implements TensorSource {
   #spill: Promise<FileHandle> | undefined
 
   /** `starts` gives each owner's offset in what is left of `reader`. Together they cover it exactly. */
-  constructor(reader: ByteReader, layout: Layout, starts: ReadonlyMap<string, number>, spill: Spill) {
+  constructor(reader: TensorBytes, layout: Layout, starts: ReadonlyMap<string, number>, spill: Spill) {
     this.layout = layout
     this.#reader = reader
     this.#starts = starts
@@ -83,7 +87,7 @@ export class StreamSource implements TensorSource {
       const message = `The body ends after ${this.#position} of the ${this.layout.bytes} bytes of tensors that its header lists. Send it whole.`
       throw new WeightSyncError('truncated', message)
     }
-    if (this.#position === this.layout.bytes && (await this.#reader.next(1))) {
+    if (this.#position === this.layout.bytes && (await this.#reader.fill(new Uint8Array(1))) > 0) {
       throw new WeightSyncError('malformed', 'The body goes on after its last tensor. Send one safetensors file.')
     }
     return bytes

@@ -14,7 +14,7 @@ import { type TensorSpec, tensorBytes } from '../../weights/layout.js'
 import type { TensorSource } from '../../weights/source.js'
 import { toJson } from '../json.js'
 import type { ByteReader } from './byte-reader.js'
-import { StreamSource } from './stream-source.js'
+import { StreamSource, type TensorBytes } from './stream-source.js'
 import type { Body } from './write-chunks.js'
 
 const FILES = 'weightsync.files'
@@ -88,21 +88,21 @@ async function readHeader(reader: ByteReader, room: UploadRoom | undefined): Pro
   throw new WeightSyncError('truncated', 'The body ends inside its safetensors header. Send it whole.')
 }
 
-/** Reads the header, and leaves the tensors to `source`, which the caller closes. */
+/** Reads the header, and leaves the tensors to `source`, which the caller closes. They follow it, unless a `ring` has them. */
 export async function decodeWeights(
   reader: ByteReader,
-  options: { length: number | undefined; spillDir: string; room?: UploadRoom },
+  options: { length: number | undefined; spillDir: string; room?: UploadRoom; ring?: TensorBytes },
 ): Promise<BodyFacts & { source: StreamSource }> {
   const json = await readHeader(reader, options.room)
   const { layout, offsets, dataBytes, metadata, step, model } = parseSafetensorsHeader(json)
   const needed = LENGTH_BYTES + json.length + dataBytes
-  const { length = needed, spillDir, room } = options
-  if (length !== needed) {
+  const { length = needed, spillDir, room, ring } = options
+  if (!ring && length !== needed) {
     const message = `The body has ${length} bytes, but its safetensors header describes ${needed}. Send one whole file.`
     throw new WeightSyncError(length < needed ? 'truncated' : 'malformed', message)
   }
   return {
-    source: new StreamSource(reader, layout, offsets, { dir: spillDir, take: room?.takeDisk }),
+    source: new StreamSource(ring ?? reader, layout, offsets, { dir: spillDir, take: room?.takeDisk }),
     step,
     model,
     metadata: ownMetadata(metadata),

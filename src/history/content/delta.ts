@@ -1,9 +1,14 @@
-// The one place where a delta meets the weights that it was made against.
+// Where a delta meets the weights that it was made against.
+
 import type { Entry } from '../../framing/entries.js'
-import { type BlockPatch, decodeBlock } from '../../weights/block-codec.js'
+import { type BlockChange, type BlockPatch, decodeBlock } from '../../weights/block-codec.js'
+import type { Coding } from '../../weights/codec.js'
 import type { Block, Layout } from '../../weights/layout.js'
 import { eachBlock, type Pacing } from '../../weights/pacing.js'
 import type { VersionSource } from '../../weights/source.js'
+
+/** A job of this keeps a block's place in the order. */
+const NOTHING = new Uint8Array(0)
 
 /** A delta's entries, asked for block by block in order. An unchanged block has none. */
 export interface Entries {
@@ -12,8 +17,42 @@ export interface Entries {
   finish(): Promise<void>
 }
 
+/** New bytes are valid only until it first awaits. */
+export type ChangeVisitor = (block: Block, hash: bigint, change: BlockChange) => unknown
+
+/**
+ * Hands `visit` what a delta makes of each block, in order. The base is left as it is. An unchanged block is hashed
+ * too if `rehash` is set, and else taken to be what the base says.
+ */
+export async function eachChange(
+  base: VersionSource,
+  entries: Entries,
+  { rehash, ...coding }: Coding & { rehash?: boolean },
+  visit: ChangeVisitor,
+): Promise<void> {
+  await coding.codec.run(base.layout.bytes, (jobs) =>
+    eachBlock(base.layout, coding, async (block) => {
+      const entry = await entries.take(block.index)
+      const before = await base.readBlock(block)
+      if (!entry) {
+        const job = { kind: 'hash', bytes: rehash ? before : NOTHING } as const
+        return jobs.add(job, ({ hash }) => visit(block, rehash ? hash : base.hashes[block.index], 'unchanged'))
+      }
+      const job = {
+        kind: 'decode',
+        dtype: block.tensor.dtype,
+        base: before,
+        codec: entry.codec,
+        bytes: entry.bytes,
+      } as const
+      return jobs.add(job, ({ hash, patch, bytes }) => visit(block, hash, patch ?? (bytes as Uint8Array)))
+    }),
+  )
+  await entries.finish()
+}
+
 /** Valid only until the code that is handed it first awaits. */
-export interface DecodedChange {
+interface DecodedChange {
   before: Uint8Array
   bytes: Uint8Array
   hash: bigint

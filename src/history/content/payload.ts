@@ -1,17 +1,13 @@
-// Between weights and the pieces that versions, snapshots and contributions list.
+// The pieces that versions, snapshots and contributions list, as they are read.
 import { z } from 'zod'
 import { quote, WeightSyncError } from '../../errors.js'
-import { decodeEntries, ENTRY_HEADER_BYTES, type Entry, PiecePacker } from '../../framing/entries.js'
+import { decodeEntries, type Entry } from '../../framing/entries.js'
 import { parseStrictJson } from '../../framing/strict-json.js'
-import { type EncodedBlock, encodeBlock, RAW, UNCHANGED } from '../../weights/block-codec.js'
-import { own, release } from '../../weights/buffers.js'
-import { checksumOf, hashBlock } from '../../weights/checksum.js'
-import { type Block, Layout, type TensorSpec } from '../../weights/layout.js'
-import { eachBlock, type Pacing } from '../../weights/pacing.js'
-import type { BlockSource, VersionSource } from '../../weights/source.js'
+import { release } from '../../weights/buffers.js'
+import { checksumOf } from '../../weights/checksum.js'
+import { Layout, type TensorSpec } from '../../weights/layout.js'
 import { MAX_PIECE_BYTES, type PieceRef } from '../records/model-records.js'
 import { canonicalBytes, checkForm } from '../records/record.js'
-import type { Reservation } from '../store/reservation.js'
 import type { Entries } from './delta.js'
 
 /** Gives verified bytes, which the caller may `release`, or throws. */
@@ -90,73 +86,11 @@ export class EntryCursor implements Entries {
   }
 }
 
-async function pack(
-  layout: Layout,
-  reservation: Reservation,
-  pacing: Pacing,
-  entryOf: (block: Block, add: (entry: Entry) => void) => Promise<void>,
-): Promise<PieceRef[]> {
-  const packer = new PiecePacker()
-  const pieces: PieceRef[] = []
-  const store = async (piece: Uint8Array): Promise<void> => {
-    pieces.push(await reservation.add(piece))
-    release(piece)
-  }
-  await eachBlock(layout, pacing, async (block) => {
-    let piece: Uint8Array | undefined
-    await entryOf(block, (entry) => {
-      piece = packer.add(entry)
-    })
-    if (piece) await store(piece)
-  })
-  const last = packer.finish()
-  if (last) await store(last)
-  return pieces
-}
-
-/** About what a whole copy takes in the store. */
-export function wholeBytes(layout: Layout): number {
-  return Math.ceil(layout.bytes * 1.005) + layout.blocks.length * ENTRY_HEADER_BYTES
-}
-
-/** Stores every block raw. `visit` sees each block first, and may throw. */
-export function writeWhole(
-  source: BlockSource,
-  reservation: Reservation,
-  pacing: Pacing,
-  visit: (block: Block, bytes: Uint8Array, hash: bigint) => void | Promise<void>,
-): Promise<PieceRef[]> {
-  return pack(source.layout, reservation, pacing, async (block, add) => {
-    const bytes = await source.readBlock(block)
-    await visit(block, bytes, hashBlock(bytes))
-    add({ block: block.index, codec: RAW, bytes })
-  })
-}
-
 export function alteredError(tensor: string): WeightSyncError {
   return new WeightSyncError(
     'checksum_mismatch',
     `Something wrote to the live tensor ${quote(tensor)}, which is read-only. Train on a draft() instead.`,
   )
-}
-
-/** Stores what differs between `base` and `source`, which has its layout. `visit` sees each block, and may throw. */
-export function writeDelta(
-  base: VersionSource,
-  source: BlockSource,
-  reservation: Reservation,
-  pacing: Pacing,
-  visit: (block: Block, bytes: Uint8Array, encoded: Omit<EncodedBlock, 'bytes'>) => void | Promise<void>,
-): Promise<PieceRef[]> {
-  return pack(base.layout, reservation, pacing, async (block, add) => {
-    const { name, dtype } = block.tensor
-    const bytes = await source.readBlock(block)
-    const encoded = encodeBlock(dtype, await base.readBlock(block), bytes)
-    if (encoded.baseHash !== base.hashes[block.index]) throw alteredError(name)
-    if (encoded.codec !== UNCHANGED) add({ block: block.index, codec: encoded.codec, bytes: encoded.bytes })
-    if (encoded.codec !== RAW) release(own(encoded.bytes))
-    await visit(block, bytes, encoded)
-  })
 }
 
 export function checkChecksum(hashes: BigUint64Array, expected: string, what: string): void {

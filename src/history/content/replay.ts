@@ -1,16 +1,18 @@
 // Rebuilds a version's weights from a route: into arrays, or as a stream of blocks.
+
 import { hasCode, WeightSyncError } from '../../errors.js'
 import { RAW } from '../../weights/block-codec.js'
 import { hashBlock } from '../../weights/checksum.js'
+import type { Coding } from '../../weights/codec.js'
 import type { Layout } from '../../weights/layout.js'
-import { eachBlock, type Pacing } from '../../weights/pacing.js'
+import { eachBlock } from '../../weights/pacing.js'
 import type { VersionSource } from '../../weights/source.js'
 import { arrayOf, emptyWeights, sourceOfWeights, type Weights, writeBlock } from '../../weights/weights.js'
 import { nameOf, type SnapshotRecord, type VersionRecord } from '../records/model-records.js'
 import { idOf } from '../records/record.js'
 import type { WholeRoute } from '../records/route.js'
 import type { PieceStore } from '../store/piece-store.js'
-import { type DecodedChange, PatchedSource } from './delta.js'
+import { type ChangeVisitor, eachChange, PatchedSource } from './delta.js'
 import { checkChecksum, decodeLayout, EntryCursor, type PieceReader } from './payload.js'
 
 /** Call `finish` after the last block. Until it has passed, the blocks may not be the version's. */
@@ -38,7 +40,7 @@ function blaming(record: VersionRecord | SnapshotRecord): (error: unknown) => ne
   }
 }
 
-function checkLink(parent: VersionRecord, delta: VersionRecord): void {
+export function checkLink(parent: VersionRecord, delta: VersionRecord): void {
   if (delta.layout.hash === parent.layout.hash && delta.modelBytes === parent.modelBytes) return
   throw new WeightSyncError('bad_record', `The delta of ${nameOf(delta)} has another layout than its parent.`)
 }
@@ -77,14 +79,16 @@ export async function decodeDelta(
   parent: { version: VersionRecord; source: VersionSource },
   version: VersionRecord,
   read: PieceReader,
-  pacing: Pacing,
-  visit: Parameters<PatchedSource['each']>[1],
+  coding: Coding & { rehash?: boolean },
+  visit: ChangeVisitor,
 ): Promise<void> {
   checkLink(parent.version, version)
-  const patched = new PatchedSource(parent.source, new EntryCursor(version.pieces, read))
-  await patched
-    .each(pacing, visit)
-    .then(() => checkChecksum(patched.hashes, version.checksum, nameOf(version)))
+  const hashes = new BigUint64Array(parent.source.hashes.length)
+  await eachChange(parent.source, new EntryCursor(version.pieces, read), coding, (block, hash, change) => {
+    hashes[block.index] = hash
+    return visit(block, hash, change)
+  })
+    .then(() => checkChecksum(hashes, version.checksum, nameOf(version)))
     .catch(blaming(version))
 }
 
@@ -93,12 +97,12 @@ export function patchInPlace(
   parent: { version: VersionRecord; weights: Weights },
   version: VersionRecord,
   read: PieceReader,
-  pacing: Pacing,
+  coding: Coding,
 ): Promise<void> {
   const { weights } = parent
   const source = sourceOfWeights(weights)
-  return decodeDelta({ ...parent, source }, version, read, pacing, (block, { bytes, hash, change }: DecodedChange) => {
-    if (change !== 'unchanged') writeBlock(arrayOf(weights, block.tensor.name), block, change ?? bytes)
+  return decodeDelta({ ...parent, source }, version, read, coding, (block, hash, change) => {
+    if (change !== 'unchanged') writeBlock(arrayOf(weights, block.tensor.name), block, change)
     weights.hashes[block.index] = hash
   })
 }
@@ -112,14 +116,14 @@ export type ArrivingRoute = Omit<WholeRoute, 'deltas'> & {
 export async function replay(
   route: ArrivingRoute,
   read: PieceReader,
-  pacing: Pacing & { shared?: boolean },
+  coding: Coding & { shared?: boolean },
   into?: Weights,
 ): Promise<Weights> {
   const steps = 1 + (Array.isArray(route.deltas) ? route.deltas.length : 0)
   let step = 0
-  const overall: Pacing = { ...pacing, onBytes: (done, bytes) => pacing.onBytes?.(step * bytes + done, steps * bytes) }
+  const overall: Coding = { ...coding, onBytes: (done, bytes) => coding.onBytes?.(step * bytes + done, steps * bytes) }
   const source = wholeSource(route, into?.layout ?? (await readLayout(route.base, read)), read)
-  const weights = into ?? (await emptyWeights(source.layout, pacing.shared ?? false, pacing))
+  const weights = into ?? (await emptyWeights(source.layout, coding.shared ?? false, coding))
   await eachBlock(source.layout, overall, async (block) =>
     writeBlock(arrayOf(weights, block.tensor.name), block, await source.readBlock(block)),
   )

@@ -91,8 +91,8 @@ export class Reservation {
   }
 
   /** Stores a piece that was made here, in the background. `flush` tells how that went. */
-  async add(bytes: Uint8Array): Promise<PieceRef> {
-    const piece = { hash: sha256(bytes), size: bytes.length }
+  async add(bytes: Uint8Array, hash = sha256(bytes)): Promise<PieceRef> {
+    const piece = { hash, size: bytes.length }
     if (this.#added.has(piece.hash)) return piece
     this.#added.add(piece.hash)
     this.#releases.push(this.#pieces.claim([piece]))

@@ -1,6 +1,7 @@
 import { createHash } from 'node:crypto'
 import { hasCode, quote, toWeightSyncError, WeightSyncError } from '../../errors.js'
-import { eachBlock, type Pacing, realPacing } from '../../weights/pacing.js'
+import { type Coding, realCoding } from '../../weights/codec.js'
+import { eachBlock } from '../../weights/pacing.js'
 import type { BlockSource, VersionSource } from '../../weights/source.js'
 import { sourceOfWeights, type Weights } from '../../weights/weights.js'
 import { type BasedContribution, mergeSource } from '../content/merge-source.js'
@@ -28,7 +29,7 @@ export class VersionChecker {
   readonly #history: ModelHistory
   readonly #authority: Authority
   readonly #read: PieceReader
-  readonly #pacing: Pacing
+  readonly #coding: Coding
   /** The last version rebuilt, from which its child is one delta away. */
   #current: { id: string; weights: Weights } | undefined
 
@@ -36,7 +37,7 @@ export class VersionChecker {
     this.#history = history
     this.#authority = authority
     this.#read = read
-    this.#pacing = realPacing({ signal })
+    this.#coding = realCoding({ signal })
   }
 
   async checkRecords(first: number, last: VersionRecord): Promise<void> {
@@ -75,12 +76,12 @@ export class VersionChecker {
       if (!(await this.#history.branch.includes(refOf(version)))) await this.#checkRecord(version)
       for (const piece of payloadOf(version, [])) await this.#read(piece)
       if (payload && version.delta) await this.#checkDelta(version)
-      else if (payload) this.#reached(version, await replay({ base: version, deltas: [] }, this.#read, this.#pacing))
+      else if (payload) this.#reached(version, await replay({ base: version, deltas: [] }, this.#read, this.#coding))
     })
     if (!snapshot) return
     await this.#attempt(version, async () => {
       await this.#authority.authenticate(checkForm(snapshotSchema, snapshot.record, 'Its snapshot'))
-      const weights = await replay({ base: version, snapshot: snapshot.record, deltas: [] }, this.#read, this.#pacing)
+      const weights = await replay({ base: version, snapshot: snapshot.record, deltas: [] }, this.#read, this.#coding)
       this.counts.snapshots++
       if (this.#current?.id !== idOf(version)) return this.#reached(version, weights)
       // The checksum would not stand up to a forger, so a snapshot is compared with what the deltas give.
@@ -106,7 +107,7 @@ export class VersionChecker {
   async weightsOf(id: string): Promise<Weights | undefined> {
     if (this.#current?.id === id) return this.#current.weights
     const route = this.#history.route(id)
-    return route && replay(route, this.#read, this.#pacing)
+    return route && replay(route, this.#read, this.#coding)
   }
 
   async #checkRecord(version: VersionRecord): Promise<void> {
@@ -127,7 +128,7 @@ export class VersionChecker {
     if (!weights) return
     const merged = version.merge && (await this.#mergeAgain(version, version.merge, weights))
     this.#current = undefined
-    await patchInPlace({ version: parent, weights }, version, this.#read, this.#pacing)
+    await patchInPlace({ version: parent, weights }, version, this.#read, this.#coding)
     if (merged && merged !== (await this.#sha256(weights))) {
       throw new WeightSyncError('bad_hash', 'Merging its contributions gives other weights.')
     }
@@ -178,7 +179,7 @@ export class VersionChecker {
 
   async #sha256Of(source: BlockSource): Promise<string> {
     const hash = createHash('sha256')
-    await eachBlock(source.layout, this.#pacing, async (block) => hash.update(await source.readBlock(block)))
+    await eachBlock(source.layout, this.#coding, async (block) => hash.update(await source.readBlock(block)))
     return hash.digest('hex')
   }
 
@@ -191,7 +192,7 @@ export class VersionChecker {
     try {
       await check()
     } catch (error) {
-      this.#pacing.signal?.throwIfAborted()
+      this.#coding.signal?.throwIfAborted()
       if (hasCode(error, 'gone')) return
       this.problems.push({ seq: version.seq, message: `In ${nameOf(version)}: ${toWeightSyncError(error).message}` })
     }

@@ -5,8 +5,9 @@ import { nameOf, payloadOf, type VersionRecord } from '../../history/records/mod
 import { idOf } from '../../history/records/record.js'
 import { endOf, payloadsOf, piecesOf, type Route, type WholeRoute } from '../../history/records/route.js'
 import type { Reservation } from '../../history/store/reservation.js'
+import type { Codec, Coding } from '../../weights/codec.js'
 import type { MemoryPool } from '../../weights/memory.js'
-import { eachBlock, type Pacing } from '../../weights/pacing.js'
+import { eachBlock } from '../../weights/pacing.js'
 import type { Identity } from '../members/identity.js'
 import type { Holder, Staged } from '../replica/holder.js'
 import { checkDelta, stageDelta, stagedIfRoom } from '../replica/loading.js'
@@ -15,6 +16,7 @@ import type { Transfer } from '../transfer/transfer.js'
 
 interface ApplierNeeds {
   clock: Clock
+  codec: Codec
   stopped: AbortSignal
   identity: Identity
   inTransit: MemoryPool
@@ -37,11 +39,11 @@ export interface Arrival {
  */
 export class Applier {
   readonly #needs: ApplierNeeds
-  readonly #pacing: Pacing
+  readonly #coding: Coding
 
   constructor(needs: ApplierNeeds) {
     this.#needs = needs
-    this.#pacing = { clock: needs.clock, signal: needs.stopped }
+    this.#coding = { clock: needs.clock, codec: needs.codec, signal: needs.stopped }
   }
 
   /** Deltas go live one by one, so that a follower which cannot keep up still moves on. */
@@ -68,9 +70,9 @@ export class Applier {
       holder,
     } = this.#needs
     if (!current || idOf(current.version) !== version.parent) return false
-    const staged = await stagedIfRoom(holder, stageDelta(holder, version, transfer.read, this.#pacing))
+    const staged = await stagedIfRoom(holder, stageDelta(holder, version, transfer.read, this.#coding))
     try {
-      if (!staged) await checkDelta(current, version, transfer.read, this.#pacing)
+      if (!staged) await checkDelta(current, version, transfer.read, this.#coding)
       await transfer.stored(payloadOf(version))
       await turn.advance({
         records: [version],
@@ -124,7 +126,7 @@ export class Applier {
     await transfer.stored(piecesOf(route))
     const source = await streamRoute(route, transfer.read)
     const giveBack = await inTransit.takeInTurn(streamingBytes(route), `Checking ${nameOf(endOf(route))}`, stopped)
-    await eachBlock(source.layout, this.#pacing, source.readBlock).then(source.finish).finally(giveBack)
+    await eachBlock(source.layout, this.#coding, source.readBlock).then(source.finish).finally(giveBack)
     return route
   }
 }

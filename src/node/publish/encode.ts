@@ -1,9 +1,10 @@
 // A proposal's weights, into the store as pieces and into the holder as the next version.
-import { encodeLayout, wholeBytes, writeDelta, writeWhole } from '../../history/content/payload.js'
+import { encodeLayout } from '../../history/content/payload.js'
+import { wholeBytes, writeDelta, writeWhole } from '../../history/content/write-payload.js'
 import { sizeOf, type VersionRecord } from '../../history/records/model-records.js'
 import type { Reservation } from '../../history/store/reservation.js'
 import { hasNonFinite, UNCHANGED } from '../../weights/block-codec.js'
-import type { Pacing } from '../../weights/pacing.js'
+import type { Coding } from '../../weights/codec.js'
 import type { Loaded, Staging } from '../replica/holder.js'
 import { finiteGuard } from './guards.js'
 import type { Proposal } from './proposal.js'
@@ -16,22 +17,22 @@ export type Content = Pick<VersionRecord, 'delta' | 'pieces' | 'layout'>
 export interface Destination {
   reservation: Reservation
   staging: Staging
-  pacing: Pacing
+  coding: Coding
 }
 
 export async function encodeDelta(
   parent: Loaded,
   { source, allowNonFinite }: Proposal,
-  { reservation, staging, pacing }: Destination,
+  { reservation, staging, coding }: Destination,
 ): Promise<Content> {
   const { version } = parent
   const guard = finiteGuard(allowNonFinite ? undefined : parent)
   let changed = 0
   let sumSquares = 0
-  const pieces = await writeDelta(parent.source, source, reservation, pacing, async (block, bytes, encoded) => {
+  const pieces = await writeDelta(parent.source, source, reservation, coding, async (block, bytes, encoded) => {
     changed += encoded.changed
     sumSquares += encoded.movement
-    await staging.put(block, encoded.hash, bytes, encoded.codec === UNCHANGED ? 'unchanged' : encoded.patch)
+    await staging.put(block, encoded.hash, encoded.codec === UNCHANGED ? 'unchanged' : (encoded.patch ?? bytes))
     if (encoded.nonFinite) await guard(block.tensor.name)
   })
   const run = (version.delta?.run ?? 0) + 1
@@ -49,11 +50,11 @@ export async function encodeDelta(
 export async function encodeWhole(
   parent: Loaded | undefined,
   { source, allowNonFinite }: Proposal,
-  { reservation, staging, pacing }: Destination,
+  { reservation, staging, coding }: Destination,
 ): Promise<Content> {
   await reservation.reserve(wholeBytes(source.layout))
   const guard = finiteGuard(allowNonFinite ? undefined : parent)
-  const pieces = await writeWhole(source, reservation, pacing, async (block, bytes, hash) => {
+  const pieces = await writeWhole(source, reservation, coding, async (block, bytes, hash) => {
     await staging.put(block, hash, bytes)
     if (parent && hasNonFinite(block.tensor.dtype, bytes)) await guard(block.tensor.name)
   })

@@ -6,6 +6,7 @@ import { checkForm, idOf } from '../../history/records/record.js'
 import type { Selector } from '../../history/store/branch.js'
 import type { PieceStore } from '../../history/store/piece-store.js'
 import { checksumOf } from '../../weights/checksum.js'
+import type { Codec } from '../../weights/codec.js'
 import type { Pacing } from '../../weights/pacing.js'
 import type { Identity } from '../members/identity.js'
 import type { Holder, Staging } from '../replica/holder.js'
@@ -29,6 +30,7 @@ export interface MakeOptions extends Pick<Pacing, 'onBytes'> {
 
 interface VersionMakerNeeds {
   clock: Clock
+  codec: Codec
   tasks: Spawner
   identity: Identity
   pieces: PieceStore
@@ -77,7 +79,7 @@ export class VersionMaker {
     { signal, onBytes }: MakeOptions,
     onPending: (error: unknown) => void,
   ): Promise<VersionRecord> {
-    const { clock, pieces, room, replica, stored, holder } = this.#needs
+    const { clock, codec, pieces, room, replica, stored, holder } = this.#needs
     const {
       model,
       current,
@@ -97,7 +99,7 @@ export class VersionMaker {
       })
       if (parent && !pieces.has(parent.version.layout.hash)) await reservation.add(encodeLayout(layout))
       staging = await (parent ? holder.stageDelta(purpose) : holder.stageWhole(layout, purpose))
-      const destination = { reservation, staging, pacing: { clock, signal, onBytes } }
+      const destination = { reservation, staging, coding: { clock, codec, signal, onBytes } }
       const content = await (parent
         ? encodeDelta(parent, proposal, destination)
         : encodeWhole(current, proposal, destination))

@@ -3,7 +3,7 @@ import type { PieceReader } from '../../history/content/payload.js'
 import type { ArrivingRoute } from '../../history/content/replay.js'
 import type { VersionRecord } from '../../history/records/model-records.js'
 import type { Route, WholeRoute } from '../../history/records/route.js'
-import type { BlockPatch } from '../../weights/block-codec.js'
+import type { BlockChange } from '../../weights/block-codec.js'
 import type { Change } from '../../weights/change.js'
 import type { Block, Layout } from '../../weights/layout.js'
 import type { Pacing } from '../../weights/pacing.js'
@@ -44,8 +44,8 @@ export interface Staged {
 }
 
 export interface Staging extends Staged {
-  /** Takes every block, in order. `bytes` is its new content, which is not needed once this call has returned. */
-  put(block: Block, hash: bigint, bytes: Uint8Array, change?: BlockPatch | 'unchanged'): Promise<void> | void
+  /** Takes every block, in order. New bytes are not needed once this call has returned. */
+  put(block: Block, hash: bigint, change: BlockChange): Promise<void> | void
 }
 
 /** Whatever it cannot find room for, it refuses with `over_budget`. `purpose` begins that message. */
@@ -62,7 +62,7 @@ export interface Holder {
   /** The live version. A `brief` use is background work, which others may wait for when room is short. */
   open(options?: { brief: boolean }): Opened
   /** Another version, which does not go live. */
-  rebuild(route: WholeRoute, read: PieceReader, pacing: Pacing, purpose: string): Promise<Opened>
+  rebuild(route: WholeRoute, read: PieceReader, pacing: Omit<Pacing, 'clock'>, purpose: string): Promise<Opened>
   /** A change to the live version. */
   stageDelta(purpose: string): Promise<Staging>
   stageWhole(layout: Layout, purpose: string): Promise<Staging>

@@ -1,9 +1,11 @@
 // From pieces to a holder.
+import type { ChangeVisitor } from '../../history/content/delta.js'
 import { alteredError, type PieceReader } from '../../history/content/payload.js'
 import { decodeDelta } from '../../history/content/replay.js'
 import { nameOf, type VersionRecord } from '../../history/records/model-records.js'
 import type { Route } from '../../history/records/route.js'
 import { hashBlock } from '../../weights/checksum.js'
+import type { Coding } from '../../weights/codec.js'
 import type { Block } from '../../weights/layout.js'
 import { lacksMemory } from '../../weights/memory.js'
 import { eachBlock, type Pacing } from '../../weights/pacing.js'
@@ -23,18 +25,23 @@ export async function findAltered(loaded: Loaded, pacing: Pacing): Promise<strin
   return altered
 }
 
+/** For changes that were decoded with `rehash`. */
+export function stagingOn({ source }: Loaded, staging: Staging | undefined): ChangeVisitor {
+  return (block, hash, change) => {
+    if (change === 'unchanged' && hash !== source.hashes[block.index]) throw alteredError(block.tensor.name)
+    return staging?.put(block, hash, change)
+  }
+}
+
 /** Proves that the delta turns `parent` into its version, and hands the result to `staging` if there is one. */
 export function checkDelta(
   parent: Loaded,
   version: VersionRecord,
   read: PieceReader,
-  pacing: Pacing,
+  coding: Coding,
   staging?: Staging,
 ): Promise<void> {
-  return decodeDelta(parent, version, read, pacing, (block, { bytes, hash, change }) => {
-    if (change === 'unchanged' && hashBlock(bytes) !== hash) throw alteredError(block.tensor.name)
-    return staging?.put(block, hash, bytes, change)
-  })
+  return decodeDelta(parent, version, read, { ...coding, rehash: true }, stagingOn(parent, staging))
 }
 
 /** Prepares a version beside its parent, which is live. */
@@ -42,11 +49,11 @@ export async function stageDelta(
   holder: Holder,
   version: VersionRecord,
   read: PieceReader,
-  pacing: Pacing,
+  coding: Coding,
 ): Promise<Staged> {
   const staging = await holder.stageDelta(`Applying ${nameOf(version)}`)
   try {
-    await checkDelta(holder.live as Loaded, version, read, pacing, staging)
+    await checkDelta(holder.live as Loaded, version, read, coding, staging)
     await staging.prepare()
     return staging
   } catch (error) {
@@ -68,11 +75,11 @@ export async function makeLive(
   version: VersionRecord,
   route: Route,
   read: PieceReader,
-  pacing: Pacing,
+  coding: Coding,
   lock: Lock,
 ): Promise<Switch> {
   const purpose = `Loading ${nameOf(version)}`
-  const staging = route.base ? holder.stageRoute(route, read, purpose) : stageDelta(holder, version, read, pacing)
+  const staging = route.base ? holder.stageRoute(route, read, purpose) : stageDelta(holder, version, read, coding)
   const staged = await stagedIfRoom(holder, staging)
   return staged ? staged.commit(version, lock).finally(staged.discard) : holder.overwrite(route, read, lock, purpose)
 }

@@ -5,6 +5,7 @@ import { type ArrivingRoute, patchInPlace, replay } from '../../history/content/
 import type { VersionRecord } from '../../history/records/model-records.js'
 import { idOf } from '../../history/records/record.js'
 import { endOf, type Route, type WholeRoute } from '../../history/records/route.js'
+import type { Codec, Coding } from '../../weights/codec.js'
 import type { Layout, TensorSpec } from '../../weights/layout.js'
 import type { Allowance, MemoryLedger } from '../../weights/memory.js'
 import type { Pacing } from '../../weights/pacing.js'
@@ -14,6 +15,7 @@ import type { Holder, Loaded, Lock, Opened, Staged, Staging, Switch } from './ho
 
 interface MemoryHolderNeeds {
   clock: Clock
+  codec: Codec
   stopped: AbortSignal
   memory: MemoryLedger
   /** Whether the arrays are `SharedArrayBuffer`s. */
@@ -35,14 +37,14 @@ const inMemory = (version: VersionRecord, weights: Weights): InMemory => ({
 export class MemoryHolder implements Holder {
   isWhole = true
   readonly #needs: MemoryHolderNeeds
-  readonly #pacing: Pacing & { shared: boolean }
+  readonly #coding: Coding & { shared: boolean }
   /** Each settles when its use ends. */
   readonly #briefUses = new Set<Promise<void>>()
   #live: InMemory | undefined
 
   constructor(needs: MemoryHolderNeeds) {
     this.#needs = needs
-    this.#pacing = { clock: needs.clock, signal: needs.stopped, shared: needs.shared }
+    this.#coding = { clock: needs.clock, codec: needs.codec, signal: needs.stopped, shared: needs.shared }
   }
 
   get live(): Loaded | undefined {
@@ -76,11 +78,11 @@ export class MemoryHolder implements Holder {
     return { ...opened, release }
   }
 
-  async rebuild(route: WholeRoute, read: PieceReader, pacing: Pacing, purpose: string): Promise<Opened> {
+  async rebuild(route: WholeRoute, read: PieceReader, pacing: Omit<Pacing, 'clock'>, purpose: string): Promise<Opened> {
     const allowance = await this.#allowance(purpose, route.base.modelBytes)
     try {
       allowance.take(route.base.modelBytes)
-      return this.#use(inMemory(endOf(route), await replay(route, read, { ...pacing, shared: this.#needs.shared })))
+      return this.#use(inMemory(endOf(route), await replay(route, read, { ...this.#coding, ...pacing })))
     } finally {
       allowance.release()
     }
@@ -91,11 +93,11 @@ export class MemoryHolder implements Holder {
     const base = this.#live
     invariant(base, 'a delta is staged on a live version')
     const allowance = await this.#allowance(purpose, base.version.modelBytes)
-    const update = new Update(base.weights, allowance, shared, this.#pacing)
+    const update = new Update(base.weights, allowance, shared, this.#coding)
     const leased = (): TensorSpec[] => update.leased((array) => memory.isShared(array))
     return {
       hashes: update.hashes,
-      put: (block, hash, bytes, change) => update.put(block, hash, bytes, change),
+      put: (block, hash, change) => update.put(block, hash, change),
       prepare: () => update.unshare(leased()),
       discard: allowance.release,
       commit: async (version, lock) => {
@@ -115,11 +117,12 @@ export class MemoryHolder implements Holder {
 
   async stageWhole(layout: Layout, purpose: string): Promise<Staging> {
     const { weights, staged } = await this.#stageCopy(layout.bytes, purpose, () =>
-      emptyWeights(layout, this.#needs.shared, this.#pacing),
+      emptyWeights(layout, this.#needs.shared, this.#coding),
     )
     return {
       ...staged,
       put: (block, hash, bytes) => {
+        invariant(bytes instanceof Uint8Array, 'a whole copy is staged from whole blocks')
         writeBlock(arrayOf(weights, block.tensor.name), block, bytes)
         weights.hashes[block.index] = hash
       },
@@ -127,7 +130,7 @@ export class MemoryHolder implements Holder {
   }
 
   async stageRoute(route: ArrivingRoute, read: PieceReader, purpose: string): Promise<Staged> {
-    return (await this.#stageCopy(route.base.modelBytes, purpose, () => replay(route, read, this.#pacing))).staged
+    return (await this.#stageCopy(route.base.modelBytes, purpose, () => replay(route, read, this.#coding))).staged
   }
 
   async overwrite(route: Route, read: PieceReader, lock: Lock, purpose: string): Promise<Switch> {
@@ -168,10 +171,10 @@ export class MemoryHolder implements Holder {
       return replay(
         route,
         read,
-        this.#pacing,
+        this.#coding,
         old.version.layout.hash === route.base.layout.hash ? old.weights : undefined,
       )
-    for (const delta of route.deltas) await patchInPlace(old, delta, read, this.#pacing)
+    for (const delta of route.deltas) await patchInPlace(old, delta, read, this.#coding)
     return old.weights
   }
 

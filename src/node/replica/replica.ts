@@ -9,6 +9,7 @@ import type { Commit, ModelHistory } from '../../history/store/model-history.js'
 import type { Reservation } from '../../history/store/reservation.js'
 import type { Store } from '../../history/store/store.js'
 import { JobQueue } from '../../job-queue.js'
+import type { Codec, Coding } from '../../weights/codec.js'
 import type { Pacing } from '../../weights/pacing.js'
 import type { Problem } from '../api.js'
 import { backOff } from '../runtime/back-off.js'
@@ -63,6 +64,7 @@ interface ReplicaEvents {
 
 interface ReplicaNeeds {
   clock: Clock
+  codec: Codec
   tasks: Spawner
   problems: Problems
   signer: Signer
@@ -86,7 +88,7 @@ export class Replica extends EventEmitter<ReplicaEvents> {
   /** What was fetched for the live version. */
   fetchedBytes = 0
   readonly #needs: ReplicaNeeds
-  readonly #pacing: Pacing
+  readonly #coding: Coding
   readonly #queue = new JobQueue()
   readonly #reloading: BackgroundJob
   readonly #turn: Turn = {
@@ -105,7 +107,7 @@ export class Replica extends EventEmitter<ReplicaEvents> {
     this.model = needs.history.model
     this.history = needs.history
     this.#needs = needs
-    this.#pacing = { clock: needs.clock, signal: needs.tasks.signal }
+    this.#coding = { clock: needs.clock, codec: needs.codec, signal: needs.tasks.signal }
     // A failure has been shown as the problem, and has asked for the next try.
     this.#reloading = needs.tasks.job(() => this.inTurn((turn) => turn.load()).catch(() => {}))
   }
@@ -180,7 +182,7 @@ export class Replica extends EventEmitter<ReplicaEvents> {
 
   /** A retained version, by default the live one. It is not reclaimed until it is released. */
   async open(wanted: VersionRecord | undefined, pacing: Omit<Pacing, 'clock'> = {}): Promise<Opened> {
-    const { clock, holder, readers, stored } = this.#needs
+    const { holder, readers, stored } = this.#needs
     while (!holder.isWhole) (await readers.enter(pacing.signal))()
     const version = wanted ?? this.requireLive().version
     const unprotect = this.history.protect(idOf(version))
@@ -189,7 +191,7 @@ export class Replica extends EventEmitter<ReplicaEvents> {
         holder.live && idOf(holder.live.version) === idOf(version) && !this.#isAltered
           ? holder.open()
           : await stored.along(version, pacing.signal, (route, read) =>
-              holder.rebuild(route, read, { ...pacing, clock }, `Rebuilding ${nameOf(version)}`),
+              holder.rebuild(route, read, pacing, `Rebuilding ${nameOf(version)}`),
             )
       const release = (): void => {
         opened.release()
@@ -244,7 +246,7 @@ export class Replica extends EventEmitter<ReplicaEvents> {
   }
 
   async #mend(): Promise<boolean> {
-    const altered = this.live && (await findAltered(this.live, this.#pacing))
+    const altered = this.live && (await findAltered(this.live, this.#coding))
     if (altered === undefined) return false
     if (!this.#isAltered) this.#needs.problems.report(alteredError(altered), { model: this.model })
     this.#isAltered = true
@@ -257,10 +259,10 @@ export class Replica extends EventEmitter<ReplicaEvents> {
     const atHand = this.live && !this.#isAltered ? idOf(this.live.version) : undefined
     const step: Route | undefined = this.history.routeFrom(atHand, idOf(head), { intact: true })
     if (step && !step.base && step.deltas.length === 1 && this.#failedLoads < 2)
-      return makeLive(holder, head, step, stored.reader(), this.#pacing, lock)
+      return makeLive(holder, head, step, stored.reader(), this.#coding, lock)
     holder.requireRoom(head.modelBytes, `Loading ${nameOf(head)}`)
-    return stored.along(head, this.#pacing.signal, (route, read) =>
-      makeLive(holder, head, route, read, this.#pacing, lock),
+    return stored.along(head, this.#coding.signal, (route, read) =>
+      makeLive(holder, head, route, read, this.#coding, lock),
     )
   }
 

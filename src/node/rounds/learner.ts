@@ -1,9 +1,10 @@
 import type { Clock } from '../../clock.js'
 import { hasCode, quote, WeightSyncError } from '../../errors.js'
-import { writeDelta } from '../../history/content/payload.js'
+import { writeDelta } from '../../history/content/write-payload.js'
 import { type ContributionRecord, describe, refOf, sizeOf } from '../../history/records/model-records.js'
 import { idOf } from '../../history/records/record.js'
 import { checksumOf } from '../../weights/checksum.js'
+import type { Codec } from '../../weights/codec.js'
 import { fileOf, isByteFile } from '../../weights/file-names.js'
 import { fitByName } from '../../weights/fit.js'
 import { excludedOwners } from '../../weights/merge.js'
@@ -34,6 +35,7 @@ interface Fate {
 
 interface LearnerNeeds {
   clock: Clock
+  codec: Codec
   changes: Changes
   identity: Identity
   neighbours: Pick<Neighbours, 'settled'>
@@ -102,6 +104,7 @@ export class Learner {
   async #store(given: TensorSource, base: Opened, options: Options & { samples: number }): Promise<ContributionRecord> {
     const {
       clock,
+      codec,
       identity: { peer, credential },
       room,
       policies,
@@ -137,7 +140,7 @@ export class Learner {
         base.source,
         shared,
         reservation,
-        { clock, signal, onBytes },
+        { clock, codec, signal, onBytes },
         (block, _, { hash }) => {
           hashes[block.index] = hash
         },

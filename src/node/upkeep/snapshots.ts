@@ -1,8 +1,9 @@
 import { EventEmitter } from 'node:events'
 import type { Clock } from '../../clock.js'
 import { hasCode } from '../../errors.js'
-import { alteredError, writeWhole } from '../../history/content/payload.js'
+import { alteredError } from '../../history/content/payload.js'
 import { streamingBytes, streamRoute } from '../../history/content/replay.js'
+import { writeWhole } from '../../history/content/write-payload.js'
 import {
   nameOf,
   refOf,
@@ -15,6 +16,7 @@ import { idOf } from '../../history/records/record.js'
 import type { WholeRoute } from '../../history/records/route.js'
 import type { Store } from '../../history/store/store.js'
 import type { JobQueue } from '../../job-queue.js'
+import type { Codec } from '../../weights/codec.js'
 import type { MemoryPool } from '../../weights/memory.js'
 import type { VersionSource } from '../../weights/source.js'
 import type { Identity } from '../members/identity.js'
@@ -29,6 +31,7 @@ const RETRY_MS = { first: 5000, most: 60_000 }
 
 interface SnapshotsNeeds {
   clock: Clock
+  codec: Codec
   tasks: Spawner
   problems: Problems
   identity: Identity
@@ -139,11 +142,11 @@ export class Snapshots extends EventEmitter<{ changed: [] }> {
   }
 
   async #write(version: VersionRecord, source: VersionSource, finish?: () => Promise<void>): Promise<void> {
-    const { clock, tasks, identity, store, replica } = this.#needs
+    const { clock, codec, tasks, identity, store, replica } = this.#needs
     const { model, history } = replica
     const reservation = store.reservation(`A snapshot of ${nameOf(version)}`)
     try {
-      const pieces = await writeWhole(source, reservation, { clock, signal: tasks.signal }, (block, _, hash) => {
+      const pieces = await writeWhole(source, reservation, { clock, codec, signal: tasks.signal }, (block, _, hash) => {
         if (hash !== source.hashes[block.index]) throw alteredError(block.tensor.name)
       })
       await finish?.()

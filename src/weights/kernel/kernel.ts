@@ -1,4 +1,5 @@
 import { WeightSyncError } from '../../errors.js'
+import { copyInto } from '../buffers.js'
 import { BLOCK_BYTES } from '../layout.js'
 import { KERNEL_BASE64 } from './wasm.generated.js'
 
@@ -64,22 +65,18 @@ class Kernel {
   /** Where each buffer starts. */
   readonly at: Record<BufferName, number>
   readonly #heap: Uint8Array<ArrayBuffer>
-  readonly #buffer: Buffer
 
   constructor() {
     const { exports } = new WebAssembly.Instance(new WebAssembly.Module(Buffer.from(KERNEL_BASE64, 'base64')))
     this.run = exports
     this.at = Object.fromEntries(BUFFERS.map((name) => [name, exports[name].value])) as Kernel['at']
     this.#heap = new Uint8Array(exports.memory.buffer)
-    this.#buffer = Buffer.from(exports.memory.buffer)
   }
 
   /** Copies bytes in, and pads them with zeros to a multiple of 512. */
   load(to: number, bytes: Uint8Array): void {
     const end = to + bytes.length
-    // `set` reads shared memory by words, or by bytes if it is unaligned. Buffer's `fill` is a plain memcpy.
-    if (bytes.length > 0 && bytes.buffer instanceof SharedArrayBuffer) this.#buffer.fill(bytes, to, end)
-    else this.#heap.set(bytes, to)
+    copyInto(this.view(to, bytes.length), bytes)
     this.#heap.fill(0, end, end + (-bytes.length & 511))
   }
 

@@ -1,19 +1,16 @@
-"""Weights as HTTP bodies: safetensors, with the control API's own metadata."""
+"""Weights as the daemon sends them: safetensors, with the control API's own metadata."""
 
-import base64
 import json
-import math
-from collections.abc import Callable, Hashable, Iterator, Mapping
+from collections.abc import Callable
 from dataclasses import dataclass
 from http.client import HTTPResponse, IncompleteRead
 from typing import Any
 
 import numpy as np
 
-from ._daemon import Body, Daemon, model_path
-from ._errors import BadArgumentError, quote
+from ._daemon import Daemon, model_path
 from ._records import Version, VersionRef, parse_version
-from ._slot import Array, Change, Slot, bits_of
+from ._slot import Array, Change, bits_of
 
 _DOWNLOAD_PATIENCE = 600.0
 """The daemon may have to rebuild an old version before it sends the first byte."""
@@ -33,53 +30,6 @@ class Update:
         """Of an update whose changes are whole. Tied names get the same object."""
         made = {name: make(change) for name, change in self.changes.items()}
         return {name: made[owner] for name, owner in self.owners.items()}
-
-
-def _metadata(metadata: Mapping[str, str], files: Mapping[str, bytes] | None) -> dict[str, str]:
-    for key, value in metadata.items():
-        if not isinstance(key, str) or not isinstance(value, str) or key.startswith("weightsync."):
-            raise BadArgumentError(
-                f"Metadata {quote(key)} must be text, under a name that does not start with 'weightsync.'."
-            )
-    if files is None:
-        return dict(metadata)
-    if not all(isinstance(content, bytes) for content in files.values()):
-        raise BadArgumentError("`files` must map names to bytes. Encode text first.")
-    encoded = {name: base64.b64encode(content).decode() for name, content in files.items()}
-    return {**metadata, "weightsync.files": json.dumps(encoded)}
-
-
-def encode(
-    slots: Mapping[str, Slot],
-    dtypes: Mapping[str, str],
-    metadata: Mapping[str, str] | None = None,
-    files: Mapping[str, bytes] | None = None,
-) -> Body:
-    """Reads the tensors a chunk at a time as the body is sent, each as `dtypes` says or else as it is."""
-    facts = _metadata(metadata or {}, files)
-    owners: dict[Hashable, str] = {}
-    tied: dict[str, str] = {}
-    entries: dict[str, Any] = {}
-    end = 0
-    for name, slot in slots.items():
-        dtype = dtypes.get(name, slot.dtype)
-        owner = owners.setdefault((slot.memory, dtype), name)
-        if owner != name:
-            tied[name] = owner
-            continue
-        start, end = end, end + math.prod(slot.shape) * bits_of(dtype) // 8
-        entries[name] = {"dtype": dtype, "shape": slot.shape, "data_offsets": [start, end]}
-    if tied:
-        facts |= {"weightsync.tied": json.dumps(tied), "weightsync.order": json.dumps(list(slots))}
-    header = json.dumps({"__metadata__": facts, **entries}).encode()
-
-    def chunks() -> Iterator[bytes | memoryview]:
-        yield len(header).to_bytes(8, "little") + header
-        for name, entry in entries.items():
-            for chunk in slots[name].chunks(entry["dtype"]):
-                yield chunk.view(np.uint8).data
-
-    return Body(8 + len(header) + end, chunks())
 
 
 def _read(response: HTTPResponse, length: int) -> Array:

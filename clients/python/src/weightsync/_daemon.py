@@ -8,7 +8,7 @@ import threading
 import time
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import contextmanager, suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, TypeVar
 from urllib.parse import quote as percent_encode
@@ -36,8 +36,9 @@ T = TypeVar("T")
 
 @dataclass(frozen=True)
 class Body:
-    length: int
+    length: int | None
     chunks: Iterable[bytes | memoryview]
+    headers: Mapping[str, str] = field(default_factory=dict)
 
 
 def model_path(model: str, route: str) -> str:
@@ -135,7 +136,7 @@ class Daemon:
                 self._open.add(stream)
             stream.settimeout(patience)
             if body:
-                headers["Content-Length"] = str(body.length)
+                headers |= {**body.headers, **({} if body.length is None else {"Content-Length": str(body.length)})}
             connection.request(method, target, body.chunks if body else None, headers)
             with connection.getresponse() as response:
                 if response.status != 200:

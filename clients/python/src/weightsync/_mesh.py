@@ -1,29 +1,28 @@
 """The calls that a program makes of its daemon."""
 
-import operator
 import os
-import re
 import weakref
 from collections.abc import Callable, Generator, Mapping, Sequence
+from concurrent.futures import Future
 from contextlib import closing, suppress
 from pathlib import Path
 from typing import Any
 
-from ._bodies import Update, download, download_file, encode
+from ._arguments import Selector, milliseconds, select
+from ._background import Background
+from ._bodies import Update, download, download_file
 from ._daemon import Daemon, Deadline, model_path
-from ._errors import BadArgumentError, NotFoundError, WaitTimeoutError, quote
+from ._errors import NoDaemonError, NotFoundError, StoppedError, WaitTimeoutError
 from ._feed import Feed
 from ._follower import Follower
-from ._offer import Head, offer_of, saved_files
-from ._records import Contribution, Loaded, Published, Version, VersionRef, parse_contribution, parse_version
-from ._slot import DTYPES, Change
+from ._offer import Head, offer_of
+from ._publication import PublishOptions, publication
+from ._records import Contribution, Loaded, Published, Version, parse_contribution, parse_version
+from ._ring import Rings
+from ._slot import Change
 from ._target import Target
+from ._upload import Upload, upload_of
 from ._weights import Framework, Weights, check_writable, forget_casts, tensor_maker
-
-Selector = int | str | VersionRef
-"""A `seq`, an id or its start, the name of a pin, or a version."""
-
-_MAY_BE_SPARED = re.compile("scale|absmax|amax|quant_map")
 
 
 def connect(dir: str | os.PathLike[str] | None = None, *, timeout: float | None = 30) -> "Mesh":
@@ -37,31 +36,6 @@ def connect(dir: str | os.PathLike[str] | None = None, *, timeout: float | None 
     return mesh
 
 
-def _select(version: Selector | None) -> int | str | None:
-    return version.id if isinstance(version, VersionRef) else version
-
-
-def _milliseconds(seconds: float | None) -> int | None:
-    return None if seconds is None else Deadline(seconds).milliseconds
-
-
-def _whole_number(step: int) -> int:
-    try:
-        return operator.index(step)
-    except TypeError:
-        raise BadArgumentError(f"A step is a whole number, not {quote(step)}.") from None
-
-
-def _cast_name(dtype: object) -> str | None:
-    if dtype is None:
-        return None
-    given = getattr(dtype, "__name__", str(dtype)).removeprefix("torch.")
-    name = DTYPES.get(given, given.upper())
-    if name not in ("BF16", "F16", "F32"):
-        raise BadArgumentError(f"Floats can be cast to 'bf16', 'f16' or 'f32', not to {quote(given)}.")
-    return name
-
-
 class Mesh:
     """Made by `connect`. Any thread may use it. Durations are in seconds."""
 
@@ -69,6 +43,10 @@ class Mesh:
         self._daemon = daemon
         self._followers: weakref.WeakSet[Follower] = weakref.WeakSet()
         self._feeds: weakref.WeakSet[Feed] = weakref.WeakSet()
+        self._rings = Rings(daemon)
+        self._background = Background(self._send)
+        self._heads: dict[str, Head] = {}
+        """The last that `async_publish` saw of each model."""
 
     def status(self) -> dict[str, Any]:
         """What `weightsync status --json` prints."""
@@ -101,45 +79,38 @@ class Mesh:
         `keep_dtype` matches. `wait` waits for the followers that are online. `expect` fails with
         `HeadMovedError` unless it is the head, and 0 expects none. `partial` keeps the tensors that are not given.
         """
-        path = model_path(model, "versions")
-        cast = _cast_name(dtype)
-        keep = [keep_dtype] if isinstance(keep_dtype, str) else list(keep_dtype)
-        if keep and not cast:
-            raise BadArgumentError("`keep_dtype` needs `dtype`.")
-        if tokenizer is not None and not hasattr(tokenizer, "save_pretrained"):
-            raise BadArgumentError(
-                "`tokenizer` must have save_pretrained(), as Transformers' tokenizers and processors do."
-            )
-        head = None
-        if not new_layout:
-            with suppress(NotFoundError):
-                head = self._head(model)
-        offer = offer_of(weights, head, subfolder)
-        dtypes = {name: dtype for name, dtype in offer.variants.items() if offer.slots[name].converts(dtype)}
-        # Casting f32 here halves what leaves the device. The daemon casts the rest, and knows what a cast spares.
-        if cast and not keep:
-            dtypes |= {
-                name: cast
-                for name, slot in offer.slots.items()
-                if slot.dtype == "F32" and not _MAY_BE_SPARED.search(name)
-            }
-        added = offer.files() | ({} if tokenizer is None else saved_files(tokenizer.save_pretrained))
-        query = {
-            "step": None if step is None else _whole_number(step),
-            "dtype": cast,
-            "wait": bool(wait),
-            "wait_for": wait_for,
-            "timeout": _milliseconds(timeout),
-            "expect": _select(expect),
-            "keep_dtype": keep or None,
-            "keep_files": True if added and files is None else None,
-            "partial": bool(partial) or offer.keeps_rest,
-            "ignore": ignore or None,
-            "new_layout": bool(new_layout),
-            "allow_non_finite": bool(allow_non_finite),
-        }
-        body = encode(offer.slots, dtypes, metadata, {**added, **(files or {})} if added else files)
-        return parse_version(Published, self._daemon.call("POST", path, query, body=body, patience=None))
+        options = PublishOptions(
+            step=step,
+            dtype=dtype,
+            wait=wait,
+            wait_for=wait_for,
+            timeout=timeout,
+            expect=expect,
+            partial=partial,
+            ignore=ignore,
+            new_layout=new_layout,
+            allow_non_finite=allow_non_finite,
+            metadata=metadata,
+            files=files,
+            tokenizer=tokenizer,
+            keep_dtype=keep_dtype,
+            subfolder=subfolder,
+        )
+        self._background.wait(model)
+        return self._send(publication(model, weights, options, lambda: self._find_head(model)))
+
+    def async_publish(self, model: str, weights: Weights, **options: Any) -> "Future[Published]":
+        """Takes the arguments of `publish`, and returns once it has its own copy of `weights`.
+
+        Versions keep their order. It keeps at most two copies, so a third call waits for the first to end. A failure
+        is on the future and in the log, and `close` raises it if nobody has looked.
+        """
+        self._daemon.check_open()
+        given = PublishOptions(**options)
+        upload = publication(model, weights, given, lambda: self._recall_head(model))
+        if given.new_layout:
+            self._heads.pop(model, None)
+        return self._background.add(model, upload)
 
     def follow(
         self,
@@ -198,7 +169,7 @@ class Mesh:
             with suppress(WaitTimeoutError):
                 query = {"version": 1, "timeout": deadline.milliseconds}
                 self._daemon.call("GET", model_path(model, "wait"), query, patience=None)
-            return download(self._daemon, model, "weights", at=_select(at), tree=tree)
+            return download(self._daemon, model, "weights", at=select(at), tree=tree)
 
         update = self._daemon.repeating(fetch)
         exclude = self._get(model_path(model, "round"))["policy"]["exclude"] if keep_local else ()
@@ -233,22 +204,30 @@ class Mesh:
             if name in slots and slots[name].converts(spec["dtype"])
         }
         query = {
-            "base": _select(base),
+            "base": select(base),
             "samples": float(samples),
             "wait": bool(wait),
-            "timeout": _milliseconds(timeout),
+            "timeout": milliseconds(timeout),
             "partial": bool(partial) or offer.keeps_rest,
         }
-        path = model_path(model, "contributions")
-        return parse_contribution(self._daemon.call("POST", path, query, body=encode(slots, dtypes), patience=None))
+        upload = upload_of(model_path(model, "contributions"), query, slots, dtypes)
+        return parse_contribution(upload.send(self._daemon, self._rings))
 
     def close(self) -> None:
-        """Closes its followers, ends its `updates` loops, and cancels calls in progress. The daemon goes on."""
-        self._daemon.close()
-        for feed in list(self._feeds):
-            feed.daemon.close()
-        for follower in list(self._followers):
-            follower.close()
+        """Waits for `async_publish`. Then closes its followers, ends its `updates` loops, and cancels other calls.
+
+        The daemon goes on. It raises the first failure of an `async_publish` that nobody has looked at.
+        """
+        try:
+            self._background.wait()
+        finally:
+            self._daemon.close()
+            self._rings.close()
+            for feed in list(self._feeds):
+                feed.daemon.close()
+            for follower in list(self._followers):
+                follower.close()
+        self._background.close()
 
     def __enter__(self) -> "Mesh":
         return self
@@ -256,9 +235,28 @@ class Mesh:
     def __exit__(self, *_: object) -> None:
         self.close()
 
+    def _send(self, upload: Upload) -> Published:
+        return parse_version(Published, upload.send(self._daemon, self._rings))
+
     def _head(self, model: str) -> Head:
-        layout = self._get(model_path(model, "layout"))
-        return Head({spec["name"]: spec for spec in layout["tensors"]}, layout["version"]["files"])
+        return Head.of(self._get(model_path(model, "layout")))
+
+    def _find_head(self, model: str) -> Head | None:
+        with suppress(NotFoundError):
+            return self._head(model)
+        return None
+
+    def _recall_head(self, model: str) -> Head | None:
+        """Once it has seen a head, it never waits for a daemon that is away: the copy does."""
+        if model in self._heads:
+            with suppress(NoDaemonError, StoppedError, NotFoundError):
+                self._heads[model] = Head.of(self._daemon.call("GET", model_path(model, "layout"), connect_by=Deadline(0)))
+            return self._heads[model]
+        # One that is queued may be about to make the layout.
+        self._background.wait(model)
+        if head := self._find_head(model):
+            self._heads[model] = head
+        return head
 
     def _get(self, path: str) -> Any:
         return self._daemon.repeating(lambda: self._daemon.call("GET", path))

@@ -31,6 +31,11 @@ class Head:
     specs: dict[str, dict[str, Any]]
     companions: list[str]
 
+    @staticmethod
+    def of(layout: dict[str, Any]) -> "Head":
+        """From the reply of the daemon's `layout` route."""
+        return Head({spec["name"]: spec for spec in layout["tensors"]}, layout["version"]["files"])
+
     @property
     def shapes(self) -> dict[str, tuple[int, ...]]:
         return {name: tuple(spec["shape"]) for name, spec in self.specs.items()}

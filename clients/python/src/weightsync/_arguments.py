@@ -1,0 +1,36 @@
+"""The callers' arguments, as the daemon's routes take them."""
+
+import operator
+
+from ._daemon import Deadline
+from ._errors import BadArgumentError, quote
+from ._records import VersionRef
+from ._slot import DTYPES
+
+Selector = int | str | VersionRef
+"""A `seq`, an id or its start, the name of a pin, or a version."""
+
+
+def select(version: Selector | None) -> int | str | None:
+    return version.id if isinstance(version, VersionRef) else version
+
+
+def milliseconds(seconds: float | None) -> int | None:
+    return None if seconds is None else Deadline(seconds).milliseconds
+
+
+def whole_number(step: int) -> int:
+    try:
+        return operator.index(step)
+    except TypeError:
+        raise BadArgumentError(f"A step is a whole number, not {quote(step)}.") from None
+
+
+def cast_name(dtype: object) -> str | None:
+    if dtype is None:
+        return None
+    given = getattr(dtype, "__name__", str(dtype)).removeprefix("torch.")
+    name = DTYPES.get(given, given.upper())
+    if name not in ("BF16", "F16", "F32"):
+        raise BadArgumentError(f"Floats can be cast to 'bf16', 'f16' or 'f32', not to {quote(given)}.")
+    return name
