@@ -60,6 +60,7 @@ export async function startDaemon(options: DaemonOptions): Promise<Daemon> {
   try {
     const listening = await startListening(settings, (listen) =>
       createHostedNode({
+        isDaemon: true,
         dir,
         listen,
         join,

@@ -4,11 +4,13 @@ import type { Authority } from '../history/records/authority.js'
 import type { Signer } from '../history/records/record.js'
 import type { Store } from '../history/store/store.js'
 import type { JobQueue } from '../job-queue.js'
+import type { Allocate } from '../weights/arrays.js'
 import type { Codec } from '../weights/codec.js'
 import type { MemoryLedger, MemoryPool } from '../weights/memory.js'
 import type { ServiceOptions } from './api.js'
 import type { Announcements } from './follow/announcements.js'
 import { Applier } from './follow/applier.js'
+import { Drafts } from './follow/drafts.js'
 import { Follower } from './follow/follower.js'
 import type { RecordClient } from './follow/record-client.js'
 import type { Directory } from './members/directory.js'
@@ -22,6 +24,7 @@ import { Readiness } from './model/readiness.js'
 import type { ModelServices } from './model/services.js'
 import { Acks } from './publish/acks.js'
 import { Announcer } from './publish/announcer.js'
+import { type DraftGrain, DraftSender } from './publish/draft-sender.js'
 import { Publisher } from './publish/publisher.js'
 import { VersionMaker } from './publish/version-maker.js'
 import { AttachedClients } from './replica/attached-clients.js'
@@ -50,13 +53,15 @@ import { Signatures } from './upkeep/signatures.js'
 import { Snapshots } from './upkeep/snapshots.js'
 
 interface Shared {
-  options: Pick<ServiceOptions, 'lockTimeout' | 'sharedMemory'>
+  options: Pick<ServiceOptions, 'lockTimeout'>
   env: Env
   codec: Codec
+  draftGrain: DraftGrain
   tasks: Spawner
   problems: Problems
   changes: Changes
   memory: MemoryLedger
+  allocate: Allocate
   pools: Record<'inTransit' | 'records' | 'clientChanges', MemoryPool>
   store: Store
   room: Room
@@ -89,7 +94,7 @@ export function assembleModel(name: string, shared: Shared, emitModel: EmitModel
   const stopped = tasks.signal
   const history = store.history(name)
 
-  const holder = new MemoryHolder({ clock, codec, stopped, memory, shared: options.sharedMemory ?? false })
+  const holder = new MemoryHolder({ clock, codec, stopped, memory, allocate: shared.allocate })
   const readers = new Readers(clock, stopped, options.lockTimeout)
   const stored = new StoredVersions({
     history,
@@ -114,10 +119,24 @@ export function assembleModel(name: string, shared: Shared, emitModel: EmitModel
   const leases = new Leases(stored)
 
   const applier = new Applier({ clock, codec, stopped, identity, inTransit, replica, holder })
-  const catchingUp = { authority, pieces, room, pool, suppliers, records, transfers, replica, holder, applier }
+  const drafts = new Drafts({ clock, codec, stopped, tasks, pieces, room, transfers, directory, replica, holder })
+  const catchingUp = { drafts, authority, pieces, room, pool, suppliers, records, transfers, replica, holder, applier }
   const follower = new Follower({ clock, tasks, changes, announcements, ...catchingUp })
 
-  const maker = new VersionMaker({ clock, codec, tasks, identity, pieces, room, replica, stored, holder, readers })
+  const sender = new DraftSender({ env, tasks, pieces, directory, links, requests, grain: shared.draftGrain })
+  const maker = new VersionMaker({
+    drafts: sender,
+    clock,
+    codec,
+    tasks,
+    identity,
+    pieces,
+    room,
+    replica,
+    stored,
+    holder,
+    readers,
+  })
   const acks = new Acks({ clock, changes, peer, directory, history, clients })
   const publisher = new Publisher({
     clock,
@@ -183,7 +202,7 @@ export function assembleModel(name: string, shared: Shared, emitModel: EmitModel
   replica.on('applied', () => signatures.seek())
 
   return {
-    ...{ tasks, replica, readers, leases, clients, follower, publisher, announcer, readiness },
+    ...{ tasks, replica, readers, leases, clients, follower, drafts, publisher, announcer, readiness },
     ...{ snapshots, signatures, repair, learner, offers, intake, merger },
   }
 }

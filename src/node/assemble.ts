@@ -1,11 +1,14 @@
 // The one place that wires a node. A call that goes up the folders is a function given here, at construction.
+
 import type { Membership } from '../history/folder/data-folder.js'
 import { Authority } from '../history/records/authority.js'
 import { MAX_MODELS, type Position } from '../history/records/member-records.js'
 import { Signer } from '../history/records/record.js'
 import { Store } from '../history/store/store.js'
 import { JobQueue } from '../job-queue.js'
+import { type Allocate, SharedArrays } from '../weights/arrays.js'
 import { MemoryLedger, MemoryPool } from '../weights/memory.js'
+import { allocate as allocateArray } from '../weights/tensors.js'
 import type { ServiceOptions } from './api.js'
 import { assembleModel } from './assemble-model.js'
 import { Announcements } from './follow/announcements.js'
@@ -30,6 +33,7 @@ import { ModelHandles } from './model/handles.js'
 import { Models } from './model/models.js'
 import { News } from './model/news.js'
 import { takePush } from './model/pushes.js'
+import { DRAFT_GRAIN } from './publish/draft-sender.js'
 import { positionOf } from './replica/position.js'
 import { Policies } from './rounds/policies.js'
 import { Problems } from './runtime/problems.js'
@@ -77,6 +81,7 @@ export async function assemble(
   const {
     env,
     codec,
+    draftGrain = DRAFT_GRAIN,
     transport,
     ephemeral,
     folder: { files },
@@ -99,13 +104,16 @@ export async function assemble(
     },
   })
   const { pieces, histories } = store
+  const allocate: Allocate = host.sharing
+    ? new SharedArrays({ clock, memory, ...host.sharing }).allocate
+    : (spec) => allocateArray(spec, options.sharedMemory)
   // Each has its own spare part, so that no kind of use can starve another. docs/history.md lists them.
   const pools = {
     inTransit: new MemoryPool(memory, 48 * MIB),
     records: new MemoryPool(memory, 24 * MIB),
     notices: new MemoryPool(memory, 16 * MIB),
     uploads: new MemoryPool(memory, 32 * MIB),
-    clientChanges: new MemoryPool(new MemoryLedger(0), 64 * MIB),
+    clientChanges: new MemoryPool(memory, 64 * MIB),
   }
   const { inTransit } = pools
 
@@ -186,7 +194,22 @@ export async function assemble(
     snapshots: () => models.followed().map(({ snapshots }) => snapshots),
   })
   const shared = {
-    ...{ options, env, codec, tasks, problems, changes, memory, pools, store, room, snapshotQueue, emitNode: emit },
+    ...{
+      options,
+      env,
+      codec,
+      draftGrain,
+      tasks,
+      problems,
+      changes,
+      memory,
+      allocate,
+      pools,
+      store,
+      room,
+      snapshotQueue,
+      emitNode: emit,
+    },
     ...{ signer, authority, identity, directory, links, neighbours, presence, requests },
     ...{ suppliers, transfers, records, announcements, policies },
   }
@@ -221,6 +244,7 @@ export async function assemble(
       receipt: await models.require(contribution.model).intake.offer(contribution, attempt),
     }),
     receipt: ({ receipt }) => models.require(receipt.model).offers.take(receipt),
+    draft: (body, { connection }) => models.find(body.model)?.drafts.answer(body, connection.peer) ?? { wanted: false },
     round: ({ model }) => models.use(model, async ({ merger }) => merger.answerRound()),
   }
   const gate = new Gate({

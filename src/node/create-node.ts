@@ -1,4 +1,4 @@
-import { threadPool } from './runtime/thread-pool.js'
+import { ThreadPool } from './runtime/thread-pool.js'
 import './libp2p/node20.js'
 import type { Libp2p } from '@libp2p/interface'
 import { toWeightSyncError } from '../errors.js'
@@ -21,7 +21,7 @@ async function stopLibp2p(libp2p: Libp2p, { addressManager }: Components): Promi
 
 /** `openFolder` lets tests put a volume of their own under a real node. */
 export async function createHostedNode(
-  options: NodeOptions = {},
+  options: NodeOptions & { isDaemon?: boolean } = {},
   openFolder: (dir: string | undefined) => Promise<DataFolder> = (dir) => openDataFolder(dir, systemEnv),
 ): Promise<HostedNode> {
   const { signal, privateKey } = options
@@ -35,12 +35,23 @@ export async function createHostedNode(
       folder.close().then(() => Promise.reject(error)),
     )
     limitStrangers(libp2p, (peer) => node.isMember(peer))
-    const { codec, ...threads } = threadPool(options.threads)
-    const close = (): Promise<void> => stopLibp2p(libp2p, components).finally(threads.close).finally(folder.close)
+    const threads = new ThreadPool(options.threads)
+    const close = (): Promise<void> =>
+      stopLibp2p(libp2p, components)
+        .finally(() => threads.close())
+        .finally(folder.close)
     const ephemeral = !privateKey && !folder.files.volume.durable
     const transport = new Libp2pTransport(components, { isOurs: true })
     await node.open(
-      { env: systemEnv, codec, transport, folder, privateKey: components.privateKey, ephemeral, close },
+      {
+        env: systemEnv,
+        ...threads.host(options.isDaemon),
+        transport,
+        folder,
+        privateKey: components.privateKey,
+        ephemeral,
+        close,
+      },
       signal,
     )
     return node
@@ -51,7 +62,7 @@ export async function createHostedNode(
 
 /** Resolves once the node has loaded its folder and, on a first join, has been admitted. */
 export function createNode(options: NodeOptions = {}): Promise<WeightSyncNode> {
-  return createHostedNode(options)
+  return createHostedNode({ ...options, isDaemon: false })
 }
 
 /** For the `services` of an application's own libp2p node, with which it starts and stops. */
@@ -64,9 +75,9 @@ export function weightsync(options: ServiceOptions = {}): (components: Component
         const folder = await openDataFolder(options.dir, systemEnv)
         const transport = new Libp2pTransport(components, { isOurs: false })
         const { privateKey } = components
-        const { codec, ...threads } = threadPool(options.threads)
+        const threads = new ThreadPool(options.threads)
         const close = (): Promise<void> => threads.close().finally(folder.close)
-        await node.open({ env: systemEnv, codec, transport, folder, privateKey, ephemeral: false, close })
+        await node.open({ env: systemEnv, ...threads.host(), transport, folder, privateKey, ephemeral: false, close })
       },
       beforeStop: (): Promise<void> => node.stop(),
     })

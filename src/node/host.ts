@@ -1,13 +1,19 @@
 import type { PrivateKey } from '@libp2p/interface'
 import type { DataFolder } from '../history/folder/data-folder.js'
+import type { Sharing } from '../weights/arrays.js'
 import type { Codec } from '../weights/codec.js'
 import type { Transport } from './mesh/transport.js'
+import type { DraftGrain } from './publish/draft-sender.js'
 import type { Env } from './runtime/env.js'
 
 /** All that a node touches outside itself. It is real in create-node.ts, and simulated in the simulator. */
 export interface Host {
   env: Env
   codec: Codec
+  /** Present if live arrays are to be in shared memory, for the codec's threads. */
+  sharing?: Sharing
+  /** For hosts whose models are all small. */
+  draftGrain?: DraftGrain
   transport: Transport
   folder: Pick<DataFolder, 'files' | 'lost'>
   privateKey: PrivateKey

@@ -1,34 +1,33 @@
-// Jobs as they cross to another thread: their bytes in shared memory, and the rest as a message.
+// Jobs as they cross to another thread. Bytes that it cannot read where they lie go through the batch's own memory.
 import { type ErrorCode, toWeightSyncError, WeightSyncError } from '../errors.js'
 import { copyInto, release } from './buffers.js'
 import { doJob, type Job, type Result, type Use } from './codec.js'
+import { getKernel } from './kernel/kernel.js'
+import type { FileRange } from './source.js'
 
 const MAX_JOBS = 256
 
-/** A job's `bytes` lie at `at`. After them comes its base, which the bytes of its result then replace. */
-interface Placed {
-  facts: Omit<Job, 'bytes' | 'base'>
-  at: number
-  length: number
-  baseLength: number | undefined
+type FilePlace = Pick<FileRange, 'fd' | 'position' | 'length'>
+
+/** Its room in the batch's memory has two parts: for its `bytes`, and for its base and then its result's bytes. */
+interface PlacedJob {
+  job: Omit<Job, 'bytes'> & { bytes: Uint8Array | FilePlace; base?: Uint8Array }
+  first: number
+  second: number
 }
 
 export interface BatchRequest {
   memory: SharedArrayBuffer
-  jobs: Placed[]
+  jobs: PlacedJob[]
 }
 
 /** It ends at the first job that fails. */
 export interface BatchReply {
-  results: { facts: Omit<Result, 'bytes'>; length: number | undefined }[]
+  results: Result[]
   error?: { code: ErrorCode; message: string }
 }
 
 const aligned = (length: number): number => (length + 63) & ~63
-
-function secondPart({ memory }: BatchRequest, { at, length }: Placed, bytes: number): Uint8Array {
-  return new Uint8Array(memory, at + aligned(length), bytes)
-}
 
 export function roomFor(job: Job): number {
   const { length } = job.bytes
@@ -36,17 +35,31 @@ export function roomFor(job: Job): number {
   return aligned(length) + aligned(job.kind === 'decompress' ? job.size : job.kind === 'compress' ? length : 0)
 }
 
+function copyTo(memory: SharedArrayBuffer, at: number, bytes: Uint8Array): Uint8Array {
+  const copy = new Uint8Array(memory, at, bytes.length)
+  copyInto(copy, bytes)
+  return copy
+}
+
 /** On the other thread. */
-export function doBatch(request: BatchRequest): BatchReply {
-  const results: BatchReply['results'] = []
+export function doBatch(
+  { memory, jobs }: BatchRequest,
+  read: (place: FilePlace, target: Uint8Array) => void,
+): BatchReply {
+  const kernel = getKernel()
+  const results: Result[] = []
   try {
-    for (const placed of request.jobs) {
-      const given = new Uint8Array(request.memory, placed.at, placed.length)
-      const base = placed.baseLength === undefined ? undefined : secondPart(request, placed, placed.baseLength)
-      const { bytes, ...facts } = doJob({ ...placed.facts, bytes: given, base } as Job)
-      if (bytes && bytes !== base) copyInto(secondPart(request, placed, bytes.length), bytes)
-      results.push({ facts, length: bytes?.length })
+    for (const { job, first, second } of jobs) {
+      const place = job.bytes instanceof Uint8Array ? undefined : job.bytes
+      // Straight to where the encoder wants it. Most blocks are never needed anywhere else.
+      const given = place ? kernel.view(kernel.at.NEXT, place.length) : (job.bytes as Uint8Array)
+      if (place) read(place, given)
+      const result = doJob(job as Job, given)
+      const { bytes } = result
+      if (place && bytes?.length && !('patch' in result)) copyTo(memory, first, given)
+      if (bytes) result.bytes = copyTo(memory, second, bytes)
       release(bytes)
+      results.push(result)
     }
     return { results }
   } catch (thrown) {
@@ -58,6 +71,7 @@ export function doBatch(request: BatchRequest): BatchReply {
 export class Batch {
   readonly request: BatchRequest
   readonly #uses: Use[] = []
+  readonly #ranges: FileRange[] = []
   #end = 0
 
   constructor(memory: SharedArrayBuffer) {
@@ -68,23 +82,40 @@ export class Batch {
     return this.#end + bytes <= this.request.memory.byteLength && this.#uses.length < MAX_JOBS
   }
 
-  add(job: Job, use: Use): void {
-    const { bytes, base, ...facts } = job as Job & { base?: Uint8Array }
-    const placed = { facts, at: this.#end, length: bytes.length, baseLength: base?.length }
-    copyInto(new Uint8Array(this.request.memory, placed.at, bytes.length), bytes)
-    if (base) copyInto(secondPart(this.request, placed, base.length), base)
-    this.request.jobs.push(placed)
+  add(given: Job, use: Use): void {
+    const { bytes } = given
+    const job: PlacedJob['job'] = { ...given }
+    const [first, second] = [this.#end, this.#end + aligned(bytes.length)]
+    if (bytes instanceof Uint8Array) job.bytes = this.#shared(bytes, first)
+    else {
+      job.bytes = { fd: bytes.fd, position: bytes.position, length: bytes.length }
+      this.#ranges.push(bytes)
+    }
+    if (job.base) job.base = this.#shared(job.base, second)
+    this.request.jobs.push({ job, first, second })
     this.#uses.push(use)
-    this.#end += roomFor(job)
+    this.#end += roomFor(given)
+  }
+
+  /** Call it once the other thread has finished, or will never begin. */
+  releaseRanges(): void {
+    for (const range of this.#ranges) range.release()
   }
 
   async use({ results, error }: BatchReply): Promise<void> {
-    const { request } = this
-    for (const [index, { facts, length }] of results.entries()) {
-      const placed = request.jobs[index]
-      const bytes = length === undefined ? undefined : secondPart(request, placed, length)
-      await this.#uses[index]({ ...facts, bytes } as Result, new Uint8Array(request.memory, placed.at, placed.length))
+    const { memory, jobs } = this.request
+    for (let index = 0; index < results.length; index++) {
+      const { job, first } = jobs[index]
+      const { bytes } = job
+      await this.#uses[index](
+        results[index],
+        bytes instanceof Uint8Array ? bytes : new Uint8Array(memory, first, bytes.length),
+      )
     }
     if (error) throw new WeightSyncError(error.code, error.message)
+  }
+
+  #shared(bytes: Uint8Array, at: number): Uint8Array {
+    return bytes.buffer instanceof SharedArrayBuffer ? bytes : copyTo(this.request.memory, at, bytes)
   }
 }

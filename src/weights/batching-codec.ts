@@ -1,5 +1,5 @@
 import { Batch, type BatchReply, type BatchRequest, roomFor } from './batch.js'
-import { type Codec, INLINE_JOBS, type Job, type Jobs, type Use } from './codec.js'
+import { type Codec, InlineJobs, type Job, type Jobs, type Use } from './codec.js'
 
 export interface BatchingOptions {
   /** Has `doBatch` run somewhere else. */
@@ -43,6 +43,7 @@ class Run implements Jobs {
   readonly #options: BatchingOptions
   readonly #slots: Slots
   readonly #sent: Sent[] = []
+  readonly #inline = new InlineJobs()
   #open: Batch | undefined
 
   constructor(options: BatchingOptions, slots: Slots) {
@@ -60,9 +61,10 @@ class Run implements Jobs {
       if (memory) this.#open = new Batch(memory)
       else if (this.#sent.length > 0) await this.#useOldest()
       // Other runs may keep their batches for as long as they wait for a peer, or for this very run.
-      else return INLINE_JOBS.add(job, use)
+      else return this.#inline.add(job, use)
     }
     this.#open.add(job, use as Use)
+    if (!(job.bytes instanceof Uint8Array)) job.bytes.hurry = this.#send
     // Pieces come one by one, and somebody may be waiting for each.
     if (job.kind === 'digest') this.#send()
     return undefined
@@ -75,17 +77,20 @@ class Run implements Jobs {
 
   /** Memory is free only once the other thread has finished with it. */
   abandon(): void {
+    this.#open?.releaseRanges()
     if (this.#open) this.#slots.giveBack(this.#open)
+    this.#open = undefined
     for (const { batch, reply } of this.#sent) void reply.catch(() => {}).then(() => this.#slots.giveBack(batch))
   }
 
-  #send(): void {
+  readonly #send = (): void => {
     const batch = this.#open
     if (!batch) return
     this.#open = undefined
     const sent = { batch, reply: this.#options.send(batch.request), isBack: false }
     const note = (): void => {
       sent.isBack = true
+      batch.releaseRanges()
     }
     sent.reply.then(note, note)
     this.#sent.push(sent)
@@ -112,7 +117,7 @@ export class BatchingCodec implements Codec {
   }
 
   async run(bytes: number, work: (jobs: Jobs) => Promise<unknown>): Promise<unknown> {
-    if (bytes < this.#options.leastBytes) return work(INLINE_JOBS)
+    if (bytes < this.#options.leastBytes) return work(new InlineJobs())
     const run = new Run(this.#options, this.#slots)
     try {
       await work(run)

@@ -16,7 +16,7 @@ const DENSE = 3
 const FEW = 1 / 8
 const MOST = 3 / 4
 
-/** The changed units of a block, in memory of their own. */
+/** The changed units of a block. Their memory is never written again. */
 export interface BlockPatch {
   /** Ascending, in units within the block. */
   indices: Uint32Array
@@ -51,12 +51,22 @@ export interface DecodedBlock {
   patch?: BlockPatch
 }
 
+/** Small patches share their memory, since making a buffer for each cost a tenth of a sparse step. */
+const PATCHES_BYTES = 64 * 1024
+let patches = { buffer: new ArrayBuffer(0), used: 0 }
+
 function copyPatch(unit: number, changed: number): BlockPatch {
   const kernel = getKernel()
-  return {
-    indices: new Uint32Array(kernel.copy(kernel.at.INDICES, changed * 4).buffer),
-    values: kernel.copy(kernel.at.NEW_VALUES, changed * unit),
-  }
+  const indexBytes = (changed * 4 + 7) & ~7
+  const bytes = indexBytes + ((changed * unit + 7) & ~7)
+  if (patches.used + bytes > patches.buffer.byteLength)
+    patches = { buffer: new ArrayBuffer(bytes > PATCHES_BYTES / 8 ? bytes : PATCHES_BYTES), used: 0 }
+  const { buffer, used } = patches
+  patches.used += bytes
+  new Uint8Array(buffer, used, changed * 4).set(kernel.view(kernel.at.INDICES, changed * 4))
+  const values = new Uint8Array(buffer, used + indexBytes, changed * unit)
+  values.set(kernel.view(kernel.at.NEW_VALUES, changed * unit))
+  return { indices: new Uint32Array(buffer, used, changed), values }
 }
 
 function movementOf(dtype: DType, before: number, after: number, bytes: number): number {

@@ -3,7 +3,7 @@ import { ownersToCast } from './cast-plan.js'
 import { DTYPES, type DType, unitBytes } from './dtypes.js'
 import { elementsOf, type FloatDType, f32BitsTable, isFloat, narrowRounder } from './floats.js'
 import { Layout, type TensorSpec } from './layout.js'
-import type { TensorSource } from './source.js'
+import { locateIn, type TensorSource } from './source.js'
 import { bytesOf } from './tensors.js'
 
 export type CastDType = 'BF16' | 'F16' | 'F32'
@@ -105,13 +105,17 @@ export function parseCastDType(dtype: unknown): CastDType | undefined {
 export function castSource(source: TensorSource, dtype: CastDType, keep?: readonly string[]): TensorSource {
   const owners = ownersToCast(source.layout, keep)
   const isCast = ({ name, tiedTo }: TensorSpec): boolean => owners.has(tiedTo ?? name)
+  const isAsGiven = (spec: TensorSpec | undefined): boolean => !spec || spec.dtype === dtype || !isCast(spec)
+  const read: TensorSource['read'] = async (name, offset, length) => {
+    const spec = source.layout.get(name)
+    if (!spec || isAsGiven(spec)) return source.read(name, offset, length)
+    const scale = unitBytes(spec.dtype) / unitBytes(dtype)
+    return castBytes(spec.dtype as FloatDType, dtype, await source.read(name, offset * scale, length * scale))
+  }
   return {
     layout: new Layout(source.layout.tensors.map((spec) => (isCast(spec) ? { ...spec, dtype } : spec))),
-    async read(name, offset, length) {
-      const spec = source.layout.get(name)
-      if (!spec || spec.dtype === dtype || !isCast(spec)) return source.read(name, offset, length)
-      const scale = unitBytes(spec.dtype) / unitBytes(dtype)
-      return castBytes(spec.dtype as FloatDType, dtype, await source.read(name, offset * scale, length * scale))
-    },
+    read,
+    locate: (name, ...range) =>
+      isAsGiven(source.layout.get(name)) ? locateIn(source, name, ...range) : read(name, ...range),
   }
 }

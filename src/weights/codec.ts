@@ -1,19 +1,19 @@
 // The work on blocks and pieces that takes a processor's time, and the seam behind which other threads can do it.
+
 import { createHash } from 'node:crypto'
 import { type BlockPatch, decodeBlock, type EncodedBlock, encodeBlockBriefly } from './block-codec.js'
 import { hashBlock } from './checksum.js'
 import type { DType } from './dtypes.js'
+import { BLOCK_BYTES } from './layout.js'
 import { compressPiece, decompressPiece } from './link-codec.js'
 import { type Pacing, realPacing } from './pacing.js'
+import type { FileRange } from './source.js'
 
-export type Job = { bytes: Uint8Array } & (
-  | { kind: 'encode'; dtype: DType; base: Uint8Array }
-  | { kind: 'decode'; dtype: DType; base: Uint8Array; codec: number }
-  | { kind: 'hash' }
-  | { kind: 'digest' }
-  | { kind: 'compress' }
-  | { kind: 'decompress'; size: number }
-)
+export type Job =
+  | { kind: 'encode'; bytes: Uint8Array | FileRange; base: Uint8Array; dtype: DType }
+  | { kind: 'decode'; bytes: Uint8Array; base: Uint8Array; dtype: DType; codec: number }
+  | { kind: 'hash' | 'digest' | 'compress'; bytes: Uint8Array }
+  | { kind: 'decompress'; bytes: Uint8Array; size: number }
 
 interface Results {
   encode: EncodedBlock
@@ -31,8 +31,8 @@ export type Result<J extends Job = Job> = Results[J['kind']]
 
 const digestOf = (bytes: Uint8Array): string => createHash('sha256').update(bytes).digest('hex')
 
-export function doJob(job: Job): Result {
-  const { bytes } = job
+/** `bytes` are the job's own, at hand. */
+export function doJob(job: Job, bytes: Uint8Array): Result {
   switch (job.kind) {
     case 'encode':
       return encodeBlockBriefly(job.dtype, job.base, bytes)
@@ -53,13 +53,17 @@ export function doJob(job: Job): Result {
   }
 }
 
-/** Is given the job's `bytes` again, which last until it has ended. The result's last only until it first awaits. */
+/**
+ * Is given the job's `bytes` again, unless the result has a patch or no change. They last until it has ended, and the
+ * result's only until it first awaits.
+ */
 export type Use<J extends Job = Job> = (result: Result<J>, bytes: Uint8Array) => unknown
 
 export interface Jobs {
   /**
-   * The job's bytes are free again once this has settled. Each `use` runs in order, within this call, a later one or
-   * the end of the run, and what it throws comes out there. One call runs at a time.
+   * The job's bytes are free again once this has settled, but those in shared memory only once it has been used. Each
+   * `use` runs in order, within this call, a later one or the end of the run, and what it throws comes out there.
+   * One call runs at a time.
    */
   add<J extends Job>(job: J, use: Use<J>): Promise<unknown>
 }
@@ -70,10 +74,25 @@ export interface Codec {
   run(bytes: number, work: (jobs: Jobs) => Promise<unknown>): Promise<unknown>
 }
 
-export const INLINE_JOBS: Jobs = { add: async (job, use) => use(doJob(job) as Result<typeof job>, job.bytes) }
+export class InlineJobs implements Jobs {
+  #scratch: Uint8Array | undefined
+
+  async add<J extends Job>(job: J, use: Use<J>): Promise<unknown> {
+    const bytes = job.bytes instanceof Uint8Array ? job.bytes : this.#read(job.bytes)
+    return use(doJob(job, bytes) as Result<J>, bytes)
+  }
+
+  #read(range: FileRange): Uint8Array {
+    this.#scratch ??= new Uint8Array(BLOCK_BYTES)
+    const bytes = this.#scratch.subarray(0, range.length)
+    range.read(bytes)
+    range.release()
+    return bytes
+  }
+}
 
 /** On the caller's thread. */
-export const INLINE_CODEC: Codec = { run: (_, work) => work(INLINE_JOBS) }
+export const INLINE_CODEC: Codec = { run: (_, work) => work(new InlineJobs()) }
 
 /** How a pass over a model is paced, and who does its work. */
 export interface Coding extends Pacing {

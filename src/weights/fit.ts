@@ -2,7 +2,7 @@ import { quote, WeightSyncError } from '../errors.js'
 import { fileOf, filesOf, mainTensors } from './file-names.js'
 import { formatShape, Layout, sameShape, type TensorSpec } from './layout.js'
 import { matchByName } from './match.js'
-import type { TensorSource } from './source.js'
+import { locateIn, type TensorSource } from './source.js'
 
 export interface Fit {
   /** In the head's layout. */
@@ -69,9 +69,14 @@ export function fitByName(
     }
     return kept
   }
+  const locate: TensorSource['locate'] = (name, offset, length) => {
+    const owners = groups.get(head.layout.get(name)?.tiedTo ?? name)?.map((spec) => spec.tiedTo ?? spec.name)
+    const isPlain = owners?.every((owner) => owner === owners[0])
+    return owners && isPlain ? locateIn(given, owners[0], offset, length) : read(name, offset, length)
+  }
   const reported = (name: string): boolean => !options.ignore?.some((prefix) => name.startsWith(prefix))
   return {
-    source: { layout: head.layout, read },
+    source: { layout: head.layout, read, locate },
     missing: missing.filter(reported),
     unexpected: unexpected.filter(reported),
   }

@@ -1,3 +1,4 @@
+import { EventEmitter } from 'node:events'
 import { formatBytes, hasCode, WeightSyncError } from '../errors.js'
 import type { TypedArray } from './dtypes.js'
 
@@ -11,19 +12,29 @@ export const lacksMemory = (error: unknown): boolean =>
   hasCode(error, 'over_budget') && error.details.budget === 'memory'
 
 /** Counts the arrays of versions, each once however many share it, and the room promised to work in progress. */
-export class MemoryLedger {
+export class MemoryLedger extends EventEmitter<{ unused: [array: TypedArray] }> {
   readonly budget: number
   readonly #users = new Map<TypedArray, number>()
   readonly #otherUse: () => number
-  #bytes = 0
+  #arrayBytes = 0
+  #promisedBytes = 0
 
   constructor(budget: number, otherUse: () => number = () => 0) {
+    super()
     this.budget = budget
     this.#otherUse = otherUse
   }
 
+  get arrayBytes(): number {
+    return this.#arrayBytes
+  }
+
+  get promisedBytes(): number {
+    return this.#promisedBytes
+  }
+
   get used(): number {
-    return this.#bytes + this.#otherUse()
+    return this.#arrayBytes + this.#promisedBytes + this.#otherUse()
   }
 
   get free(): number {
@@ -33,7 +44,7 @@ export class MemoryLedger {
   addUser(arrays: Iterable<TypedArray>): void {
     for (const array of arrays) {
       const users = this.#users.get(array) ?? 0
-      if (users === 0) this.#bytes += array.byteLength
+      if (users === 0) this.#arrayBytes += array.byteLength
       this.#users.set(array, users + 1)
     }
   }
@@ -42,7 +53,10 @@ export class MemoryLedger {
     for (const array of arrays) {
       const users = this.#users.get(array) ?? 0
       if (users > 1) this.#users.set(array, users - 1)
-      else if (this.#users.delete(array)) this.#bytes -= array.byteLength
+      else if (this.#users.delete(array)) {
+        this.#arrayBytes -= array.byteLength
+        this.emit('unused', array)
+      }
     }
   }
 
@@ -69,10 +83,10 @@ export class MemoryLedger {
       take: (bytes) => {
         this.require(bytes, purpose)
         taken += bytes
-        this.#bytes += bytes
+        this.#promisedBytes += bytes
       },
       release: () => {
-        this.#bytes -= taken
+        this.#promisedBytes -= taken
         taken = 0
       },
     }
@@ -92,6 +106,11 @@ export class MemoryPool {
   constructor(ledger: MemoryLedger, spare: number) {
     this.#ledger = ledger
     this.#spare = spare
+  }
+
+  /** What could be taken now without counting against the budget. */
+  get spare(): number {
+    return this.#spare
   }
 
   /** The most that could be taken now. */

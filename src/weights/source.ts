@@ -1,5 +1,16 @@
 import type { Block, Layout } from './layout.js'
 
+/** Bytes that lie in an open file, where any thread can read them. They stay as they are until they are released. */
+export interface FileRange {
+  readonly fd: number
+  readonly position: number
+  readonly length: number
+  read(target: Uint8Array): void
+  release(): void
+  /** Set by whoever holds it, and called if the source cannot go on until it is released. */
+  hurry?: () => void
+}
+
 /** Weights that are read a range at a time, so that a file or an upload never has to fit in memory. */
 export interface TensorSource {
   readonly layout: Layout
@@ -8,13 +19,20 @@ export interface TensorSource {
    * owner. One read runs at a time, and its result is valid, and must be left unchanged, until the next begins.
    */
   read(name: string, offset: number, length: number): Promise<Uint8Array>
+  /** As `read`, but it may say where the bytes lie in place of copying them. */
+  locate?(name: string, offset: number, length: number): Promise<Uint8Array | FileRange>
 }
 
 /** Weights as a node reads them: a live version, a snapshot with its deltas, a checkpoint, an upload or a merge. */
 export interface BlockSource {
   readonly layout: Layout
-  /** Call it for every block, once and in order. The result is valid, and must be left unchanged, until the next call. */
+  /**
+   * Call it for every block, once and in order. The result is valid, and must be left unchanged, until the next call.
+   * One in shared memory stays valid for as long as the source does.
+   */
   readBlock(block: Block): Promise<Uint8Array>
+  /** In place of `readBlock`, as `TensorSource.locate`. */
+  locateBlock?(block: Block): Promise<Uint8Array | FileRange>
 }
 
 /** The blocks of a signed version. */
@@ -23,6 +41,19 @@ export interface VersionSource extends BlockSource {
   readonly hashes: BigUint64Array
 }
 
+export function locateIn(
+  source: TensorSource,
+  name: string,
+  offset: number,
+  length: number,
+): Promise<Uint8Array | FileRange> {
+  return source.locate ? source.locate(name, offset, length) : source.read(name, offset, length)
+}
+
 export function blocksOf(source: TensorSource): BlockSource {
-  return { layout: source.layout, readBlock: ({ tensor, offset, length }) => source.read(tensor.name, offset, length) }
+  return {
+    layout: source.layout,
+    readBlock: ({ tensor, offset, length }) => source.read(tensor.name, offset, length),
+    locateBlock: ({ tensor, offset, length }) => locateIn(source, tensor.name, offset, length),
+  }
 }

@@ -1,10 +1,10 @@
+import type { Allocate } from './arrays.js'
 import type { BlockChange, BlockPatch } from './block-codec.js'
-import type { Change } from './change.js'
+import type { Change, ChangePart } from './change.js'
 import { type TypedArray, unitBytes } from './dtypes.js'
 import { type Block, type TensorSpec, tensorBytes } from './layout.js'
 import type { Allowance } from './memory.js'
 import type { Pacing } from './pacing.js'
-import { allocate } from './tensors.js'
 import { arrayOf, blockOf, copyBytes, type Weights, writeBlock } from './weights.js'
 
 interface Patched {
@@ -27,14 +27,14 @@ export class Update {
   readonly #patched = new Map<TensorSpec, Patched>()
   readonly #replaced = new Map<TensorSpec, TypedArray>()
   readonly #allowance: Allowance
-  readonly #shared: boolean
+  readonly #allocate: Allocate
   readonly #pacing: Pacing
 
-  constructor(base: Weights, allowance: Allowance, shared: boolean, pacing: Pacing) {
+  constructor(base: Weights, allowance: Allowance, allocate: Allocate, pacing: Pacing) {
     this.base = base
     this.hashes = base.hashes.slice()
     this.#allowance = allowance
-    this.#shared = shared
+    this.#allocate = allocate
     this.#pacing = pacing
   }
 
@@ -51,7 +51,7 @@ export class Update {
     const judgedBy = Math.max(block.offset + block.length, Math.min(tensorBytes(tensor), SAMPLE_BYTES))
     if (patched.bytes + size > judgedBy * PATCH_SHARE) {
       this.#allowance.take(tensorBytes(tensor) - patched.bytes)
-      const array = allocate(tensor, this.#shared)
+      const array = this.#allocate(tensor)
       this.#rewrite(array, block, change)
       return this.#replace(tensor, array, block.offset)
     }
@@ -70,7 +70,7 @@ export class Update {
   async unshare(tensors: TensorSpec[]): Promise<void> {
     for (const tensor of tensors) {
       this.#allowance.take(tensorBytes(tensor))
-      await this.#replace(tensor, allocate(tensor, this.#shared), tensorBytes(tensor))
+      await this.#replace(tensor, this.#allocate(tensor), tensorBytes(tensor))
     }
   }
 
@@ -91,16 +91,13 @@ export class Update {
     for (const [tensor, { blocks }] of this.#patched) {
       const width = unitBytes(tensor.dtype)
       if (tensorBytes(tensor) / width > 2 ** 32) continue
-      const countOf = (change: BlockPatch | Uint8Array): number =>
-        change instanceof Uint8Array ? change.length / width : change.indices.length
-      const indices = new Uint32Array(blocks.reduce((sum, { change }) => sum + countOf(change), 0))
-      let at = 0
-      for (const { block, change } of blocks) {
+      const parts = blocks.map(({ block, change }): ChangePart => {
         const first = block.offset / width
-        const within = change instanceof Uint8Array ? undefined : change.indices
-        for (let i = 0, count = countOf(change); i < count; i++) indices[at++] = first + (within ? within[i] : i)
-      }
-      changes.set(tensor.name, indices)
+        if (change instanceof Uint8Array)
+          return { first, indices: undefined, count: change.length / width, values: change }
+        return { first, indices: change.indices, count: change.indices.length, values: change.values }
+      })
+      changes.set(tensor.name, parts)
     }
     return changes
   }

@@ -1,10 +1,11 @@
+import type { Allocate } from './arrays.js'
 import type { BlockPatch } from './block-codec.js'
 import { copyInto } from './buffers.js'
 import { type TypedArray, unitBytes } from './dtypes.js'
 import { BLOCK_BYTES, type Block, type Layout } from './layout.js'
 import { type Pacing, timeSlicer } from './pacing.js'
 import type { TensorSource, VersionSource } from './source.js'
-import { allocate, assemble, bytesOf, type Tensors } from './tensors.js'
+import { assemble, bytesOf, type Tensors } from './tensors.js'
 
 /** One version's values in memory. */
 export interface Weights {
@@ -15,12 +16,13 @@ export interface Weights {
   readonly hashes: BigUint64Array
 }
 
-export async function emptyWeights(layout: Layout, shared: boolean, pacing: Pacing): Promise<Weights> {
+/** Every block has yet to be written. */
+export async function emptyWeights(layout: Layout, allocate: Allocate, pacing: Pacing): Promise<Weights> {
   const arrays = new Map<string, TypedArray>()
   // Large allocations set off garbage collections.
   const breathe = timeSlicer(pacing)
   for (const owner of layout.owners) {
-    arrays.set(owner.name, allocate(owner, shared))
+    arrays.set(owner.name, allocate(owner))
     await breathe()
   }
   return { layout, arrays, hashes: new BigUint64Array(layout.blocks.length) }

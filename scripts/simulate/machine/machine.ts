@@ -109,6 +109,7 @@ export class Machine {
     await node.open({
       env,
       codec: simulatedCodec(env, plan.options.threads),
+      draftGrain: { covering: 1024, bytes: 1 },
       transport,
       folder: { files },
       privateKey: this.#key,

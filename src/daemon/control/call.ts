@@ -6,7 +6,7 @@ import type { Progress } from '../../node/api.js'
 import { errorJson, toJson } from '../json.js'
 import { redactTickets } from '../redact.js'
 import { ByteReader } from './byte-reader.js'
-import { type Body, writeChunk } from './write-chunks.js'
+import { type Body, joinSmall, writeChunk } from './write-chunks.js'
 
 const MAX_JSON_BYTES = 1024 * 1024
 const PROGRESS_INTERVAL_MS = 100
@@ -124,11 +124,11 @@ export class Call {
   }
 
   /** The chunks' memory is free again once this settles. */
-  async sendBytes({ length, chunks }: Body): Promise<void> {
+  async sendBytes(body: Body): Promise<void> {
     this.#reply = 'bytes'
-    this.#response.writeHead(200, { 'content-type': 'application/octet-stream', 'content-length': length })
+    this.#response.writeHead(200, { 'content-type': 'application/octet-stream', 'content-length': body.length })
     try {
-      for await (const chunk of chunks) await writeChunk(this.#response, chunk, this.#stallMs)
+      for await (const chunk of joinSmall(body)) await writeChunk(this.#response, chunk, this.#stallMs)
     } catch (error) {
       this.#response.destroy()
       throw error

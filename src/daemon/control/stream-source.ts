@@ -3,13 +3,15 @@ import { type FileHandle, open, unlink } from 'node:fs/promises'
 import { join } from 'node:path'
 import { quote, WeightSyncError } from '../../errors.js'
 import type { Layout } from '../../weights/layout.js'
-import type { TensorSource } from '../../weights/source.js'
+import type { FileRange, TensorSource } from '../../weights/source.js'
 
 const SPILL_BYTES = 1024 * 1024
 
 export interface TensorBytes {
   /** Returns how many bytes it filled: fewer than fit only at the end. */
   fill(target: Uint8Array): Promise<number>
+  /** Takes the next bytes without copying them, if they lie in one piece. */
+  locate?(length: number): Promise<FileRange | undefined>
 }
 
 export interface Spill {
@@ -68,6 +70,17 @@ export class StreamSource implements TensorSource {
       done += bytesRead
     }
     return bytes
+  }
+
+  async locate(name: string, offset: number, length: number): Promise<Uint8Array | FileRange> {
+    const owner = this.layout.get(name)?.tiedTo ?? name
+    const isNext = (this.#starts.get(owner) as number) + offset === this.#position && !this.#kept.has(owner)
+    // The last bytes are read, so that the end of the body is checked.
+    const range = isNext && this.#position + length < this.layout.bytes && (await this.#reader.locate?.(length))
+    if (!range) return this.read(name, offset, length)
+    this.#spent.set(owner, offset + length)
+    this.#position += length
+    return range
   }
 
   async close(): Promise<void> {

@@ -1,6 +1,9 @@
 import type { OutgoingMessage } from 'node:http'
 import { WeightSyncError } from '../../errors.js'
+import { copyInto } from '../../weights/buffers.js'
 import { stalled } from './byte-reader.js'
+
+const JOINED_BYTES = 256 * 1024
 
 export interface Body {
   length: number
@@ -23,4 +26,22 @@ export function writeChunk(message: OutgoingMessage, chunk: Uint8Array | string,
     message.once('close', closed)
     message.write(chunk, (error) => (error ? closed() : settle()))
   })
+}
+
+/** The same bytes with small chunks joined, since each write wakes the other process. */
+export async function* joinSmall({ length, chunks }: Body): AsyncGenerator<Uint8Array> {
+  const joined = Buffer.allocUnsafe(Math.min(length, JOINED_BYTES))
+  let filled = 0
+  for await (const chunk of chunks) {
+    if (filled > 0 && filled + chunk.length > joined.length) {
+      yield joined.subarray(0, filled)
+      filled = 0
+    }
+    if (chunk.length >= joined.length) yield chunk
+    else {
+      copyInto(joined.subarray(filled, filled + chunk.length), chunk)
+      filled += chunk.length
+    }
+  }
+  if (filled > 0) yield joined.subarray(0, filled)
 }

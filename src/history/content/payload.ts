@@ -37,13 +37,16 @@ export class EntryCursor implements Entries {
   readonly #pieces: readonly PieceRef[]
   readonly #read: PieceReader
   readonly #readAhead: boolean
+  readonly #more: (() => Promise<void>) | undefined
   #nextPiece = 0
   #piece: Uint8Array | undefined
   #ahead: Promise<Uint8Array> | undefined
   #entries: Iterator<Entry> = [][Symbol.iterator]()
   #entry: Entry | undefined
 
-  constructor(pieces: readonly PieceRef[], read: PieceReader, readAhead = true) {
+  /** `more` is for a list that grows: it resolves once that is longer, or complete. */
+  constructor(pieces: readonly PieceRef[], read: PieceReader, readAhead = true, more?: () => Promise<void>) {
+    this.#more = more
     this.#pieces = pieces
     this.#read = read
     this.#readAhead = readAhead
@@ -74,6 +77,7 @@ export class EntryCursor implements Entries {
       else {
         release(this.#piece)
         this.#piece = undefined
+        if (this.#more && this.#nextPiece === this.#pieces.length) await this.#more()
         if (this.#nextPiece === this.#pieces.length) break
         this.#piece = await (this.#ahead ?? this.#read(this.#pieces[this.#nextPiece]))
         const following = this.#pieces[++this.#nextPiece]

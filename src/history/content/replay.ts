@@ -1,12 +1,14 @@
 // Rebuilds a version's weights from a route: into arrays, or as a stream of blocks.
 
 import { hasCode, WeightSyncError } from '../../errors.js'
+import type { Allocate } from '../../weights/arrays.js'
 import { RAW } from '../../weights/block-codec.js'
 import { hashBlock } from '../../weights/checksum.js'
 import type { Coding } from '../../weights/codec.js'
 import type { Layout } from '../../weights/layout.js'
 import { eachBlock } from '../../weights/pacing.js'
 import type { VersionSource } from '../../weights/source.js'
+import { allocate } from '../../weights/tensors.js'
 import { arrayOf, emptyWeights, sourceOfWeights, type Weights, writeBlock } from '../../weights/weights.js'
 import { nameOf, type SnapshotRecord, type VersionRecord } from '../records/model-records.js'
 import { idOf } from '../records/record.js'
@@ -116,14 +118,14 @@ export type ArrivingRoute = Omit<WholeRoute, 'deltas'> & {
 export async function replay(
   route: ArrivingRoute,
   read: PieceReader,
-  coding: Coding & { shared?: boolean },
+  coding: Coding & { allocate?: Allocate },
   into?: Weights,
 ): Promise<Weights> {
   const steps = 1 + (Array.isArray(route.deltas) ? route.deltas.length : 0)
   let step = 0
   const overall: Coding = { ...coding, onBytes: (done, bytes) => coding.onBytes?.(step * bytes + done, steps * bytes) }
   const source = wholeSource(route, into?.layout ?? (await readLayout(route.base, read)), read)
-  const weights = into ?? (await emptyWeights(source.layout, coding.shared ?? false, coding))
+  const weights = into ?? (await emptyWeights(source.layout, coding.allocate ?? allocate, coding))
   await eachBlock(source.layout, overall, async (block) =>
     writeBlock(arrayOf(weights, block.tensor.name), block, await source.readBlock(block)),
   )

@@ -117,6 +117,11 @@ export class PieceStore extends EventEmitter<PieceEvents> {
     })
   }
 
+  /** Resolves once the write or removal that is under way has ended, however it went. */
+  async settled(hash: string): Promise<void> {
+    await this.#changing.get(hash)
+  }
+
   async sync(): Promise<void> {
     await this.#files.volume.syncFolder('pieces')
   }

@@ -13,6 +13,7 @@ import type { Holder, Staged } from '../replica/holder.js'
 import { checkDelta, stageDelta, stagedIfRoom } from '../replica/loading.js'
 import type { Replica, Turn } from '../replica/replica.js'
 import type { Transfer } from '../transfer/transfer.js'
+import type { Drafted } from './draft.js'
 
 interface ApplierNeeds {
   clock: Clock
@@ -31,6 +32,8 @@ export interface Arrival {
   lineage: readonly VersionRecord[]
   /** Whether a version may still become the head. */
   improves(version: VersionRecord): boolean
+  /** What was done for the version with this id before it was signed. */
+  drafted?: Drafted & { id: string }
 }
 
 /**
@@ -64,13 +67,15 @@ export class Applier {
   }
 
   /** Says whether the version was still the next. */
-  async #step(version: VersionRecord, { transfer, reservation }: Arrival, turn: Turn): Promise<boolean> {
+  async #step(version: VersionRecord, { transfer, reservation, drafted }: Arrival, turn: Turn): Promise<boolean> {
     const {
       replica: { current },
       holder,
     } = this.#needs
     if (!current || idOf(current.version) !== version.parent) return false
-    const staged = await stagedIfRoom(holder, stageDelta(holder, version, transfer.read, this.#coding))
+    const ahead = drafted?.id === idOf(version) && drafted.base === current ? drafted : undefined
+    const staged =
+      ahead?.staged ?? (await stagedIfRoom(holder, stageDelta(holder, version, transfer.read, this.#coding)))
     try {
       if (!staged) await checkDelta(current, version, transfer.read, this.#coding)
       await transfer.stored(payloadOf(version))
@@ -79,7 +84,7 @@ export class Applier {
         payloads: [version],
         staged,
         reservation,
-        fetchedBytes: transfer.takeCount(),
+        fetchedBytes: transfer.takeCount() + (ahead?.fetchedBytes ?? 0),
       })
       return true
     } finally {

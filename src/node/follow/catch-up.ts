@@ -20,6 +20,8 @@ import type { Suppliers } from '../transfer/suppliers.js'
 import type { Transfers } from '../transfer/transfers.js'
 import type { Applier } from './applier.js'
 import { improves } from './choose-head.js'
+import type { Drafted } from './draft.js'
+import type { Drafts } from './drafts.js'
 import { type FetchPlan, fetchPlans, firstStep } from './fetch-plan.js'
 import { fetchLineage, type Lineage } from './lineage.js'
 import type { RecordClient } from './record-client.js'
@@ -54,6 +56,7 @@ export interface CatchUpNeeds {
   replica: Replica
   holder: Holder
   applier: Applier
+  drafts: Drafts
 }
 
 const keyOf = ({ base, snapshot }: FetchPlan): string => (base ? idOf(snapshot ?? base) : 'deltas')
@@ -67,6 +70,7 @@ export class CatchUp {
   readonly #tooLarge = new Set<string>()
   #lineage: Lineage = { records: [], release: () => {} }
   #theirSnapshots: SnapshotRecord[] | undefined
+  #drafted: (Drafted & { id: string }) | undefined
   #failure: unknown
 
   constructor(needs: CatchUpNeeds, target: Target) {
@@ -76,9 +80,12 @@ export class CatchUp {
 
   /** Ends quietly if the head moves by other means meanwhile. */
   async run(): Promise<void> {
-    const { replica, holder } = this.#needs
+    const { replica, holder, drafts } = this.#needs
     try {
       await this.#aimAt(this.#target.version, this.#target.given?.version)
+      const [next] = this.#lineage.records
+      const drafted = await drafts.complete(next, { suppliers: this.#suppliers, onBytes: this.#target.onBytes })
+      this.#drafted = drafted && { ...drafted, id: idOf(next) }
       for (let detours = 0; this.#improves(this.#last); ) {
         if (!replica.current || this.#last.layout.hash !== replica.current.version.layout.hash)
           holder.requireRoom(this.#last.modelBytes, `Loading ${nameOf(this.#last)}`)
@@ -91,6 +98,7 @@ export class CatchUp {
         if (isDone) return
       }
     } finally {
+      drafts.drop({ signedOnly: true })
       this.#lineage.release()
     }
   }
@@ -213,8 +221,10 @@ export class CatchUp {
     })
     const raw = new Set((plan.snapshot ?? plan.base)?.pieces.map(({ hash }) => hash))
     const fetch = { model, pieces: plan.pieces, suppliers: this.#suppliers, author, raw, onBytes, given: given?.pieces }
+    const drafted = this.#drafted
+    this.#drafted = undefined
     await transfers.run(fetch, reservation, (transfer) =>
-      applier.apply(plan, { transfer, reservation, lineage: this.#lineage.records, improves: this.#improves }),
+      applier.apply(plan, { transfer, reservation, lineage: this.#lineage.records, improves: this.#improves, drafted }),
     )
   }
 

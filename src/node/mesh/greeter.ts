@@ -8,7 +8,7 @@ import type { Tasks } from '../runtime/tasks.js'
 import { provingRoster, sayHello } from './greeting.js'
 import type { Link } from './link.js'
 import type { Links } from './links.js'
-import type { Answer, Request } from './messages.js'
+import { type Answer, LATER_MESSAGES, type Request } from './messages.js'
 import type { Presence } from './presence.js'
 import type { Connection, Transport } from './transport.js'
 
@@ -62,9 +62,14 @@ export class Greeter {
     // A peer that was allowed by id first comes with no card, to learn which mesh this is.
     if (hello.card) await admit(this.#needs, peer, hello, false)
     else if (!directory.roleOf(peer)) throw strangerError(peer, authority.isRevoked(peer, null))
-    const answer = { card: await presence.card(), roster: authority.roster, degree: links.size }
+    const answer = {
+      card: await presence.card(),
+      roster: authority.roster,
+      degree: links.size,
+      understands: LATER_MESSAGES,
+    }
     tasks.signal.throwIfAborted()
-    if (hello.card) links.add(connection, hello.degree)
+    if (hello.card) links.add(connection, hello)
     return answer
   }
 
@@ -73,11 +78,16 @@ export class Greeter {
     const { peer } = connection
     try {
       const card = await presence.card()
-      const hello = { card, roster: provingRoster(card, authority.rosters), degree: links.size }
+      const hello = {
+        card,
+        roster: provingRoster(card, authority.rosters),
+        degree: links.size,
+        understands: LATER_MESSAGES,
+      }
       const reply = await raceSignal(sayHello(clock, connection, links.meter(peer), hello), tasks.signal)
       await admit(this.#needs, peer, reply, true)
       tasks.signal.throwIfAborted()
-      return links.add(connection, reply.degree)
+      return links.add(connection, reply)
     } catch (error) {
       if (!links.has(peer) && connection.isOutbound) connection.abort(error as Error)
       throw error

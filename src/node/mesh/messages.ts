@@ -25,7 +25,14 @@ export const MAX_VERSIONS = 256
 export const SMALL_MESSAGE_BYTES = 64 * 1024
 
 const nothing = z.object({})
-const greeting = z.object({ card: cardSchema.nullable(), roster: rosterSchema.nullable(), degree: countField })
+/** The messages that the first release lacks. Each is sent only to a neighbour that has named it in its greeting. */
+export const LATER_MESSAGES: MessageName[] = ['draft']
+const greeting = z.object({
+  card: cardSchema.nullable(),
+  roster: rosterSchema.nullable(),
+  degree: countField,
+  understands: z.array(z.string()).max(MAX_KEYS).optional(),
+})
 /** Milliseconds since the author was last heard of. */
 const age = z.number().nonnegative()
 
@@ -80,6 +87,19 @@ export const MESSAGES = {
       missing: z.array(peerField),
       closesAt: timeField.nullable(),
     }),
+  },
+  draft: {
+    request: z.object({
+      model: nameField,
+      parent: hashField,
+      /** Tells its author's drafts apart. */
+      draft: countField,
+      /** How many of its pieces come before these. */
+      from: countField,
+      pieces: z.array(pieceField).max(MAX_KEYS),
+      abandoned: z.boolean(),
+    }),
+    reply: z.object({ wanted: z.boolean() }),
   },
   /** The inner request follows the JSON, and the reply is the inner reply. */
   forward: {

@@ -1,3 +1,4 @@
+import type { Drafts } from '../follow/drafts.js'
 import type { Follower } from '../follow/follower.js'
 import type { Announcer } from '../publish/announcer.js'
 import type { Publisher } from '../publish/publisher.js'
@@ -23,6 +24,7 @@ export interface ModelServices {
   leases: Leases
   clients: AttachedClients
   follower: Follower
+  drafts: Drafts
   publisher: Publisher
   announcer: Announcer
   snapshots: Snapshots

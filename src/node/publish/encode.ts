@@ -1,9 +1,9 @@
 // A proposal's weights, into the store as pieces and into the holder as the next version.
 import { encodeLayout } from '../../history/content/payload.js'
-import { wholeBytes, writeDelta, writeWhole } from '../../history/content/write-payload.js'
+import { type Streaming, wholeBytes, writeDelta, writeWhole } from '../../history/content/write-payload.js'
 import { sizeOf, type VersionRecord } from '../../history/records/model-records.js'
 import type { Reservation } from '../../history/store/reservation.js'
-import { hasNonFinite, UNCHANGED } from '../../weights/block-codec.js'
+import { hasNonFinite } from '../../weights/block-codec.js'
 import type { Coding } from '../../weights/codec.js'
 import type { Loaded, Staging } from '../replica/holder.js'
 import { finiteGuard } from './guards.js'
@@ -17,7 +17,7 @@ export type Content = Pick<VersionRecord, 'delta' | 'pieces' | 'layout'>
 export interface Destination {
   reservation: Reservation
   staging: Staging
-  coding: Coding
+  coding: Coding & { streaming?: Streaming }
 }
 
 export async function encodeDelta(
@@ -29,10 +29,10 @@ export async function encodeDelta(
   const guard = finiteGuard(allowNonFinite ? undefined : parent)
   let changed = 0
   let sumSquares = 0
-  const pieces = await writeDelta(parent.source, source, reservation, coding, async (block, bytes, encoded) => {
+  const pieces = await writeDelta(parent.source, source, reservation, coding, async (block, change, encoded) => {
     changed += encoded.changed
     sumSquares += encoded.movement
-    await staging.put(block, encoded.hash, encoded.codec === UNCHANGED ? 'unchanged' : (encoded.patch ?? bytes))
+    await staging.put(block, encoded.hash, change)
     if (encoded.nonFinite) await guard(block.tensor.name)
   })
   const run = (version.delta?.run ?? 0) + 1

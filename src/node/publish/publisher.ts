@@ -5,7 +5,7 @@ import { beats, describe, type VersionRecord } from '../../history/records/model
 import { parseCastDType } from '../../weights/cast.js'
 import { orderTrap } from '../../weights/fit.js'
 import { lacksMemory } from '../../weights/memory.js'
-import type { TensorSource } from '../../weights/source.js'
+import { locateIn, type TensorSource } from '../../weights/source.js'
 import type { AckOptions, Published, PublishOptions, VersionSelector } from '../api.js'
 import type { Follower } from '../follow/follower.js'
 import type { Identity } from '../members/identity.js'
@@ -57,7 +57,11 @@ export class Publisher {
       isUnread = false
       return source.read(...range)
     }
-    const fitTo = proposeWeights({ layout: source.layout, read }, options)
+    const locate: TensorSource['locate'] = (...range) => {
+      isUnread = false
+      return locateIn(source, ...range)
+    }
+    const fitTo = proposeWeights({ layout: source.layout, read, locate }, options)
     let names = {}
     const propose: Propose = async (head) => {
       const { missing, unexpected, ...proposal } = fitTo(options.partial ? this.#needs.replica.requireCurrent() : head)

@@ -16,6 +16,7 @@ import type { Room } from '../replica/room.js'
 import type { StoredVersions } from '../replica/stored-versions.js'
 import type { Spawner } from '../runtime/tasks.js'
 import { withSignals } from '../runtime/waiting.js'
+import type { DraftSender } from './draft-sender.js'
 import { type Content, encodeDelta, encodeWhole } from './encode.js'
 import { checkExpected } from './guards.js'
 import { storeFiles } from './next-files.js'
@@ -38,6 +39,7 @@ interface VersionMakerNeeds {
   replica: Replica
   stored: Pick<StoredVersions, 'reader'>
   holder: Holder
+  drafts: DraftSender
   readers: Pick<Readers, 'stuck'>
 }
 
@@ -79,7 +81,7 @@ export class VersionMaker {
     { signal, onBytes }: MakeOptions,
     onPending: (error: unknown) => void,
   ): Promise<VersionRecord> {
-    const { clock, codec, pieces, room, replica, stored, holder } = this.#needs
+    const { clock, codec, pieces, room, replica, stored, holder, drafts } = this.#needs
     const {
       model,
       current,
@@ -90,6 +92,7 @@ export class VersionMaker {
     const purpose = `Publishing a version of ${quote(model)}`
     const incoming = { model, modelBytes: layout.bytes }
     const reservation = room.reservation({ purpose, incoming, needsSnapshot: !!parent && !proposal.freesRoom })
+    const draft = parent && drafts.begin(parent.version)
     let staging: Staging | undefined
     try {
       const files = await storeFiles(proposal.files ?? head?.files ?? [], proposal.keptFiles, {
@@ -99,7 +102,7 @@ export class VersionMaker {
       })
       if (parent && !pieces.has(parent.version.layout.hash)) await reservation.add(encodeLayout(layout))
       staging = await (parent ? holder.stageDelta(purpose) : holder.stageWhole(layout, purpose))
-      const destination = { reservation, staging, coding: { clock, codec, signal, onBytes } }
+      const destination = { reservation, staging, coding: { clock, codec, signal, onBytes, streaming: draft } }
       const content = await (parent
         ? encodeDelta(parent, proposal, destination)
         : encodeWhole(current, proposal, destination))
@@ -127,6 +130,7 @@ export class VersionMaker {
       })
       return version
     } finally {
+      draft?.end(replica.history.head !== head)
       staging?.discard()
       await reservation.release()
     }

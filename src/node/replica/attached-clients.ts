@@ -24,6 +24,8 @@ export class AttachedClients extends EventEmitter<{ changed: [] }> {
   readonly #pool: MemoryPool
   readonly #loaded = new Map<AttachedClient, VersionRef | null>()
   readonly #steps: Step[] = []
+  /** Whether the last step was past the pool's spare part. It is then the only one, and goes once it is not needed. */
+  #isLarge = false
 
   constructor(replica: Replica, pool: MemoryPool) {
     super()
@@ -37,6 +39,7 @@ export class AttachedClients extends EventEmitter<{ changed: [] }> {
       holds: ({ seq, id }) => {
         if (!this.#loaded.has(client)) return
         this.#loaded.set(client, { seq, id })
+        if (this.#isLarge && this.slowest?.id === this.#steps[0]?.to) this.#steps.pop()?.release()
         this.emit('changed')
       },
       close: () => {
@@ -77,13 +80,15 @@ export class AttachedClients extends EventEmitter<{ changed: [] }> {
     const { before, live } = applied
     if (this.#loaded.size === 0 || before?.version.layout.hash !== live.version.layout.hash) return
     const sparse = applied.sparseChanges()
-    const bytes = [...(sparse?.values() ?? [])].reduce(
-      (sum, change) => sum + (change === 'whole' ? 0 : change.byteLength),
-      0,
-    )
-    while (this.#steps.length >= REMEMBERED_VERSIONS || (this.#steps.length > 0 && bytes > this.#pool.free))
-      this.#steps.shift()?.release()
-    const fits = bytes <= this.#pool.free
+    const bytes = [...(sparse?.values() ?? [])]
+      .flatMap((change) => (change === 'whole' ? [] : change))
+      .reduce((sum, { indices, values }) => sum + (indices?.byteLength ?? 0) + (values?.length ?? 0), 0)
+    const pool = this.#pool
+    const mustMakeWay = (): boolean => this.#steps.length >= REMEMBERED_VERSIONS || bytes > pool.spare || this.#isLarge
+    while (this.#steps.length > 0 && mustMakeWay()) this.#steps.shift()?.release()
+    // A large model's step may come out of the budget, as long as a whole next version still fits.
+    this.#isLarge = bytes > pool.spare
+    const fits = !this.#isLarge || bytes + live.version.modelBytes <= pool.free
     const owners = changedBy(applied).filter((name) => live.source.layout.get(name)?.tiedTo === undefined)
     this.#steps.push({
       from: idOf(before.version),

@@ -5,6 +5,7 @@ import { type ArrivingRoute, patchInPlace, replay } from '../../history/content/
 import type { VersionRecord } from '../../history/records/model-records.js'
 import { idOf } from '../../history/records/record.js'
 import { endOf, type Route, type WholeRoute } from '../../history/records/route.js'
+import type { Allocate } from '../../weights/arrays.js'
 import type { Codec, Coding } from '../../weights/codec.js'
 import type { Layout, TensorSpec } from '../../weights/layout.js'
 import type { Allowance, MemoryLedger } from '../../weights/memory.js'
@@ -18,8 +19,7 @@ interface MemoryHolderNeeds {
   codec: Codec
   stopped: AbortSignal
   memory: MemoryLedger
-  /** Whether the arrays are `SharedArrayBuffer`s. */
-  shared: boolean
+  allocate: Allocate
 }
 
 interface InMemory extends Loaded {
@@ -37,14 +37,14 @@ const inMemory = (version: VersionRecord, weights: Weights): InMemory => ({
 export class MemoryHolder implements Holder {
   isWhole = true
   readonly #needs: MemoryHolderNeeds
-  readonly #coding: Coding & { shared: boolean }
+  readonly #coding: Coding & { allocate: Allocate }
   /** Each settles when its use ends. */
   readonly #briefUses = new Set<Promise<void>>()
   #live: InMemory | undefined
 
   constructor(needs: MemoryHolderNeeds) {
     this.#needs = needs
-    this.#coding = { clock: needs.clock, codec: needs.codec, signal: needs.stopped, shared: needs.shared }
+    this.#coding = { clock: needs.clock, codec: needs.codec, signal: needs.stopped, allocate: needs.allocate }
   }
 
   get live(): Loaded | undefined {
@@ -89,11 +89,11 @@ export class MemoryHolder implements Holder {
   }
 
   async stageDelta(purpose: string): Promise<Staging> {
-    const { memory, shared } = this.#needs
+    const { memory, allocate } = this.#needs
     const base = this.#live
     invariant(base, 'a delta is staged on a live version')
     const allowance = await this.#allowance(purpose, base.version.modelBytes)
-    const update = new Update(base.weights, allowance, shared, this.#coding)
+    const update = new Update(base.weights, allowance, allocate, this.#coding)
     const leased = (): TensorSpec[] => update.leased((array) => memory.isShared(array))
     return {
       hashes: update.hashes,
@@ -117,7 +117,7 @@ export class MemoryHolder implements Holder {
 
   async stageWhole(layout: Layout, purpose: string): Promise<Staging> {
     const { weights, staged } = await this.#stageCopy(layout.bytes, purpose, () =>
-      emptyWeights(layout, this.#needs.shared, this.#coding),
+      emptyWeights(layout, this.#needs.allocate, this.#coding),
     )
     return {
       ...staged,

@@ -1,2 +1,5 @@
 // What each thread of thread-pool.ts runs.
-export { doBatch as default } from '../../weights/batch.js'
+import { type BatchReply, type BatchRequest, doBatch } from '../../weights/batch.js'
+import { readRange } from './read-range.js'
+
+export default (request: BatchRequest): BatchReply => doBatch(request, readRange)

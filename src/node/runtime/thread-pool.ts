@@ -1,6 +1,9 @@
 import { availableParallelism } from 'node:os'
+import { setFlagsFromString } from 'node:v8'
+import { runInNewContext } from 'node:vm'
 import type { Piscina } from 'piscina'
 import { WeightSyncError } from '../../errors.js'
+import type { Sharing } from '../../weights/arrays.js'
 import type { BatchReply, BatchRequest } from '../../weights/batch.js'
 import { BatchingCodec } from '../../weights/batching-codec.js'
 import { type Codec, INLINE_CODEC } from '../../weights/codec.js'
@@ -17,15 +20,61 @@ export function defaultThreads(memory = systemEnv.memoryLimit()): number {
   return Math.min(availableParallelism(), MAX_THREADS, Math.max(2, Math.floor(memory / (256 * MIB))))
 }
 
+type Pool = Piscina<BatchRequest, BatchReply>
+
+let collectGarbage: (() => void) | undefined
+
 /** With one thread, the node's own does the work. More are started when there is work for them, and end when idle. */
-export function threadPool(threads = 1): { codec: Codec; close(): Promise<void> } {
-  if (threads === 1) return { codec: INLINE_CODEC, close: async () => {} }
-  let pool: Promise<Piscina<BatchRequest, BatchReply>> | undefined
-  const start = async (): NonNullable<typeof pool> =>
-    new (await import('piscina')).Piscina({
+export class ThreadPool {
+  readonly #threads: number
+  #pool: Promise<Pool> | undefined
+  #retired: Promise<unknown> = Promise.resolve()
+  #isClosed = false
+
+  constructor(threads = 1) {
+    this.#threads = threads
+  }
+
+  /** Its part of a node's `Host`. In a daemon, no other code sees the live arrays. */
+  host(isDaemon = false): { codec: Codec; sharing?: Sharing } {
+    const sharing = { collect: () => this.#collect(), mayReuse: isDaemon }
+    if (this.#threads === 1) return { codec: INLINE_CODEC, sharing: isDaemon ? sharing : undefined }
+    const codec = new BatchingCodec({
+      send: (request) => this.#send(request),
+      window: this.#threads * BATCHES_PER_THREAD,
+      batchBytes: Number(process.env.X_MB ?? 8) * MIB,
+      leastBytes: MIB / 2,
+    })
+    return { codec, sharing }
+  }
+
+  async close(): Promise<void> {
+    this.#isClosed = true
+    this.#retire()
+    await this.#retired
+  }
+
+  /** A thread keeps the shared memory that it has been shown until its next full collection, or its end. */
+  #collect(): void {
+    this.#retire()
+    if (this.#isClosed) return
+    if (!collectGarbage) setFlagsFromString('--expose-gc')
+    collectGarbage ??= runInNewContext('gc') as () => void
+    collectGarbage()
+  }
+
+  /** The threads end once they have done what they were given. */
+  #retire(): void {
+    const closing = this.#pool?.then((pool) => pool.close()).catch(() => {})
+    this.#retired = Promise.all([this.#retired, closing]).then(() => {})
+    this.#pool = undefined
+  }
+
+  async #start(): Promise<Pool> {
+    const pool: Pool = new (await import('piscina')).Piscina({
       filename: new URL('codec-worker.js', import.meta.url).href,
       minThreads: 0,
-      maxThreads: threads,
+      maxThreads: this.#threads,
       concurrentTasksPerWorker: BATCHES_PER_THREAD,
       idleTimeout: IDLE_MS,
       recordTiming: false,
@@ -33,27 +82,18 @@ export function threadPool(threads = 1): { codec: Codec; close(): Promise<void> 
       execArgv: [],
       resourceLimits: { maxYoungGenerationSizeMb: 4 },
     })
-  const send = async (request: BatchRequest): Promise<BatchReply> => {
+    // A thread's failure reaches those who wait for it, as their batch's.
+    return pool.on('error', () => {})
+  }
+
+  async #send(request: BatchRequest): Promise<BatchReply> {
+    if (this.#isClosed) throw new WeightSyncError('stopped', 'The node has stopped.')
+    this.#pool ??= this.#start()
     try {
-      pool ??= start()
-      return await (await pool).run(request)
+      return await (await this.#pool).run(request)
     } catch (cause) {
       const message = `A worker thread failed (${(cause as Error).message}). If that goes on, pass --threads 1 (threads).`
       throw new WeightSyncError('internal', message, { cause })
     }
-  }
-  const window = threads * BATCHES_PER_THREAD + 1
-  return {
-    codec: new BatchingCodec({
-      send,
-      window,
-      batchBytes: Number(process.env.X_MB ?? 4) * MIB + 128 * 1024,
-      leastBytes: MIB / 2,
-    }),
-    close: async () =>
-      pool?.then(
-        (started) => started.destroy(),
-        () => {},
-      ),
   }
 }

@@ -88,9 +88,9 @@ export class Transfer {
     return bytes
   }
 
-  /** Reserves the space, or refuses, before anything is fetched. */
-  async start(): Promise<void> {
-    const { pieces, given } = this.#plan
+  /** Reserves the space, or refuses, before any of them is fetched. By default they are the plan's. */
+  async fetch(pieces = this.#plan.pieces): Promise<void> {
+    const { given } = this.#plan
     await this.#reservation.expect(pieces)
     for (const piece of pieces) {
       if (this.#needs.pieces.has(piece.hash) || this.#wanted.has(piece.hash)) continue

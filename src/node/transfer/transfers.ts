@@ -32,7 +32,7 @@ export class Transfers {
     const transfer = new Transfer(this.#needs, plan, reservation, signal)
     this.#running.add(transfer)
     try {
-      await transfer.start()
+      await transfer.fetch()
       return await work(transfer)
     } finally {
       this.#running.delete(transfer)

@@ -76,7 +76,7 @@ class Kernel {
   /** Copies bytes in, and pads them with zeros to a multiple of 512. */
   load(to: number, bytes: Uint8Array): void {
     const end = to + bytes.length
-    copyInto(this.view(to, bytes.length), bytes)
+    if (bytes.buffer !== this.#heap.buffer || bytes.byteOffset !== to) copyInto(this.view(to, bytes.length), bytes)
     this.#heap.fill(0, end, end + (-bytes.length & 511))
   }
 
@@ -86,10 +86,6 @@ class Kernel {
 
   view(at: number, length: number): Uint8Array<ArrayBuffer> {
     return this.#heap.subarray(at, at + length)
-  }
-
-  copy(at: number, length: number): Uint8Array<ArrayBuffer> {
-    return this.#heap.slice(at, at + length)
   }
 }
 

@@ -40,6 +40,8 @@ class Background:
         self._changed = threading.Condition()
         self._queue: list[tuple[str, Upload, Array, _Pending]] = []
         """The first is being sent."""
+        self._unsettled: dict[_Pending, str] = {}
+        """Those too, until their callbacks have run."""
         self._copying = 0
         self._spare: list[Array] = []
         self._failed: list[tuple[_Pending, BaseException]] = []
@@ -63,6 +65,7 @@ class Background:
                 end += len(chunk)
             with self._changed:
                 self._queue.append((model, replace(upload, chunks=[memory[:end]]), memory, future))
+                self._unsettled[future] = model
                 if not self._sender:
                     # Not a daemon thread, so a program that just ends still sends its last step.
                     self._sender = threading.Thread(target=self._run, name="weightsync-publisher", daemon=False)
@@ -76,8 +79,14 @@ class Background:
     def wait(self, model: str | None = None) -> None:
         """For those that are queued now, of one model or of all."""
         with self._changed:
-            futures = [future for name, _, _, future in self._queue if model in (None, name)]
-            self._wait(lambda: all(future.done() for future in futures))
+            # A callback does not wait for its own future.
+            is_callback = threading.current_thread() is self._sender
+            futures = [
+                future
+                for future, name in self._unsettled.items()
+                if model in (None, name) and not (is_callback and future.done())
+            ]
+            self._wait(lambda: not any(future in self._unsettled for future in futures))
 
     def close(self) -> None:
         """Lets go of the copies, and raises the first failure that nobody has looked at."""
@@ -104,11 +113,13 @@ class Background:
             with self._changed:
                 self._spare.append(memory)
                 del self._queue[0], upload, memory
+                self._changed.notify_all()
             try:
                 if settle:
                     settle()
             finally:
                 with self._changed:
+                    del self._unsettled[future]
                     self._changed.notify_all()
 
     def _attempt(self, model: str, upload: Upload, future: _Pending) -> Callable[[], None]:

@@ -32,9 +32,21 @@ class Update:
         return {name: made[owner] for name, owner in self.owners.items()}
 
 
-def _read(response: HTTPResponse, length: int) -> Array:
-    """Into memory of its own, because the body's tensors are not aligned."""
-    buffer = np.empty(length, np.uint8)
+class Scratch:
+    """Memory for one update after another, since new memory is slow to touch. It is kept while they use half of it."""
+
+    def __init__(self) -> None:
+        self._memory = np.empty(0, np.uint8)
+
+    def take(self, length: int) -> Array:
+        if not length <= len(self._memory) <= 2 * length:
+            # The old memory goes first.
+            self._memory = np.empty(0, np.uint8)
+            self._memory = np.empty(length + length // 8, np.uint8)
+        return self._memory[:length]
+
+
+def _fill(response: HTTPResponse, buffer: Array) -> Array:
     rest = buffer.data
     while len(rest):
         count = response.readinto(rest)
@@ -44,15 +56,27 @@ def _read(response: HTTPResponse, length: int) -> Array:
     return buffer
 
 
-def _read_entries(response: HTTPResponse) -> tuple[dict[str, str], dict[str, Change]]:
+def _read(response: HTTPResponse, length: int) -> Array:
+    return _fill(response, np.empty(length, np.uint8))
+
+
+def _read_entries(response: HTTPResponse, scratch: Scratch | None) -> tuple[dict[str, str], dict[str, Change]]:
+    """Those of a whole model get memory of their own, which the caller may keep."""
     header = json.loads(_read(response, int.from_bytes(_read(response, 8).tobytes(), "little")).tobytes())
     metadata = header.pop("__metadata__")
+    ordered = sorted(header.items(), key=lambda item: item[1]["data_offsets"])
+    data = None
+    if scratch and ordered and metadata["weightsync.complete"] != "true":
+        data = _fill(response, scratch.take(ordered[-1][1]["data_offsets"][1]))
     entries = {}
-    for name, entry in sorted(header.items(), key=lambda item: item[1]["data_offsets"]):
+    for name, entry in ordered:
         dtype, shape, (start, end) = entry["dtype"], entry["shape"], entry["data_offsets"]
         if bits_of(dtype) < 8:
             dtype, shape = "U8", [end - start]
-        entries[name] = Change(dtype, _read(response, end - start).view(f"<i{bits_of(dtype) // 8}").reshape(shape))
+        width = bits_of(dtype) // 8
+        bytes_ = _read(response, end - start) if data is None else data[start:end]
+        aligned = bytes_ if data is None or start % width == 0 else bytes_.copy()
+        entries[name] = Change(dtype, aligned.view(f"<i{width}").reshape(shape))
     return metadata, {name: entries[name] for name in header}
 
 
@@ -67,10 +91,10 @@ def _join_sparse(entries: dict[str, Change]) -> dict[str, Change]:
     return changes
 
 
-def download(daemon: Daemon, model: str, route: str, **query: object) -> Update:
+def download(daemon: Daemon, model: str, route: str, scratch: Scratch | None = None, **query: object) -> Update:
     """`route` is `weights` or `changes`. Returns only once the whole body is here."""
     with daemon.request("GET", model_path(model, route), query, patience=_DOWNLOAD_PATIENCE) as response:
-        metadata, entries = _read_entries(response)
+        metadata, entries = _read_entries(response, scratch)
     changes = _join_sparse(entries) if route == "changes" else entries
     owners = {name: name for name in changes} | json.loads(metadata.get("weightsync.tied", "{}"))
     if route == "weights" and "weightsync.order" in metadata:

@@ -5,7 +5,7 @@ from collections.abc import Generator, Iterator
 from contextlib import suppress
 from dataclasses import replace
 
-from ._bodies import Update, download
+from ._bodies import Scratch, Update, download
 from ._daemon import RETRY_EVERY, Body, Daemon, Deadline, model_path
 from ._errors import NoDaemonError, NotFoundError, StoppedError, WaitTimeoutError, WeightSyncError, quote
 from ._records import VersionRef
@@ -27,6 +27,8 @@ class Feed:
         self._route = route
         self._tree = tree or None
         self._client = ""
+        # What `updates` yields is the caller's to keep.
+        self._scratch = Scratch() if route == "changes" else None
 
     def updates(self, first_by: Deadline) -> Generator[Update | None, None, None]:
         """Yields until closed: an update when the daemon has another version than `held`, and else None.
@@ -52,7 +54,9 @@ class Feed:
             delay = min(delay * 2, _MAX_RETRY_DELAY)
 
     def fetch(self, since: VersionRef | None) -> Update:
-        update = download(self.daemon, self.model, self._route, since=since.id if since else None, tree=self._tree)
+        """An update that is not complete is valid only until the next such is fetched."""
+        query = {"since": since.id if since else None, "tree": self._tree}
+        update = download(self.daemon, self.model, self._route, self._scratch, **query)
         return replace(update, since=since)
 
     def hold(self, version: VersionRef) -> None:

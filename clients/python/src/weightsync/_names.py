@@ -33,7 +33,7 @@ def is_variant(file: str) -> bool:
 
 def without_marks(name: str) -> str:
     """Less what torch.compile, activation checkpointing and FSDP add."""
-    return _WRAPPERS.sub("", name)
+    return _WRAPPERS.sub("", name) if "_mod" in name else name
 
 
 def is_wrapped(name: str) -> bool:

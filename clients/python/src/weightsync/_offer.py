@@ -13,7 +13,7 @@ import numpy as np
 from ._binding import Binder, Binding, Placed, bind, place
 from ._errors import BadArgumentError, LayoutMismatchError, listed, quote
 from ._names import MAIN, file_of, folder_of, is_variant, is_wrapped
-from ._part import Match
+from ._part import Match, Tensors
 from ._slot import Slot
 from ._warnings import warn
 from ._weights import Weights, is_mapping, is_pipeline
@@ -63,11 +63,11 @@ def saved_files(save: Callable[[Path], object], under: str = "") -> dict[str, by
         return {under + path.relative_to(scratch).as_posix(): path.read_bytes() for path in wanted}
 
 
-def _place(binder: Binder, weights: Weights, head: Head, subfolder: str | None) -> list[Placed]:
+def _place(binder: Binder, weights: Weights, tensors: Tensors, head: Head, subfolder: str | None) -> list[Placed]:
     if not binder.folder:
         return binder.place(head.shapes, head.companions)
     parts = [binder.flat, *binder.folder.parts]
-    own = tuple((name, tuple(tensor.shape)) for name, tensor in binder.flat.tensors(False).items())
+    own = tuple((name, tuple(tensor.shape)) for name, tensor in tensors.items())
     key = (
         own,
         tuple(head.shapes.items()),
@@ -176,7 +176,7 @@ def offer_of(weights: Weights, head: Head | None, subfolder: str | None) -> Offe
     if not tensors:
         raise BadArgumentError("There are no tensors to publish.")
     if head:
-        offer = _next_offer(binder, weights, _place(binder, weights, head, subfolder), head)
+        offer = _next_offer(binder, weights, _place(binder, weights, tensors, head, subfolder), head)
     else:
         offer = _first_offer(binder, weights)
     if isinstance(weights, Mapping):

@@ -1,5 +1,6 @@
 """Notices that the caller's memory no longer holds what was written to it, as after an engine's sleep."""
 
+import math
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from typing import Any
@@ -7,8 +8,7 @@ from typing import Any
 import numpy as np
 
 from ._part import Tensors
-from ._slot import Array
-from ._weights import Weights, address_of, holders_of, sample_of
+from ._weights import Weights, address_of, holders_of, sample_of, sampled_values
 
 _ALWAYS_SAMPLED = 8
 
@@ -19,18 +19,19 @@ class _Mark:
     key: str
     address: int
     dtype: object
-    sample: Array
+    sample: bytes
 
     def holds(self, tensor: Any) -> bool:
         """Most of the sample must differ, so that a few writes of the caller's own do not count."""
         sample = sample_of(tensor)
-        if sample.tobytes() == self.sample.tobytes():
+        if sample == self.sample and tensor.dtype == self.dtype:
             return True
-        if sample.shape != self.sample.shape:
+        now, before = sampled_values(sample, tensor.dtype), sampled_values(self.sample, self.dtype)
+        if now.shape != before.shape:
             return False
         rounding = 0 if tensor.dtype == self.dtype else 0.02
-        same = np.isclose(sample, self.sample, rtol=rounding, atol=rounding / 1e4, equal_nan=True)
-        telling = same[self.sample != 0] if self.sample.any() else same
+        same = np.isclose(now, before, rtol=rounding, atol=rounding / 1e4, equal_nan=True)
+        telling = same[before != 0] if before.any() else same
         return bool(2 * telling.sum() >= telling.size)
 
 
@@ -45,7 +46,7 @@ class Sentinel:
             for key, tensor in holder.items()
             if address_of(tensor) in addresses
         ]
-        found.sort(key=lambda each: -np.prod(each[2].shape))
+        found.sort(key=lambda each: -math.prod(each[2].shape))
         self._weights = weights
         self._marks = {
             name: _Mark(holder, name[1], address_of(tensor), tensor.dtype, sample_of(tensor))

@@ -3,7 +3,7 @@
 import math
 from collections.abc import Callable, Hashable, Iterator
 from dataclasses import dataclass
-from functools import lru_cache
+from functools import cache, lru_cache
 from typing import Any, Protocol
 
 import numpy as np
@@ -40,6 +40,7 @@ WIDE_FLOATS = ("F16", "BF16", "F32", "F64")
 CHUNK_ELEMENTS = 1 << 20
 
 
+@cache
 def bits_of(dtype: str) -> int:
     return 8 if dtype == "BOOL" else int(dtype.split("_")[0].lstrip("BCFIU"))
 

@@ -1,7 +1,10 @@
-"""torch tensors. Imported only by a process that has asked for torch. Every device takes the same path."""
+"""torch tensors. Imported only by a process that has asked for torch."""
 
 import math
+from collections import deque
 from collections.abc import Callable, Hashable, Iterator
+from functools import partial
+from itertools import chain
 
 import numpy as np
 import torch
@@ -34,6 +37,31 @@ def as_bits(tensor: torch.Tensor) -> torch.Tensor:
     return tensor.view(_INTEGERS[tensor.element_size()])
 
 
+class _HostMemory:
+    """`Tensor.numpy()` would forbid resizing the storage for good, which is how FSDP and sleeping engines free it."""
+
+    def __init__(self, tensor: torch.Tensor) -> None:
+        self.tensor = tensor
+        self.__array_interface__ = {
+            "shape": (tensor.numel(),),
+            "typestr": f"<i{tensor.element_size()}",
+            "data": (tensor.data_ptr(), False),
+            "version": 3,
+        }
+
+
+def _is_flat_in_host(tensor: torch.Tensor) -> bool:
+    if not tensor.is_cpu or not tensor.is_contiguous() or tensor.is_conj() or tensor.is_neg():
+        return False
+    end = (tensor.storage_offset() + tensor.numel()) * tensor.element_size()
+    return bool(tensor.element_size() in _INTEGERS and tensor.numel() and end <= tensor.untyped_storage().nbytes())
+
+
+def _host_bits(tensor: torch.Tensor) -> Array | None:
+    """A flat view of its memory, to use at once. NumPy has a tenth of torch's overhead, and starts no threads."""
+    return np.asarray(_HostMemory(tensor)) if _is_flat_in_host(tensor) else None
+
+
 def to_torch(change: Change) -> torch.Tensor:
     return torch.from_numpy(change.bits).view(_torch_dtype(change.dtype))
 
@@ -51,10 +79,31 @@ def check_plain(name: str, tensor: torch.Tensor) -> None:
         raise BadTensorError(f"The memory of tensor {quote(name)} has been freed. Give it some first.")
 
 
-def sample(tensor: torch.Tensor) -> Array:
-    tensor = tensor.detach().resolve_conj().resolve_neg()
-    bits = as_bits(tensor).take(torch.from_numpy(sample_places(tensor.numel())).to(tensor.device))
-    return np.asarray(bits.cpu().view(tensor.dtype).to(torch.complex128 if tensor.is_complex() else torch.float64))
+def sample(tensor: torch.Tensor) -> bytes:
+    places = sample_places(tensor.numel())
+    if (bits := _host_bits(tensor)) is not None:
+        return bits.take(places).tobytes()
+    bits = as_bits(tensor.detach().resolve_conj().resolve_neg())
+    return bytes(bits.take(torch.from_numpy(places).to(tensor.device)).cpu().numpy().tobytes())
+
+
+def sampled_values(sample: bytes, dtype: torch.dtype) -> Array:
+    values = torch.frombuffer(bytearray(sample), dtype=dtype)
+    return np.asarray(values.to(torch.complex128 if dtype.is_complex else torch.float64))
+
+
+def _through_pinned(chunks: Iterator[torch.Tensor], device: torch.device) -> Iterator[Array]:
+    """Each copy runs on the current stream while the one before is used. Only that stream is waited for."""
+    flying: deque[tuple[torch.Tensor, torch.cuda.Event]] = deque()
+    for chunk in chain(chunks, [None]):
+        if chunk is not None:
+            host = torch.empty(chunk.shape, dtype=chunk.dtype, device="cpu", pin_memory=True)
+            host.copy_(chunk, non_blocking=True)
+            flying.append((host, torch.cuda.current_stream(device).record_event()))
+        while len(flying) > (chunk is not None):
+            host, copied = flying.popleft()
+            copied.synchronize()
+            yield host.numpy()
 
 
 def _check_range(name: str, values: torch.Tensor, dtype: torch.dtype) -> None:
@@ -93,13 +142,20 @@ class TorchSlot:
         return dtype == self.dtype or (is_float(dtype) and is_float(self.dtype) and dtype in LIBRARY_NAMES)
 
     def chunks(self, dtype: str) -> Iterator[Array]:
+        starts = range(0, self._tensor.numel(), CHUNK_ELEMENTS)
+        if dtype == self.dtype and (bits := _host_bits(self._tensor)) is not None:
+            return (bits[start : start + CHUNK_ELEMENTS] for start in starts)
         flat = self._tensor.resolve_conj().resolve_neg().reshape(-1)
-        for start in range(0, flat.numel(), CHUNK_ELEMENTS):
-            chunk = flat[start : start + CHUNK_ELEMENTS].to(_torch_dtype(dtype))
-            yield np.ascontiguousarray(as_bits(chunk).cpu().numpy())
+        chunks = (as_bits(flat[start : start + CHUNK_ELEMENTS].to(_torch_dtype(dtype))) for start in starts)
+        if flat.is_cuda:
+            return _through_pinned(chunks, flat.device)
+        return (np.ascontiguousarray(chunk.cpu().numpy()) for chunk in chunks)
 
     def stage(self, change: Change) -> Callable[[], None]:
-        target, values = self._tensor, to_torch(change)
+        target = self._tensor
+        if change.dtype == self.dtype and _is_flat_in_host(target):
+            return partial(self._write_bits, change)
+        values = to_torch(change)
         if self._is_lazy_view or overlaps_itself(self.shape, target.stride()):
             raise BadTensorError(f"Tensor {quote(self._name)} cannot be written in place. Give a clone of it.")
         if values.dtype != target.dtype:
@@ -118,6 +174,18 @@ class TorchSlot:
             axes = np.unravel_index(change.indices, self.shape)
         where = tuple(torch.from_numpy(axis.astype(np.int64)).to(target.device) for axis in axes)
         return _without_autograd(lambda: target.index_put_(where, values))
+
+    def _write_bits(self, change: Change) -> None:
+        bits = _host_bits(self._tensor)
+        if bits is None:
+            raise BadTensorError(f"The memory of tensor {quote(self._name)} was freed during an update.")
+        if change.indices is None:
+            np.copyto(bits, change.bits.reshape(-1))
+        else:
+            bits[change.indices.astype(np.intp)] = change.bits
+        # As torch's own writes do, so that autograd and caches notice.
+        if not self._tensor.is_inference():
+            torch.autograd.graph.increment_version(self._tensor)
 
     def synchronize(self) -> None:
         device = self._tensor.device

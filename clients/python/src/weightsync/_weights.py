@@ -3,6 +3,8 @@
 import io
 import sys
 from collections.abc import Callable, Iterator, Mapping
+from functools import cache
+from importlib import import_module
 from typing import Any, Literal, Protocol
 
 import numpy as np
@@ -24,6 +26,12 @@ class Pipeline(Protocol):
 Weights = Module | Pipeline | Mapping[str, Any]
 """A `torch.nn.Module`, a Diffusers pipeline, or a mapping of names to torch tensors or NumPy arrays."""
 Framework = Literal["torch", "numpy"]
+
+
+@cache
+def _torch() -> Any:
+    """An import statement in a function takes longer than most of what is done with each tensor."""
+    return import_module("._torch", __package__)
 
 
 def _is_torch(value: object, kind: str = "Tensor") -> bool:
@@ -70,9 +78,8 @@ def tensors_of(weights: Weights, writing: bool) -> dict[str, Any]:
 def slot_of(name: str, tensor: Any) -> Slot:
     if isinstance(tensor, np.ndarray):
         return NumpySlot(name, tensor)
-    from ._torch import TorchSlot
-
-    return TorchSlot(name, tensor)
+    slot: Slot = _torch().TorchSlot(name, tensor)
+    return slot
 
 
 def check_writable(weights: Weights) -> None:
@@ -102,14 +109,18 @@ def address_of(value: Any) -> int:
         return 0
 
 
-def sample_of(tensor: Any) -> Array:
-    """A few of its values, always from the same places."""
+def sample_of(tensor: Any) -> bytes:
+    """A few of its elements, always from the same places."""
     if isinstance(tensor, np.ndarray):
-        with np.errstate(invalid="ignore"):
-            return np.asarray(tensor.flat[sample_places(tensor.size)].astype(np.complex128))
-    from ._torch import sample
+        return bytes(tensor.flat[sample_places(tensor.size)].tobytes())
+    return bytes(_torch().sample(tensor))
 
-    return sample(tensor)
+
+def sampled_values(sample: bytes, dtype: Any) -> Array:
+    if isinstance(dtype, np.dtype):
+        with np.errstate(invalid="ignore"):
+            return np.frombuffer(sample, dtype).astype(np.complex128)
+    return np.asarray(_torch().sampled_values(sample, dtype))
 
 
 def forget_casts() -> None:
