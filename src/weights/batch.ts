@@ -1,19 +1,19 @@
 // Jobs as they cross to another thread. Bytes that it cannot read where they lie go through the batch's own memory.
 import { type ErrorCode, toWeightSyncError, WeightSyncError } from '../errors.js'
-import { copyInto, release } from './buffers.js'
-import { doJob, type Job, type Result, type Use } from './codec.js'
-import { getKernel } from './kernel/kernel.js'
+import { copyInto } from './buffers.js'
+import { doJob, type Job, outputBytes, type Parts, type Result, type Use } from './codec.js'
 import type { FileRange } from './source.js'
 
 const MAX_JOBS = 256
 
-type FilePlace = Pick<FileRange, 'fd' | 'position' | 'length'>
+type FilePlace = Pick<FileRange, 'fd' | 'position'>
 
-/** Its room in the batch's memory has two parts: for its `bytes`, and for its base and then its result's bytes. */
 interface PlacedJob {
-  job: Omit<Job, 'bytes'> & { bytes: Uint8Array | FilePlace; base?: Uint8Array }
-  first: number
-  second: number
+  job: Job
+  /** For a job whose `bytes` have yet to be read. They are then room in the batch's memory. */
+  file: FilePlace | undefined
+  /** Where its output starts in the batch's memory. A base that had to be copied lies there at first. */
+  outputAt: number
 }
 
 export interface BatchRequest {
@@ -29,16 +29,10 @@ export interface BatchReply {
 
 const aligned = (length: number): number => (length + 63) & ~63
 
-export function roomFor(job: Job): number {
-  const { length } = job.bytes
-  if ('base' in job) return aligned(length) + aligned(job.base.length)
-  return aligned(length) + aligned(job.kind === 'decompress' ? job.size : job.kind === 'compress' ? length : 0)
-}
+export const roomFor = (job: Job): number => aligned(job.bytes.length) + aligned(outputBytes(job))
 
-function copyTo(memory: SharedArrayBuffer, at: number, bytes: Uint8Array): Uint8Array {
-  const copy = new Uint8Array(memory, at, bytes.length)
-  copyInto(copy, bytes)
-  return copy
+function partsOf(memory: SharedArrayBuffer, { job, outputAt }: PlacedJob): Parts {
+  return { input: job.bytes as Uint8Array, output: new Uint8Array(memory, outputAt, outputBytes(job)) }
 }
 
 /** On the other thread. */
@@ -46,20 +40,13 @@ export function doBatch(
   { memory, jobs }: BatchRequest,
   read: (place: FilePlace, target: Uint8Array) => void,
 ): BatchReply {
-  const kernel = getKernel()
   const results: Result[] = []
   try {
-    for (const { job, first, second } of jobs) {
-      const place = job.bytes instanceof Uint8Array ? undefined : job.bytes
-      // Straight to where the encoder wants it. Most blocks are never needed anywhere else.
-      const given = place ? kernel.view(kernel.at.NEXT, place.length) : (job.bytes as Uint8Array)
-      if (place) read(place, given)
-      const result = doJob(job as Job, given)
-      const { bytes } = result
-      if (place && bytes?.length && !('patch' in result)) copyTo(memory, first, given)
-      if (bytes) result.bytes = copyTo(memory, second, bytes)
-      release(bytes)
-      results.push(result)
+    for (const placed of jobs) {
+      const { job, file } = placed
+      const fetch: FileRange['read'] | undefined =
+        file && ((target, offset) => read({ fd: file.fd, position: file.position + offset }, target))
+      results.push(doJob(job, partsOf(memory, placed), fetch))
     }
     return { results }
   } catch (thrown) {
@@ -84,15 +71,17 @@ export class Batch {
 
   add(given: Job, use: Use): void {
     const { bytes } = given
-    const job: PlacedJob['job'] = { ...given }
-    const [first, second] = [this.#end, this.#end + aligned(bytes.length)]
-    if (bytes instanceof Uint8Array) job.bytes = this.#shared(bytes, first)
+    const job = { ...given }
+    const outputAt = this.#end + aligned(bytes.length)
+    let file: FilePlace | undefined
+    if (bytes instanceof Uint8Array) job.bytes = this.#shared(bytes, this.#end)
     else {
-      job.bytes = { fd: bytes.fd, position: bytes.position, length: bytes.length }
+      job.bytes = new Uint8Array(this.request.memory, this.#end, bytes.length)
+      file = { fd: bytes.fd, position: bytes.position }
       this.#ranges.push(bytes)
     }
-    if (job.base) job.base = this.#shared(job.base, second)
-    this.request.jobs.push({ job, first, second })
+    if ('base' in job) job.base = this.#shared(job.base, outputAt)
+    this.request.jobs.push({ job, file, outputAt })
     this.#uses.push(use)
     this.#end += roomFor(given)
   }
@@ -104,18 +93,14 @@ export class Batch {
 
   async use({ results, error }: BatchReply): Promise<void> {
     const { memory, jobs } = this.request
-    for (let index = 0; index < results.length; index++) {
-      const { job, first } = jobs[index]
-      const { bytes } = job
-      await this.#uses[index](
-        results[index],
-        bytes instanceof Uint8Array ? bytes : new Uint8Array(memory, first, bytes.length),
-      )
-    }
+    for (const [index, result] of results.entries()) await this.#uses[index](result, partsOf(memory, jobs[index]))
     if (error) throw new WeightSyncError(error.code, error.message)
   }
 
   #shared(bytes: Uint8Array, at: number): Uint8Array {
-    return bytes.buffer instanceof SharedArrayBuffer ? bytes : copyTo(this.request.memory, at, bytes)
+    if (bytes.buffer instanceof SharedArrayBuffer) return bytes
+    const copy = new Uint8Array(this.request.memory, at, bytes.length)
+    copyInto(copy, bytes)
+    return copy
   }
 }

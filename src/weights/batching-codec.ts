@@ -1,5 +1,5 @@
 import { Batch, type BatchReply, type BatchRequest, roomFor } from './batch.js'
-import { type Codec, InlineJobs, type Job, type Jobs, type Use } from './codec.js'
+import { type Codec, INLINE_CODEC, InlineJobs, type Job, type Jobs, type Use } from './codec.js'
 
 export interface BatchingOptions {
   /** Has `doBatch` run somewhere else. */
@@ -70,6 +70,10 @@ class Run implements Jobs {
     return undefined
   }
 
+  poll(): Promise<void> | undefined {
+    return this.#sent[0]?.isBack ? this.#useOldest().then(() => this.poll()) : undefined
+  }
+
   async finish(): Promise<void> {
     this.#send()
     while (this.#sent.length > 0) await this.#useOldest()
@@ -77,6 +81,7 @@ class Run implements Jobs {
 
   /** Memory is free only once the other thread has finished with it. */
   abandon(): void {
+    this.#inline.end()
     this.#open?.releaseRanges()
     if (this.#open) this.#slots.giveBack(this.#open)
     this.#open = undefined
@@ -117,7 +122,7 @@ export class BatchingCodec implements Codec {
   }
 
   async run(bytes: number, work: (jobs: Jobs) => Promise<unknown>): Promise<unknown> {
-    if (bytes < this.#options.leastBytes) return work(new InlineJobs())
+    if (bytes < this.#options.leastBytes) return INLINE_CODEC.run(bytes, work)
     const run = new Run(this.#options, this.#slots)
     try {
       await work(run)

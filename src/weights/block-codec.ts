@@ -16,7 +16,7 @@ const DENSE = 3
 const FEW = 1 / 8
 const MOST = 3 / 4
 
-/** The changed units of a block. Their memory is never written again. */
+/** The changed units of a block, or of a run of blocks. */
 export interface BlockPatch {
   /** Ascending, in units within the block. */
   indices: Uint32Array
@@ -51,22 +51,15 @@ export interface DecodedBlock {
   patch?: BlockPatch
 }
 
-/** Small patches share their memory, since making a buffer for each cost a tenth of a sparse step. */
-const PATCHES_BYTES = 64 * 1024
-let patches = { buffer: new ArrayBuffer(0), used: 0 }
-
-function copyPatch(unit: number, changed: number): BlockPatch {
+function patchInKernel(unit: number, changed: number): BlockPatch {
   const kernel = getKernel()
-  const indexBytes = (changed * 4 + 7) & ~7
-  const bytes = indexBytes + ((changed * unit + 7) & ~7)
-  if (patches.used + bytes > patches.buffer.byteLength)
-    patches = { buffer: new ArrayBuffer(bytes > PATCHES_BYTES / 8 ? bytes : PATCHES_BYTES), used: 0 }
-  const { buffer, used } = patches
-  patches.used += bytes
-  new Uint8Array(buffer, used, changed * 4).set(kernel.view(kernel.at.INDICES, changed * 4))
-  const values = new Uint8Array(buffer, used + indexBytes, changed * unit)
-  values.set(kernel.view(kernel.at.NEW_VALUES, changed * unit))
-  return { indices: new Uint32Array(buffer, used, changed), values }
+  const values = kernel.view(kernel.at.NEW_VALUES, changed * unit)
+  return { indices: new Uint32Array(values.buffer, kernel.at.INDICES, changed), values }
+}
+
+function withOwnPatch<T extends { patch?: BlockPatch }>(block: T): T {
+  const { patch } = block
+  return patch ? { ...block, patch: { indices: patch.indices.slice(), values: patch.values.slice() } } : block
 }
 
 function movementOf(dtype: DType, before: number, after: number, bytes: number): number {
@@ -93,11 +86,11 @@ function shortest(dtype: DType, next: Uint8Array, changed: number): Pick<Encoded
 }
 
 export function encodeBlock(dtype: DType, base: Uint8Array, next: Uint8Array): EncodedBlock {
-  const encoded = encodeBlockBriefly(dtype, base, next)
+  const encoded = withOwnPatch(encodeBlockBriefly(dtype, base, next))
   return encoded.codec === RAW ? encoded : { ...encoded, bytes: encoded.bytes.slice() }
 }
 
-/** As `encodeBlock`, but its `bytes` are valid only until the kernel is next used. */
+/** As `encodeBlock`, but its `bytes` and `patch` are valid only until the kernel is next used. */
 export function encodeBlockBriefly(dtype: DType, base: Uint8Array, next: Uint8Array): EncodedBlock {
   const unit = unitBytes(dtype)
   checkBlockLength(base.length, unit)
@@ -126,7 +119,7 @@ export function encodeBlockBriefly(dtype: DType, base: Uint8Array, next: Uint8Ar
   const nonFinite = becameNonFinite(dtype, before, after, length)
   const { codec, bytes } = shortest(dtype, next, changed)
   const encoded: EncodedBlock = { codec, bytes, changed, baseHash, hash, movement, nonFinite }
-  if (changed <= units * FEW) encoded.patch = copyPatch(unit, changed)
+  if (changed <= units * FEW) encoded.patch = patchInKernel(unit, changed)
   return encoded
 }
 
@@ -140,6 +133,11 @@ function malformed(format: string, bytes: Uint8Array, base: Uint8Array): WeightS
 
 /** Never writes to `base`. Success means only that `bytes` were well formed: the caller checks `hash`. */
 export function decodeBlock(dtype: DType, base: Uint8Array, codec: number, bytes: Uint8Array): DecodedBlock {
+  return withOwnPatch(decodeBlockBriefly(dtype, base, codec, bytes))
+}
+
+/** As `decodeBlock`, but its `patch` is valid only until the kernel is next used. */
+export function decodeBlockBriefly(dtype: DType, base: Uint8Array, codec: number, bytes: Uint8Array): DecodedBlock {
   const unit = unitBytes(dtype)
   checkBlockLength(base.length, unit)
   if (codec === UNCHANGED || codec === RAW) {
@@ -169,7 +167,7 @@ export function decodeBlock(dtype: DType, base: Uint8Array, codec: number, bytes
     result: kernel.view(at.RESULT, base.length),
     hash: kernel.hash(at.RESULT, base.length),
   }
-  if (codec === SPARSE && outcome <= units * FEW) decoded.patch = copyPatch(unit, outcome)
+  if (codec === SPARSE && outcome <= units * FEW) decoded.patch = patchInKernel(unit, outcome)
   return decoded
 }
 

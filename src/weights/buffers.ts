@@ -43,3 +43,10 @@ export function copyInto(target: Uint8Array, source: Uint8Array): void {
   if (isShared && source.length > 0) Buffer.from(target.buffer, target.byteOffset, target.length).fill(source)
   else target.set(source)
 }
+
+/** In memory of its own, which is not shared. */
+export function copyOf(bytes: Uint8Array): Uint8Array {
+  const copy = new Uint8Array(bytes.length)
+  copyInto(copy, bytes)
+  return copy
+}

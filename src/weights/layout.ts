@@ -9,6 +9,9 @@ export const MAX_TENSOR_BYTES = 2 ** 36
 /** The unit of diffing, hashing and merging: this many bytes of one tensor, or the rest of it. */
 export const BLOCK_BYTES = 256 * 1024
 
+/** The unit of the codec's work: so many bytes of one tensor's blocks, or the rest of it. */
+export const SPAN_BYTES = 8 * BLOCK_BYTES
+
 export interface TensorSpec {
   readonly name: string
   readonly dtype: DType
@@ -17,8 +20,9 @@ export interface TensorSpec {
   readonly tiedTo?: string
 }
 
+/** A block; or where that is said, a span or another run of a tensor's blocks. */
 export interface Block {
-  /** Its place among all the blocks of the model. */
+  /** Its place, or its first block's, among all the blocks of the model. */
   readonly index: number
   readonly tensor: TensorSpec
   /** In bytes, within the tensor. */
@@ -80,6 +84,7 @@ export class Layout {
   readonly bytes: number
   readonly #byName = new Map<string, TensorSpec>()
   #blocks: Block[] | undefined
+  #spans: Block[] | undefined
 
   constructor(specs: Iterable<TensorSpec>) {
     for (const given of specs) {
@@ -117,15 +122,26 @@ export class Layout {
 
   /** Made on first use, so bound `bytes` first when the layout comes from outside. Empty tensors have none. */
   get blocks(): readonly Block[] {
-    if (this.#blocks) return this.#blocks
-    const blocks: Block[] = []
+    this.#blocks ??= this.#cut(BLOCK_BYTES)
+    return this.#blocks
+  }
+
+  get spans(): readonly Block[] {
+    this.#spans ??= this.#cut(SPAN_BYTES)
+    return this.#spans
+  }
+
+  #cut(most: number): Block[] {
+    const runs: Block[] = []
+    let index = 0
     for (const tensor of this.owners) {
       const bytes = tensorBytes(tensor)
-      for (let offset = 0; offset < bytes; offset += BLOCK_BYTES) {
-        blocks.push({ index: blocks.length, tensor, offset, length: Math.min(BLOCK_BYTES, bytes - offset) })
+      for (let offset = 0; offset < bytes; offset += most) {
+        const length = Math.min(most, bytes - offset)
+        runs.push({ index, tensor, offset, length })
+        index += Math.ceil(length / BLOCK_BYTES)
       }
     }
-    this.#blocks = blocks
-    return blocks
+    return runs
   }
 }

@@ -26,15 +26,16 @@ export function timeSlicer({ clock, signal }: Pacing): () => Promise<void> {
   }
 }
 
-/** Visits every block in order. */
+/** Visits every block in order, or every one of `runs`. */
 export async function eachBlock(
   layout: Layout,
   pacing: Pacing,
   visit: (block: Block) => Promise<unknown>,
+  runs = layout.blocks,
 ): Promise<void> {
   const breathe = timeSlicer(pacing)
   let done = 0
-  for (const block of layout.blocks) {
+  for (const block of runs) {
     await visit(block)
     done += block.length
     pacing.onBytes?.(done, layout.bytes)

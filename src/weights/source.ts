@@ -5,7 +5,8 @@ export interface FileRange {
   readonly fd: number
   readonly position: number
   readonly length: number
-  read(target: Uint8Array): void
+  /** Fills `target`, from so far into the range. */
+  read(target: Uint8Array, offset: number): void
   release(): void
   /** Set by whoever holds it, and called if the source cannot go on until it is released. */
   hurry?: () => void
@@ -31,8 +32,8 @@ export interface BlockSource {
    * One in shared memory stays valid for as long as the source does.
    */
   readBlock(block: Block): Promise<Uint8Array>
-  /** In place of `readBlock`, as `TensorSource.locate`. */
-  locateBlock?(block: Block): Promise<Uint8Array | FileRange>
+  /** The same weights, if they can be read in longer runs. Use either that or `readBlock`. */
+  readonly ranges?: TensorSource
 }
 
 /** The blocks of a signed version. */
@@ -54,6 +55,6 @@ export function blocksOf(source: TensorSource): BlockSource {
   return {
     layout: source.layout,
     readBlock: ({ tensor, offset, length }) => source.read(tensor.name, offset, length),
-    locateBlock: ({ tensor, offset, length }) => locateIn(source, tensor.name, offset, length),
+    ranges: source,
   }
 }

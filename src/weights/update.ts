@@ -1,5 +1,6 @@
 import type { Allocate } from './arrays.js'
 import type { BlockChange, BlockPatch } from './block-codec.js'
+import { copyOf } from './buffers.js'
 import type { Change, ChangePart } from './change.js'
 import { type TypedArray, unitBytes } from './dtypes.js'
 import { type Block, type TensorSpec, tensorBytes } from './layout.js'
@@ -38,10 +39,10 @@ export class Update {
     this.#pacing = pacing
   }
 
-  /** Takes every block, in order. New bytes are not needed once this call has returned. */
-  async put(block: Block, hash: bigint, change: BlockChange): Promise<void> {
+  /** Takes every block, in order and in runs. New bytes are not needed once this call has returned. */
+  async put(block: Block, hashes: readonly bigint[], change: BlockChange): Promise<void> {
     const { tensor } = block
-    this.hashes[block.index] = hash
+    this.hashes.set(hashes, block.index)
     const replacement = this.#replaced.get(tensor)
     if (replacement) return this.#rewrite(replacement, block, change)
     if (change === 'unchanged') return
@@ -56,7 +57,7 @@ export class Update {
       return this.#replace(tensor, array, block.offset)
     }
     this.#allowance.take(size)
-    patched.blocks.push({ block, change: change instanceof Uint8Array ? new Uint8Array(change) : change })
+    patched.blocks.push({ block, change: change instanceof Uint8Array ? copyOf(change) : change })
     patched.bytes += size
     this.#patched.set(tensor, patched)
   }

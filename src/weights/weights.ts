@@ -42,12 +42,11 @@ export function tensorsOf(weights: Weights): Tensors {
 
 /** Its blocks may be read in any order, and stay valid for as long as the arrays are left alone. */
 export function sourceOfWeights(weights: Weights): TensorSource & VersionSource {
-  return {
+  const ranges: TensorSource = {
     layout: weights.layout,
-    hashes: weights.hashes,
     read: async (name, offset, length) => bytesOf(arrayOf(weights, name), offset, length),
-    readBlock: async (block) => blockOf(weights, block),
   }
+  return { ...ranges, ranges, hashes: weights.hashes, readBlock: async (block) => blockOf(weights, block) }
 }
 
 /** Copies the first `length` bytes, in slices that leave the event loop running. */
@@ -90,7 +89,7 @@ function scatter64(target: Int32Array, indices: Uint32Array, values: Int32Array)
   }
 }
 
-/** Writes a block's new bytes, or only its changed units, into its tensor's array. */
+/** Writes the new bytes of a run of blocks, or only the changed units, into its tensor's array. */
 export function writeBlock(array: TypedArray, block: Block, change: BlockPatch | Uint8Array): void {
   const target = bytesOf(array, block.offset, block.length)
   if (change instanceof Uint8Array) {

@@ -48,7 +48,7 @@ export class RingReader implements TensorBytes {
     if (position + length > RING_BYTES || !(await this.#has(length))) return undefined
     const range: FileRange = {
       ...{ fd: this.#fd, position, length },
-      read: (target) => readRange(range, target),
+      read: (target, offset) => readRange({ fd: range.fd, position: position + offset }, target),
       release: () => this.#held.delete(range) && this.#handBack(),
     }
     this.#held.set(range, this.#position)

@@ -1,14 +1,12 @@
 // Where a delta meets the weights that it was made against.
 
 import type { Entry } from '../../framing/entries.js'
-import { type BlockChange, type BlockPatch, decodeBlock } from '../../weights/block-codec.js'
-import type { Coding } from '../../weights/codec.js'
-import type { Block, Layout } from '../../weights/layout.js'
+import { type BlockPatch, decodeBlock } from '../../weights/block-codec.js'
+import type { Coding, Jobs } from '../../weights/codec.js'
+import { BLOCK_BYTES, type Block, type Layout } from '../../weights/layout.js'
 import { eachBlock, type Pacing } from '../../weights/pacing.js'
-import type { VersionSource } from '../../weights/source.js'
-
-/** A job of this keeps a block's place in the order. */
-const NOTHING = new Uint8Array(0)
+import type { TensorSource, VersionSource } from '../../weights/source.js'
+import { type ChangeVisitor, eachStretch } from '../../weights/span-codec.js'
 
 /** A delta's entries, asked for block by block in order. An unchanged block has none. */
 export interface Entries {
@@ -17,38 +15,51 @@ export interface Entries {
   finish(): Promise<void>
 }
 
-/** New bytes are valid only until it first awaits. */
-export type ChangeVisitor = (block: Block, hash: bigint, change: BlockChange) => unknown
+export interface EntryRuns extends Pick<Entries, 'finish'> {
+  /** Those of the blocks from `first` to before the `end` that it gives. They lie in order in one buffer. */
+  takeRun(first: number, end: number): Promise<{ entries: Entry[]; end: number }>
+}
 
 /**
- * Hands `visit` what a delta makes of each block, in order. The base is left as it is. An unchanged block is hashed
+ * Hands `visit` what a delta makes of every block, in order. The base is left as it is. An unchanged block is hashed
  * too if `rehash` is set, and else taken to be what the base says.
  */
 export async function eachChange(
-  base: VersionSource,
-  entries: Entries,
-  { rehash, ...coding }: Coding & { rehash?: boolean },
+  base: TensorSource & VersionSource,
+  runs: EntryRuns,
+  { rehash = false, ...coding }: Coding & { rehash?: boolean },
   visit: ChangeVisitor,
 ): Promise<void> {
-  await coding.codec.run(base.layout.bytes, (jobs) =>
-    eachBlock(base.layout, coding, async (block) => {
-      const entry = await entries.take(block.index)
-      const before = await base.readBlock(block)
-      if (!entry) {
-        const job = { kind: 'hash', bytes: rehash ? before : NOTHING } as const
-        return jobs.add(job, ({ hash }) => visit(block, rehash ? hash : base.hashes[block.index], 'unchanged'))
-      }
-      const job = {
-        kind: 'decode',
-        dtype: block.tensor.dtype,
-        base: before,
-        codec: entry.codec,
-        bytes: entry.bytes,
-      } as const
-      return jobs.add(job, ({ hash, patch, bytes }) => visit(block, hash, patch ?? (bytes as Uint8Array)))
-    }),
+  const decode = async (jobs: Jobs, run: Block, entries: Entry[]): Promise<unknown> => {
+    const { buffer, byteOffset } = entries[0]?.bytes ?? new Uint8Array(0)
+    const coded = entries.map(({ block, codec, bytes }) => {
+      const start = bytes.byteOffset - byteOffset
+      return { block: block - run.index, codec, start, end: start + bytes.length }
+    })
+    const bytes = new Uint8Array(buffer, byteOffset, coded.at(-1)?.end ?? 0)
+    const before = await base.read(run.tensor.name, run.offset, run.length)
+    return jobs.add(
+      { kind: 'decode', bytes, base: before, dtype: run.tensor.dtype, coded, rehash },
+      (change, { output }) => {
+        const isCoded = (at: number): boolean => coded.some(({ block }) => block === at)
+        if (!rehash) change.hashes = change.hashes.map((hash, at) => (isCoded(at) ? hash : base.hashes[run.index + at]))
+        return eachStretch(run, change, output, visit)
+      },
+    )
+  }
+  const decodeSpan = async (jobs: Jobs, { index, tensor, offset, length }: Block): Promise<void> => {
+    for (let first = index, done = 0; done < length; done = (first - index) * BLOCK_BYTES) {
+      const { entries, end } = await runs.takeRun(first, index + Math.ceil(length / BLOCK_BYTES))
+      const covered = Math.min(length - done, (end - first) * BLOCK_BYTES)
+      await decode(jobs, { index: first, tensor, offset: offset + done, length: covered }, entries)
+      first = end
+    }
+  }
+  const { layout } = base
+  await coding.codec.run(layout.bytes, (jobs) =>
+    eachBlock(layout, coding, (span) => decodeSpan(jobs, span), layout.spans),
   )
-  await entries.finish()
+  await runs.finish()
 }
 
 /** Valid only until the code that is handed it first awaits. */

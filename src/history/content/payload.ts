@@ -1,11 +1,13 @@
 // The pieces that versions, snapshots and contributions list, as they are read.
+
 import { z } from 'zod'
 import { quote, WeightSyncError } from '../../errors.js'
 import { decodeEntries, type Entry } from '../../framing/entries.js'
 import { parseStrictJson } from '../../framing/strict-json.js'
 import { release } from '../../weights/buffers.js'
 import { checksumOf } from '../../weights/checksum.js'
-import { Layout, type TensorSpec } from '../../weights/layout.js'
+import { type Block, Layout, type TensorSpec } from '../../weights/layout.js'
+import type { VersionSource } from '../../weights/source.js'
 import { MAX_PIECE_BYTES, type PieceRef } from '../records/model-records.js'
 import { canonicalBytes, checkForm } from '../records/record.js'
 import type { Entries } from './delta.js'
@@ -61,6 +63,22 @@ export class EntryCursor implements Entries {
     return entry
   }
 
+  /**
+   * In place of `take`, for the blocks from `first` to before `end`. The entries all lie in one piece, so they may
+   * cover those only to before an earlier `end`.
+   */
+  async takeRun(first: number, end: number): Promise<{ entries: Entry[]; end: number }> {
+    const entries: Entry[] = []
+    for (let entry = await this.#peek(); entry && entry.block < end; entry = this.#entry) {
+      if (entry.block < first)
+        throw new WeightSyncError('malformed', `A payload has block ${entry.block} out of order.`)
+      entries.push(entry)
+      this.#entry = this.#entries.next().value
+      if (!this.#entry) return { entries, end: entry.block + 1 }
+    }
+    return { entries, end }
+  }
+
   async finish(): Promise<void> {
     const entry = await this.#peek()
     if (entry)
@@ -95,6 +113,11 @@ export function alteredError(tensor: string): WeightSyncError {
     'checksum_mismatch',
     `Something wrote to the live tensor ${quote(tensor)}, which is read-only. Train on a draft() instead.`,
   )
+}
+
+/** `hashes` are what a run of the source's blocks has just hashed to. */
+export function checkUnaltered(source: VersionSource, run: Block, hashes: readonly bigint[]): void {
+  if (hashes.some((hash, at) => hash !== source.hashes[run.index + at])) throw alteredError(run.tensor.name)
 }
 
 export function checkChecksum(hashes: BigUint64Array, expected: string, what: string): void {

@@ -7,14 +7,15 @@ import { hashBlock } from '../../weights/checksum.js'
 import type { Coding } from '../../weights/codec.js'
 import type { Layout } from '../../weights/layout.js'
 import { eachBlock } from '../../weights/pacing.js'
-import type { VersionSource } from '../../weights/source.js'
+import type { TensorSource, VersionSource } from '../../weights/source.js'
+import type { ChangeVisitor } from '../../weights/span-codec.js'
 import { allocate } from '../../weights/tensors.js'
 import { arrayOf, emptyWeights, sourceOfWeights, type Weights, writeBlock } from '../../weights/weights.js'
 import { nameOf, type SnapshotRecord, type VersionRecord } from '../records/model-records.js'
 import { idOf } from '../records/record.js'
 import type { WholeRoute } from '../records/route.js'
 import type { PieceStore } from '../store/piece-store.js'
-import { type ChangeVisitor, eachChange, PatchedSource } from './delta.js'
+import { eachChange, PatchedSource } from './delta.js'
 import { checkChecksum, decodeLayout, EntryCursor, type PieceReader } from './payload.js'
 
 /** Call `finish` after the last block. Until it has passed, the blocks may not be the version's. */
@@ -42,7 +43,7 @@ function blaming(record: VersionRecord | SnapshotRecord): (error: unknown) => ne
   }
 }
 
-export function checkLink(parent: VersionRecord, delta: VersionRecord): void {
+function checkLink(parent: VersionRecord, delta: VersionRecord): void {
   if (delta.layout.hash === parent.layout.hash && delta.modelBytes === parent.modelBytes) return
   throw new WeightSyncError('bad_record', `The delta of ${nameOf(delta)} has another layout than its parent.`)
 }
@@ -78,7 +79,7 @@ async function readLayout(version: VersionRecord, read: PieceReader): Promise<La
 
 /** Hands each block of a version to `visit`, decoded against its parent's, and then checks what they came to. */
 export async function decodeDelta(
-  parent: { version: VersionRecord; source: VersionSource },
+  parent: { version: VersionRecord; source: TensorSource & VersionSource },
   version: VersionRecord,
   read: PieceReader,
   coding: Coding & { rehash?: boolean },
@@ -86,9 +87,9 @@ export async function decodeDelta(
 ): Promise<void> {
   checkLink(parent.version, version)
   const hashes = new BigUint64Array(parent.source.hashes.length)
-  await eachChange(parent.source, new EntryCursor(version.pieces, read), coding, (block, hash, change) => {
-    hashes[block.index] = hash
-    return visit(block, hash, change)
+  await eachChange(parent.source, new EntryCursor(version.pieces, read), coding, (run, made, change) => {
+    hashes.set(made, run.index)
+    return visit(run, made, change)
   })
     .then(() => checkChecksum(hashes, version.checksum, nameOf(version)))
     .catch(blaming(version))
@@ -103,9 +104,9 @@ export function patchInPlace(
 ): Promise<void> {
   const { weights } = parent
   const source = sourceOfWeights(weights)
-  return decodeDelta({ ...parent, source }, version, read, coding, (block, hash, change) => {
-    if (change !== 'unchanged') writeBlock(arrayOf(weights, block.tensor.name), block, change)
-    weights.hashes[block.index] = hash
+  return decodeDelta({ ...parent, source }, version, read, coding, (run, hashes, change) => {
+    if (change !== 'unchanged') writeBlock(arrayOf(weights, run.tensor.name), run, change)
+    weights.hashes.set(hashes, run.index)
   })
 }
 

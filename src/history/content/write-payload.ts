@@ -1,14 +1,16 @@
 // From weights to pieces in the store.
+
 import { ENTRY_HEADER_BYTES, type Entry, PiecePacker } from '../../framing/entries.js'
-import { type BlockChange, type EncodedBlock, RAW, UNCHANGED } from '../../weights/block-codec.js'
+import { RAW } from '../../weights/block-codec.js'
 import { release } from '../../weights/buffers.js'
 import type { Coding, Jobs } from '../../weights/codec.js'
-import type { Block, Layout } from '../../weights/layout.js'
+import { BLOCK_BYTES, type Block, type Layout } from '../../weights/layout.js'
 import { eachBlock } from '../../weights/pacing.js'
-import type { BlockSource, VersionSource } from '../../weights/source.js'
+import { type BlockSource, locateIn, type TensorSource, type VersionSource } from '../../weights/source.js'
+import { type ChangeVisitor, type EncodedSpan, eachStretch } from '../../weights/span-codec.js'
 import type { PieceRef } from '../records/model-records.js'
 import type { Reservation } from '../store/reservation.js'
-import { alteredError } from './payload.js'
+import { checkUnaltered } from './payload.js'
 
 /** For a delta that others take up while it is being made. */
 export interface Streaming {
@@ -25,7 +27,6 @@ class PieceWriter {
   readonly #reservation: Reservation
   readonly #digests: Jobs
   readonly #streaming: Streaming | undefined
-  #full: Uint8Array | undefined
   #covered = 0
 
   constructor(reservation: Reservation, digests: Jobs, streaming: Streaming | undefined) {
@@ -34,47 +35,46 @@ class PieceWriter {
     this.#digests = digests
   }
 
-  /** Copies the entry at once. Call `endBlock` before the next. */
-  add(entry: Entry): void {
-    this.#full = this.#packer.add(entry)
+  add(entry: Entry): Promise<unknown> | undefined {
+    return this.#store(this.#packer.add(entry))
   }
 
-  endBlock({ length }: Block): Promise<void> | undefined {
+  endSpan({ length }: Block): Promise<unknown> | undefined {
     const { bytes, covering } = this.#streaming?.cutAt ?? { bytes: Infinity, covering: Infinity }
     this.#covered += length
-    if (!this.#full && this.#covered >= covering && this.#packer.openBytes >= bytes) this.#full = this.#packer.finish()
-    return this.#full && this.#store(this.#full)
+    return this.#covered >= covering && this.#packer.openBytes >= bytes ? this.finish() : this.#digests.poll()
   }
 
-  async finish(): Promise<void> {
-    const last = this.#packer.finish()
-    if (last) await this.#store(last)
+  finish(): Promise<unknown> | undefined {
+    return this.#store(this.#packer.finish())
   }
 
-  async #store(bytes: Uint8Array): Promise<void> {
-    this.#full = undefined
+  #store(bytes: Uint8Array | undefined): Promise<unknown> | undefined {
+    if (!bytes) return undefined
     this.#covered = 0
-    const store = async (digest?: string): Promise<void> => {
+    return this.#digests.add({ kind: 'digest', bytes }, async (digest) => {
       const piece = await this.#reservation.add(bytes, digest)
       release(bytes)
       this.pieces.push(piece)
       this.#streaming?.onPiece(piece)
-    }
-    // A streamed piece must not wait for the next to be handed on.
-    await (this.#streaming ? store() : this.#digests.add({ kind: 'digest', bytes }, ({ digest }) => store(digest)))
+    })
   }
 }
 
+/** Goes through the source by spans, or by blocks if it cannot be read so. */
 async function pack(
-  layout: Layout,
+  { layout, ranges }: BlockSource,
   reservation: Reservation,
   coding: Coding & { streaming?: Streaming },
-  visit: (block: Block, jobs: Jobs, writer: PieceWriter) => Promise<unknown>,
+  visit: (span: Block, jobs: Jobs, writer: PieceWriter) => Promise<unknown>,
 ): Promise<PieceRef[]> {
+  const spans = ranges ? layout.spans : layout.blocks
   let pieces: PieceRef[] = []
   await coding.codec.run(layout.bytes, async (digests) => {
     const writer = new PieceWriter(reservation, digests, coding.streaming)
-    await coding.codec.run(layout.bytes, (jobs) => eachBlock(layout, coding, (block) => visit(block, jobs, writer)))
+    await coding.codec.run(layout.bytes, (jobs) =>
+      eachBlock(layout, coding, (span) => visit(span, jobs, writer), spans),
+    )
     await writer.finish()
     pieces = writer.pieces
   })
@@ -86,39 +86,59 @@ export function wholeBytes(layout: Layout): number {
   return Math.ceil(layout.bytes * 1.005) + layout.blocks.length * ENTRY_HEADER_BYTES
 }
 
-/** Stores every block raw. `visit` sees each block first, and may throw. */
+/** Stores every block raw. `visit` sees each run of them first, and may throw. */
 export function writeWhole(
   source: BlockSource,
   reservation: Reservation,
   coding: Coding,
-  visit: (block: Block, bytes: Uint8Array, hash: bigint) => void | Promise<void>,
+  visit: (run: Block, hashes: readonly bigint[], bytes: Uint8Array) => unknown,
 ): Promise<PieceRef[]> {
-  return pack(source.layout, reservation, coding, async (block, jobs, writer) =>
-    jobs.add({ kind: 'hash', bytes: await source.readBlock(block) }, async ({ hash }, bytes) => {
-      await visit(block, bytes, hash)
-      writer.add({ block: block.index, codec: RAW, bytes })
-      await writer.endBlock(block)
-    }),
-  )
+  return pack(source, reservation, coding, async (span, jobs, writer) => {
+    const bytes = await (source.ranges?.read(span.tensor.name, span.offset, span.length) ?? source.readBlock(span))
+    return jobs.add({ kind: 'hash', bytes }, async (hashes, { input }) => {
+      await visit(span, hashes, input)
+      for (let at = 0; at < hashes.length; at++)
+        await writer.add({
+          block: span.index + at,
+          codec: RAW,
+          bytes: input.subarray(at * BLOCK_BYTES, (at + 1) * BLOCK_BYTES),
+        })
+    })
+  })
 }
 
-/** Stores what differs between `base` and `source`, which has its layout. `visit` sees each block, and may throw. */
+export interface DeltaVisitor {
+  change: ChangeVisitor
+  /** After its changes. */
+  span?(span: Block, encoded: EncodedSpan): unknown
+}
+
+/** Stores what differs between `base` and `source`, which has its layout. `visit` sees every block, and may throw. */
 export function writeDelta(
-  base: VersionSource,
+  base: TensorSource & VersionSource,
   source: BlockSource,
   reservation: Reservation,
   coding: Coding & { streaming?: Streaming },
-  visit: (block: Block, change: BlockChange, encoded: Omit<EncodedBlock, 'bytes'>) => void | Promise<void>,
+  visit: DeltaVisitor,
 ): Promise<PieceRef[]> {
-  return pack(base.layout, reservation, coding, async (block, jobs, writer) => {
-    const { name, dtype } = block.tensor
-    const next = await (source.locateBlock ? source.locateBlock(block) : source.readBlock(block))
-    const job = { kind: 'encode', dtype, bytes: next, base: await base.readBlock(block) } as const
-    return jobs.add(job, async (encoded, bytes) => {
-      if (encoded.baseHash !== base.hashes[block.index]) throw alteredError(name)
-      if (encoded.codec !== UNCHANGED) writer.add({ block: block.index, codec: encoded.codec, bytes: encoded.bytes })
-      await visit(block, encoded.codec === UNCHANGED ? 'unchanged' : (encoded.patch ?? bytes), encoded)
-      await writer.endBlock(block)
+  return pack(source, reservation, coding, async (span, jobs, writer) => {
+    const { tensor, offset, length } = span
+    const bytes = await (source.ranges ? locateIn(source.ranges, tensor.name, offset, length) : source.readBlock(span))
+    const job = {
+      kind: 'encode',
+      bytes,
+      base: await base.read(tensor.name, offset, length),
+      dtype: tensor.dtype,
+    } as const
+    return jobs.add(job, async (encoded, { input, output }) => {
+      checkUnaltered(base, span, encoded.baseHashes)
+      await eachStretch(span, encoded, input, visit.change)
+      await visit.span?.(span, encoded)
+      for (const { block, codec, start, end } of encoded.coded) {
+        const storing = writer.add({ block: span.index + block, codec, bytes: output.subarray(start, end) })
+        if (storing) await storing
+      }
+      await writer.endSpan(span)
     })
   })
 }

@@ -29,11 +29,13 @@ export async function encodeDelta(
   const guard = finiteGuard(allowNonFinite ? undefined : parent)
   let changed = 0
   let sumSquares = 0
-  const pieces = await writeDelta(parent.source, source, reservation, coding, async (block, change, encoded) => {
-    changed += encoded.changed
-    sumSquares += encoded.movement
-    await staging.put(block, encoded.hash, change)
-    if (encoded.nonFinite) await guard(block.tensor.name)
+  const pieces = await writeDelta(parent.source, source, reservation, coding, {
+    change: staging.put,
+    span: ({ tensor }, encoded) => {
+      changed += encoded.changed
+      sumSquares += encoded.movement
+      return encoded.nonFinite && guard(tensor.name)
+    },
   })
   const run = (version.delta?.run ?? 0) + 1
   const runBytes = (version.delta?.runBytes ?? 0) + sizeOf(pieces)
@@ -54,9 +56,9 @@ export async function encodeWhole(
 ): Promise<Content> {
   await reservation.reserve(wholeBytes(source.layout))
   const guard = finiteGuard(allowNonFinite ? undefined : parent)
-  const pieces = await writeWhole(source, reservation, coding, async (block, bytes, hash) => {
-    await staging.put(block, hash, bytes)
-    if (parent && hasNonFinite(block.tensor.dtype, bytes)) await guard(block.tensor.name)
+  const pieces = await writeWhole(source, reservation, coding, async (run, hashes, bytes) => {
+    await staging.put(run, hashes, bytes)
+    if (parent && hasNonFinite(run.tensor.dtype, bytes)) await guard(run.tensor.name)
   })
   return { pieces, layout: await reservation.add(encodeLayout(source.layout)), delta: null }
 }

@@ -44,8 +44,8 @@ export interface Staged {
 }
 
 export interface Staging extends Staged {
-  /** Takes every block, in order. New bytes are not needed once this call has returned. */
-  put(block: Block, hash: bigint, change: BlockChange): Promise<void> | void
+  /** Takes every block, in order and in runs. New bytes are not needed once this call has returned. */
+  put(run: Block, hashes: readonly bigint[], change: BlockChange): Promise<void> | void
 }
 
 /** Whatever it cannot find room for, it refuses with `over_budget`. `purpose` begins that message. */

@@ -1,6 +1,6 @@
 // From pieces to a holder.
-import type { ChangeVisitor } from '../../history/content/delta.js'
-import { alteredError, type PieceReader } from '../../history/content/payload.js'
+
+import { checkUnaltered, type PieceReader } from '../../history/content/payload.js'
 import { decodeDelta } from '../../history/content/replay.js'
 import { nameOf, type VersionRecord } from '../../history/records/model-records.js'
 import type { Route } from '../../history/records/route.js'
@@ -9,6 +9,7 @@ import type { Coding } from '../../weights/codec.js'
 import type { Block } from '../../weights/layout.js'
 import { lacksMemory } from '../../weights/memory.js'
 import { eachBlock, type Pacing } from '../../weights/pacing.js'
+import type { ChangeVisitor } from '../../weights/span-codec.js'
 import type { Holder, Loaded, Lock, Staged, Staging, Switch } from './holder.js'
 
 /** Whether somebody has written to it. */
@@ -27,9 +28,10 @@ export async function findAltered(loaded: Loaded, pacing: Pacing): Promise<strin
 
 /** For changes that were decoded with `rehash`. */
 export function stagingOn({ source }: Loaded, staging: Staging | undefined): ChangeVisitor {
-  return (block, hash, change) => {
-    if (change === 'unchanged' && hash !== source.hashes[block.index]) throw alteredError(block.tensor.name)
-    return staging?.put(block, hash, change)
+  return (run, hashes, change) => {
+    // A patch is checked by the version's checksum.
+    if (change === 'unchanged') checkUnaltered(source, run, hashes)
+    return staging?.put(run, hashes, change)
   }
 }
 

@@ -97,7 +97,7 @@ export class MemoryHolder implements Holder {
     const leased = (): TensorSpec[] => update.leased((array) => memory.isShared(array))
     return {
       hashes: update.hashes,
-      put: (block, hash, change) => update.put(block, hash, change),
+      put: (run, hashes, change) => update.put(run, hashes, change),
       prepare: () => update.unshare(leased()),
       discard: allowance.release,
       commit: async (version, lock) => {
@@ -121,10 +121,10 @@ export class MemoryHolder implements Holder {
     )
     return {
       ...staged,
-      put: (block, hash, bytes) => {
+      put: (run, hashes, bytes) => {
         invariant(bytes instanceof Uint8Array, 'a whole copy is staged from whole blocks')
-        writeBlock(arrayOf(weights, block.tensor.name), block, bytes)
-        weights.hashes[block.index] = hash
+        writeBlock(arrayOf(weights, run.tensor.name), run, bytes)
+        weights.hashes.set(hashes, run.index)
       },
     }
   }

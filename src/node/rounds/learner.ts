@@ -141,9 +141,7 @@ export class Learner {
         shared,
         reservation,
         { clock, codec, signal, onBytes },
-        (block, _, { hash }) => {
-          hashes[block.index] = hash
-        },
+        { change: (run, made) => hashes.set(made, run.index) },
       )
       await reservation.flush()
       const body = { model, base: refOf(base.version), samples, checksum: checksumOf(hashes), pieces, credential }

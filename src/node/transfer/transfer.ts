@@ -4,8 +4,8 @@ import type { PieceReader } from '../../history/content/payload.js'
 import type { PieceRef } from '../../history/records/model-records.js'
 import { isPiece, type PieceStore } from '../../history/store/piece-store.js'
 import type { Reservation } from '../../history/store/reservation.js'
-import { release, share } from '../../weights/buffers.js'
-import { decompressPiece } from '../../weights/link-codec.js'
+import { copyOf, own, release, share } from '../../weights/buffers.js'
+import { type Codec, runJob } from '../../weights/codec.js'
 import type { MemoryPool } from '../../weights/memory.js'
 import type { Neighbours } from '../mesh/neighbours.js'
 import { type Source, Sources, type SourcesNeeds, type Supply } from './piece-sources.js'
@@ -29,6 +29,7 @@ export interface TransferPlan extends Supply {
 }
 
 export interface TransferNeeds extends SourcesNeeds {
+  codec: Codec
   pieces: PieceStore
   inTransit: MemoryPool
   suppliers: Suppliers
@@ -252,8 +253,8 @@ export class Transfer {
       } else if (body.answer === 'elsewhere') wanted.elsewhere = true
       else if (body.answer === 'busy') this.#rest(source)
       else {
-        const bytes = body.answer === 'raw' ? tail : decompressPiece(tail, size)
-        if (bytes.length !== size || !isPiece(bytes, hash))
+        const { bytes, digest } = await this.#unpack(tail, body.answer === 'raw' ? undefined : size)
+        if (bytes.length !== size || digest !== hash)
           throw new WeightSyncError('bad_hash', `It sent a piece that does not match its hash, ${hash.slice(0, 12)}.`)
         if (wanted.state === 'asked' && this.#wanted.get(hash) === wanted) {
           this.#credit(source, wanted, env.now() - askedAt, tail.length)
@@ -273,6 +274,16 @@ export class Transfer {
     if (!storing) return
     this.#pump()
     await storing
+  }
+
+  /** `size` is given for a piece that came compressed. */
+  #unpack(bytes: Uint8Array, size: number | undefined): Promise<{ bytes: Uint8Array; digest: string }> {
+    const { codec } = this.#needs
+    if (size === undefined) return runJob(codec, { kind: 'digest', bytes }, (digest) => ({ bytes, digest }))
+    return runJob(codec, { kind: 'decompress', bytes, size }, (digest, { output }) => ({
+      bytes: own(copyOf(output)),
+      digest,
+    }))
   }
 
   /** It is alive and sending to others, which is no progress here. */

@@ -1,7 +1,7 @@
 import { EventEmitter } from 'node:events'
 import type { Clock } from '../../clock.js'
 import { hasCode } from '../../errors.js'
-import { alteredError } from '../../history/content/payload.js'
+import { checkUnaltered } from '../../history/content/payload.js'
 import { streamingBytes, streamRoute } from '../../history/content/replay.js'
 import { writeWhole } from '../../history/content/write-payload.js'
 import {
@@ -146,9 +146,9 @@ export class Snapshots extends EventEmitter<{ changed: [] }> {
     const { model, history } = replica
     const reservation = store.reservation(`A snapshot of ${nameOf(version)}`)
     try {
-      const pieces = await writeWhole(source, reservation, { clock, codec, signal: tasks.signal }, (block, _, hash) => {
-        if (hash !== source.hashes[block.index]) throw alteredError(block.tensor.name)
-      })
+      const pieces = await writeWhole(source, reservation, { clock, codec, signal: tasks.signal }, (run, hashes) =>
+        checkUnaltered(source, run, hashes),
+      )
       await finish?.()
       await reservation.flush()
       const { credential } = identity
