@@ -1,5 +1,5 @@
 // Times the user's route: a trainer's module to a follower's through two daemons, and a new daemon's first copy.
-import { createReadStream, readFileSync, rmSync, statSync } from 'node:fs'
+import { createReadStream, readFileSync, statSync } from 'node:fs'
 import { setTimeout as delay } from 'node:timers/promises'
 import type { Version } from '../../src/index.js'
 import { Daemon } from '../mesh/daemon.js'
@@ -139,7 +139,6 @@ export function timeJoiners(place: Place, file: string, link: Link, count: numbe
       const wireBytes = before && (place.sent() ?? 0) - before
       samples.push({ ms: now() - began, modelBytes, wireBytes, peakBytes: peakBytes(joiner) })
       await joiner.stop()
-      rmSync(joiner.dir, { recursive: true })
     }
     await owner.stop('SIGKILL')
     return samples

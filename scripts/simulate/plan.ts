@@ -113,6 +113,8 @@ export function drawMember(random: Random, models: readonly ModelPlan[], isOwner
       maxUploads: random.oneOf(undefined, undefined, 1),
       maxUploadRate: random.chance(0.1) ? 200 * KIB : undefined,
       lockTimeout: random.oneOf(undefined, 500),
+      // Drawn from what is drawn already, so that the seeds which tests name keep their worlds.
+      threads: 1 + (Math.floor(1000 * spare) % 3),
     },
     listens: isOwner || random.chance(0.75),
     bytesPerMs: random.scale(200, 100_000),

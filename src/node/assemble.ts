@@ -97,7 +97,6 @@ export async function assemble(
   const memory: MemoryLedger = new MemoryLedger(budget, () => (isInMemory ? store.used : 0))
   const store: Store = await Store.open(files, {
     maxBytes: options.maxDisk,
-    codec,
     memory: isInMemory ? memory : undefined,
     demand: {
       wasServedLately: (hash) => served.recipientOf(hash) !== undefined,
@@ -157,7 +156,6 @@ export async function assemble(
   const suppliers = new Suppliers({ problems, directory, links, requests })
   const transfers = new Transfers({
     env,
-    codec,
     stopped,
     directory,
     links,
@@ -170,7 +168,6 @@ export async function assemble(
   })
   const pieceServer = new PieceServer({
     clock,
-    codec,
     stopped,
     pieces,
     served,

@@ -2,10 +2,10 @@ import type { Stream, StreamMessageEvent } from '@libp2p/interface'
 import { Uint8ArrayList } from 'uint8arraylist'
 import { WeightSyncError } from '../errors.js'
 import { release, share } from '../weights/buffers.js'
-import { NOISE_BYTES, partsOf, YAMUX_HEADER_BYTES } from './frame-batcher.js'
+import { FRAME_BYTES, partsOf, YAMUX_HEADER_BYTES } from './frame-batcher.js'
 
-/** With yamux's header, a slice fills one Noise message. Larger writes would keep other streams waiting. */
-const SLICE_BYTES = NOISE_BYTES - YAMUX_HEADER_BYTES
+/** With yamux's header, a slice fills whole Noise messages. Larger writes would keep other streams waiting. */
+const SLICE_BYTES = FRAME_BYTES - YAMUX_HEADER_BYTES
 const PACED_SLICE_BYTES = 16 * 1024
 const PAUSE_AT_BYTES = 256 * 1024
 

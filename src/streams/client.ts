@@ -15,6 +15,8 @@ import { BoundedStream, type Meter } from './bounded-stream.js'
 /** The largest piece, and the message around it. */
 export const MAX_MESSAGE_BYTES = 65 * 2 ** 20
 const OPEN_MS = 15_000
+/** Fills 1 Gbit/s at 250 ms of round trip. It costs no memory: replies are read as they come, into room that was counted. */
+const REPLY_WINDOW_BYTES = 32 * 2 ** 20
 
 interface Frame {
   type: number
@@ -23,7 +25,11 @@ interface Frame {
 
 async function open(connection: Connection, meter: Meter): Promise<BoundedStream> {
   try {
-    return new BoundedStream(await connection.newStream(PROTOCOL, { signal: AbortSignal.timeout(OPEN_MS) }), meter)
+    const stream = await connection.newStream(PROTOCOL, { signal: AbortSignal.timeout(OPEN_MS) })
+    // yamux takes this only for all streams, those of strangers too. It grows a window to fit the link, up to the limit.
+    if ('maxStreamWindowSize' in stream) stream.maxStreamWindowSize = REPLY_WINDOW_BYTES
+    stream.maxReadBufferLength = Math.max(stream.maxReadBufferLength, 2 * REPLY_WINDOW_BYTES)
+    return new BoundedStream(stream, meter)
   } catch (cause) {
     const reason = `${connection.remotePeer} did not open a ${PROTOCOL} stream (${(cause as Error).message}).`
     throw new WeightSyncError('unreachable', reason, { cause })

@@ -12,8 +12,11 @@ const PLAIN_WINDOW_UPDATE = 0x00010000
 const HELD_UPDATES = { ms: 10, bytes: 128 * 1024 }
 const LARGE_FRAME_BYTES = 16 * 1024
 
+/** libp2p has work for each frame on both sides, so the largest fills several Noise messages. */
+export const FRAME_BYTES = 4 * NOISE_BYTES
+
 /** Where a large frame is joined, on its way into the cipher. */
-let scratch = Buffer.allocUnsafeSlow(NOISE_BYTES)
+let scratch = Buffer.allocUnsafeSlow(FRAME_BYTES)
 
 export function partsOf(data: Uint8Array | Iterable<Uint8Array>): Uint8Array[] {
   return data instanceof Uint8Array ? [data] : [...data]
@@ -68,7 +71,7 @@ export class FrameBatcher {
       length += part.length
     }
     const hasRoom = this.#send(scratch.subarray(0, length))
-    if (this.#stream.writeBufferLength > 0) scratch = Buffer.allocUnsafeSlow(NOISE_BYTES)
+    if (this.#stream.writeBufferLength > 0) scratch = Buffer.allocUnsafeSlow(FRAME_BYTES)
     return hasRoom
   }
 

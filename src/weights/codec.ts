@@ -3,7 +3,6 @@
 import { createHash } from 'node:crypto'
 import { own, release } from './buffers.js'
 import type { DType } from './dtypes.js'
-import { compressPiece, decompressPiece } from './link-codec.js'
 import { type Pacing, realPacing } from './pacing.js'
 import type { FileRange } from './source.js'
 import { type CodedBlock, decodeSpan, type EncodedSpan, encodeSpan, hashSpan, type SpanChange } from './span-codec.js'
@@ -13,8 +12,6 @@ export type Job =
   | { kind: 'decode'; bytes: Uint8Array; base: Uint8Array; dtype: DType; coded: CodedBlock[]; rehash: boolean }
   | { kind: 'hash'; bytes: Uint8Array }
   | { kind: 'digest'; bytes: Uint8Array }
-  | { kind: 'compress'; bytes: Uint8Array }
-  | { kind: 'decompress'; bytes: Uint8Array; size: number }
 
 interface Results {
   encode: EncodedSpan
@@ -23,10 +20,6 @@ interface Results {
   hash: bigint[]
   /** SHA-256. */
   digest: string
-  /** The output's length, if that saves enough. */
-  compress: number | undefined
-  /** SHA-256 of the output. */
-  decompress: string
 }
 
 export type Result<J extends Job = Job> = Results[J['kind']]
@@ -37,12 +30,7 @@ export interface Parts {
   output: Uint8Array
 }
 
-export function outputBytes(job: Job): number {
-  if (job.kind === 'encode' || job.kind === 'decode') return job.base.length
-  return job.kind === 'decompress' ? job.size : job.kind === 'compress' ? job.bytes.length : 0
-}
-
-const digestOf = (bytes: Uint8Array): string => createHash('sha256').update(bytes).digest('hex')
+export const outputBytes = (job: Job): number => ('base' in job ? job.base.length : 0)
 
 /** `fetch` reads a job's range of a file. */
 export function doJob(job: Job, { input, output }: Parts, fetch?: FileRange['read']): Result {
@@ -54,11 +42,7 @@ export function doJob(job: Job, { input, output }: Parts, fetch?: FileRange['rea
     case 'hash':
       return hashSpan(input)
     case 'digest':
-      return digestOf(input)
-    case 'compress':
-      return compressPiece(input, output)?.length
-    case 'decompress':
-      return digestOf(decompressPiece(input, job.size, output))
+      return createHash('sha256').update(input).digest('hex')
   }
 }
 
@@ -108,21 +92,6 @@ export const INLINE_CODEC: Codec = {
     await work(jobs)
     jobs.end()
   },
-}
-
-/** One job by itself. */
-export async function runJob<J extends Job, T>(
-  codec: Codec,
-  job: J,
-  use: (result: Result<J>, parts: Parts) => T,
-): Promise<T> {
-  let used: T | undefined
-  await codec.run(job.bytes.length, (jobs) =>
-    jobs.add(job, (result, parts) => {
-      used = use(result, parts)
-    }),
-  )
-  return used as T
 }
 
 /** How a pass over a model is paced, and who does its work. */

@@ -231,3 +231,48 @@ def test_a_cast_spares_narrow_floats_their_scales_and_what_is_chosen(mesh, name,
     router = {"b.router.bias": torch.tensor([7.001, 7.004])}
     mesh.publish(name, spared | router, dtype="bf16", keep_dtype=keep)
     assert bits(next(mesh.updates(name))[1]) == bits(spared | (router if keep else cast(router, torch.bfloat16)))
+
+
+@pytest.mark.parametrize("device", DEVICES)
+def test_async_publish_has_its_own_copy_of_tensors_of_many_chunks(mesh, name, device):
+    weight = torch.randn(3 * 2**20 + 5, device=device)
+    sent = []
+    for _ in range(3):
+        sent.append((mesh.async_publish(name, {"w": weight}, dtype="bf16"), weight.bfloat16()))
+        weight += 1
+    for future, expected in sent:
+        got = {"w": torch.empty_like(expected)}
+        mesh.load(name, got, at=future.result(60))
+        assert torch.equal(got["w"], expected)
+
+
+def test_a_pinned_chunk_is_used_only_after_its_own_copy_and_while_the_next_runs(monkeypatch):
+    from weightsync import _torch
+
+    happened = []
+
+    class Stream:
+        def record_event(self):
+            number = sum(kind == "copy" for kind, _ in happened)
+            happened.append(("copy", number))
+            return type("Event", (), {"synchronize": lambda _: happened.append(("wait", number))})()
+
+    empty = torch.empty
+    monkeypatch.setattr(torch, "empty", lambda *shape, pin_memory, **rest: pin_memory and empty(*shape, **rest))
+    monkeypatch.setattr(torch.cuda, "current_stream", lambda _: Stream())
+    for chunk in _torch._through_pinned(iter(torch.arange(3).split(1)), torch.device("cpu")):
+        happened.append(("use", int(chunk[0])))
+    assert " ".join(f"{kind}{number}" for kind, number in happened) == (
+        "copy0 copy1 wait0 use0 copy2 wait1 use1 wait2 use2"
+    )
+
+
+def test_publishing_and_following_leave_memory_resizable_and_tell_autograd(mesh, name):
+    sent, got = {"w": torch.randn(1000)}, {"w": torch.zeros(1000)}
+    mesh.publish(name, sent)
+    with mesh.follow(name, got) as follower:
+        writes = got["w"]._version
+        sent["w"][3] += 1
+        follower.wait_for(mesh.publish(name, sent), timeout=30)
+    assert torch.equal(got["w"], sent["w"]) and got["w"]._version > writes
+    assert sent["w"].untyped_storage().resizable() and got["w"].untyped_storage().resizable()

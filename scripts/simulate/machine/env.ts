@@ -67,10 +67,6 @@ export class SimulatedEnv implements Env {
 
   readonly randomBytes = (length: number): Buffer => this.#random.bytes(length)
 
-  measureLoad(): () => number {
-    return this.random
-  }
-
   memoryLimit(): number {
     return 2 ** 33
   }

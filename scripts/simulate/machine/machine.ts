@@ -109,6 +109,8 @@ export class Machine {
     await node.open({
       env,
       codec: simulatedCodec(env, plan.options.threads),
+      // As in a daemon. No collector is needed for what a simulated run leaves.
+      sharing: plan.options.threads === 3 ? { collect: () => {}, mayReuse: true } : undefined,
       draftGrain: { covering: 1024, bytes: 1 },
       transport,
       folder: { files },

@@ -4,17 +4,18 @@ import type { FileRange } from '../../weights/source.js'
 import type { ByteReader } from './byte-reader.js'
 import type { TensorBytes } from './stream-source.js'
 
-/** Enough for the codec's batches, and it fits a container's 64 MB. */
-export const RING_SIZE = {
-  segments: Number(process.env.X_SEGS ?? 8),
-  segmentBytes: Number(process.env.X_SEG ?? 4) * 2 ** 20,
+export interface RingFile {
+  fd: number
+  segments: number
+  segmentBytes: number
 }
-const RING_BYTES = RING_SIZE.segments * RING_SIZE.segmentBytes
 
 /** The tensors of one upload, from a ring's file. The upload's body says how many bytes each segment in turn holds. */
 export class RingReader implements TensorBytes {
   hasEnded = false
   readonly #fd: number
+  readonly #bytes: number
+  readonly #segmentBytes: number
   readonly #body: Pick<ByteReader, 'collect'>
   readonly #onTaken: () => void
   /** The ranges that are out, oldest first, with where each starts. Like the counts below, that is within the upload. */
@@ -24,8 +25,10 @@ export class RingReader implements TensorBytes {
   #taken = 0
 
   /** `onTaken` is called for each segment in turn, once the client may write to it again. */
-  constructor(fd: number, body: Pick<ByteReader, 'collect'>, onTaken: () => void) {
+  constructor({ fd, segments, segmentBytes }: RingFile, body: Pick<ByteReader, 'collect'>, onTaken: () => void) {
     this.#fd = fd
+    this.#bytes = segments * segmentBytes
+    this.#segmentBytes = segmentBytes
     this.#body = body
     this.#onTaken = onTaken
   }
@@ -33,8 +36,8 @@ export class RingReader implements TensorBytes {
   async fill(target: Uint8Array): Promise<number> {
     let done = 0
     while (done < target.length && (await this.#has(1))) {
-      const position = this.#position % RING_BYTES
-      const count = Math.min(target.length - done, this.#filled - this.#position, RING_BYTES - position)
+      const position = this.#position % this.#bytes
+      const count = Math.min(target.length - done, this.#filled - this.#position, this.#bytes - position)
       readRange({ fd: this.#fd, position }, target.subarray(done, done + count))
       done += count
       this.#position += count
@@ -44,8 +47,8 @@ export class RingReader implements TensorBytes {
   }
 
   async locate(length: number): Promise<FileRange | undefined> {
-    const position = this.#position % RING_BYTES
-    if (position + length > RING_BYTES || !(await this.#has(length))) return undefined
+    const position = this.#position % this.#bytes
+    if (position + length > this.#bytes || !(await this.#has(length))) return undefined
     const range: FileRange = {
       ...{ fd: this.#fd, position, length },
       read: (target, offset) => readRange({ fd: range.fd, position: position + offset }, target),
@@ -57,9 +60,9 @@ export class RingReader implements TensorBytes {
   }
 
   async #has(length: number): Promise<boolean> {
-    const { segmentBytes } = RING_SIZE
+    const segmentBytes = this.#segmentBytes
     while (this.#filled - this.#position < length && !this.hasEnded) {
-      if (this.#filled - this.#taken >= RING_BYTES) this.#held.keys().next().value?.hurry?.()
+      if (this.#filled - this.#taken >= this.#bytes) this.#held.keys().next().value?.hurry?.()
       const word = await this.#body.collect(4)
       this.hasEnded = word.length === 0
       if (this.hasEnded) break
@@ -75,7 +78,7 @@ export class RingReader implements TensorBytes {
 
   #handBack(): void {
     const free = this.#held.values().next().value ?? this.#position
-    const endOfNext = (): number => Math.min(this.#taken + RING_SIZE.segmentBytes, this.#filled)
+    const endOfNext = (): number => Math.min(this.#taken + this.#segmentBytes, this.#filled)
     while (this.#taken < this.#filled && endOfNext() <= free) {
       this.#taken = endOfNext()
       this.#onTaken()

@@ -5,10 +5,12 @@ import { open, rm } from 'node:fs/promises'
 import { join } from 'node:path'
 import { WeightSyncError } from '../../errors.js'
 import type { Call } from './call.js'
-import { RING_SIZE, RingReader } from './ring-reader.js'
+import { RingReader } from './ring-reader.js'
 import type { TensorBytes } from './stream-source.js'
 
 const FOLDER = '/dev/shm'
+/** Enough for the batches of several threads, and it fits a container's 64 MB. */
+const RING_SIZE = { segments: 8, segmentBytes: 4 * 2 ** 20 }
 const MAX_RINGS = 64
 
 interface Ring {
@@ -55,7 +57,9 @@ export class Rings {
     const ring = this.#open.get(name)
     if (!ring) throw closed()
     if (ring.upload) throw new WeightSyncError('bad_argument', 'That ring carries another upload. Open one for each.')
-    const reader = new RingReader(ring.fd, call.body, () => ring.call.sendLine({ event: 'taken' }).catch(() => {}))
+    const reader = new RingReader({ fd: ring.fd, ...RING_SIZE }, call.body, () =>
+      ring.call.sendLine({ event: 'taken' }).catch(() => {}),
+    )
     const ended = Promise.withResolvers<void>()
     ring.upload = ended.promise
     try {

@@ -1,7 +1,6 @@
 import { EventEmitter } from 'node:events'
 import { LRUCache } from 'lru-cache'
 import { release, share } from '../../weights/buffers.js'
-import { type Codec, INLINE_CODEC, runJob } from '../../weights/codec.js'
 import { type Files, footprint } from '../folder/files.js'
 import type { PieceRef } from '../records/model-records.js'
 import { sha256 } from '../records/record.js'
@@ -10,6 +9,7 @@ const CACHE_BYTES = 16 * 2 ** 20
 
 const pathOf = (hash: string): string => `pieces/${hash}`
 
+/** The one check that pieces from disk and from peers pass. */
 export function isPiece(bytes: Uint8Array, hash: string): boolean {
   return sha256(bytes) === hash
 }
@@ -22,7 +22,6 @@ interface PieceEvents {
 /** Pieces by their SHA-256, each stored once. One that nobody claims is an orphan, and may be reclaimed. */
 export class PieceStore extends EventEmitter<PieceEvents> {
   readonly #files: Files
-  readonly #codec: Codec
   readonly #claims = new Map<string, number>()
   /** The write or removal under way for a hash. */
   readonly #changing = new Map<string, Promise<void>>()
@@ -35,9 +34,8 @@ export class PieceStore extends EventEmitter<PieceEvents> {
     dispose: release,
   })
 
-  constructor(files: Files, codec = INLINE_CODEC) {
+  constructor(files: Files) {
     super()
-    this.#codec = codec
     this.#files = files
   }
 
@@ -86,11 +84,7 @@ export class PieceStore extends EventEmitter<PieceEvents> {
     // A daemon may have added to the folder since a reader listed it.
     if (!this.has(hash) && !this.#files.readOnly) return undefined
     const bytes = await this.#read(hash)
-    if (
-      bytes &&
-      (!this.#files.volume.durable ||
-        (await runJob(this.#codec, { kind: 'digest', bytes }, (digest) => digest === hash)))
-    ) {
+    if (bytes && (!this.#files.volume.durable || isPiece(bytes, hash))) {
       this.#remember(hash, bytes)
       return bytes
     }

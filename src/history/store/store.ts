@@ -1,6 +1,5 @@
 import { formatBytes, WeightSyncError } from '../../errors.js'
 import { JobQueue } from '../../job-queue.js'
-import type { Codec } from '../../weights/codec.js'
 import { type Files, footprint, isDiskFull, sealedBytes } from '../folder/files.js'
 import { type PieceRef, payloadOf, sizeOf, type VersionRecord } from '../records/model-records.js'
 import type { Demand } from './inventory.js'
@@ -27,8 +26,6 @@ export interface StoreOptions {
   /** For a store in memory, which may take a third of this budget by default, and never more than it has left. */
   memory?: { readonly budget: number; readonly free: number }
   demand?: Demand
-  /** Checks the pieces that are read. */
-  codec?: Codec
 }
 
 export interface ReservationOptions {
@@ -53,7 +50,7 @@ export class Store {
   private constructor(files: Files, options: StoreOptions) {
     const { demand = { wasServedLately: () => false, isVouched: () => true } } = options
     this.files = files
-    this.pieces = new PieceStore(files, options.codec)
+    this.pieces = new PieceStore(files)
     this.#options = options
     this.#reclaimer = new Reclaimer(files, this.pieces, this.#histories, demand)
   }

@@ -11,7 +11,7 @@ import type { Env } from '../runtime/env.js'
 import type { Spawner } from '../runtime/tasks.js'
 
 /** A sparse delta is cut into at most so many more pieces. Each costs both sides a file. */
-const SHARES = 32
+const SHARES = 16
 
 /** The least of a model that a piece covers, and of its own size, when it is cut short for a draft's sake. */
 export interface DraftGrain {
@@ -19,7 +19,7 @@ export interface DraftGrain {
   bytes: number
 }
 
-export const DRAFT_GRAIN: DraftGrain = { covering: Number(process.env.X_COVER ?? 48) * 2 ** 20, bytes: 32 * 1024 }
+export const DRAFT_GRAIN: DraftGrain = { covering: Number(process.env.X_COVER ?? 96) * 2 ** 20, bytes: 32 * 1024 }
 
 interface DraftSenderNeeds {
   env: Pick<Env, 'random'>

@@ -8,8 +8,6 @@ export interface Env extends Clock {
   random(): number
   /** Fit for keys. */
   randomBytes(length: number): Buffer
-  /** The function gives the share of the time since this call in which the event loop was busy. */
-  measureLoad(): () => number
   /** The bytes that this process may use. */
   memoryLimit(): number
 }

@@ -9,9 +9,5 @@ export const systemEnv: Env = {
   soon: (action) => process.nextTick(action),
   random: () => Math.random(),
   randomBytes,
-  measureLoad() {
-    const start = performance.eventLoopUtilization()
-    return () => performance.eventLoopUtilization(start).utilization
-  },
   memoryLimit: () => Math.min(totalmem(), process.constrainedMemory() || Infinity, cgroupMemoryLimit()),
 }

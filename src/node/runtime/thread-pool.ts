@@ -12,7 +12,7 @@ import { systemEnv } from './system-env.js'
 export const MAX_THREADS = 256
 const MIB = 2 ** 20
 /** With its second batch at hand, a thread never waits for the node's. */
-const BATCHES_PER_THREAD = Number(process.env.X_PER ?? 2)
+const BATCHES_PER_THREAD = 2
 const IDLE_MS = 60_000
 
 /** One a core. A busy thread takes up to 30 MiB beside the memory budget, so a small budget gets fewer. */
@@ -42,7 +42,7 @@ export class ThreadPool {
     const codec = new BatchingCodec({
       send: (request) => this.#send(request),
       window: this.#threads * BATCHES_PER_THREAD,
-      batchBytes: Number(process.env.X_MB ?? 8) * MIB,
+      batchBytes: 8 * MIB,
       leastBytes: MIB / 2,
     })
     return { codec, sharing }

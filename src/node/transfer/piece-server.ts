@@ -5,8 +5,8 @@ import type { PieceStore } from '../../history/store/piece-store.js'
 import { JobQueue } from '../../job-queue.js'
 import type { Pace } from '../../streams/bounded-stream.js'
 import type { Reply } from '../../streams/handler.js'
-import { copyOf, own, release } from '../../weights/buffers.js'
-import { type Codec, runJob } from '../../weights/codec.js'
+import { release } from '../../weights/buffers.js'
+import { compressPiece } from '../../weights/link-codec.js'
 import type { MemoryPool } from '../../weights/memory.js'
 import { Upload } from '../mesh/answers.js'
 import type { Answer, Request } from '../mesh/messages.js'
@@ -25,7 +25,6 @@ const LARGE_PIECE = 2 * 2 ** 20
 
 interface PieceServerNeeds {
   clock: Clock
-  codec: Codec
   stopped: AbortSignal
   pieces: PieceStore
   served: ServedPieces
@@ -70,7 +69,7 @@ export class PieceServer {
       served.note(hash, to)
       const bytes = await pieces.get(hash)
       if (!bytes) return { answer: 'gone' }
-      const packed = compress && size <= LARGE_PIECE ? await this.#compress(bytes) : undefined
+      const packed = compress && size <= LARGE_PIECE ? compressPiece(bytes) : undefined
       if (packed) release(bytes)
       const sent = packed ?? bytes
       upload = new Upload({ answer: packed ? 'compressed' : 'raw' }, { tail: [sent], ...this.#sending(sent, leave) })
@@ -95,12 +94,6 @@ export class PieceServer {
       leave()
       throw error
     }
-  }
-
-  #compress(bytes: Uint8Array): Promise<Uint8Array | undefined> {
-    return runJob(this.#needs.codec, { kind: 'compress', bytes }, (length, { output }) =>
-      length === undefined ? undefined : own(copyOf(output.subarray(0, length))),
-    )
   }
 
   #sending(bytes: Uint8Array, ended: () => void): Pick<Reply, 'pace' | 'done'> {

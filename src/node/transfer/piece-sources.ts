@@ -5,13 +5,13 @@ import type { Requests } from '../mesh/requests.js'
 import type { Env } from '../runtime/env.js'
 import type { SourceState } from './schedule.js'
 
-/** Requests in flight start few, so that a slow source holds little up, and grow as it delivers. */
-const SLOTS = { first: 2, most: 6 }
-/** On a slower link, and with time to spare, compressing a whole copy wins more than it costs. */
-const COMPRESS_BELOW_BYTES_PER_S = 80e6
-const BUSY_LOOP = 0.6
-/** Decompressing is work too, so once it has begun only a loop with no time left stops it. */
-const FULL_LOOP = 0.95
+/**
+ * Requests in flight start few, so that a slow source holds little up, and grow as it delivers. They grow past the
+ * usual only while no queue builds up, which is so on a link that is both fast and long.
+ */
+const SLOTS = { first: 2, usual: 6, most: 64 }
+/** A piece that takes so many times as long as the quickest has waited in a queue. */
+const QUEUED = 2
 const POLL_MS = { first: 15, most: 250 }
 /** Members that are no neighbours cost those in between too. */
 const FAR_SOURCES = 2
@@ -51,12 +51,9 @@ export class Source implements SourceState {
   polledAt = -Infinity
   /** Polls in a row that brought nothing new. */
   idlePolls = 0
-  compress = false
-  readonly #env: Env
-  #window: { since: number; bytes: number; load(): number } | undefined
+  #quickestMs = Infinity
 
-  constructor(env: Env, peer: string) {
-    this.#env = env
+  constructor(peer: string) {
     this.peer = peer
   }
 
@@ -68,24 +65,11 @@ export class Source implements SourceState {
     return this.polledAt + Math.min(POLL_MS.most, POLL_MS.first * 1.5 ** this.idlePolls)
   }
 
-  asked(): void {
-    if (this.inFlight++ === 0) this.#openWindow()
-  }
-
-  delivered(wireBytes: number): void {
-    this.slots = Math.min(SLOTS.most, this.slots + 1)
-    const window = this.#window
-    if (!window) return
-    window.bytes += wireBytes
-    const seconds = (this.#env.now() - window.since) / 1000
-    if (seconds < 0.15) return
-    const waiting = window.load() < (this.compress ? FULL_LOOP : BUSY_LOOP)
-    this.compress = waiting && window.bytes / seconds < COMPRESS_BELOW_BYTES_PER_S
-    this.#openWindow()
-  }
-
-  #openWindow(): void {
-    this.#window = { since: this.#env.now(), bytes: 0, load: this.#env.measureLoad() }
+  delivered(tookMs: number): void {
+    this.#quickestMs = Math.min(this.#quickestMs, tookMs)
+    if (this.slots < SLOTS.usual || tookMs < QUEUED * this.#quickestMs)
+      this.slots = Math.min(SLOTS.most, this.slots + 1)
+    else this.slots = Math.max(SLOTS.usual, this.slots - 1)
   }
 }
 
@@ -162,7 +146,7 @@ export class Sources {
   }
 
   #source(peer: string, supplies: boolean): Source {
-    const source = this.#known.get(peer) ?? new Source(this.#needs.env, peer)
+    const source = this.#known.get(peer) ?? new Source(peer)
     source.supplies = supplies
     this.#known.set(peer, source)
     return source

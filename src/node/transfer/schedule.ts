@@ -3,6 +3,7 @@ import type { PieceRef } from '../../history/records/model-records.js'
 
 /** Pieces are drawn at random from the next so many, so that neighbours get different ones and can trade. */
 export const WINDOW = 128
+/** Unless one source's link takes more to fill. */
 const MAX_IN_FLIGHT = 24
 /** With this many pieces waiting for the disk, no more are asked for: a crash would lose them all. */
 const MAX_WRITES = 4
@@ -88,7 +89,10 @@ export function schedule<P extends PieceState, S extends SourceState>(moment: Mo
   }
 
   for (const source of writes < MAX_WRITES ? ready : []) {
-    let room = Math.min(source.slots - loadOf(source), MAX_IN_FLIGHT - writes - asked.length - asks.length)
+    let room = Math.min(
+      source.slots - loadOf(source),
+      Math.max(MAX_IN_FLIGHT, source.slots) - writes - asked.length - asks.length,
+    )
     if (room <= 0) continue
     const patient = !insists && source.peer === spared
     const offered = [...waiting].filter(({ piece, elsewhere }) => source.has(piece.hash) && !(patient && elsewhere))

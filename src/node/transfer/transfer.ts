@@ -4,8 +4,8 @@ import type { PieceReader } from '../../history/content/payload.js'
 import type { PieceRef } from '../../history/records/model-records.js'
 import { isPiece, type PieceStore } from '../../history/store/piece-store.js'
 import type { Reservation } from '../../history/store/reservation.js'
-import { copyOf, own, release, share } from '../../weights/buffers.js'
-import { type Codec, runJob } from '../../weights/codec.js'
+import { release, share } from '../../weights/buffers.js'
+import { decompressPiece } from '../../weights/link-codec.js'
 import type { MemoryPool } from '../../weights/memory.js'
 import type { Neighbours } from '../mesh/neighbours.js'
 import { type Source, Sources, type SourcesNeeds, type Supply } from './piece-sources.js'
@@ -22,14 +22,13 @@ export interface TransferPlan extends Supply {
   pieces: readonly PieceRef[]
   /** Pieces that came unasked, not yet checked. */
   given?: ReadonlyMap<string, Uint8Array>
-  /** Pieces of a whole copy, which a slow link may compress. */
+  /** Pieces of a whole copy, which are asked for compressed. That costs about what sending the difference would. */
   raw?: ReadonlySet<string>
   /** Counts what is in the store, and would survive a restart. */
   onBytes?: (done: number, total: number) => void
 }
 
 export interface TransferNeeds extends SourcesNeeds {
-  codec: Codec
   pieces: PieceStore
   inTransit: MemoryPool
   suppliers: Suppliers
@@ -240,11 +239,11 @@ export class Transfer {
   async #ask(source: Source, wanted: Wanted, patient: boolean): Promise<void> {
     const { env, requests, suppliers } = this.#needs
     const { hash, size } = wanted.piece
-    const compress = source.compress && (this.#plan.raw?.has(hash) ?? false)
+    const compress = this.#plan.raw?.has(hash) ?? false
     const askedAt = env.now()
     let storing: Promise<void> | undefined
     if (wanted.asking.push(source) === 1) Object.assign(wanted, { state: 'asked', askedAt })
-    source.asked()
+    source.inFlight++
     try {
       const { body, tail } = await requests.askForPiece(source.peer, { hash, patient, compress }, size)
       if (body.answer === 'gone') {
@@ -253,11 +252,11 @@ export class Transfer {
       } else if (body.answer === 'elsewhere') wanted.elsewhere = true
       else if (body.answer === 'busy') this.#rest(source)
       else {
-        const { bytes, digest } = await this.#unpack(tail, body.answer === 'raw' ? undefined : size)
-        if (bytes.length !== size || digest !== hash)
+        const bytes = body.answer === 'raw' ? tail : decompressPiece(tail, size)
+        if (bytes.length !== size || !isPiece(bytes, hash))
           throw new WeightSyncError('bad_hash', `It sent a piece that does not match its hash, ${hash.slice(0, 12)}.`)
         if (wanted.state === 'asked' && this.#wanted.get(hash) === wanted) {
-          this.#credit(source, wanted, env.now() - askedAt, tail.length)
+          this.#credit(source, wanted, env.now() - askedAt)
           storing = this.#accept(wanted, bytes, tail.length)
         }
         if (bytes !== tail) release(bytes)
@@ -276,16 +275,6 @@ export class Transfer {
     await storing
   }
 
-  /** `size` is given for a piece that came compressed. */
-  #unpack(bytes: Uint8Array, size: number | undefined): Promise<{ bytes: Uint8Array; digest: string }> {
-    const { codec } = this.#needs
-    if (size === undefined) return runJob(codec, { kind: 'digest', bytes }, (digest) => ({ bytes, digest }))
-    return runJob(codec, { kind: 'decompress', bytes, size }, (digest, { output }) => ({
-      bytes: own(copyOf(output)),
-      digest,
-    }))
-  }
-
   /** It is alive and sending to others, which is no progress here. */
   #rest(source: Source): void {
     const now = this.#needs.env.now()
@@ -297,9 +286,9 @@ export class Transfer {
     )
   }
 
-  #credit(source: Source, wanted: Wanted, tookMs: number, wireBytes: number): void {
+  #credit(source: Source, wanted: Wanted, tookMs: number): void {
     this.#usualMs = 0.8 * (this.#usualMs ?? tookMs) + 0.2 * tookMs
-    source.delivered(wireBytes)
+    source.delivered(tookMs)
     if (wanted.asking[0] !== source) this.#sources.outrun(wanted.asking[0])
     if (source.peer !== this.#plan.author) this.#insisted = 0
   }

@@ -34,7 +34,7 @@ async function sampleMessages() {
   const { card, roster, report, version, snapshot, contribution, receipt } = byType
   const [position] = report.positions
   const { model, head } = position
-  const greeting = { card, roster, degree: 3 }
+  const greeting = { card, roster, degree: 3, understands: ['draft'] }
   const contributions = [{ id: head.id, learner: MESH, samples: 1 }]
   return {
     hello: [greeting, greeting],
@@ -52,6 +52,7 @@ async function sampleMessages() {
     offer: [{ contribution, attempt: 1 }, { receipt }],
     receipt: [{ receipt }, {}],
     round: [{ model }, { base: head, quorum: 2, contributions, missing: [MESH], closesAt: 1 }],
+    draft: [{ model, parent: head.id, draft: 1, from: 0, pieces: version.pieces, abandoned: false }, { wanted: true }],
     forward: [{ to: MESH, hops: 2, type: MESSAGE_TYPES.round }, {}],
   } satisfies Record<keyof typeof MESSAGE_TYPES, unknown>
 }

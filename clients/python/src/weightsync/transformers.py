@@ -1,0 +1,81 @@
+"""A callback for the `Trainer` of Transformers, and so for those of TRL."""
+
+from concurrent.futures import Future
+from typing import Any
+
+from transformers import TrainerCallback
+
+from ._errors import BadArgumentError, quote
+from ._mesh import Mesh, connect
+from ._publication import PublishOptions
+from ._records import Published
+from ._warnings import warn
+
+__all__ = ["WeightSyncCallback"]
+
+
+class WeightSyncCallback(TrainerCallback):  # type: ignore[misc]
+    """Publishes the model when training begins, every `every` steps in the background, and when it ends.
+
+    `options` are those of `Mesh.publish`, but for `step`. Without a `mesh`, it connects by itself. A step that fails
+    is a warning, and training goes on. A failure of the first or the last is raised.
+    """
+
+    def __init__(self, model: str, *, every: int = 1, mesh: Mesh | None = None, **options: Any) -> None:
+        if not isinstance(every, int) or every < 1:
+            raise BadArgumentError(f"`every` is a number of steps, from 1 up, not {quote(every)}.")
+        if PublishOptions(**options).step is not None:
+            raise BadArgumentError("The callback gives each version the trainer's step. Leave `step` out.")
+        self.version: Published | None = None
+        """The last that is known to be published."""
+        self._model = model
+        self._every = every
+        self._given = mesh
+        self._options = options
+        self._mesh: Mesh | None = None
+        self._pending: list[tuple[int, Future[Published]]] = []
+
+    def on_train_begin(self, args: Any, state: Any, control: Any, **objects: Any) -> None:
+        # On every rank, so that none is left waiting for the others.
+        if args.fsdp or any(hasattr(each, "ds_id") for each in objects["model"].parameters()):
+            raise BadArgumentError(
+                'Under FSDP or ZeRO-3 no rank has the whole model. Publish its checkpoints with "weightsync publish --watch".'
+            )
+        if not state.is_world_process_zero:
+            return
+        self._mesh = self._given or connect()
+        tokenizer = objects.get("processing_class")
+        first = {"tokenizer": tokenizer if hasattr(tokenizer, "save_pretrained") else None, **self._options}
+        self.version = self._mesh.publish(self._model, objects["model"], **first | {"step": state.global_step})
+
+    def on_step_end(self, args: Any, state: Any, control: Any, **objects: Any) -> None:
+        if not self._mesh:
+            return
+        self._look(wait=False)
+        if state.global_step % self._every == 0:
+            future = self._mesh.async_publish(self._model, objects["model"], **self._later(state))
+            self._pending.append((state.global_step, future))
+
+    def on_train_end(self, args: Any, state: Any, control: Any, **objects: Any) -> None:
+        mesh, self._mesh = self._mesh, None
+        if not mesh:
+            return
+        try:
+            self._look(wait=True)
+            if args.load_best_model_at_end or not self.version or self.version.step != state.global_step:
+                self.version = mesh.publish(self._model, objects["model"], **self._later(state))
+        finally:
+            if not self._given:
+                mesh.close()
+
+    def _later(self, state: Any) -> dict[str, Any]:
+        """The first version has the layout and the tokenizer, and is the one that `expect` is about."""
+        return self._options | {"step": state.global_step, "new_layout": False, "tokenizer": None, "expect": None}
+
+    def _look(self, wait: bool) -> None:
+        while self._pending and (wait or self._pending[0][1].done()):
+            step, future = self._pending.pop(0)
+            if error := future.exception():
+                warn(f"Publishing step {step} of {quote(self._model)} failed, and training goes on: {error}")
+            else:
+                self.version = future.result()

@@ -1,0 +1,144 @@
+// Deltas that followers take up before they are signed. The upload is held at an exact place by its source.
+import { afterEach, expect, test, vi } from 'vitest'
+import { stepFrom } from '../../scripts/simulate/trainer.js'
+import { Drafts } from '../../src/node/follow/drafts.js'
+import { Links } from '../../src/node/mesh/links.js'
+import { MemoryHolder } from '../../src/node/replica/memory-holder.js'
+import { sourceOfTensors } from '../../src/weights/tensors.js'
+import { inWorld } from './story.js'
+
+afterEach(() => vi.restoreAllMocks())
+
+const MODEL = { bytes: 200_000 }
+
+/** A step whose last tensor comes only once `go` is called, or fails with what `go` is given. */
+async function heldStep(world, owner) {
+  const model = owner.node.model('m')
+  const weights = stepFrom((await model.draft()).tensors, 0.5, world.random)
+  const source = sourceOfTensors(weights)
+  const gate = Promise.withResolvers()
+  const read = async (name, ...range) => {
+    if (name === 'bias') await gate.promise
+    return source.read(name, ...range)
+  }
+  const metadata = { tag: world.truth.willPublish(weights) }
+  const outcome = model.publishFrom({ layout: source.layout, read }, { metadata }).catch((error) => error)
+  await world.timeline.sleep(2000)
+  return { outcome, go: (error?) => (error ? gate.reject(error) : gate.resolve()) }
+}
+
+const usage = (member) => {
+  const { memory, store } = member.node.status()
+  return { memory: memory.used, store: store.used }
+}
+
+async function pair({ join, publish, sleep }, options = {}) {
+  const [owner, reader] = [await join('writer'), await join('reader', options)]
+  await publish(owner)
+  await sleep(5)
+  return { owner, reader, before: usage(reader) }
+}
+
+test.each([1, 2])(
+  'a follower fetches and stages a draft, commits nothing, and does nothing twice (%i threads)',
+  (threads) =>
+    inWorld(MODEL, async (story) => {
+      const { owner, reader, before } = await pair(story, { threads })
+      const staged = vi.spyOn(MemoryHolder.prototype, 'stageDelta')
+      const events = []
+      reader.node.addEventListener('version', ({ detail }) => events.push(detail))
+      const { outcome, go } = await heldStep(story.world, owner)
+      expect(usage(reader).store - before.store).toBeGreaterThan(50_000)
+      expect([story.statusOf(reader).seq, staged.mock.calls.length]).toEqual([1, 2])
+      const { received } = reader.node.status().traffic
+      go()
+      const { id, bytes } = await outcome
+      await story.sleep(1)
+      expect(events).toMatchObject([{ version: { id }, fetchedBytes: bytes }])
+      expect(reader.node.status().traffic.received - received).toBeLessThan(10_000)
+      expect([usage(reader).memory, staged.mock.calls.length]).toEqual([before.memory, 2])
+    }),
+)
+
+test('an abandoned draft gives its room back at once, and one whose author has died within a minute', () =>
+  inWorld(MODEL, async (story) => {
+    const { owner, reader, before } = await pair(story)
+    const { outcome, go } = await heldStep(story.world, owner)
+    go(new Error('The trainer has died.'))
+    await outcome
+    await story.sleep(1)
+    expect(usage(reader)).toEqual(before)
+
+    await heldStep(story.world, owner)
+    expect(usage(reader).store).toBeGreaterThan(before.store)
+    owner.machine.kill()
+    await story.sleep(60)
+    expect(usage(reader).memory).toBe(before.memory)
+    expect(usage(reader).store - before.store).toBeLessThan(10_000)
+    expect(story.statusOf(reader)).toMatchObject({ seq: 1, problem: null })
+  }))
+
+test("another writer's version wins over a draft", () =>
+  inWorld(MODEL, async (story) => {
+    const { owner, reader, before } = await pair(story)
+    const other = await story.join('writer')
+    await story.sleep(5)
+    await heldStep(story.world, owner)
+    const { id } = await story.publish(other)
+    await story.sleep(1)
+    expect(story.statusOf(reader)).toMatchObject({ id, problem: null })
+    expect(usage(reader).memory).toBe(before.memory)
+    owner.machine.kill()
+  }))
+
+test('a follower that is short of memory only fetches', () =>
+  inWorld(MODEL, async (story) => {
+    const { owner, reader, before } = await pair(story, { maxMemory: 450_000 })
+    const { outcome, go } = await heldStep(story.world, owner)
+    expect(usage(reader).memory).toBe(before.memory)
+    expect(usage(reader).store).toBeGreaterThan(before.store)
+    go()
+    const { id } = await outcome
+    await story.sleep(1)
+    expect(story.statusOf(reader)).toMatchObject({ id, problem: null })
+  }))
+
+test('a draft is declined from a reader, on another parent, out of order, or if it is larger than its model', () =>
+  inWorld(MODEL, async (story) => {
+    const { owner, reader, before } = await pair(story)
+    const answer = vi.spyOn(Drafts.prototype, 'answer')
+    await story.publish(owner)
+    await story.sleep(1)
+    const [drafts] = answer.mock.contexts
+    const piece = { hash: 'a'.repeat(64), size: 1000 }
+    const sound = {
+      model: 'm',
+      parent: story.statusOf(reader).id,
+      draft: 1,
+      from: 0,
+      pieces: [piece],
+      abandoned: false,
+    }
+    expect(drafts.answer(sound, reader.peer)).toEqual({ wanted: false })
+    for (const flaw of [{ parent: piece.hash }, { from: 1 }, { pieces: [{ ...piece, size: 2 * MODEL.bytes }] }])
+      expect(drafts.answer({ ...sound, ...flaw }, owner.peer)).toEqual({ wanted: false })
+    // Its piece does not exist, and the version that follows is another.
+    expect(drafts.answer(sound, owner.peer)).toEqual({ wanted: true })
+    const { id } = await story.publish(owner)
+    await story.sleep(1)
+    expect(story.statusOf(reader)).toMatchObject({ id, problem: null })
+    expect(usage(reader).memory).toBe(before.memory)
+  }))
+
+test('a neighbour that has not named drafts in its greeting is sent none', () =>
+  inWorld(MODEL, async (story) => {
+    const { add } = Links.prototype
+    vi.spyOn(Links.prototype, 'add').mockImplementation(function (connection, { degree }) {
+      return add.call(this, connection, { degree })
+    })
+    const answer = vi.spyOn(Drafts.prototype, 'answer')
+    const { owner, reader } = await pair(story)
+    const { id } = await story.publish(owner)
+    await story.sleep(1)
+    expect([story.statusOf(reader).id, answer.mock.calls]).toEqual([id, []])
+  }))
