@@ -16,14 +16,14 @@ type Part = Exclude<Case, 'echo'>
 /** Runs on each of `LINKS`. What takes over 10 s a run gets fewer. */
 const RUNS: Record<Part, Partial<Record<Entrant, number[]>>> = {
   'bf16-3e-6': {
-    ...{ weightsync: [9, 5, 1, 0], library: [9], threads: [9] },
-    ...{ 'rsync-whole': [3, 3, 1], 'rsync-delta': [3, 3, 1], flower: [3, 3, 1], hivemind: [3, 3, 1] },
+    ...{ weightsync: [9, 3, 1], library: [9], threads: [9] },
+    ...{ 'rsync-whole': [3, 2], 'rsync-delta': [3, 2, 1], flower: [3, 2], hivemind: [3, 2] },
   },
-  'ten-times': { weightsync: [7] },
-  'bf16-2e-5': { weightsync: [5, 3] },
-  'f32-2e-5': { weightsync: [5, 5], library: [5], threads: [5] },
-  gigabyte: { weightsync: [3, 3, 0, 3], 'rsync-whole': [3, 3], socket: [0, 0, 0, 3] },
-  join: { library: [3, 3, 1] },
+  'ten-times': { weightsync: [5] },
+  'bf16-2e-5': { weightsync: [3] },
+  'f32-2e-5': { weightsync: [0, 5], library: [3], threads: [3] },
+  gigabyte: { weightsync: [0, 3, 0, 3], 'rsync-whole': [0, 2], socket: [0, 0, 0, 2] },
+  join: { library: [3, 0, 1] },
   tiny: { library: [1000] },
 }
 const PARTS = CASES.filter((name) => name !== 'echo')

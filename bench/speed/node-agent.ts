@@ -2,7 +2,7 @@
 import { setTimeout as delay } from 'node:timers/promises'
 import { crc32 } from 'node:zlib'
 import { createNode, loadWeights, type Tensors, type WeightSyncNode } from '../../src/index.js'
-import { bytesOf } from '../../src/weights/tensors.js'
+import { allocate, bytesOf } from '../../src/weights/tensors.js'
 import { now, serve } from './agent.js'
 
 let node: WeightSyncNode
@@ -47,8 +47,15 @@ async function settle(): Promise<void> {
 }
 
 await serve({
-  load: async ({ file }: { file: string }) => {
-    ;({ tensors } = await loadWeights(file))
+  /** Threads read shared tensors in place, as they do a daemon's uploads. */
+  load: async ({ file, isShared }: { file: string; isShared?: boolean }) => {
+    const loaded = (await loadWeights(file)).tensors
+    if (!isShared) tensors = loaded
+    for (const [name, tensor] of isShared ? loaded : []) {
+      const data = tensors.get(name)?.data ?? allocate(tensor, true)
+      bytesOf(data).set(bytesOf(tensor.data))
+      tensors.set(name, { ...tensor, data })
+    }
   },
   listen: async (given: { ip: string; dir: string; threads?: number }) => {
     ;({ ip, dir, threads } = given)

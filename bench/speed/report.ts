@@ -41,8 +41,8 @@ function targets(results: Results): string[][] {
     const speed = mid(`${name} one-thread loopback`) / mid(`${name} two-threads loopback`)
     return row(`A publisher alone, two threads against one, on a ${kind} step`, '≥', 1.6, speed, '×')
   }
-  const bytes = (name: Case, target: number): string[][] =>
-    row(`Bytes of a ${name} step, against XOR + zstd`, '≤', target, against(name, 'loopback', ['xor-zstd'], 'bytes'))
+  const bytes = (name: Case, target: number, link: Link = 'loopback'): string[][] =>
+    row(`Bytes of a ${name} step, against XOR + zstd`, '≤', target, against(name, link, ['xor-zstd'], 'bytes'))
   const memory = (name: Case, times: number): string[][] => {
     const key: Key = `${name} library loopback`
     const measure = `Peak memory of a follower that embeds a node, ${name} (${times} × the model + 200 MB)`
@@ -69,7 +69,7 @@ function targets(results: Results): string[][] {
     row('Time for ten times the model', '≤', 11, scale, '×'),
     bytes('bf16-3e-6', 0.5),
     bytes('bf16-2e-5', 0.5),
-    bytes('f32-2e-5', 0.9),
+    bytes('f32-2e-5', 0.9, '1gbit'),
     row('Bytes of a bf16 snapshot at 100 Mbit/s, against raw', '≤', 70, snapshot, '%'),
     row('Readers of an embedded node blocked, of the time of a sparse step', '≤', 10, pause, '%'),
     row('Longest event-loop stall of an embedding process, outside the lock', '≤', 50, stall, ' ms'),
@@ -89,7 +89,7 @@ export function report(results: Results): string {
       const of = (samples: Sample[], field: keyof Sample, unit = 1): number[] =>
         samples.flatMap((sample) => sample[field] ?? []).map((value) => value / unit)
       if (byLink.flat().length === 0) continue
-      const sent = [of(local, 'bytes', 1e6), of([...fast, ...far], 'wireBytes', 1e6)].find(
+      const sent = [of([...local, ...fast], 'bytes', 1e6), of([...fast, ...far], 'wireBytes', 1e6)].find(
         (values) => values.length > 0,
       )
       const runs = byLink.map((samples) => samples.length).join(', ')

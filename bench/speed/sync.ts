@@ -119,7 +119,7 @@ export function timeThreads(files: string[], count: number): Promise<Sample[][]>
       const samples: Sample[][] = [[], []]
       for (const [turn, index] of [0, 2, 0, ...Array.from({ length: count }, (_, at) => at + 1)].entries()) {
         for (const [at, publisher] of publishers.entries()) {
-          await publisher.call('load', { file: files[index] })
+          await publisher.call('load', { file: files[index], isShared: true })
           if (turn === 0) await publisher.call('listen', { ip: '127.0.0.1', dir: newFolder(), threads: at + 1 })
           for (const each of publishers) await each.call('prepare')
           const { publishMs = 0 } = await publisher.call<Reply>('send')

@@ -366,7 +366,7 @@ export interface ServiceOptions {
   lockTimeout?: number
   /** Keeps live tensors in `SharedArrayBuffer`s. */
   sharedMemory?: boolean
-  /** How many threads may encode, decode and hash. By default 1: the node's own. */
+  /** How many threads encode, decode and hash. By default 1, the node's own. With more, live tensors are shared memory. */
   threads?: number
 }
 

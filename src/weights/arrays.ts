@@ -33,6 +33,8 @@ export class SharedArrays {
   #sparedAt = 0
   /** In use, spare, or garbage. */
   #madeBytes = 0
+  /** The garbage that was seen to become so. Work that was discarded leaves more. */
+  #droppedBytes = 0
   #isWatching = false
 
   constructor(needs: SharedArraysNeeds) {
@@ -56,7 +58,10 @@ export class SharedArrays {
 
   #unused({ buffer, byteLength }: TypedArray): void {
     this.#watch()
-    if (!this.#needs.mayReuse) return
+    if (!this.#needs.mayReuse) {
+      this.#droppedBytes += byteLength
+      return
+    }
     const alike = this.#spare.get(byteLength) ?? []
     alike.push(buffer as SharedArrayBuffer)
     this.#spare.set(byteLength, alike)
@@ -80,11 +85,14 @@ export class SharedArrays {
     const { memory, collect } = this.#needs
     if (dropsSpare) {
       this.#spare.clear()
+      this.#droppedBytes += this.#spareBytes
       this.#spareBytes = 0
     }
-    const garbage = this.#madeBytes - this.#spareBytes - memory.arrayBytes - memory.promisedBytes
+    const unaccounted = this.#madeBytes - this.#spareBytes - memory.arrayBytes - memory.promisedBytes
+    const garbage = Math.max(this.#droppedBytes, unaccounted)
     if (garbage < GARBAGE_BYTES) return
     this.#madeBytes -= garbage
+    this.#droppedBytes = 0
     collect()
   }
 }

@@ -28,8 +28,8 @@ async function heldStep(world, owner) {
 }
 
 const usage = (member) => {
-  const { memory, store } = member.node.status()
-  return { memory: memory.used, store: store.used }
+  const { memory, disk } = member.node.status()
+  return { memory: memory.used, store: disk.used }
 }
 
 async function pair({ join, publish, sleep }, options = {}) {

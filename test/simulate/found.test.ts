@@ -285,3 +285,21 @@ test('a joiner is not led astray by the snapshot of a branch that was cut off', 
     await sleep(30)
     expect(statusOf(joiner)).toMatchObject({ seq: 3 })
   }))
+
+test('pieces stay for as long as a file that could not be rewritten lists them', () =>
+  inWorld({}, async ({ world, join, publish, statusOf }) => {
+    const owner = await join('writer')
+    await publish(owner)
+    const model = owner.node.model('m')
+    const other = new Map([['other', { dtype: 'F32', shape: [9], data: new Float32Array(9) }]])
+    await model.publish(other, { newLayout: true, metadata: { tag: world.truth.willPublish(other) } })
+    const { disk } = owner.machine
+    const write = disk.write.bind(disk)
+    disk.write = () => Promise.reject(Object.assign(new Error('EIO'), { code: 'EIO', syscall: 'write' }))
+    await expect(owner.node.gc({ target: 0 })).rejects.toMatchObject({ code: 'io_error' })
+    disk.write = write
+    expect((await owner.node.gc({ target: 0 })).freed).toBeGreaterThan(0)
+    await owner.stop()
+    await owner.start()
+    expect([statusOf(owner).seq, owner.node.status().problems]).toEqual([2, []])
+  }))

@@ -136,7 +136,8 @@ class Modules(Agent):
             tile.to_empty(device="cpu").tie_weights()
         self.module = self.tiles[0] if tiles == 1 else torch.nn.ModuleList(self.tiles)
         self.systems = {
-            name: kind(self.module) for name, kind in {"weightsync": WeightSync, "xor-zstd": XorZstd, "gloo": Gloo}.items()
+            name: kind(self.module)
+            for name, kind in {"weightsync": WeightSync, "xor-zstd": XorZstd, "gloo": Gloo}.items()
         }
         self.load(file)
 

@@ -81,6 +81,7 @@ export class ModelHistory {
   readonly #pieces: PieceStore
   readonly #folder: string
   readonly #inUse = new Map<string, number>()
+  readonly #stillListed = { snapshots: new Set<string>(), payloads: 0 }
   readonly #queue = new JobQueue()
   /** Claims on the pieces of commits that failed, but that the file `head` may name until it is next replaced. */
   readonly #inDoubt: (() => void)[] = []
@@ -295,12 +296,23 @@ export class ModelHistory {
       }
       if (!retained.payload && !retained.snapshot) this.retained.delete(id)
     }
+    for (const id of snapshots) this.#stillListed.snapshots.add(id)
+    if (payloads.length > 0) this.#stillListed.payloads++
     return this.#queue.run(async () => {
-      const gone = snapshots.filter((id) => !this.retained.get(id)?.snapshot)
+      const listed = this.#stillListed
+      const [ids, count] = [[...listed.snapshots], listed.payloads]
+      const gone = ids.filter((id) => !this.retained.get(id)?.snapshot)
       for (const id of gone) await this.#files.remove(`${this.#folder}/snapshots/${id}`)
       if (gone.length > 0) await this.#files.volume.syncFolder(`${this.#folder}/snapshots`)
-      if (payloads.length > 0) await this.#save({})
+      for (const id of ids) listed.snapshots.delete(id)
+      if (count > 0) await this.#save({})
+      listed.payloads -= count
     })
+  }
+
+  /** Whether a `forget` has failed, so that files may list pieces which nothing claims. The next one finishes it. */
+  get listsForgotten(): boolean {
+    return this.#stillListed.snapshots.size + this.#stillListed.payloads > 0
   }
 
   /** Drops the oldest records, but none of a retained version, until the log is within `bytes`. */
@@ -341,11 +353,6 @@ export class ModelHistory {
       for (const { number } of this.log.segments())
         await this.log.keepOnly(number, (record) => this.retained.has(idOf(record)))
     })
-  }
-
-  /** Writes the list of retained versions again, after `forget` had no room to. */
-  saveAgain(): Promise<void> {
-    return this.#queue.run(() => this.#save({}))
   }
 
   async idle(): Promise<void> {

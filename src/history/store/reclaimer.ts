@@ -62,7 +62,7 @@ export class Reclaimer {
     await Promise.all(
       [...this.#histories.values()].flatMap((history) => {
         const own = items.filter(({ model }) => model === history.model)
-        if (own.length === 0) return []
+        if (own.length === 0 && !history.listsForgotten) return []
         return [
           history.forget(idsOfKind(own, 'payload'), idsOfKind(own, 'snapshot')),
           ...idsOfKind(own, 'contribution').map((id) => history.contributions.drop(id)),
@@ -76,6 +76,6 @@ export class Reclaimer {
     )
     await this.#pieces.removeOrphans(plan.steps.flatMap(({ hashes }) => hashes))
     // On a full disk the lists cannot be rewritten until pieces go. A crash just here has those reported as missing.
-    for (const history of unsaved) await history.saveAgain().catch(unlessDiskFull)
+    for (const history of unsaved) await history.forget([], []).catch(unlessDiskFull)
   }
 }

@@ -19,7 +19,7 @@ export interface DraftGrain {
   bytes: number
 }
 
-export const DRAFT_GRAIN: DraftGrain = { covering: Number(process.env.X_COVER ?? 96) * 2 ** 20, bytes: 32 * 1024 }
+export const DRAFT_GRAIN: DraftGrain = { covering: 96 * 2 ** 20, bytes: 32 * 1024 }
 
 interface DraftSenderNeeds {
   env: Pick<Env, 'random'>

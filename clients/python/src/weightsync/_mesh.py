@@ -250,7 +250,9 @@ class Mesh:
         """Once it has seen a head, it never waits for a daemon that is away: the copy does."""
         if model in self._heads:
             with suppress(NoDaemonError, StoppedError, NotFoundError):
-                self._heads[model] = Head.of(self._daemon.call("GET", model_path(model, "layout"), connect_by=Deadline(0)))
+                self._heads[model] = Head.of(
+                    self._daemon.call("GET", model_path(model, "layout"), connect_by=Deadline(0))
+                )
             return self._heads[model]
         # One that is queued may be about to make the layout.
         self._background.wait(model)

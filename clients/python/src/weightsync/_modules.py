@@ -21,8 +21,8 @@ def unwrap(module: Any) -> Any:
         module = module._modules[name]
 
 
-def check_in_place(modules: list[tuple[str, Any]], state: Mapping[str, Any]) -> None:
-    held = (tensor for _, each in modules for tensor in (*each._parameters.values(), *each._buffers.values()))
+def check_in_place(module: Any, state: Mapping[str, Any]) -> None:
+    held = (tensor for each in module.modules() for tensor in (*each._parameters.values(), *each._buffers.values()))
     own = {id(tensor): tensor for tensor in held if tensor is not None}
     for name, tensor in state.items():
         check_plain(name, tensor)
@@ -38,7 +38,7 @@ def check_in_place(modules: list[tuple[str, Any]], state: Mapping[str, Any]) -> 
 
 def module_tensors(module: Any, writing: bool) -> dict[str, Any]:
     """Parameters and persistent buffers, named as if nothing were wrapped, without extra state that is no tensor."""
-    modules = list(module.named_modules(remove_duplicate=False))
+    modules = module.named_modules(remove_duplicate=False)
     parallel = [without_marks(f"{path}.").lstrip(".") for path, each in modules if isinstance(each, _PARALLEL)]
 
     def bare(name: str) -> str:
@@ -50,7 +50,7 @@ def module_tensors(module: Any, writing: bool) -> dict[str, Any]:
 
     state = {bare(name): value for name, value in module.state_dict(keep_vars=True).items() if torch.is_tensor(value)}
     if writing:
-        check_in_place(modules, state)
+        check_in_place(module, state)
     return state
 
 

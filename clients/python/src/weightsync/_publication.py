@@ -45,7 +45,9 @@ def publication(model: str, weights: Weights, options: PublishOptions, find_head
     if keep and not cast:
         raise BadArgumentError("`keep_dtype` needs `dtype`.")
     if tokenizer is not None and not hasattr(tokenizer, "save_pretrained"):
-        raise BadArgumentError("`tokenizer` must have save_pretrained(), as Transformers' tokenizers and processors do.")
+        raise BadArgumentError(
+            "`tokenizer` must have save_pretrained(), as Transformers' tokenizers and processors do."
+        )
     offer = offer_of(weights, None if options.new_layout else find_head(), options.subfolder)
     dtypes = {name: dtype for name, dtype in offer.variants.items() if offer.slots[name].converts(dtype)}
     # Casting f32 here halves what leaves the device. The daemon casts the rest, and knows what a cast spares.

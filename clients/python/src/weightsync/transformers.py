@@ -39,7 +39,8 @@ class WeightSyncCallback(TrainerCallback):  # type: ignore[misc]
         # On every rank, so that none is left waiting for the others.
         if args.fsdp or any(hasattr(each, "ds_id") for each in objects["model"].parameters()):
             raise BadArgumentError(
-                'Under FSDP or ZeRO-3 no rank has the whole model. Publish its checkpoints with "weightsync publish --watch".'
+                "Under FSDP or ZeRO-3 no rank has the whole model. "
+                'Save whole checkpoints, and publish those with "weightsync publish --watch".'
             )
         if not state.is_world_process_zero:
             return
