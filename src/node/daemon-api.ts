@@ -5,11 +5,13 @@ import type { TensorSource } from '../weights/source.js'
 import type {
   ContributeOptions,
   Contribution,
+  Lease,
   Model,
   ProgressOptions,
   Published,
   PublishOptions,
   VersionRef,
+  VersionSelector,
   WeightSyncNode,
 } from './api.js'
 
@@ -19,7 +21,19 @@ export interface AttachedClient {
   close(): void
 }
 
+/** A version's weights, whether they are in memory or on disk. They stay as they are until it is released. */
+export interface OpenVersion extends Pick<Lease, 'version' | 'files' | 'release'> {
+  readonly source: TensorSource
+}
+
 export interface HostedModel extends Model {
+  /** As `checkout`, for a model of any size. */
+  open(selector?: VersionSelector, options?: ProgressOptions): Promise<OpenVersion>
+  /**
+   * The live version's weights with no lease, so that the next version need not copy them. It is for a source that is
+   * published with this id as `expect`. Once another version is live, it fails with `head_moved`.
+   */
+  liveSource(id: string): TensorSource
   /** Reads the source once, in the order of the head's layout. */
   publishFrom(source: TensorSource, options?: PublishOptions): Promise<Published>
   contributeFrom(source: TensorSource, options: ContributeOptions): Promise<Contribution>

@@ -1,7 +1,8 @@
 import type { MessagePort } from 'node:worker_threads'
 import { TypedEventEmitter } from '@libp2p/interface'
 import type { Clock } from '../../clock.js'
-import { WeightSyncError } from '../../errors.js'
+import { quote, WeightSyncError } from '../../errors.js'
+import { idOf } from '../../history/records/record.js'
 import { parseSelector } from '../../history/store/branch.js'
 import type { Change } from '../../weights/change.js'
 import { copyOut } from '../../weights/copy-out.js'
@@ -9,10 +10,11 @@ import { excludedOwners } from '../../weights/merge.js'
 import type { TensorSource } from '../../weights/source.js'
 import { readTensors, sourceOfTensors, type TensorsInput } from '../../weights/tensors.js'
 import type * as api from '../api.js'
-import type { AttachedClient, HostedModel } from '../daemon-api.js'
+import type { AttachedClient, HostedModel, OpenVersion } from '../daemon-api.js'
 import type { Identity } from '../members/identity.js'
 import { castTo } from '../publish/call-proposal.js'
-import type { Loaded } from '../replica/holder.js'
+import type { Loaded, Opened } from '../replica/holder.js'
+import type { Leases } from '../replica/leases.js'
 import { toVersion } from '../replica/public-version.js'
 import type { Policies } from '../rounds/policies.js'
 import type { Tasks } from '../runtime/tasks.js'
@@ -107,11 +109,21 @@ export class MeshModel extends TypedEventEmitter<api.ModelEvents> implements Hos
   }
 
   checkout(selector?: api.VersionSelector, options: api.ProgressOptions = {}): Promise<api.Lease> {
-    return this.#call(options.signal, async ({ replica, leases }, signal) => {
-      const onBytes = (done: number, total: number): void => options.onProgress?.({ phase: 'rebuild', done, total })
-      const version = selector === undefined ? undefined : await replica.history.branch.resolve(selector)
-      return leases.grant(await replica.open(version, { signal, onBytes }))
-    })
+    return this.#open(selector, options, (leases, opened) => leases.grant(opened))
+  }
+
+  open(selector?: api.VersionSelector, options: api.ProgressOptions = {}): Promise<OpenVersion> {
+    return this.#open(selector, options, (leases, opened) => leases.lend(opened))
+  }
+
+  liveSource(id: string): TensorSource {
+    const source = (): TensorSource => {
+      const live = this.#live
+      if (live && idOf(live.version) === id) return live.source
+      const message = `Version ${id.slice(0, 12)} of ${quote(this.name)} is not the live one. Start from the one that is.`
+      throw new WeightSyncError('head_moved', message)
+    }
+    return { layout: source().layout, read: async (...range) => source().read(...range) }
   }
 
   pin(selector: api.VersionSelector, name: string): Promise<api.Version> {
@@ -192,6 +204,18 @@ export class MeshModel extends TypedEventEmitter<api.ModelEvents> implements Hos
   ): Promise<T> {
     const { tasks, models } = this.#needs
     return tasks.call(callers, (signal) => models.use(this.name, (services) => work(services, signal)))
+  }
+
+  #open<T>(
+    selector: api.VersionSelector | undefined,
+    options: api.ProgressOptions,
+    handOut: (leases: Leases, opened: Opened) => T,
+  ): Promise<T> {
+    return this.#call(options.signal, async ({ replica, leases }, signal) => {
+      const onBytes = (done: number, total: number): void => options.onProgress?.({ phase: 'rebuild', done, total })
+      const version = selector === undefined ? undefined : await replica.history.branch.resolve(selector)
+      return handOut(leases, await replica.open(version, { signal, onBytes }))
+    })
   }
 
   #publish(source: TensorSource, options: api.PublishOptions, rereadable: boolean): Promise<api.Published> {

@@ -1,7 +1,7 @@
 import { WeightSyncError } from '../../errors.js'
-import { nameOf } from '../../history/records/model-records.js'
-import type { Tensors } from '../../weights/tensors.js'
+import { nameOf, type VersionRecord } from '../../history/records/model-records.js'
 import type { Lease } from '../api.js'
+import type { OpenVersion } from '../daemon-api.js'
 import type { Opened } from './holder.js'
 import { toVersion } from './public-version.js'
 import type { StoredVersions } from './stored-versions.js'
@@ -15,24 +15,31 @@ export class Leases {
     this.#stored = stored
   }
 
-  /** A handle is never reused, so after its release it can only fail. It then keeps no weights alive. */
   grant(opened: Opened): Lease {
-    return this.#handle(opened.version, { tensors: opened.tensors(), release: opened.release })
+    const { weights, ...handle } = this.#handle(opened.version, { weights: opened.tensors(), release: opened.release })
+    return Object.defineProperty(handle, 'tensors', { get: weights, enumerable: true }) as Lease
   }
 
-  #handle(version: Opened['version'], open: { tensors: Tensors; release(): void } | undefined): Lease {
-    const require = (): Tensors => {
-      if (open) return open.tensors
+  lend(opened: Opened): OpenVersion {
+    const { weights, ...handle } = this.#handle(opened.version, { weights: opened.source, release: opened.release })
+    return Object.defineProperty(handle, 'source', { get: weights, enumerable: true }) as OpenVersion
+  }
+
+  /** A handle is never reused, so after its release it can only fail. It then keeps no weights alive. */
+  #handle<T>(
+    version: VersionRecord,
+    open: { weights: T; release(): void } | undefined,
+  ): Omit<Lease, 'tensors'> & { weights(): T } {
+    const weights = (): T => {
+      if (open) return open.weights
       throw new WeightSyncError('released', `The lease on ${nameOf(version)} has been released. Check it out again.`)
     }
     this.count++
     return {
       version: toVersion(version),
-      get tensors() {
-        return require()
-      },
+      weights,
       files: async () => {
-        require()
+        weights()
         const read = this.#stored.reader()
         const files = new Map<string, Uint8Array>()
         for (const { name, ...piece } of version.files) files.set(name, new Uint8Array(await read(piece)))
