@@ -16,7 +16,7 @@ const NODE = [
   'members',
   'runtime',
 ]
-const HISTORY = ['verify', 'content', 'store', 'folder', 'records']
+const HISTORY = ['verify', 'working', 'content', 'store', 'folder', 'records']
 const LAYERS = [
   'scripts/simulate/',
   'scripts/testnet/',

@@ -35,6 +35,7 @@ const RETRYABLE = {
   gone: false,
   head_moved: false,
   released: false,
+  not_in_memory: false,
   damaged: true,
   disk_full: true,
   over_budget: true,

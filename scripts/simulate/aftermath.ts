@@ -244,10 +244,13 @@ export class Aftermath {
 function leaksOf({ name, node, plan, machine }: Member): string[] {
   if (!node) return []
   const { memory, disk, models } = node.status()
-  const live = Object.values(models).reduce((sum, { modelBytes }) => sum + modelBytes, plan.hasFolder ? 0 : disk.used)
+  const inMemory = Object.values(models).filter(({ held }) => held === 'memory')
+  const live = inMemory.reduce((sum, { modelBytes }) => sum + modelBytes, plan.hasFolder ? 0 : disk.used)
+  const isAnyOnDisk = Object.values(models).some(({ held }) => held === 'disk')
   const { env, transport } = machine.process ?? {}
   return [
     ...(memory.used === live ? [] : [`${name} counts ${memory.used - live} bytes of memory beside its weights`]),
+    ...(isAnyOnDisk || machine.disk.scratchCount === 0 ? [] : [`${name} has a working file open`]),
     ...(disk.reserved === 0 ? [] : [`${name} has ${disk.reserved} bytes reserved`]),
     ...([...(transport?.unanswered.values() ?? [])].some((since) => (env?.now() ?? 0) - since > 1000)
       ? [`${name} has not answered a frame`]

@@ -131,7 +131,9 @@ export class Faults {
     if (!path) return
     member.note(`has a bit flipped in ${path.slice(0, 48)}`)
     member.flipped.add(path)
-    member.machine.disk.flipBit(path, random.next())
+    const place = random.next()
+    member.machine.disk.flipBit(path, place)
+    member.machine.disk.flipScratchBits(place)
   }
 
   #jump(member: Member): void {

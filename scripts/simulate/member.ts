@@ -6,6 +6,7 @@ import type { Image } from './machine/disk.js'
 import type { Machine } from './machine/machine.js'
 import type { MemberPlan } from './plan.js'
 import { shortName, type Truth } from './truth.js'
+import { viewOf } from './view.js'
 
 const BUGS = ['internal', 'broken_invariant']
 /** Files that are being rewritten lie on the disk twice for a moment. */
@@ -197,7 +198,7 @@ export class Member {
       this.applied.set(version.model, [...(this.applied.get(version.model) ?? []), version])
       node
         .model(version.model)
-        .read((view) => this.#truth.check(this, view))
+        .readSource(async (live) => this.#truth.check(this, await viewOf(live)))
         .catch(() => {})
     })
   }

@@ -102,13 +102,18 @@ export function drawMember(random: Random, models: readonly ModelPlan[], isOwner
     maxMemory: hasFolder && random.chance(0.4) ? Math.ceil(all + spare * largest) : undefined,
     maxDisk: random.chance(0.5) ? Math.ceil(random.between(5, 7) * all + records + STORE_OVERHEAD) : undefined,
   }
-  const starved = random.chance(0.5)
-    ? { maxMemory: Math.ceil(largest / 3) }
-    : { maxDisk: 96 * KIB + Math.ceil(largest / 3) }
+  const starved = {
+    maxMemory: random.chance(0.5) ? Math.ceil(largest / 3) : undefined,
+    maxDisk: 96 * KIB + Math.ceil(largest / 3),
+  }
+  // With no room for a model, with room for its sparse steps, or with room for some of its models.
+  const shortOfMemory = [largest / 3, 1.1 * largest, 2.2 * largest][Math.floor(100_000 * spare) % 9]
+  const usesDisk = hasFolder && !isStarved && shortOfMemory !== undefined
+  const onDisk = { maxMemory: Math.ceil(shortOfMemory), maxDisk: tight.maxDisk && tight.maxDisk + 4 * all }
   return {
-    ...{ role, isStarved, hasFolder },
+    ...{ role, isStarved, hasFolder, mayMoveToDisk: usesDisk },
     options: {
-      ...(isStarved ? starved : tight),
+      ...(isStarved ? starved : usesDisk ? onDisk : tight),
       models: followed?.map(({ name }) => name),
       maxUploads: random.oneOf(undefined, undefined, 1),
       maxUploadRate: random.chance(0.1) ? 200 * KIB : undefined,

@@ -82,7 +82,7 @@ export class Deliveries {
 
   async #switch(model: HostedModel, mirror: string): Promise<Omit<HookFacts, 'dir'>> {
     const { signal } = this.#stop
-    const lease = await model.checkout(undefined, { signal })
+    const lease = await model.open(undefined, { signal })
     const { version } = lease
     const write = (): Promise<string> => mirrorVersion(mirror, lease, signal)
     const path = await write()

@@ -5,8 +5,8 @@ import { basename, join } from 'node:path'
 import { writeCheckpoint } from '../checkpoints/write.js'
 import { quote, WeightSyncError } from '../errors.js'
 import { escapeName } from '../history/folder/paths.js'
-import type { Lease } from '../node/api.js'
-import { sourceOfTensors } from '../weights/tensors.js'
+import type { OpenVersion } from '../node/daemon-api.js'
+import { scanOf } from '../weights/source.js'
 import { factsOf } from './control/weights-body.js'
 import { shortId } from './node-log.js'
 
@@ -31,7 +31,7 @@ async function linked(link: string): Promise<string | undefined> {
  * Makes the model's folder in the mirror hold the leased version, and returns its path. The folder that it replaces
  * stays until the next switch begins, for whoever is still loading from it.
  */
-export async function mirrorVersion(mirror: string, lease: Lease, signal: AbortSignal): Promise<string> {
+export async function mirrorVersion(mirror: string, lease: OpenVersion, signal: AbortSignal): Promise<string> {
   const { version } = lease
   const name = escapeName(version.model)
   const link = join(mirror, name)
@@ -47,7 +47,7 @@ export async function mirrorVersion(mirror: string, lease: Lease, signal: AbortS
   const staging = join(store, `writing-${unique}`)
   try {
     const options = { ...factsOf(version), files: await lease.files(), signal }
-    await writeCheckpoint(staging, sourceOfTensors(lease.tensors), options)
+    await writeCheckpoint(staging, scanOf(lease.source), options)
     await rename(staging, join(store, folder))
   } finally {
     await tryToRemove(staging)

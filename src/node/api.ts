@@ -236,6 +236,8 @@ export interface ModelStatus {
   id: string | null
   checksum: string | null
   modelBytes: number
+  /** Where the live version is held. */
+  held: 'memory' | 'disk' | null
   /** Versions behind the best head that an online member has. */
   lag: number
   /** Whether it has caught up, and every local client that follows the model holds it too. */

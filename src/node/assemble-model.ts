@@ -29,12 +29,13 @@ import { Publisher } from './publish/publisher.js'
 import { VersionMaker } from './publish/version-maker.js'
 import { AttachedClients } from './replica/attached-clients.js'
 import { Leases } from './replica/leases.js'
-import { MemoryHolder } from './replica/memory-holder.js'
+import { PlacingHolder } from './replica/placing-holder.js'
 import { positionOf } from './replica/position.js'
 import { Readers } from './replica/readers.js'
 import { Replica } from './replica/replica.js'
 import type { Room } from './replica/room.js'
 import { StoredVersions } from './replica/stored-versions.js'
+import type { WorkingFiles } from './replica/working-files.js'
 import { Intake } from './rounds/intake.js'
 import { Learner } from './rounds/learner.js'
 import { Merger } from './rounds/merger.js'
@@ -65,6 +66,8 @@ interface Shared {
   pools: Record<'inTransit' | 'records' | 'clientChanges', MemoryPool>
   store: Store
   room: Room
+  working: WorkingFiles
+  mayMoveToDisk: boolean
   snapshotQueue: JobQueue
   signer: Signer
   authority: Authority
@@ -86,6 +89,7 @@ export function assembleModel(name: string, shared: Shared, emitModel: EmitModel
   const { options, env, codec, problems, changes, memory, pools, store, room, snapshotQueue: queue, emitNode } = shared
   const { signer, authority, identity, directory, links, neighbours, presence, requests } = shared
   const { suppliers, transfers, records, announcements, policies } = shared
+  const { allocate, working, mayMoveToDisk } = shared
   const { inTransit, records: pool } = pools
   const { pieces } = store
   const { peer, mesh } = signer
@@ -94,7 +98,10 @@ export function assembleModel(name: string, shared: Shared, emitModel: EmitModel
   const stopped = tasks.signal
   const history = store.history(name)
 
-  const holder = new MemoryHolder({ clock, codec, stopped, memory, allocate: shared.allocate })
+  const holder = new PlacingHolder({
+    ...{ clock, codec, stopped, memory, allocate, working, mayMoveToDisk },
+    onDamage: () => replica.mendSoon(),
+  })
   const readers = new Readers(clock, stopped, options.lockTimeout)
   const stored = new StoredVersions({
     history,
@@ -102,7 +109,7 @@ export function assembleModel(name: string, shared: Shared, emitModel: EmitModel
     fetchMissing: (lost, signal) => transfers.fetchMissing(name, lost, signal),
   })
   const isFollowed = identity.follows(name)
-  const replica = new Replica({
+  const replica: Replica = new Replica({
     clock,
     codec,
     tasks,

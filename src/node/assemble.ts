@@ -35,6 +35,7 @@ import { News } from './model/news.js'
 import { takePush } from './model/pushes.js'
 import { DRAFT_GRAIN } from './publish/draft-sender.js'
 import { positionOf } from './replica/position.js'
+import { WorkingFiles } from './replica/working-files.js'
 import { Policies } from './rounds/policies.js'
 import { Problems } from './runtime/problems.js'
 import { Tasks } from './runtime/tasks.js'
@@ -57,6 +58,7 @@ export interface Assembled {
   memory: MemoryLedger
   uploads: MemoryPool
   store: Store
+  working: WorkingFiles
   snapshotQueue: JobQueue
   authority: Authority
   identity: Identity
@@ -193,7 +195,10 @@ export async function assemble(
     queue: snapshotQueue,
     snapshots: () => models.followed().map(({ snapshots }) => snapshots),
   })
+  const working = new WorkingFiles(files.volume, room)
   const shared = {
+    working,
+    mayMoveToDisk: host.mayMoveToDisk ?? false,
     ...{
       options,
       env,
@@ -270,6 +275,6 @@ export async function assemble(
 
   return {
     ...{ tasks, problems, memory, uploads: pools.uploads, store, snapshotQueue, authority, identity, directory },
-    ...{ directoryFiles: rules, owner, links, presence, neighbours, listener, models, handles },
+    ...{ directoryFiles: rules, working, owner, links, presence, neighbours, listener, models, handles },
   }
 }

@@ -46,6 +46,7 @@ export async function createHostedNode(
       {
         env: systemEnv,
         ...threads.host(options.isDaemon),
+        mayMoveToDisk: options.isDaemon,
         transport,
         folder,
         privateKey: components.privateKey,

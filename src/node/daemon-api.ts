@@ -1,7 +1,7 @@
 // What the daemon needs of a node beyond the public API. Not exported from the package.
 import type { Ack } from '../framing/ack.js'
-import type { Change } from '../weights/change.js'
-import type { TensorSource } from '../weights/source.js'
+import type { Change, FiledChange } from '../weights/change.js'
+import type { TensorSource, VersionSource } from '../weights/source.js'
 import type {
   ContributeOptions,
   Contribution,
@@ -12,6 +12,7 @@ import type {
   PublishOptions,
   VersionRef,
   VersionSelector,
+  WaitOptions,
   WeightSyncNode,
 } from './api.js'
 
@@ -23,10 +24,16 @@ export interface AttachedClient {
 
 /** A version's weights, whether they are in memory or on disk. They stay as they are until it is released. */
 export interface OpenVersion extends Pick<Lease, 'version' | 'files' | 'release'> {
-  readonly source: TensorSource
+  /** Any number may read it at once. Use its `scan` to go through much of it. */
+  readonly source: TensorSource & VersionSource
 }
 
 export interface HostedModel extends Model {
+  /** As `read`, for a model of any size. */
+  readSource<T>(
+    callback: (live: Pick<OpenVersion, 'version' | 'source'>) => T | Promise<T>,
+    options?: WaitOptions,
+  ): Promise<T>
   /** As `checkout`, for a model of any size. */
   open(selector?: VersionSelector, options?: ProgressOptions): Promise<OpenVersion>
   /**
@@ -42,7 +49,7 @@ export interface HostedModel extends Model {
    * What differs between two recent live versions, by untied tensor; a tensor that is absent is unchanged.
    * Remembered only while a client is attached, and `undefined` when it is not known.
    */
-  changesBetween(fromId: string, toId: string): Map<string, Change> | undefined
+  changesBetween(fromId: string, toId: string): Map<string, Change | FiledChange> | undefined
 }
 
 /** Counts what a client's upload makes the daemon keep against the node's budgets. Release it in the end. */

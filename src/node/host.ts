@@ -12,6 +12,8 @@ export interface Host {
   codec: Codec
   /** Present if live arrays are to be in shared memory, for the codec's threads. */
   sharing?: Sharing
+  /** Whether no caller needs a model's arrays, as in a daemon, so that one in memory may move to disk. */
+  mayMoveToDisk?: boolean
   /** For hosts whose models are all small. */
   draftGrain?: DraftGrain
   transport: Transport

@@ -9,7 +9,7 @@ import { knownCode, problemOf } from './runtime/problems.js'
 
 type Sources = Pick<
   Assembled,
-  'problems' | 'memory' | 'store' | 'authority' | 'identity' | 'directory' | 'links' | 'models'
+  'problems' | 'memory' | 'store' | 'working' | 'authority' | 'identity' | 'directory' | 'links' | 'models'
 >
 
 function lastErrorOf({ positions, blame, peer }: Member): Problem | null {
@@ -25,7 +25,7 @@ const isTree = ({ version, source }: Loaded): boolean =>
   source.layout.tensors.some(({ name }) => fileOf(name) !== MAIN)
 
 export function statusOf(sources: Sources & { addresses: string[] }): NodeStatus {
-  const { problems, memory, store, authority, identity, directory, links, addresses } = sources
+  const { problems, memory, store, working, authority, identity, directory, links, addresses } = sources
   const followed = sources.models.followed()
   const newest = new Map([...store.histories].map(([model, { head }]) => [model, head?.seq ?? 0]))
   for (const { positions } of directory.others().filter((member) => directory.isOnline(member))) {
@@ -80,7 +80,7 @@ export function statusOf(sources: Sources & { addresses: string[] }): NodeStatus
     models: Object.fromEntries(models),
     peers,
     memory: { used: memory.used, budget: memory.budget },
-    disk: { used: store.used, reserved: store.reserved, budget: store.budget },
+    disk: { used: store.used + working.bytes, reserved: store.reserved - working.bytes, budget: store.budget },
     traffic: { ...links.traffic },
     problems: [...problems.recent],
   }

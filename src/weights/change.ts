@@ -12,6 +12,12 @@ export interface ChangePart {
 /** Which units of a tensor may differ: those of its parts, which ascend, or any of them. */
 export type Change = readonly ChangePart[] | 'whole'
 
+/** One that lies on disk. */
+export type FiledChange = () => Promise<Change>
+
+export const loadChange = async (change: Change | FiledChange): Promise<Change> =>
+  typeof change === 'function' ? change() : change
+
 export const countOf = (parts: readonly ChangePart[]): number => parts.reduce((sum, { count }) => sum + count, 0)
 
 /** Calls `visit` for each part that has some of the `count` changes from the `start`th on. */

@@ -22,6 +22,8 @@ export interface TensorSource {
   read(name: string, offset: number, length: number): Promise<Uint8Array>
   /** As `read`, but it may say where the bytes lie in place of copying them. */
   locate?(name: string, offset: number, length: number): Promise<Uint8Array | FileRange>
+  /** For weights that many read at once: the same, for one reader that goes through them in order. */
+  scan?(): TensorSource
 }
 
 /** Weights as a node reads them: a live version, a snapshot with its deltas, a checkpoint, an upload or a merge. */
@@ -40,6 +42,8 @@ export interface BlockSource {
 export interface VersionSource extends BlockSource {
   /** What each block should hash to. An entry is sure to be set once its block has been read. */
   readonly hashes: BigUint64Array
+  /** Whether every read is checked against those. */
+  readonly checksItself?: boolean
 }
 
 export function locateIn(
@@ -50,6 +54,8 @@ export function locateIn(
 ): Promise<Uint8Array | FileRange> {
   return source.locate ? source.locate(name, offset, length) : source.read(name, offset, length)
 }
+
+export const scanOf = (source: TensorSource): TensorSource => source.scan?.() ?? source
 
 export function blocksOf(source: TensorSource): BlockSource {
   return {

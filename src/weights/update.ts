@@ -1,11 +1,12 @@
 import type { Allocate } from './arrays.js'
 import type { BlockChange, BlockPatch } from './block-codec.js'
-import { copyOf } from './buffers.js'
+import { copyInto, copyOf } from './buffers.js'
 import type { Change, ChangePart } from './change.js'
 import { type TypedArray, unitBytes } from './dtypes.js'
 import { type Block, type TensorSpec, tensorBytes } from './layout.js'
 import type { Allowance } from './memory.js'
 import type { Pacing } from './pacing.js'
+import { bytesOf } from './tensors.js'
 import { arrayOf, blockOf, copyBytes, type Weights, writeBlock } from './weights.js'
 
 interface Patched {
@@ -60,6 +61,16 @@ export class Update {
     patched.blocks.push({ block, change: change instanceof Uint8Array ? copyOf(change) : change })
     patched.bytes += size
     this.#patched.set(tensor, patched)
+  }
+
+  /** Puts into `target` the next version's bytes of a span, as far as its blocks have been put. */
+  copySpan(span: Block, target: Uint8Array): void {
+    const { tensor, offset, length } = span
+    const replacement = this.#replaced.get(tensor)
+    copyInto(target, bytesOf(replacement ?? arrayOf(this.base, tensor.name), offset, length))
+    for (const { block, change } of this.#patched.get(tensor)?.blocks ?? [])
+      if (block.offset >= offset && block.offset < offset + length)
+        writeBlock(target, { ...block, offset: block.offset - offset }, change)
   }
 
   /** The tensors that `apply` would write to although someone else holds them. */

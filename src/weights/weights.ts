@@ -92,14 +92,14 @@ function scatter64(target: Int32Array, indices: Uint32Array, values: Int32Array)
 /** Writes the new bytes of a run of blocks, or only the changed units, into its tensor's array. */
 export function writeBlock(array: TypedArray, block: Block, change: BlockPatch | Uint8Array): void {
   const target = bytesOf(array, block.offset, block.length)
-  if (change instanceof Uint8Array) {
-    copyInto(target, change)
-    return
-  }
-  const { indices, values } = change
+  if (change instanceof Uint8Array) copyInto(target, change)
+  else applyPatch(target, unitBytes(block.tensor.dtype), change)
+}
+
+/** `target` and the values are aligned to units of that `width`. */
+export function applyPatch(target: Uint8Array, width: number, { indices, values }: BlockPatch): void {
   const halves = (bytes: Uint8Array): Uint16Array => new Uint16Array(bytes.buffer, bytes.byteOffset, bytes.length / 2)
   const words = (bytes: Uint8Array): Int32Array => new Int32Array(bytes.buffer, bytes.byteOffset, bytes.length / 4)
-  const width = unitBytes(block.tensor.dtype)
   if (width === 1) scatter8(target, indices, values)
   else if (width === 2) scatter16(halves(target), indices, halves(values))
   else if (width === 4) scatter32(words(target), indices, words(values))

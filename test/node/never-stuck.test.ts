@@ -96,16 +96,16 @@ test('a node joins beside a follower with a tight disk, after two clients have p
   expect(await liveDigest(joiner.model('m'))).toBe(weights)
 })
 
-test('a follower with too little memory for a model says so, and does not download it', async () => {
+test('a follower with too little memory and disk for a model says so, and does not download it', async () => {
   const owner = await startNode()
-  const follower = await joinNode(owner, 'reader', { dir: scratchDir(), maxMemory: MIB })
+  const follower = await joinNode(owner, 'reader', { dir: scratchDir(), maxMemory: MIB, maxDisk: 2 * MIB })
   const refused = nextEvent(follower, 'problem', ({ code }) => code === 'over_budget')
   const [weights, later] = [
     randomModel(MIB),
     nextEvent(follower, 'problem', ({ message }) => /version 2/.test(message)),
   ]
   await owner.model('m').publish(weights)
-  expect((await refused).message).toMatch(/3\.0 MiB more.*raise --max-memory/)
+  expect((await refused).message).toMatch(/MiB more.*raise --max-disk/)
   await owner.model('m').publish(nudge(weights, 1))
   await later
   expect(follower.status().traffic.received).toBeLessThan(MIB)

@@ -1,5 +1,5 @@
 import { setImmediate } from 'node:timers/promises'
-import type { Volume } from '../../../src/history/folder/volume.js'
+import type { ScratchFile, Volume } from '../../../src/history/folder/volume.js'
 
 /** Paths with their bytes, and folders with `null`. */
 export type Image = ReadonlyMap<string, Buffer | null>
@@ -32,6 +32,7 @@ export class SimulatedDisk implements Volume {
   /** Called around each change. They may throw. */
   before: (operation: Operation, path: string) => void = () => {}
   after: (operation: Operation, path: string) => void = () => {}
+  readonly #scratches = new Set<{ data: Buffer }>()
   readonly #names = new Map<string, Entry>()
   /** For each name that has changed since its folder was synced, what it was then. */
   readonly #unsynced = new Map<string, Entry | undefined>()
@@ -61,6 +62,47 @@ export class SimulatedDisk implements Volume {
     const bit = Math.floor(place * entry.data.length * 8)
     entry.data = entry.synced = Buffer.from(entry.data)
     entry.data[bit >> 3] ^= 1 << (bit & 7)
+  }
+
+  get scratchCount(): number {
+    return this.#scratches.size
+  }
+
+  /** In each file without a name. */
+  flipScratchBits(place: number): void {
+    for (const { data } of this.#scratches) data[Math.floor(place * data.length)] ^= 1
+  }
+
+  /** As the end of the process does. */
+  dropScratches(): void {
+    for (const { data } of this.#scratches) this.used -= data.length
+    this.#scratches.clear()
+  }
+
+  async scratch(): Promise<ScratchFile> {
+    await this.delay('write', 'scratch')
+    const file = { data: EMPTY }
+    this.#scratches.add(file)
+    return {
+      read: async (target, position) => {
+        if (target.length === 0) return
+        await this.delay('read', 'scratch')
+        if (!this.#scratches.has(file)) throw failure('EBADF', 'read')
+        target.set(file.data.subarray(position, position + target.length))
+      },
+      write: async (bytes, position) => {
+        await this.delay('write', 'scratch')
+        if (!this.#scratches.has(file)) throw failure('EBADF', 'write')
+        const growth = Math.max(0, position + bytes.length - file.data.length)
+        if (growth > 0 && this.used + growth > this.capacity) throw noSpace()
+        if (growth > 0) file.data = Buffer.concat([file.data], file.data.length + growth)
+        this.used += growth
+        file.data.set(bytes, position)
+      },
+      close: async () => {
+        if (this.#scratches.delete(file)) this.used -= file.data.length
+      },
+    }
   }
 
   async read(path: string): Promise<Uint8Array | undefined> {

@@ -17,6 +17,8 @@ export interface MachinePlan {
   options: ServiceOptions
   /** Without one, its node keeps nothing, not even its key. */
   hasFolder: boolean
+  /** As in a daemon, a model in memory may move to disk. */
+  mayMoveToDisk?: boolean
   listens: boolean
   bytesPerMs: number
   latencyMs: number
@@ -111,6 +113,7 @@ export class Machine {
       codec: simulatedCodec(env, plan.options.threads),
       // As in a daemon. No collector is needed for what a simulated run leaves.
       sharing: plan.options.threads === 3 ? { collect: () => {}, mayReuse: true } : undefined,
+      mayMoveToDisk: plan.mayMoveToDisk,
       draftGrain: { covering: 1024, bytes: 1 },
       transport,
       folder: { files },
@@ -133,6 +136,7 @@ export class Machine {
     if (!this.process) return
     this.process.env.isAlive = false
     void this.process.transport.close()
+    this.disk.dropScratches()
     this.process = undefined
   }
 

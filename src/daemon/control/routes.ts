@@ -1,12 +1,12 @@
 import { listNames } from '../../checkpoints/refusals.js'
 import { quote, WeightSyncError } from '../../errors.js'
-import type { Cutoff, CutoffOptions, Version, View } from '../../node/api.js'
+import type { Cutoff, CutoffOptions, Version } from '../../node/api.js'
 import type { HostedModel, HostedNode } from '../../node/daemon-api.js'
 import { describeTicket } from '../../node/members/tickets.js'
 import { formatDuration } from '../units.js'
 import type { Call } from './call.js'
 import { sendChanges } from './changes.js'
-import { sendFile, sendWeights, specsOf } from './downloads.js'
+import { type Held, sendFile, sendWeights } from './downloads.js'
 import { Clients } from './events.js'
 import { BODIES, QUERIES } from './parameters.js'
 import { Rings } from './rings.js'
@@ -20,13 +20,13 @@ export type Route = (call: Call, ...names: string[]) => unknown
 async function keepUntied(source: StreamSource, model: HostedModel, signal: AbortSignal): Promise<void> {
   const tied = source.layout.tensors.filter(({ tiedTo }) => tiedTo !== undefined)
   if (tied.length === 0 || !model.version) return
-  const compare = ({ tensors }: View): void => {
-    const group = (name: string): string => tensors.get(name)?.tiedTo ?? name
+  const compare = ({ source: { layout } }: Held): void => {
+    const group = (name: string): string => layout.get(name)?.tiedTo ?? name
     for (const { name, tiedTo } of tied) {
-      if (tensors.has(name) && group(name) !== group(tiedTo as string)) source.keep(name)
+      if (layout.get(name) && group(name) !== group(tiedTo as string)) source.keep(name)
     }
   }
-  await model.read(compare, { signal })
+  await model.readSource(compare, { signal })
 }
 
 async function withCutoffs(decide: (options: CutoffOptions) => Promise<void>): Promise<{ cutoffs?: Cutoff[] }> {
@@ -98,9 +98,9 @@ export function createRoutes(node: HostedNode, dir: string): Record<string, Rout
     'GET /v1/models/*/log': async (call, name) => ({ versions: await held(name).log(call.query(QUERIES.log)) }),
     'GET /v1/models/*/layout': async (call, name) => {
       const { at } = call.query(QUERIES.layout)
-      const describe = ({ version, tensors }: View): unknown => ({ version, tensors: specsOf(tensors) })
-      if (at === undefined) return held(name).read(describe, { signal: call.signal })
-      const lease = await held(name).checkout(select(name, at), { signal: call.signal })
+      const describe = ({ version, source }: Held): unknown => ({ version, tensors: source.layout.tensors })
+      if (at === undefined) return held(name).readSource(describe, { signal: call.signal })
+      const lease = await held(name).open(select(name, at), { signal: call.signal })
       try {
         return describe(lease)
       } finally {

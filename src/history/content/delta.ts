@@ -5,7 +5,7 @@ import { type BlockPatch, decodeBlock } from '../../weights/block-codec.js'
 import type { Coding, Jobs } from '../../weights/codec.js'
 import { BLOCK_BYTES, type Block, type Layout } from '../../weights/layout.js'
 import { eachBlock, type Pacing } from '../../weights/pacing.js'
-import type { TensorSource, VersionSource } from '../../weights/source.js'
+import { scanOf, type TensorSource, type VersionSource } from '../../weights/source.js'
 import { type ChangeVisitor, eachStretch } from '../../weights/span-codec.js'
 
 /** A delta's entries, asked for block by block in order. An unchanged block has none. */
@@ -30,14 +30,20 @@ export async function eachChange(
   { rehash = false, ...coding }: Coding & { rehash?: boolean },
   visit: ChangeVisitor,
 ): Promise<void> {
+  const scan = scanOf(base)
   const decode = async (jobs: Jobs, run: Block, entries: Entry[]): Promise<unknown> => {
+    if (entries.length === 0 && (!rehash || base.checksItself)) {
+      const hashes = [...base.hashes.subarray(run.index, run.index + Math.ceil(run.length / BLOCK_BYTES))]
+      // An empty job keeps its place in the order.
+      return jobs.add({ kind: 'hash', bytes: new Uint8Array(0) }, () => visit(run, hashes, 'unchanged'))
+    }
     const { buffer, byteOffset } = entries[0]?.bytes ?? new Uint8Array(0)
     const coded = entries.map(({ block, codec, bytes }) => {
       const start = bytes.byteOffset - byteOffset
       return { block: block - run.index, codec, start, end: start + bytes.length }
     })
     const bytes = new Uint8Array(buffer, byteOffset, coded.at(-1)?.end ?? 0)
-    const before = await base.read(run.tensor.name, run.offset, run.length)
+    const before = await scan.read(run.tensor.name, run.offset, run.length)
     return jobs.add(
       { kind: 'decode', bytes, base: before, dtype: run.tensor.dtype, coded, rehash },
       (change, { output }) => {

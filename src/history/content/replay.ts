@@ -48,7 +48,11 @@ function checkLink(parent: VersionRecord, delta: VersionRecord): void {
   throw new WeightSyncError('bad_record', `The delta of ${nameOf(delta)} has another layout than its parent.`)
 }
 
-function wholeSource({ base, snapshot }: Omit<WholeRoute, 'deltas'>, layout: Layout, read: PieceReader): CheckedSource {
+export function wholeSource(
+  { base, snapshot }: Omit<WholeRoute, 'deltas'>,
+  layout: Layout,
+  read: PieceReader,
+): CheckedSource {
   const cursor = new EntryCursor(snapshot?.pieces ?? base.pieces, read)
   const hashes = new BigUint64Array(layout.blocks.length)
   const blame = blaming(snapshot ?? base)
@@ -73,7 +77,7 @@ function wholeSource({ base, snapshot }: Omit<WholeRoute, 'deltas'>, layout: Lay
   }
 }
 
-async function readLayout(version: VersionRecord, read: PieceReader): Promise<Layout> {
+export async function readLayout(version: VersionRecord, read: PieceReader): Promise<Layout> {
   return decodeLayout(await read(version.layout), version.modelBytes)
 }
 
@@ -115,6 +119,17 @@ export type ArrivingRoute = Omit<WholeRoute, 'deltas'> & {
   deltas: readonly VersionRecord[] | AsyncIterable<VersionRecord>
 }
 
+/** Spreads the progress over a route's passes. Call `next` before each delta. */
+export function overRoute(route: ArrivingRoute, coding: Coding): Coding & { next(): void } {
+  const steps = 1 + (Array.isArray(route.deltas) ? route.deltas.length : 0)
+  let step = 0
+  return {
+    ...coding,
+    onBytes: (done, bytes) => coding.onBytes?.(step * bytes + done, steps * bytes),
+    next: () => void step++,
+  }
+}
+
 /** One pass for each step, into new arrays or `into` those of a version with the same layout. */
 export async function replay(
   route: ArrivingRoute,
@@ -122,9 +137,7 @@ export async function replay(
   coding: Coding & { allocate?: Allocate },
   into?: Weights,
 ): Promise<Weights> {
-  const steps = 1 + (Array.isArray(route.deltas) ? route.deltas.length : 0)
-  let step = 0
-  const overall: Coding = { ...coding, onBytes: (done, bytes) => coding.onBytes?.(step * bytes + done, steps * bytes) }
+  const overall = overRoute(route, coding)
   const source = wholeSource(route, into?.layout ?? (await readLayout(route.base, read)), read)
   const weights = into ?? (await emptyWeights(source.layout, coding.allocate ?? allocate, coding))
   await eachBlock(source.layout, overall, async (block) =>
@@ -133,7 +146,7 @@ export async function replay(
   await source.finish()
   weights.hashes.set(source.hashes)
   for await (const delta of route.deltas) {
-    step++
+    overall.next()
     await patchInPlace({ version: route.base, weights }, delta, read, overall)
   }
   return weights

@@ -6,7 +6,7 @@ import { release } from '../../weights/buffers.js'
 import type { Coding, Jobs } from '../../weights/codec.js'
 import { BLOCK_BYTES, type Block, type Layout } from '../../weights/layout.js'
 import { eachBlock } from '../../weights/pacing.js'
-import { type BlockSource, locateIn, type TensorSource, type VersionSource } from '../../weights/source.js'
+import { type BlockSource, locateIn, scanOf, type TensorSource, type VersionSource } from '../../weights/source.js'
 import { type ChangeVisitor, type EncodedSpan, eachStretch } from '../../weights/span-codec.js'
 import type { PieceRef } from '../records/model-records.js'
 import type { Reservation } from '../store/reservation.js'
@@ -93,8 +93,9 @@ export function writeWhole(
   coding: Coding,
   visit: (run: Block, hashes: readonly bigint[], bytes: Uint8Array) => unknown,
 ): Promise<PieceRef[]> {
+  const ranges = source.ranges && scanOf(source.ranges)
   return pack(source, reservation, coding, async (span, jobs, writer) => {
-    const bytes = await (source.ranges?.read(span.tensor.name, span.offset, span.length) ?? source.readBlock(span))
+    const bytes = await (ranges?.read(span.tensor.name, span.offset, span.length) ?? source.readBlock(span))
     return jobs.add({ kind: 'hash', bytes }, async (hashes, { input }) => {
       await visit(span, hashes, input)
       for (let at = 0; at < hashes.length; at++)
@@ -121,13 +122,14 @@ export function writeDelta(
   coding: Coding & { streaming?: Streaming },
   visit: DeltaVisitor,
 ): Promise<PieceRef[]> {
+  const [before, ranges] = [scanOf(base), source.ranges && scanOf(source.ranges)]
   return pack(source, reservation, coding, async (span, jobs, writer) => {
     const { tensor, offset, length } = span
-    const bytes = await (source.ranges ? locateIn(source.ranges, tensor.name, offset, length) : source.readBlock(span))
+    const bytes = await (ranges ? locateIn(ranges, tensor.name, offset, length) : source.readBlock(span))
     const job = {
       kind: 'encode',
       bytes,
-      base: await base.read(tensor.name, offset, length),
+      base: await before.read(tensor.name, offset, length),
       dtype: tensor.dtype,
     } as const
     return jobs.add(job, async (encoded, { input, output }) => {

@@ -1,6 +1,16 @@
-import { mkdir, open, readdir, readFile, rename, rm, stat, statfs } from 'node:fs/promises'
+import { mkdir, mkdtemp, open, readdir, readFile, rename, rm, stat, statfs } from 'node:fs/promises'
 import { join } from 'node:path'
+import { WeightSyncError } from '../../errors.js'
 import { own, share } from '../../weights/buffers.js'
+
+/** A file without a name. It is never synced, and goes when it is closed or its process ends. */
+export interface ScratchFile {
+  /** Fills `target`. */
+  read(target: Uint8Array, position: number): Promise<void>
+  write(bytes: Uint8Array, position: number): Promise<void>
+  /** Once what is under way has ended. */
+  close(): Promise<void>
+}
 
 /**
  * The store's whole view of a file system. Paths are relative, with `/`. Written bytes are durable, and names once
@@ -21,12 +31,36 @@ export interface Volume {
   /** Every file below a folder, by its path in the volume, with its size. */
   list(folder: string): Promise<Map<string, number>>
   freeBytes(): Promise<number>
+  /** Absent from a volume that is in memory itself. */
+  scratch?(): Promise<ScratchFile>
 }
 
 function ifMissing<T>(fallback: T): (error: NodeJS.ErrnoException) => T {
   return (error) => {
     if (error.code === 'ENOENT') return fallback
     throw error
+  }
+}
+
+export async function openScratch(folder: string): Promise<ScratchFile> {
+  const own = await mkdtemp(join(folder, 'tmp-weights-'))
+  const file = await open(join(own, 'file'), 'wx+', 0o600).finally(() =>
+    // A network file system keeps the folder while the file is open.
+    rm(own, { recursive: true }).catch(() => {}),
+  )
+  return {
+    async read(target, position) {
+      for (let done = 0; done < target.length; ) {
+        const { bytesRead } = await file.read(target, done, target.length - done, position + done)
+        if (bytesRead === 0) throw new WeightSyncError('io_error', 'A temporary file was cut short.')
+        done += bytesRead
+      }
+    },
+    async write(bytes, position) {
+      for (let done = 0; done < bytes.length; )
+        done += (await file.write(bytes, done, bytes.length - done, position + done)).bytesWritten
+    },
+    close: () => file.close().finally(() => rm(own, { recursive: true, force: true })),
   }
 }
 
@@ -69,6 +103,7 @@ export function diskVolume(root: string): Volume {
       // Some network file systems report no size at all.
       return blocks === 0 ? Infinity : bavail * bsize
     },
+    scratch: () => openScratch(root),
   }
 }
 

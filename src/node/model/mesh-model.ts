@@ -4,10 +4,10 @@ import type { Clock } from '../../clock.js'
 import { quote, WeightSyncError } from '../../errors.js'
 import { idOf } from '../../history/records/record.js'
 import { parseSelector } from '../../history/store/branch.js'
-import type { Change } from '../../weights/change.js'
+import type { Change, FiledChange } from '../../weights/change.js'
 import { copyOut } from '../../weights/copy-out.js'
 import { excludedOwners } from '../../weights/merge.js'
-import type { TensorSource } from '../../weights/source.js'
+import { scanOf, type TensorSource } from '../../weights/source.js'
 import { readTensors, sourceOfTensors, type TensorsInput } from '../../weights/tensors.js'
 import type * as api from '../api.js'
 import type { AttachedClient, HostedModel, OpenVersion } from '../daemon-api.js'
@@ -88,6 +88,13 @@ export class MeshModel extends TypedEventEmitter<api.ModelEvents> implements Hos
     return this.#locked((live) => callback({ tensors: live.tensors(), version: toVersion(live.version) }), signal)
   }
 
+  readSource<T>(
+    callback: (live: Pick<OpenVersion, 'version' | 'source'>) => T | Promise<T>,
+    { signal }: api.WaitOptions = {},
+  ): Promise<T> {
+    return this.#locked(({ version, source }) => callback({ source, version: toVersion(version) }), signal)
+  }
+
   copyTo(
     tensors: TensorsInput,
     { signal, keepLocal }: api.WaitOptions & { keepLocal?: boolean } = {},
@@ -95,7 +102,7 @@ export class MeshModel extends TypedEventEmitter<api.ModelEvents> implements Hos
     const { clock, policies } = this.#needs
     return this.#locked(async ({ version, source }) => {
       const local = excludedOwners(source.layout, keepLocal ? policies.of(this.name).exclude : [])
-      await copyOut(source, tensors, local, { clock })
+      await copyOut(scanOf(source), tensors, local, { clock })
       return toVersion(version)
     }, signal)
   }
@@ -103,13 +110,16 @@ export class MeshModel extends TypedEventEmitter<api.ModelEvents> implements Hos
   draft({ signal }: api.WaitOptions = {}): Promise<api.View> {
     const pacing = { clock: this.#needs.clock, signal }
     return this.#locked(
-      async ({ version, source }) => ({ tensors: await readTensors(source, pacing), version: toVersion(version) }),
+      async ({ version, source }) => ({
+        tensors: await readTensors(scanOf(source), pacing),
+        version: toVersion(version),
+      }),
       signal,
     )
   }
 
   checkout(selector?: api.VersionSelector, options: api.ProgressOptions = {}): Promise<api.Lease> {
-    return this.#open(selector, options, (leases, opened) => leases.grant(opened))
+    return this.#open(selector, { ...options, inMemory: true }, (leases, opened) => leases.grant(opened))
   }
 
   open(selector?: api.VersionSelector, options: api.ProgressOptions = {}): Promise<OpenVersion> {
@@ -123,7 +133,8 @@ export class MeshModel extends TypedEventEmitter<api.ModelEvents> implements Hos
       const message = `Version ${id.slice(0, 12)} of ${quote(this.name)} is not the live one. Start from the one that is.`
       throw new WeightSyncError('head_moved', message)
     }
-    return { layout: source().layout, read: async (...range) => source().read(...range) }
+    const scan = scanOf(source())
+    return { layout: scan.layout, read: async (...range) => source() && scan.read(...range) }
   }
 
   pin(selector: api.VersionSelector, name: string): Promise<api.Version> {
@@ -180,7 +191,7 @@ export class MeshModel extends TypedEventEmitter<api.ModelEvents> implements Hos
     }
   }
 
-  changesBetween(fromId: string, toId: string): Map<string, Change> | undefined {
+  changesBetween(fromId: string, toId: string): Map<string, Change | FiledChange> | undefined {
     return this.#needs.models.find(this.name)?.clients.changesBetween(fromId, toId)
   }
 
@@ -208,13 +219,13 @@ export class MeshModel extends TypedEventEmitter<api.ModelEvents> implements Hos
 
   #open<T>(
     selector: api.VersionSelector | undefined,
-    options: api.ProgressOptions,
+    options: api.ProgressOptions & { inMemory?: boolean },
     handOut: (leases: Leases, opened: Opened) => T,
   ): Promise<T> {
     return this.#call(options.signal, async ({ replica, leases }, signal) => {
       const onBytes = (done: number, total: number): void => options.onProgress?.({ phase: 'rebuild', done, total })
       const version = selector === undefined ? undefined : await replica.history.branch.resolve(selector)
-      return handOut(leases, await replica.open(version, { signal, onBytes }))
+      return handOut(leases, await replica.open(version, { signal, onBytes, inMemory: options.inMemory }))
     })
   }
 

@@ -57,6 +57,7 @@ export class Readiness {
       id,
       checksum: live?.version.checksum ?? null,
       modelBytes: live?.version.modelBytes ?? 0,
+      held: live?.place ?? null,
       lag,
       ready: clients.slowest?.id === id && neighbours.settled && !replica.isHalted && (lag === 0 || isTolerated),
       problem,

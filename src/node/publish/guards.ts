@@ -26,7 +26,7 @@ export function finiteGuard(before: Loaded | undefined): (name: string) => Promi
     const spec = before?.source.layout.get(name)
     if (!before || !spec || excused.has(name)) return
     excused.add(name)
-    for (const block of before.source.layout.blocks.filter(({ tensor }) => tensor.name === (spec.tiedTo ?? name)))
+    for (const block of before.source.layout.blocks.of(name))
       if (hasNonFinite(spec.dtype, await before.source.readBlock(block))) return
     throw new WeightSyncError(
       'non_finite',

@@ -1,7 +1,7 @@
 import { EventEmitter } from 'node:events'
 import { refOf } from '../../history/records/model-records.js'
 import { idOf } from '../../history/records/record.js'
-import { type Change, unite } from '../../weights/change.js'
+import { type Change, type FiledChange, loadChange, unite } from '../../weights/change.js'
 import type { MemoryPool } from '../../weights/memory.js'
 import type { VersionRef } from '../api.js'
 import type { AttachedClient } from '../daemon-api.js'
@@ -10,12 +10,21 @@ import type { Applied, Replica } from './replica.js'
 
 /** A client that is further behind than this, or than the pool allows, gets whole tensors. */
 const REMEMBERED_VERSIONS = 16
+/** Each step on disk keeps the spans that the next one replaces. */
+const REMEMBERED_ON_DISK = 3
 
 interface Step {
   from: string
   to: string
-  changes: Map<string, Change>
+  changes: Map<string, Change | FiledChange>
+  /** Whether it goes as soon as every client has it. */
+  isCostly: boolean
   release(): void
+}
+
+function uniteLazily(first: Change | FiledChange | undefined, second: Change | FiledChange): Change | FiledChange {
+  if (typeof first !== 'function' && typeof second !== 'function') return unite(first, second)
+  return first ? async () => unite(await loadChange(first), await loadChange(second)) : second
 }
 
 /** The processes that keep their own copy of a model, and the recent changes that spare them whole tensors. */
@@ -24,7 +33,7 @@ export class AttachedClients extends EventEmitter<{ changed: [] }> {
   readonly #pool: MemoryPool
   readonly #loaded = new Map<AttachedClient, VersionRef | null>()
   readonly #steps: Step[] = []
-  /** Whether the last step was past the pool's spare part. It is then the only one, and goes once it is not needed. */
+  /** Whether the last step was past the pool's spare part. It is then the only one. */
   #isLarge = false
 
   constructor(replica: Replica, pool: MemoryPool) {
@@ -39,7 +48,8 @@ export class AttachedClients extends EventEmitter<{ changed: [] }> {
       holds: ({ seq, id }) => {
         if (!this.#loaded.has(client)) return
         this.#loaded.set(client, { seq, id })
-        if (this.#isLarge && this.slowest?.id === this.#steps[0]?.to) this.#steps.pop()?.release()
+        const reached = this.#steps.findIndex(({ to, isCostly }) => isCostly && to === this.slowest?.id)
+        for (const step of this.#steps.splice(0, reached + 1)) step.release()
         this.emit('changed')
       },
       close: () => {
@@ -64,13 +74,13 @@ export class AttachedClients extends EventEmitter<{ changed: [] }> {
     return slowest
   }
 
-  changesBetween(fromId: string, toId: string): Map<string, Change> | undefined {
-    const united = new Map<string, Change>()
+  changesBetween(fromId: string, toId: string): Map<string, Change | FiledChange> | undefined {
+    const united = new Map<string, Change | FiledChange>()
     let at = fromId
     for (const { from, to, changes } of this.#steps) {
       if (at === toId) break
       if (from !== at) continue
-      for (const [name, change] of changes) united.set(name, unite(united.get(name), change))
+      for (const [name, change] of changes) united.set(name, uniteLazily(united.get(name), change))
       at = to
     }
     return at === toId ? united : undefined
@@ -80,21 +90,26 @@ export class AttachedClients extends EventEmitter<{ changed: [] }> {
     const { before, live } = applied
     if (this.#loaded.size === 0 || before?.version.layout.hash !== live.version.layout.hash) return
     const sparse = applied.sparseChanges()
+    const filed = applied.filedChanges?.()
+    const most = filed ? REMEMBERED_ON_DISK : REMEMBERED_VERSIONS
     const bytes = [...(sparse?.values() ?? [])]
       .flatMap((change) => (change === 'whole' ? [] : change))
       .reduce((sum, { indices, values }) => sum + (indices?.byteLength ?? 0) + (values?.length ?? 0), 0)
     const pool = this.#pool
-    const mustMakeWay = (): boolean => this.#steps.length >= REMEMBERED_VERSIONS || bytes > pool.spare || this.#isLarge
+    const mustMakeWay = (): boolean => this.#steps.length >= most || bytes > pool.spare || this.#isLarge
     while (this.#steps.length > 0 && mustMakeWay()) this.#steps.shift()?.release()
     // A large model's step may come out of the budget, as long as a whole next version still fits.
     this.#isLarge = bytes > pool.spare
     const fits = !this.#isLarge || bytes + live.version.modelBytes <= pool.free
     const owners = changedBy(applied).filter((name) => live.source.layout.get(name)?.tiedTo === undefined)
+    const changeOf = (name: string): Change | FiledChange =>
+      filed ? () => filed.of(name) : (fits && sparse?.get(name)) || 'whole'
     this.#steps.push({
       from: idOf(before.version),
       to: idOf(live.version),
-      changes: new Map(owners.map((name): [string, Change] => [name, (fits && sparse?.get(name)) || 'whole'])),
-      release: this.#pool.take(fits ? bytes : 0, "Remembering a version's changes"),
+      changes: new Map(owners.map((name) => [name, changeOf(name)])),
+      isCostly: this.#isLarge || filed !== undefined,
+      release: filed?.release ?? this.#pool.take(fits ? bytes : 0, "Remembering a version's changes"),
     })
   }
 }

@@ -13,8 +13,10 @@ import type { Tensors } from '../../weights/tensors.js'
 /** A version whose weights are at hand. */
 export interface Loaded {
   readonly version: VersionRecord
-  /** May be read in any order. */
+  readonly place: 'memory' | 'disk'
+  /** May be read in any order, and by many at once. */
   readonly source: TensorSource & VersionSource
+  /** Fails with `not_in_memory` for a version on disk. */
   tensors(): Tensors
 }
 
@@ -32,6 +34,8 @@ export interface Switch {
   lockMs: number
   /** The changed units of each tensor for which they are known. */
   sparseChanges(): Map<string, Change> | undefined
+  /** The same, where they lie on disk. Call it while the version is live, and release them in the end. */
+  filedChanges?(): { of(name: string): Promise<Change>; release(): void }
 }
 
 /** The next version, prepared beside the live one. Discard it in the end, committed or not. */
@@ -48,6 +52,11 @@ export interface Staging extends Staged {
   put(run: Block, hashes: readonly bigint[], change: BlockChange): Promise<void> | void
 }
 
+export interface RebuildOptions extends Omit<Pacing, 'clock'> {
+  /** The caller needs `tensors`. */
+  inMemory?: boolean
+}
+
 /** Whatever it cannot find room for, it refuses with `over_budget`. `purpose` begins that message. */
 export interface Holder {
   readonly live: Loaded | undefined
@@ -62,9 +71,9 @@ export interface Holder {
   /** The live version. A `brief` use is background work, which others may wait for when room is short. */
   open(options?: { brief: boolean }): Opened
   /** Another version, which does not go live. */
-  rebuild(route: WholeRoute, read: PieceReader, pacing: Omit<Pacing, 'clock'>, purpose: string): Promise<Opened>
-  /** A change to the live version. */
-  stageDelta(purpose: string): Promise<Staging>
+  rebuild(route: WholeRoute, read: PieceReader, options: RebuildOptions, purpose: string): Promise<Opened>
+  /** A change to the live version. One who `canOverwrite` does that, if this is refused and the holder `mayOverwrite`. */
+  stageDelta(purpose: string, options?: { canOverwrite: boolean }): Promise<Staging>
   stageWhole(layout: Layout, purpose: string): Promise<Staging>
   stageRoute(route: ArrivingRoute, read: PieceReader, purpose: string): Promise<Staged>
   /** For a route that is known to be sound, where nothing can be staged. After a failure there may be no live version. */

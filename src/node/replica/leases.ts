@@ -16,6 +16,7 @@ export class Leases {
   }
 
   grant(opened: Opened): Lease {
+    if (opened.place === 'disk') opened.release()
     const { weights, ...handle } = this.#handle(opened.version, { weights: opened.tensors(), release: opened.release })
     return Object.defineProperty(handle, 'tensors', { get: weights, enumerable: true }) as Lease
   }

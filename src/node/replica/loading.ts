@@ -1,6 +1,7 @@
 // From pieces to a holder.
 
-import { checkUnaltered, type PieceReader } from '../../history/content/payload.js'
+import { hasCode, quote, WeightSyncError } from '../../errors.js'
+import { alteredError, checkUnaltered, type PieceReader } from '../../history/content/payload.js'
 import { decodeDelta } from '../../history/content/replay.js'
 import { nameOf, type VersionRecord } from '../../history/records/model-records.js'
 import type { Route } from '../../history/records/route.js'
@@ -12,9 +13,18 @@ import { eachBlock, type Pacing } from '../../weights/pacing.js'
 import type { ChangeVisitor } from '../../weights/span-codec.js'
 import type { Holder, Loaded, Lock, Staged, Staging, Switch } from './holder.js'
 
-/** Whether somebody has written to it. */
-export async function isAltered({ source }: Loaded, block: Block): Promise<boolean> {
-  return hashBlock(await source.readBlock(block)) !== source.hashes[block.index]
+/** Whether somebody has written to it, or the disk has lost it. */
+export function isAltered({ source }: Loaded, block: Block): Promise<boolean> {
+  return source.readBlock(block).then(
+    (bytes) => hashBlock(bytes) !== source.hashes[block.index],
+    (error: unknown) => hasCode(error, 'damaged'),
+  )
+}
+
+export function alteredIn({ place }: Loaded, tensor: string): WeightSyncError {
+  if (place === 'memory') return alteredError(tensor)
+  const message = `The working copy of tensor ${quote(tensor)} on disk is damaged, and is made again from the store.`
+  return new WeightSyncError('damaged', `${message} If this goes on, check the disk.`)
 }
 
 /** The first tensor that somebody has written to. */
@@ -53,7 +63,7 @@ export async function stageDelta(
   read: PieceReader,
   coding: Coding,
 ): Promise<Staged> {
-  const staging = await holder.stageDelta(`Applying ${nameOf(version)}`)
+  const staging = await holder.stageDelta(`Applying ${nameOf(version)}`, { canOverwrite: true })
   try {
     await checkDelta(holder.live as Loaded, version, read, coding, staging)
     await staging.prepare()

@@ -9,17 +9,18 @@ import type { Allocate } from '../../weights/arrays.js'
 import type { Codec, Coding } from '../../weights/codec.js'
 import type { Layout, TensorSpec } from '../../weights/layout.js'
 import type { Allowance, MemoryLedger } from '../../weights/memory.js'
-import type { Pacing } from '../../weights/pacing.js'
 import { Update } from '../../weights/update.js'
 import { arrayOf, emptyWeights, sourceOfWeights, tensorsOf, type Weights, writeBlock } from '../../weights/weights.js'
-import type { Holder, Loaded, Lock, Opened, Staged, Staging, Switch } from './holder.js'
+import type { Holder, Loaded, Lock, Opened, RebuildOptions, Staged, Staging, Switch } from './holder.js'
 
-interface MemoryHolderNeeds {
+export interface MemoryHolderNeeds {
   clock: Clock
   codec: Codec
   stopped: AbortSignal
   memory: MemoryLedger
   allocate: Allocate
+  /** Called in the tick in which a version goes live here. */
+  onLive(): void
 }
 
 interface InMemory extends Loaded {
@@ -29,6 +30,7 @@ interface InMemory extends Loaded {
 const inMemory = (version: VersionRecord, weights: Weights): InMemory => ({
   version,
   weights,
+  place: 'memory',
   source: sourceOfWeights(weights),
   tensors: () => tensorsOf(weights),
 })
@@ -59,6 +61,11 @@ export class MemoryHolder implements Holder {
     return modelBytes <= this.#needs.memory.free
   }
 
+  /** Whether it fits if the live version gives up its room. */
+  fitsInPlace(modelBytes: number): boolean {
+    return this.mayOverwrite && this.fitsBeside(modelBytes - this.#ownBytes())
+  }
+
   requireRoom(modelBytes: number, purpose: string): void {
     if (this.#briefUses.size > 0) return
     this.#needs.memory.require(modelBytes - (this.mayOverwrite ? this.#ownBytes() : 0), purpose)
@@ -78,17 +85,17 @@ export class MemoryHolder implements Holder {
     return { ...opened, release }
   }
 
-  async rebuild(route: WholeRoute, read: PieceReader, pacing: Omit<Pacing, 'clock'>, purpose: string): Promise<Opened> {
+  async rebuild(route: WholeRoute, read: PieceReader, options: RebuildOptions, purpose: string): Promise<Opened> {
     const allowance = await this.#allowance(purpose, route.base.modelBytes)
     try {
       allowance.take(route.base.modelBytes)
-      return this.#use(inMemory(endOf(route), await replay(route, read, { ...this.#coding, ...pacing })))
+      return this.#use(inMemory(endOf(route), await replay(route, read, { ...this.#coding, ...options })))
     } finally {
       allowance.release()
     }
   }
 
-  async stageDelta(purpose: string): Promise<Staging> {
+  async stageDelta(purpose: string): Promise<Staging & Pick<Update, 'copySpan'>> {
     const { memory, allocate } = this.#needs
     const base = this.#live
     invariant(base, 'a delta is staged on a live version')
@@ -98,6 +105,7 @@ export class MemoryHolder implements Holder {
     return {
       hashes: update.hashes,
       put: (run, hashes, change) => update.put(run, hashes, change),
+      copySpan: (span, target) => update.copySpan(span, target),
       prepare: () => update.unshare(leased()),
       discard: allowance.release,
       commit: async (version, lock) => {
@@ -166,6 +174,11 @@ export class MemoryHolder implements Holder {
     }
   }
 
+  /** Another holder has the live version now. */
+  vacate(): void {
+    this.#replaceLive(undefined)
+  }
+
   async #replayOver(route: Route, read: PieceReader, old: InMemory): Promise<Weights> {
     if (route.base)
       return replay(
@@ -211,6 +224,7 @@ export class MemoryHolder implements Holder {
     const began = this.#needs.clock.now()
     const before = this.#live && { version: this.#live.version, hashes: this.#live.weights.hashes }
     this.#replaceLive(inMemory(version, apply()))
+    this.#needs.onLive()
     allowance.release()
     unlock()
     return { before, lockMs: this.#needs.clock.now() - began, sparseChanges: () => undefined }

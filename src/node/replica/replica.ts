@@ -1,7 +1,6 @@
 import { EventEmitter } from 'node:events'
 import type { Clock } from '../../clock.js'
 import { hasCode, invariant, quote, toWeightSyncError, WeightSyncError } from '../../errors.js'
-import { alteredError } from '../../history/content/payload.js'
 import { nameOf, refOf, type VersionRecord, type VersionRef } from '../../history/records/model-records.js'
 import { type Body, type Envelope, idOf, type Signer } from '../../history/records/record.js'
 import type { Route } from '../../history/records/route.js'
@@ -10,14 +9,13 @@ import type { Reservation } from '../../history/store/reservation.js'
 import type { Store } from '../../history/store/store.js'
 import { JobQueue } from '../../job-queue.js'
 import type { Codec, Coding } from '../../weights/codec.js'
-import type { Pacing } from '../../weights/pacing.js'
 import type { Problem } from '../api.js'
 import { backOff } from '../runtime/back-off.js'
 import type { Problems } from '../runtime/problems.js'
 import type { BackgroundJob, Spawner } from '../runtime/tasks.js'
 import { sleep } from '../runtime/waiting.js'
-import type { Holder, Loaded, Lock, Opened, Staged, Switch } from './holder.js'
-import { findAltered, makeLive } from './loading.js'
+import type { Holder, Loaded, Lock, Opened, RebuildOptions, Staged, Switch } from './holder.js'
+import { alteredIn, findAltered, makeLive } from './loading.js'
 import type { Readers } from './readers.js'
 import type { StoredVersions } from './stored-versions.js'
 
@@ -91,6 +89,7 @@ export class Replica extends EventEmitter<ReplicaEvents> {
   readonly #coding: Coding
   readonly #queue = new JobQueue()
   readonly #reloading: BackgroundJob
+  readonly #mending: BackgroundJob
   readonly #turn: Turn = {
     advance: (advance) => this.#advance(advance),
     load: () => this.#load(),
@@ -110,6 +109,7 @@ export class Replica extends EventEmitter<ReplicaEvents> {
     this.#coding = { clock: needs.clock, codec: needs.codec, signal: needs.tasks.signal }
     // A failure has been shown as the problem, and has asked for the next try.
     this.#reloading = needs.tasks.job(() => this.inTurn((turn) => turn.load()).catch(() => {}))
+    this.#mending = needs.tasks.job(async () => void (await this.inTurn((turn) => turn.mend()).catch(() => {})))
   }
 
   get headRef(): VersionRef | undefined {
@@ -162,6 +162,11 @@ export class Replica extends EventEmitter<ReplicaEvents> {
     if (this.isStranded) this.#reloading.now()
   }
 
+  /** A read of the live version has failed. */
+  mendSoon(): void {
+    this.#mending.now()
+  }
+
   setProblem(error: unknown): void {
     const before = this.problem
     const isRepeat = error instanceof Error && before?.message === error.message
@@ -181,17 +186,17 @@ export class Replica extends EventEmitter<ReplicaEvents> {
   }
 
   /** A retained version, by default the live one. It is not reclaimed until it is released. */
-  async open(wanted: VersionRecord | undefined, pacing: Omit<Pacing, 'clock'> = {}): Promise<Opened> {
+  async open(wanted: VersionRecord | undefined, options: RebuildOptions = {}): Promise<Opened> {
     const { holder, readers, stored } = this.#needs
-    while (!holder.isWhole) (await readers.enter(pacing.signal))()
+    while (!holder.isWhole) (await readers.enter(options.signal))()
     const version = wanted ?? this.requireLive().version
     const unprotect = this.history.protect(idOf(version))
     try {
       const opened =
         holder.live && idOf(holder.live.version) === idOf(version) && !this.#isAltered
           ? holder.open()
-          : await stored.along(version, pacing.signal, (route, read) =>
-              holder.rebuild(route, read, pacing, `Rebuilding ${nameOf(version)}`),
+          : await stored.along(version, options.signal, (route, read) =>
+              holder.rebuild(route, read, options, `Rebuilding ${nameOf(version)}`),
             )
       const release = (): void => {
         opened.release()
@@ -246,9 +251,10 @@ export class Replica extends EventEmitter<ReplicaEvents> {
   }
 
   async #mend(): Promise<boolean> {
-    const altered = this.live && (await findAltered(this.live, this.#coding))
-    if (altered === undefined) return false
-    if (!this.#isAltered) this.#needs.problems.report(alteredError(altered), { model: this.model })
+    const { live } = this
+    const altered = live && (await findAltered(live, this.#coding))
+    if (!live || altered === undefined) return false
+    if (!this.#isAltered) this.#needs.problems.report(alteredIn(live, altered), { model: this.model })
     this.#isAltered = true
     await this.#load()
     return true

@@ -32,7 +32,7 @@ export class Audit {
     for (let left = BYTES_EACH_TIME; left > 0 && this.#next.model < replicas.length; await breathe()) {
       const replica = replicas[this.#next.model]
       const { current } = replica
-      const block = current?.source.layout.blocks[this.#next.block++]
+      const block = current?.source.layout.blocks.at(this.#next.block++)
       const isSuspect = current && block && (await isAltered(current, block))
       // A version that went live just now looks the same, so mending looks again before it acts.
       if (isSuspect && replica.current === current) this.#tasks.spawn(replica.inTurn((turn) => turn.mend()))
