@@ -91,6 +91,7 @@ export async function stop(host: Host, node: Assembled): Promise<void> {
       .catch(() => {})
     await tasks.stop()
     await store.idle()
+    await node.working.close()
     if (!host.folder.lost?.aborted) await directoryFiles.saveLast()
     await host.transport.close()
   } finally {

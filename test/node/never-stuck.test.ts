@@ -96,19 +96,21 @@ test('a node joins beside a follower with a tight disk, after two clients have p
   expect(await liveDigest(joiner.model('m'))).toBe(weights)
 })
 
-test('a follower with too little memory and disk for a model says so, and does not download it', async () => {
+test('a follower with too little memory for a new layout keeps the old one readable, says so, and does not download it', async () => {
   const owner = await startNode()
-  const follower = await joinNode(owner, 'reader', { dir: scratchDir(), maxMemory: MIB, maxDisk: 2 * MIB })
+  const follower = await joinNode(owner, 'reader', { dir: scratchDir(), maxMemory: MIB })
+  await owner.model('m').publish(randomModel(), { waitFor: 1 })
   const refused = nextEvent(follower, 'problem', ({ code }) => code === 'over_budget')
   const [weights, later] = [
     randomModel(MIB),
-    nextEvent(follower, 'problem', ({ message }) => /version 2/.test(message)),
+    nextEvent(follower, 'problem', ({ message }) => /version 3/.test(message)),
   ]
-  await owner.model('m').publish(weights)
-  expect((await refused).message).toMatch(/MiB more.*raise --max-disk/)
+  await owner.model('m').publish(weights, { newLayout: true })
+  expect((await refused).message).toMatch(/3\.0 MiB more.*raise --max-memory/)
   await owner.model('m').publish(nudge(weights, 1))
   await later
   expect(follower.status().traffic.received).toBeLessThan(MIB)
+  expect(await liveBits(follower.model('m'))).toEqual(bitsOf(randomModel()))
 })
 
 test('a joiner keeps large records within its disk budget', async () => {

@@ -36,10 +36,18 @@ function stateOf({ ready, lag, transfer, leases, pins }: ModelStatus): string {
 function modelLines(models: [string, ModelStatus][]): string[] {
   if (models.length === 0) return ['No models yet. A writer adds one with "weightsync publish MODEL PATH".']
   const rows = models.map(([name, model]) => {
-    const { seq, id, checksum, modelBytes } = model
-    return [name, seq, shortId(id ?? '-'), checksum ?? '-', formatBytes(modelBytes), stateOf(model)]
+    const { seq, id, checksum, modelBytes, held } = model
+    return [
+      name,
+      seq,
+      shortId(id ?? '-'),
+      checksum ?? '-',
+      formatBytes(modelBytes),
+      stateOf(model),
+      held ? { memory: 'in memory', disk: 'on disk' }[held] : '-',
+    ]
   })
-  const [heading, ...lines] = table([['MODEL', 'VERSION', 'ID', 'CHECKSUM', 'SIZE', 'STATE'], ...rows], [1, 4])
+  const [heading, ...lines] = table([['MODEL', 'VERSION', 'ID', 'CHECKSUM', 'SIZE', 'STATE', 'HELD'], ...rows], [1, 4])
   return [
     heading,
     ...models.flatMap(([, { problem }], at) => [lines[at], ...(problem ? [`  ${describe(problem)}`] : [])]),

@@ -37,6 +37,7 @@ const MODEL_GAUGES: Reading<ModelFacts>[] = [
     ({ time }) => (time === undefined ? time : Date.parse(time) / 1000),
   ],
   ['model_bytes', 'The size of the live weights.', ({ modelBytes }) => modelBytes],
+  ['model_on_disk', 'Whether the live weights are held on disk.', ({ held }) => Number(held === 'disk')],
   ['model_ready', '1 when the model has caught up.', ({ ready }) => Number(ready)],
   ['model_lag_versions', 'Versions that this node is behind.', ({ lag }) => lag],
   [

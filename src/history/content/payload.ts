@@ -1,38 +1,16 @@
 // The pieces that versions, snapshots and contributions list, as they are read.
 
-import { z } from 'zod'
 import { quote, WeightSyncError } from '../../errors.js'
 import { decodeEntries, type Entry } from '../../framing/entries.js'
-import { parseStrictJson } from '../../framing/strict-json.js'
 import { release } from '../../weights/buffers.js'
 import { checksumOf } from '../../weights/checksum.js'
-import { type Block, Layout, type TensorSpec } from '../../weights/layout.js'
+import type { Block } from '../../weights/layout.js'
 import type { VersionSource } from '../../weights/source.js'
-import { MAX_PIECE_BYTES, type PieceRef } from '../records/model-records.js'
-import { canonicalBytes, checkForm } from '../records/record.js'
+import type { PieceRef } from '../records/model-records.js'
 import type { Entries } from './delta.js'
 
 /** Gives verified bytes, which the caller may `release`, or throws. */
 export type PieceReader = (piece: PieceRef) => Promise<Uint8Array>
-
-const layoutSchema = z.array(
-  z.strictObject({ name: z.string(), dtype: z.string(), shape: z.array(z.number()), tiedTo: z.string().optional() }),
-)
-
-export function encodeLayout(layout: Layout): Uint8Array {
-  const bytes = canonicalBytes(layout.tensors)
-  if (bytes.length <= MAX_PIECE_BYTES) return bytes
-  throw new WeightSyncError('too_large', "The tensors' names and shapes take more than 64 MiB. Shorten the names.")
-}
-
-export function decodeLayout(bytes: Uint8Array, modelBytes: number): Layout {
-  const layout = new Layout(checkForm(layoutSchema, parseStrictJson(bytes, 'A layout'), 'A layout') as TensorSpec[])
-  if (layout.bytes === modelBytes) return layout
-  throw new WeightSyncError(
-    'bad_record',
-    `A version claims ${modelBytes} bytes of weights, but its layout has ${layout.bytes}.`,
-  )
-}
 
 /** Hands out a payload's entries block by block, holding one piece and reading the next ahead. */
 export class EntryCursor implements Entries {

@@ -16,7 +16,8 @@ import { idOf } from '../records/record.js'
 import type { WholeRoute } from '../records/route.js'
 import type { PieceStore } from '../store/piece-store.js'
 import { eachChange, PatchedSource } from './delta.js'
-import { checkChecksum, decodeLayout, EntryCursor, type PieceReader } from './payload.js'
+import { decodeLayout } from './layout-piece.js'
+import { checkChecksum, EntryCursor, type PieceReader } from './payload.js'
 
 /** Call `finish` after the last block. Until it has passed, the blocks may not be the version's. */
 export interface CheckedSource extends VersionSource {

@@ -8,7 +8,7 @@ import { formatShape, Layout, type TensorSpec } from '../../weights/layout.js'
 import { matchByName } from '../../weights/match.js'
 import { eachBlock, type Pacing, realPacing } from '../../weights/pacing.js'
 import type { TensorSource } from '../../weights/source.js'
-import { encodeLayout } from '../content/payload.js'
+import { encodeLayout } from '../content/layout-piece.js'
 import { Authority } from '../records/authority.js'
 import {
   type Credential,

@@ -1,5 +1,5 @@
 // A proposal's weights, into the store as pieces and into the holder as the next version.
-import { encodeLayout } from '../../history/content/payload.js'
+import { encodeLayout } from '../../history/content/layout-piece.js'
 import { type Streaming, wholeBytes, writeDelta, writeWhole } from '../../history/content/write-payload.js'
 import { sizeOf, type VersionRecord } from '../../history/records/model-records.js'
 import type { Reservation } from '../../history/store/reservation.js'

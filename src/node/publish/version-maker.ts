@@ -1,6 +1,7 @@
 import type { Clock } from '../../clock.js'
 import { hasCode, invariant, quote } from '../../errors.js'
-import { checkChecksum, encodeLayout } from '../../history/content/payload.js'
+import { encodeLayout } from '../../history/content/layout-piece.js'
+import { checkChecksum } from '../../history/content/payload.js'
 import { payloadOf, sizeOf, type VersionRecord, versionSchema } from '../../history/records/model-records.js'
 import { checkForm, idOf } from '../../history/records/record.js'
 import type { Selector } from '../../history/store/branch.js'

@@ -51,7 +51,6 @@ export class DiskHolder {
   constructor(needs: DiskHolderNeeds) {
     this.#needs = needs
     this.#coding = { clock: needs.clock, codec: needs.codec, signal: needs.stopped }
-    needs.stopped.addEventListener('abort', () => this.#live?.source.release(), { once: true })
   }
 
   get live(): Loaded | undefined {
@@ -59,7 +58,6 @@ export class DiskHolder {
   }
 
   open(): Opened {
-    this.#needs.stopped.throwIfAborted()
     invariant(this.#live, 'only a live version is opened')
     return { ...this.#live, release: this.#live.source.use() }
   }
@@ -73,7 +71,6 @@ export class DiskHolder {
 
   async stageDelta(): Promise<Staging> {
     const base = this.#live
-    this.#needs.stopped.throwIfAborted()
     invariant(base, 'a delta is staged on a live version')
     const staging = this.#staging(new Filing(base.source.placement.file, base.source))
     const commit: Staged['commit'] = async (version, lock) => {
@@ -109,7 +106,7 @@ export class DiskHolder {
 
   /** Another holder has the live version now. */
   vacate(): void {
-    if (!this.#needs.stopped.aborted) this.#live?.source.release()
+    this.#live?.source.release()
     this.#live = undefined
   }
 
@@ -128,11 +125,10 @@ export class DiskHolder {
   }
 
   async #switchTo(version: VersionRecord, take: () => FiledWeights, lock: Lock): Promise<Switch> {
-    const { clock, stopped, onLive, onDamage } = this.#needs
+    const { clock, onLive, onDamage } = this.#needs
     const unlock = await lock()
     const began = clock.now()
     try {
-      stopped.throwIfAborted()
       const before = this.#live && { version: this.#live.version, hashes: this.#live.source.hashes }
       const source = take()
       source.onDamage = () => this.#live?.source === source && onDamage()

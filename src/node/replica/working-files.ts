@@ -1,5 +1,5 @@
 import { invariant } from '../../errors.js'
-import type { Volume } from '../../history/folder/volume.js'
+import type { ScratchFile, Volume } from '../../history/folder/volume.js'
 import { filedBytes } from '../../history/working/filing.js'
 import { WorkingFile } from '../../history/working/working-file.js'
 import type { Layout } from '../../weights/layout.js'
@@ -11,6 +11,7 @@ export class WorkingFiles {
   bytes = 0
   readonly #volume: Pick<Volume, 'scratch'>
   readonly #room: Room
+  readonly #open = new Set<ScratchFile>()
 
   constructor(volume: Pick<Volume, 'scratch'>, room: Room) {
     this.#volume = volume
@@ -24,8 +25,6 @@ export class WorkingFiles {
 
   /** With room for a whole copy. */
   open(layout: Layout, purpose: string): Promise<WorkingFile> {
-    const scratch = this.#volume.scratch?.bind(this.#volume)
-    invariant(scratch, 'a model is held on disk only where there is one')
     const reservation = this.#room.reservation({ purpose: `${purpose}, on disk,`, needsSnapshot: false })
     let taken = 0
     const take = async (bytes: number): Promise<void> => {
@@ -37,6 +36,18 @@ export class WorkingFiles {
       reservation.release().finally(() => {
         this.bytes -= taken
       })
-    return WorkingFile.open(filedBytes(layout), { take, release }, scratch)
+    return WorkingFile.open(filedBytes(layout), { take, release }, () => this.#scratch())
+  }
+
+  /** Also those that somebody still uses. */
+  async close(): Promise<void> {
+    await Promise.allSettled([...this.#open].map((file) => file.close()))
+  }
+
+  async #scratch(): Promise<ScratchFile> {
+    const file = await this.#volume.scratch?.()
+    invariant(file, 'a model is held on disk only where there is one')
+    this.#open.add(file)
+    return { ...file, close: () => file.close().finally(() => this.#open.delete(file)) }
   }
 }

@@ -1,5 +1,5 @@
 import { WeightSyncError } from '../../errors.js'
-import { encodeLayout } from '../../history/content/payload.js'
+import { encodeLayout } from '../../history/content/layout-piece.js'
 import { nameOf, type PieceRef } from '../../history/records/model-records.js'
 import { idOf } from '../../history/records/record.js'
 import { piecesOf } from '../../history/records/route.js'

@@ -67,10 +67,10 @@ function savingOf(history: Version[]): Content {
 
 export function modelSection(model: ModelOverview): Html {
   const { name, status, history, round } = model
-  const { seq, modelBytes, checksum, transfer, problem } = status
+  const { seq, modelBytes, held, checksum, transfer, problem } = status
   const facts =
     checksum &&
-    html`v${seq} · ${formatBytes(modelBytes)} · checksum <code title="${checksum}">${shortId(checksum)}</code>`
+    html`v${seq} · ${formatBytes(modelBytes)} ${held === 'disk' ? 'on disk' : 'in memory'} · checksum <code title="${checksum}">${shortId(checksum)}</code>`
   return html`<section class="card model">
 <header><h2><bdi>${name}</bdi></h2>${stateOf(status)}<p class="quiet">${facts}</p>${savingOf(history)}</header>
 <div>${history.length > 0 && historyOf(model)}</div>
