@@ -3,11 +3,14 @@ import type { Clock } from '../clock.js'
 import { DTYPES, type TypedArray } from './dtypes.js'
 import { type TensorSpec, tensorBytes } from './layout.js'
 import type { MemoryLedger } from './memory.js'
+import { allocate } from './tensors.js'
 
 const SPARE_MS = 60_000
 const LOOK_MS = 1000
 /** Less than this is not worth a full collection. */
 const GARBAGE_BYTES = 32 * 2 ** 20
+/** A smaller array costs less to copy for a thread than to share with it. */
+const LEAST_SHARED_BYTES = 8 * 1024
 
 /** What an array holds at first is not defined. */
 export type Allocate = (spec: Pick<TensorSpec, 'dtype' | 'shape'>) => TypedArray
@@ -45,6 +48,7 @@ export class SharedArrays {
   /** The caller has taken an allowance for it. */
   readonly allocate: Allocate = (spec) => {
     const bytes = tensorBytes(spec)
+    if (bytes < LEAST_SHARED_BYTES && this.#needs.mayReuse) return allocate(spec)
     let buffer = this.#spare.get(bytes)?.pop()
     if (buffer) this.#spareBytes -= bytes
     else {
@@ -57,13 +61,14 @@ export class SharedArrays {
   }
 
   #unused({ buffer, byteLength }: TypedArray): void {
+    if (!(buffer instanceof SharedArrayBuffer)) return
     this.#watch()
     if (!this.#needs.mayReuse) {
       this.#droppedBytes += byteLength
       return
     }
     const alike = this.#spare.get(byteLength) ?? []
-    alike.push(buffer as SharedArrayBuffer)
+    alike.push(buffer)
     this.#spare.set(byteLength, alike)
     this.#spareBytes += byteLength
     this.#sparedAt = this.#needs.clock.now()

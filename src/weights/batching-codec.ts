@@ -9,6 +9,8 @@ export interface BatchingOptions {
   window: number
   /** A smaller run is not worth the messages. */
   leastBytes: number
+  /** Nor is a smaller job, unless it has to wait its turn behind others anyway. */
+  leastJobBytes: number
 }
 
 /** The batches' shared memory. It is made on demand, and kept, since no thread could say when it would be freed. */
@@ -54,6 +56,7 @@ class Run implements Jobs {
   async add<J extends Job>(job: J, use: Use<J>): Promise<unknown> {
     const { batchBytes, window } = this.#options
     const room = roomFor(job)
+    if (room < this.#options.leastJobBytes && !this.#open && this.#sent.length === 0) return this.#inline.add(job, use)
     if (!this.#open?.hasRoom(room)) this.#send()
     while (!this.#open) {
       const hasToWait = this.#sent.length >= window || this.#sent[0]?.isBack || room > batchBytes

@@ -49,7 +49,7 @@ function threads(count) {
 
 const later = (request) => new Promise((resolve) => setImmediate(() => resolve(doBatch(request, () => {}))))
 const batching = (options = {}) =>
-  new BatchingCodec({ send: later, batchBytes: 5 * BLOCK_BYTES, window: 2, leastBytes: 0, ...options })
+  new BatchingCodec({ send: later, batchBytes: 5 * BLOCK_BYTES, window: 2, leastBytes: 0, leastJobBytes: 64, ...options })
 
 test.each([
   ['inline', () => INLINE_CODEC],

@@ -14,5 +14,6 @@ export function simulatedCodec(env: SimulatedEnv, threads = 1): Codec {
     batchBytes: 2 ** (14 + 2 * Math.floor(4 * env.random())),
     window: threads,
     leastBytes: 0,
+    leastJobBytes: 64,
   })
 }

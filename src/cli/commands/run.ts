@@ -1,5 +1,5 @@
 import { once } from 'node:events'
-import { setFlagsFromString } from 'node:v8'
+import { steadyHeap } from '../../daemon/heap.js'
 import { createLog, type Log, type LogLevel } from '../../daemon/log.js'
 import type { TypedSettings } from '../../daemon/settings.js'
 import { quote, toWeightSyncError } from '../../errors.js'
@@ -53,8 +53,7 @@ export async function run({ dir, out, signal }: Context, flags: RunFlags): Promi
     log('error', 'failed', `${error.message} [${error.code}]`, { code: error.code, retryable: error.retryable })
     process.exitCode = exitCodeOf(error)
   }
-  // The heap is small, so V8 would answer every 10 MiB of new buffers with a full collection.
-  setFlagsFromString('--heap-growing-percent=200')
+  steadyHeap()
   const { startDaemon } = await import('../../daemon/daemon.js')
   const daemon = await startDaemon({ ...options, dir, log, signal }).catch((thrown) => {
     if (!signal.aborted) fail(thrown)

@@ -44,6 +44,7 @@ export class ThreadPool {
       window: this.#threads * BATCHES_PER_THREAD,
       batchBytes: 8 * MIB,
       leastBytes: MIB / 2,
+      leastJobBytes: MIB / 64,
     })
     return { codec, sharing }
   }
