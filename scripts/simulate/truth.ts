@@ -8,6 +8,10 @@ export const SECOND_FILE = 'head.safetensors::w'
 const bytesOf = ({ buffer, byteOffset, byteLength }: ArrayBufferView): Buffer =>
   Buffer.from(buffer, byteOffset, byteLength)
 
+/** `structuredClone` would not copy shared memory, which the node goes on to patch. */
+const copyOf = (weights: Weights): Weights =>
+  new Map([...weights].map(([name, { dtype, shape, data }]) => [name, { dtype, shape, data: data.slice() }]))
+
 export const shortName = ({ model, seq, id }: Pick<Version, 'model' | 'seq' | 'id'>): string =>
   `${model}@${seq}-${id.slice(0, 6)}`
 
@@ -78,15 +82,15 @@ export class Truth {
       const given = this.#byTag.get(metadata.tag)
       // A push keeps the file of which it gives nothing.
       const kept =
-        metadata.keeps && (this.#byVersion.get(restores?.id ?? parent ?? '') ?? structuredClone(found)).get(SECOND_FILE)
+        metadata.keeps && (this.#byVersion.get(restores?.id ?? parent ?? '') ?? copyOf(found)).get(SECOND_FILE)
       return given && kept ? new Map([...given, [SECOND_FILE, kept]]) : given
     }
     // A rollback to a merge that was never live anywhere can only be held to agreement.
-    if (restores) return this.#byVersion.get(restores.id) ?? structuredClone(found)
+    if (restores) return this.#byVersion.get(restores.id) ?? copyOf(found)
     const parts = merge?.contributors.map(({ learner, samples }) => this.#contributions.get(`${learner}/${samples}`))
     const before = this.#byVersion.get(parent ?? '')
     if (!parts?.every((part) => part !== undefined)) return undefined
-    return !before || isMeanOf(found, parts, before) ? structuredClone(found) : undefined
+    return !before || isMeanOf(found, parts, before) ? copyOf(found) : undefined
   }
 }
 
