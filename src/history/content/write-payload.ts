@@ -12,6 +12,8 @@ import type { PieceRef } from '../records/model-records.js'
 import type { Reservation } from '../store/reservation.js'
 import { checkUnaltered } from './payload.js'
 
+type PieceSink = Pick<Reservation, 'add'>
+
 /** For a delta that others take up while it is being made. */
 export interface Streaming {
   /** A piece ends once it has so many bytes and covers so much of the model, or more. */
@@ -24,12 +26,12 @@ export interface Streaming {
 class PieceWriter {
   readonly pieces: PieceRef[] = []
   readonly #packer = new PiecePacker()
-  readonly #reservation: Reservation
+  readonly #reservation: PieceSink
   readonly #digests: Jobs
   readonly #streaming: Streaming | undefined
   #covered = 0
 
-  constructor(reservation: Reservation, digests: Jobs, streaming: Streaming | undefined) {
+  constructor(reservation: PieceSink, digests: Jobs, streaming: Streaming | undefined) {
     this.#streaming = streaming
     this.#reservation = reservation
     this.#digests = digests
@@ -64,7 +66,7 @@ class PieceWriter {
 /** Goes through the source by spans, or by blocks if it cannot be read so. */
 async function pack(
   { layout, ranges }: BlockSource,
-  reservation: Reservation,
+  reservation: PieceSink,
   coding: Coding & { streaming?: Streaming },
   visit: (span: Block, jobs: Jobs, writer: PieceWriter) => Promise<unknown>,
 ): Promise<PieceRef[]> {
@@ -89,7 +91,7 @@ export function wholeBytes(layout: Layout): number {
 /** Stores every block raw. `visit` sees each run of them first, and may throw. */
 export function writeWhole(
   source: BlockSource,
-  reservation: Reservation,
+  reservation: PieceSink,
   coding: Coding,
   visit: (run: Block, hashes: readonly bigint[], bytes: Uint8Array) => unknown,
 ): Promise<PieceRef[]> {
@@ -115,9 +117,9 @@ export interface DeltaVisitor {
 
 /** Stores what differs between `base` and `source`, which has its layout. `visit` sees every block, and may throw. */
 export function writeDelta(
-  base: TensorSource & VersionSource,
+  base: TensorSource | (TensorSource & VersionSource),
   source: BlockSource,
-  reservation: Reservation,
+  reservation: PieceSink,
   coding: Coding & { streaming?: Streaming },
   visit: DeltaVisitor,
 ): Promise<PieceRef[]> {
@@ -131,7 +133,7 @@ export function writeDelta(
       dtype: tensor.dtype,
     } as const
     return jobs.add(job, async (encoded, { input, output }) => {
-      checkUnaltered(base, span, encoded.baseHashes)
+      if ('hashes' in base) checkUnaltered(base, span, encoded.baseHashes)
       await eachStretch(span, encoded, input, visit.change)
       await visit.span?.(span, encoded)
       for (const { block, codec, start, end } of encoded.coded) {
