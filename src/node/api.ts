@@ -43,6 +43,8 @@ export interface Version extends VersionRef {
   files: string[]
   /** The version whose content a rollback restored. */
   restores?: VersionRef
+  /** The version that a whole copy was started from, and what a follower that holds that version fetches. */
+  base?: VersionRef & { model: string; bytes: number }
   merge?: {
     strategy: MergeStrategy
     contributors: { id: string; learner: string; samples: number }[]
@@ -84,6 +86,8 @@ export interface PublishOptions extends AckOptions {
   keepFiles?: boolean
   /** Fails with `head_moved` unless this is the node's head. 0 expects no version yet. */
   expect?: VersionSelector
+  /** `MODEL` or `MODEL@VERSION`. If this version is a whole copy, those who hold that one fetch only the difference. */
+  base?: string
   /** Allows names, shapes or dtypes that differ from the head's. */
   newLayout?: boolean
   /** Updates the tensors that are given and keeps the rest. */

@@ -10,9 +10,11 @@ import type { MemoryLedger, MemoryPool } from '../weights/memory.js'
 import type { ServiceOptions } from './api.js'
 import type { Announcements } from './follow/announcements.js'
 import { Applier } from './follow/applier.js'
+import type { Bases } from './follow/bases.js'
 import { Drafts } from './follow/drafts.js'
 import { Follower } from './follow/follower.js'
 import type { RecordClient } from './follow/record-client.js'
+import { type Seed, Seeder } from './follow/seeder.js'
 import type { Directory } from './members/directory.js'
 import type { Identity } from './members/identity.js'
 import type { Links } from './mesh/links.js'
@@ -79,13 +81,15 @@ interface Shared {
   records: RecordClient
   announcements: Announcements
   policies: Policies
+  bases: Bases
+  seeds: ReadonlyMap<string, Seed> | undefined
   emitNode: EmitNode
 }
 
 export function assembleModel(name: string, shared: Shared, emitModel: EmitModel): ModelServices {
   const { options, env, codec, problems, changes, memory, pools, store, room, snapshotQueue: queue, emitNode } = shared
   const { signer, authority, identity, directory, links, neighbours, presence, requests } = shared
-  const { suppliers, transfers, records, announcements, policies } = shared
+  const { suppliers, transfers, records, announcements, policies, bases } = shared
   const { inTransit, records: pool } = pools
   const { pieces } = store
   const { peer, mesh } = signer
@@ -121,7 +125,9 @@ export function assembleModel(name: string, shared: Shared, emitModel: EmitModel
   const applier = new Applier({ clock, codec, stopped, identity, inTransit, replica, holder })
   const drafts = new Drafts({ clock, codec, stopped, tasks, pieces, room, transfers, directory, replica, holder })
   const catchingUp = { drafts, authority, pieces, room, pool, suppliers, records, transfers, replica, holder, applier }
-  const follower = new Follower({ clock, tasks, changes, announcements, ...catchingUp })
+  const seed = shared.seeds?.get(name)
+  const cuttingShort = { codec, stopped, problems, bases, seeder: seed && new Seeder(seed, replica, stopped) }
+  const follower = new Follower({ clock, tasks, changes, announcements, ...catchingUp, ...cuttingShort })
 
   const sender = new DraftSender({ env, tasks, pieces, directory, links, requests, grain: shared.draftGrain })
   const maker = new VersionMaker({
@@ -147,6 +153,7 @@ export function assembleModel(name: string, shared: Shared, emitModel: EmitModel
     replica,
     stored,
     follower,
+    bases,
     maker,
     acks,
   })

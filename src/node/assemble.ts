@@ -12,6 +12,7 @@ import { allocate as allocateArray } from '../weights/tensors.js'
 import type { ServiceOptions } from './api.js'
 import { assembleModel } from './assemble-model.js'
 import { Announcements } from './follow/announcements.js'
+import { Bases } from './follow/bases.js'
 import { RecordClient } from './follow/record-client.js'
 import type { Host } from './host.js'
 import { Cutoffs } from './members/cutoffs.js'
@@ -180,6 +181,11 @@ export async function assemble(
   const recordServer = new RecordServer({ authority, histories, served })
   const records = new RecordClient({ clock, stopped, authority, requests, suppliers })
   const announcements = new Announcements()
+  const bases: Bases = new Bases({
+    ...{ clock, changes, neighbours, histories },
+    use: (name, work) => models.use(name, work),
+    isFetching: (name) => identity.follows(name) && models.find(name)?.follower.isMovingOn === true,
+  })
 
   const cutoffs = new Cutoffs({ identity, directory, histories, witnesses: records.witnesses })
   const addresses = (): string[] => presence.addresses()
@@ -211,7 +217,7 @@ export async function assemble(
       emitNode: emit,
     },
     ...{ signer, authority, identity, directory, links, neighbours, presence, requests },
-    ...{ suppliers, transfers, records, announcements, policies },
+    ...{ suppliers, transfers, records, announcements, policies, bases, seeds: host.seeds },
   }
   const models: Models = new Models({
     ...{ problems, identity, directory, store },

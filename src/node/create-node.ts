@@ -5,6 +5,7 @@ import { toWeightSyncError } from '../errors.js'
 import { type DataFolder, openDataFolder, readOrMakeKey } from '../history/folder/data-folder.js'
 import type { NodeOptions, ServiceOptions, WeightSync, WeightSyncNode } from './api.js'
 import type { HostedNode } from './daemon-api.js'
+import type { Host } from './host.js'
 import { type Components, startLibp2p } from './libp2p/start.js'
 import { limitStrangers } from './libp2p/strangers.js'
 import { Libp2pTransport } from './libp2p/transport.js'
@@ -21,7 +22,7 @@ async function stopLibp2p(libp2p: Libp2p, { addressManager }: Components): Promi
 
 /** `openFolder` lets tests put a volume of their own under a real node. */
 export async function createHostedNode(
-  options: NodeOptions & { isDaemon?: boolean } = {},
+  options: NodeOptions & Pick<Host, 'seeds'> & { isDaemon?: boolean } = {},
   openFolder: (dir: string | undefined) => Promise<DataFolder> = (dir) => openDataFolder(dir, systemEnv),
 ): Promise<HostedNode> {
   const { signal, privateKey } = options
@@ -46,6 +47,7 @@ export async function createHostedNode(
       {
         env: systemEnv,
         ...threads.host(options.isDaemon),
+        seeds: options.seeds,
         transport,
         folder,
         privateKey: components.privateKey,

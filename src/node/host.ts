@@ -2,6 +2,7 @@ import type { PrivateKey } from '@libp2p/interface'
 import type { DataFolder } from '../history/folder/data-folder.js'
 import type { Sharing } from '../weights/arrays.js'
 import type { Codec } from '../weights/codec.js'
+import type { Seed } from './follow/seeder.js'
 import type { Transport } from './mesh/transport.js'
 import type { DraftGrain } from './publish/draft-sender.js'
 import type { Env } from './runtime/env.js'
@@ -14,6 +15,8 @@ export interface Host {
   sharing?: Sharing
   /** For hosts whose models are all small. */
   draftGrain?: DraftGrain
+  /** By model. */
+  seeds?: ReadonlyMap<string, Seed>
   transport: Transport
   folder: Pick<DataFolder, 'files' | 'lost'>
   privateKey: PrivateKey

@@ -4,6 +4,7 @@ import { Files } from '../../../src/history/folder/files.js'
 import { memoryVolume } from '../../../src/history/folder/volume.js'
 import { keyFromSeed } from '../../../src/history/records/keys.js'
 import type { ServiceOptions } from '../../../src/node/api.js'
+import type { Host } from '../../../src/node/host.js'
 import { MeshNode } from '../../../src/node/mesh-node.js'
 import { simulatedCodec } from './codec.js'
 import { failure, type Image, SimulatedDisk } from './disk.js'
@@ -13,7 +14,7 @@ import type { Random } from './random.js'
 import type { Timeline } from './timeline.js'
 import { SimulatedTransport } from './transport.js'
 
-export interface MachinePlan {
+export interface MachinePlan extends Pick<Host, 'seeds'> {
   options: ServiceOptions
   /** Without one, its node keeps nothing, not even its key. */
   hasFolder: boolean
@@ -112,6 +113,7 @@ export class Machine {
       // As in a daemon. No collector is needed for what a simulated run leaves.
       sharing: plan.options.threads === 3 ? { collect: () => {}, mayReuse: true } : undefined,
       draftGrain: { covering: 1024, bytes: 1 },
+      seeds: plan.seeds,
       transport,
       folder: { files },
       privateKey: this.#key,

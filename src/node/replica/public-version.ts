@@ -2,6 +2,7 @@
 
 import { MANIFEST_FILE } from '../../checkpoints/tree/manifest.js'
 import { WeightSyncError } from '../../errors.js'
+import { baseNamedBy } from '../../history/records/base.js'
 import { refOf, sizeOf, type VersionRecord } from '../../history/records/model-records.js'
 import { changedNames } from '../../weights/weights.js'
 import type { Step, Version } from '../api.js'
@@ -18,6 +19,7 @@ export function encodeStep(step: Step | undefined): string | null {
 
 export function toVersion(record: VersionRecord): Version {
   const { model, parent, kind, author, push, step, metadata, checksum, modelBytes, delta, restores, merge } = record
+  const base = baseNamedBy(record)
   return {
     model,
     ...refOf(record),
@@ -34,6 +36,7 @@ export function toVersion(record: VersionRecord): Version {
     ...(delta && { changedElements: delta.changed, movement: delta.movement }),
     files: record.files.flatMap(({ name }) => (name === MANIFEST_FILE ? [] : name)),
     ...(restores && { restores: { ...restores } }),
+    ...(base && { base: { model: base.model, ...base.version, bytes: base.bytes + record.extraBytes } }),
     ...(merge && {
       merge: {
         strategy: merge.strategy,
