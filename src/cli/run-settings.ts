@@ -11,6 +11,7 @@ import {
   type SettingName,
   type Settings,
   settingsPath,
+  splitSeed,
   type TypedSettings,
 } from '../daemon/settings.js'
 import { parseSwitch, parseTimeout } from '../daemon/units.js'
@@ -21,7 +22,7 @@ import { checkVariables, nearest, variableOf } from './variables.js'
 const MAX_TICKET_FILE_BYTES = 64 * 1024
 const FLAG_SETTINGS = SETTING_NAMES.filter((name) => name !== 'port')
 const FLAGS = [...FLAG_SETTINGS, 'no-listen', 'no-mdns', 'join', 'join-file', 'join-timeout', 'forget', 'dir', 'json']
-const LISTS = ['listen', 'announce', 'model', 'forget']
+const LISTS = ['listen', 'announce', 'model', 'seed', 'forget']
 
 /** As commander names them. */
 export type RunFlags = Record<string, string | string[] | boolean | undefined>
@@ -111,6 +112,15 @@ async function recall(dir: string, forget: string[]): Promise<TypedSettings> {
   return saved
 }
 
+/** They are remembered, and the next start may be in another folder. */
+function withAbsolutePaths(name: SettingName, value: string | string[]): string | string[] {
+  if (name !== 'seed') return name === 'mirror' && value !== '' ? absolutePath(String(value)) : value
+  return [value].flat().map((text) => {
+    const [model, path] = splitSeed(text) ?? []
+    return path ? `${model}=${absolutePath(path)}` : text
+  })
+}
+
 export async function resolveRunSettings(dir: string, flags: RunFlags): Promise<RunSettings> {
   if (holdsTicket(process.env.WEIGHTSYNC_DIR ?? '')) throw misplaced('WEIGHTSYNC_DIR')
   const warnings = checkVariables(FLAGS).map((name) => `The variable ${quote(name)} is not a setting, and is ignored.`)
@@ -120,7 +130,7 @@ export async function resolveRunSettings(dir: string, flags: RunFlags): Promise<
   for (const name of FLAG_SETTINGS) {
     const { value, origin } = given(flags, name) ?? {}
     if (value === undefined || origin === undefined) continue
-    typed[name] = name === 'mirror' && value !== '' ? absolutePath(String(value)) : value
+    typed[name] = withAbsolutePaths(name, value)
     origins.set(name, origin)
     delete remembered[name]
   }

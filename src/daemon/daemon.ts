@@ -1,5 +1,5 @@
 import { mkdir } from 'node:fs/promises'
-import { WeightSyncError } from '../errors.js'
+import { quote, WeightSyncError } from '../errors.js'
 import { createHostedNode } from '../node/create-node.js'
 import type { HostedNode } from '../node/daemon-api.js'
 import { defaultThreads } from '../node/runtime/thread-pool.js'
@@ -9,6 +9,7 @@ import type { Log } from './log.js'
 import { logNodeEvents } from './node-log.js'
 import { startListening } from './ports.js'
 import { ProblemLog } from './problem-log.js'
+import { FileSeed } from './seeds.js'
 import { type Settings, saveSettings, type TypedSettings } from './settings.js'
 
 export interface DaemonOptions {
@@ -46,6 +47,7 @@ async function serveHttp(
 export async function startDaemon(options: DaemonOptions): Promise<Daemon> {
   const { dir, settings, typed, join, joinTimeout, log, signal } = options
   const { mirror, 'on-version': onVersion } = settings
+  const seeds = new Map([...(settings.seed ?? [])].map(([model, path]) => [model, new FileSeed(model, path, log)]))
   const stops: (() => unknown)[] = []
   async function stop(): Promise<void> {
     const last = stops.pop()
@@ -69,6 +71,7 @@ export async function startDaemon(options: DaemonOptions): Promise<Daemon> {
         announce: settings.announce?.length ? settings.announce : undefined,
         mdns: settings.mdns,
         models: settings.model?.length ? settings.model : undefined,
+        seeds,
         maxMemory: settings['max-memory'],
         maxDisk: settings['max-disk'],
         maxFrameBytes: settings['max-frame'],
@@ -86,6 +89,10 @@ export async function startDaemon(options: DaemonOptions): Promise<Daemon> {
     )
     logNodeEvents(node, log, problems)
     if (taken) log('warn', 'port', `Port ${taken} is taken, so this node listens on ${port}.`, { taken, port })
+    for (const [model, seed] of seeds) {
+      if (!settings.model?.length || settings.model.includes(model)) await seed.announce(node)
+      else log('warn', 'seed', `The seed of ${quote(model)} is not used, since no --model names it.`, { model })
+    }
 
     // The mirror starts first, so that the node never counts as ready ahead of its folder.
     if (mirror) await mkdir(mirror, { recursive: true })

@@ -54,6 +54,24 @@ function parseHttp(text: string): { host: string; port: number } {
   throw new WeightSyncError('bad_argument', `${quote(text)} is not a PORT or HOST:PORT, such as 9447 or 0.0.0.0:9447.`)
 }
 
+/** MODEL=PATH. A path may well hold a `=`, as in epoch=3.ckpt, so the first one ends the name. */
+export function splitSeed(text: string): [model: string, path: string] | undefined {
+  const at = text.indexOf('=')
+  return at > 0 && text.slice(at + 1).trim() !== '' ? [text.slice(0, at), text.slice(at + 1)] : undefined
+}
+
+function parseSeeds(texts: Typed): Map<string, string> {
+  const seeds = new Map<string, string>()
+  for (const text of new Set([texts].flat())) {
+    const [model, path] = splitSeed(text) ?? []
+    if (!model || !path)
+      throw new WeightSyncError('bad_argument', `${quote(text)} is not MODEL=PATH, such as policy=/srv/hub/policy.`)
+    if (seeds.has(model)) throw new WeightSyncError('bad_argument', `${quote(model)} has two seeds. Give it one.`)
+    seeds.set(model, resolve(path))
+  }
+  return seeds
+}
+
 const each =
   <T>(parse: (text: string) => T) =>
   (texts: Typed): T[] => [...new Set([texts].flat().map(parse))]
@@ -72,6 +90,7 @@ const PARSERS = {
   announce: each(parseAddress),
   mdns: one(parseSwitch),
   model: each(parseText),
+  seed: parseSeeds,
   'max-memory': one(positive(parseSize)),
   'max-disk': one(positive(parseSize)),
   'max-frame': one(positive(parseSize)),

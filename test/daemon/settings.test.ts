@@ -25,6 +25,9 @@ test.each([
   { 'max-disk': '0' },
   { 'max-uploads': ['1', '2'] },
   { 'log-level': 'loud' },
+  { seed: 'policy' },
+  { seed: '=a' },
+  { seed: ['policy=a', 'policy=b'] },
 ])('%j is refused by name', (typed) => {
   expect(() => parse(typed)).toThrow(new RegExp(`^--${Object.keys(typed)[0]}: `))
 })

@@ -10,9 +10,10 @@ type LogEntry = Awaited<ReturnType<Model['log']>>[number]
 
 const shortPeer = (peer: string): string => `…${peer.slice(-6)}`
 
-function remarks({ pins, retained, restores, pushedBy, merge }: LogEntry): string {
+function remarks({ pins, retained, restores, base, pushedBy, merge }: LogEntry): string {
   const said = [
     restores && `rollback to ${restores.seq}`,
+    base && `based on ${quote(base.model)}@${base.seq}`,
     merge && `${merge.strategy} of ${count(merge.contributors.length, 'learner')}`,
     pushedBy && `pushed by ${shortPeer(pushedBy)}`,
     ...pins.map((name) => `pin ${name}`),

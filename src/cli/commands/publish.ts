@@ -2,7 +2,7 @@ import { withManifest } from '../../checkpoints/tree/manifest.js'
 import type { Published } from '../../node/api.js'
 import { call, modelPath } from '../client.js'
 import type { Context } from '../context.js'
-import { reportDryRun } from '../dry-run.js'
+import { previewBase, reportDryRun } from '../dry-run.js'
 import { withCheckpointFor, withSmallMetadata } from '../next-version.js'
 import { type HeadOptions, reportPublished } from '../published.js'
 import { watch } from '../watch/watch.js'
@@ -11,6 +11,7 @@ import { type ReadingOptions, uploadOf } from '../weights-input.js'
 interface PublishOptions extends HeadOptions, ReadingOptions {
   step?: bigint
   metadata?: Record<string, string>
+  base?: string
   dryRun?: boolean
   watch?: boolean
   settle?: number
@@ -30,7 +31,9 @@ function publishOnce(
 ): Promise<void> {
   const { wait, waitFor, timeout, expect, partial, ignore, newLayout, allowNonFinite, dtype, keepDtype } = options
   return withCheckpointFor(context, model, path, options, async (opened) => {
-    if (options.dryRun) return reportDryRun(context, opened)
+    const { base } = options
+    if (options.dryRun)
+      return reportDryRun(context, opened, base ? await previewBase(context, model, base, opened.layout) : undefined)
     const checkpoint = withSmallMetadata(opened, options.metadata)
     context.out.note(...checkpoint.notes)
     const files = withManifest(checkpoint.files, {
@@ -48,6 +51,7 @@ function publishOnce(
       waitFor,
       timeout,
       expect,
+      base,
       partial,
       ignore,
       newLayout,

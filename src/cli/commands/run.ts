@@ -17,7 +17,7 @@ function logTo(stream: NodeJS.WriteStream, level: LogLevel, json: boolean): Log 
 }
 
 function asFlags(settings: TypedSettings): string {
-  const word = (text: string): string => (/^[\w./:@-]+$/.test(text) ? text : quote(text))
+  const word = (text: string): string => (/^[\w./:@=-]+$/.test(text) ? text : quote(text))
   const flags = Object.entries(settings).flatMap(([name, value]) => {
     if (name === 'mdns') return value === 'false' ? [] : ['--mdns']
     if (name === 'listen' && value.length === 0) return ['--no-listen']

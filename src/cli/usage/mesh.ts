@@ -23,6 +23,7 @@ export function defineMeshCommands(program: Command): void {
       option('--mdns', "find members' addresses on the local network"),
       option('--no-mdns', 'turn that off again'),
       option('--model <NAME>', 'follow only this model; repeatable (default: all)', repeated),
+      option('--seed <MODEL=PATH>', 'start a model from a checkpoint on this machine; repeatable', repeated),
       option('--mirror <DIR>', "keep DIR/MODEL as a loadable folder of each model's live version"),
       option('--on-version <COMMAND>', 'run a shell command after each switch, with WEIGHTSYNC_VERSION_* set'),
       option('--http <[HOST:]PORT>', 'serve a status page, /metrics, /healthz and /readyz (default host: loopback)'),
@@ -39,6 +40,7 @@ export function defineMeshCommands(program: Command): void {
     examples: [
       ['run', 'found a mesh, or start again as before'],
       ['run --join-file ticket.txt --mirror /srv/models --http 9447', 'follow a mesh, and keep its models as files'],
+      ['run --join-file ticket.txt --seed policy=/srv/hub/base', 'fetch only what that checkpoint lacks'],
       ['run --forget mirror', 'stop mirroring'],
     ],
     load: async () => (await import('../commands/run.js')).run,

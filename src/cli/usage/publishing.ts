@@ -39,6 +39,7 @@ export function definePublishingCommands(program: Command): void {
     options: [
       option('--step <N>', "the training step (default: the checkpoint's own)", step),
       option('--metadata <KEY=VALUE>', 'text to keep with the version; repeatable', metadataPair),
+      option('--base <OTHER[@VERSION]>', 'a new model travels as its difference from this one', notEmpty),
       ...headOptions(),
       option('--dry-run', 'list the files that would go, and publish nothing').conflicts('watch'),
       option('--watch', 'keep running, and publish each new checkpoint under PATH').conflicts(['step', 'expect']),
@@ -53,6 +54,7 @@ export function definePublishingCommands(program: Command): void {
     examples: [
       ['publish policy model.safetensors --step 100 --wait'],
       ['publish policy runs/7 --watch --dtype bf16', 'follow a training run'],
+      ['publish chat tuned/ --base llama@1', 'those who hold llama fetch only the difference'],
       ['publish policy head.pt --partial --ignore backbone.', 'update some of the tensors'],
     ],
     load: async () => (await import('../commands/publish.js')).publish,

@@ -40,6 +40,7 @@ export const QUERIES = {
     waitFor: waitFor.optional(),
     step: step.optional(),
     expect: version.optional(),
+    base: z.string().min(1).optional(),
     newLayout: flag,
     partial: flag,
     ignore: list.optional(),

@@ -53,9 +53,11 @@ export function inventoryOf(
 
   const versions = [...history.retained]
     .sort(([, a], [, b]) => a.version.seq - b.version.seq)
-    .map(([id, { version, payload, snapshot }]): StoredVersion => {
-      const { seq, parent, delta, pieces } = version
-      const own = payload && item(keyOf('payload', id), delta ? 'delta' : 'snapshot', seq, payloadOf(version), pieces)
+    .map(([id, { version, payload, difference, snapshot }]): StoredVersion => {
+      const { seq, parent, delta } = version
+      const pieces = difference ? [...version.pieces, ...difference.pieces] : version.pieces
+      const own =
+        payload && item(keyOf('payload', id), delta ? 'delta' : 'snapshot', seq, payloadOf(version, pieces), pieces)
       const copied = snapshot?.record.pieces
       const copy = copied && item(keyOf('snapshot', id), 'snapshot', seq, payloadOf(version, copied), copied)
       // A whole version with a snapshot too has no use for its own pieces, just as a delta into one has little.

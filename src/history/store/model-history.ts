@@ -2,6 +2,7 @@ import { invariant, quote, WeightSyncError } from '../../errors.js'
 import { JobQueue } from '../../job-queue.js'
 import { type Files, footprint, sealedRecordBytes, unlessDiskFull } from '../folder/files.js'
 import { modelFolder } from '../folder/paths.js'
+import { baseNamedBy, decodePieceList } from '../records/base.js'
 import {
   type PieceRef,
   payloadOf,
@@ -42,6 +43,8 @@ export interface Retained {
   readonly version: VersionRecord
   /** Present while the version's own pieces are retained. Calling it lets go of them. */
   payload?: () => void
+  /** What makes those from the version's base, if this node has it. It stays as long as they do, and is never missed. */
+  difference?: { pieces: PieceRef[]; release: () => void }
   snapshot?: { record: SnapshotRecord; release: () => void }
 }
 
@@ -99,6 +102,8 @@ export class ModelHistory {
     const stored = (await files.readSealed<HeadFile>(path)) as HeadFile
     const history = new ModelHistory(stored.model, files, pieces)
     await history.#restore(stored)
+    for (const { version } of history.retained.values())
+      history.#retainDifference(version, await history.#differenceOf(version))
     if (files.readOnly) return history
     // A process that was killed may have left the head in place but not synced, and it is about to be acked.
     await files.volume.syncFolder(history.#folder)
@@ -215,11 +220,13 @@ export class ModelHistory {
       const floor = isJoined ? this.#floor : first.seq
       await Promise.all([this.#pieces.sync(), this.log.add(records)])
       if (snapshot) await this.#storeSnapshot(snapshot)
+      const difference = payloads[0] && (await this.#differenceOf(payloads[0]))
       await this.#save({ head, floor }, payloads).catch(async (error: unknown) => {
         await this.#takeBack(head, payloads)
         throw error
       })
       for (const version of payloads) this.#retainPayload(version)
+      if (difference) this.#retainDifference(payloads[0], difference)
       this.head = head
       this.#floor = floor
       if (!isJoined) this.leaps++
@@ -287,7 +294,8 @@ export class ModelHistory {
     for (const [id, retained] of this.retained) {
       if (lostPayloads.has(id)) {
         retained.payload?.()
-        retained.payload = undefined
+        retained.difference?.release()
+        retained.payload = retained.difference = undefined
       }
       if (snapshots.includes(id)) {
         retained.snapshot?.release()
@@ -420,6 +428,21 @@ export class ModelHistory {
 
   #retainPayload(version: VersionRecord): void {
     this.#entry(version).payload ??= this.#pieces.claim(payloadOf(version))
+  }
+
+  /** Nothing, unless the version has a base and the list of its difference is here and sound. */
+  async #differenceOf(version: VersionRecord): Promise<PieceRef[] | undefined> {
+    const base = baseNamedBy(version)
+    if (!base || !this.#pieces.has(base.list.hash)) return undefined
+    return this.#pieces
+      .get(base.list.hash)
+      .then((list) => list && [base.list, ...decodePieceList(list, base)])
+      .catch(() => undefined)
+  }
+
+  #retainDifference(version: VersionRecord, pieces: PieceRef[] | undefined): void {
+    const retained = this.#entry(version)
+    if (pieces && retained.payload) retained.difference ??= { pieces, release: this.#pieces.claim(pieces) }
   }
 
   #retainSnapshot(version: VersionRecord, record: SnapshotRecord): void {

@@ -11,13 +11,10 @@ import {
 } from '../../history/records/model-records.js'
 import { idOf } from '../../history/records/record.js'
 import { endOf, payloadsOf } from '../../history/records/route.js'
-import type { PieceStore } from '../../history/store/piece-store.js'
 import type { MemoryPool } from '../../weights/memory.js'
 import type { Holder } from '../replica/holder.js'
 import type { Replica } from '../replica/replica.js'
-import type { Room } from '../replica/room.js'
 import type { Suppliers } from '../transfer/suppliers.js'
-import type { Transfers } from '../transfer/transfers.js'
 import type { Applier } from './applier.js'
 import { improves } from './choose-head.js'
 import type { Drafted } from './draft.js'
@@ -25,6 +22,7 @@ import type { Drafts } from './drafts.js'
 import { type FetchPlan, fetchPlans, firstStep } from './fetch-plan.js'
 import { fetchLineage, type Lineage } from './lineage.js'
 import type { RecordClient } from './record-client.js'
+import { ShortCuts, type ShortCutsNeeds } from './short-cuts.js'
 
 /** More than lie between two snapshots. */
 const OWN_ANCESTORS = 256
@@ -44,15 +42,12 @@ export interface Target {
   onBytes(done: number, total: number): void
 }
 
-export interface CatchUpNeeds {
+export interface CatchUpNeeds extends ShortCutsNeeds {
   authority: Authority
-  pieces: PieceStore
-  room: Room
   /** For records that are not stored yet. */
   pool: MemoryPool
   suppliers: Suppliers
   records: RecordClient
-  transfers: Transfers
   replica: Replica
   holder: Holder
   applier: Applier
@@ -65,6 +60,7 @@ const keyOf = ({ base, snapshot }: FetchPlan): string => (base ? idOf(snapshot ?
 export class CatchUp {
   readonly #needs: CatchUpNeeds
   readonly #target: Target
+  readonly #shortCuts: ShortCuts
   readonly #gone = new Set<string>()
   /** The plans for which there was no room. */
   readonly #tooLarge = new Set<string>()
@@ -72,10 +68,13 @@ export class CatchUp {
   #theirSnapshots: SnapshotRecord[] | undefined
   #drafted: (Drafted & { id: string }) | undefined
   #failure: unknown
+  /** A seed may be a version so old that the way on from it is gone. It must not go live for that. */
+  #isJustSeeded = false
 
   constructor(needs: CatchUpNeeds, target: Target) {
     this.#needs = needs
     this.#target = target
+    this.#shortCuts = new ShortCuts(needs, { suppliers: this.#suppliers, onBytes: target.onBytes })
   }
 
   /** Ends quietly if the head moves by other means meanwhile. */
@@ -86,19 +85,26 @@ export class CatchUp {
       const [next] = this.#lineage.records
       const drafted = await drafts.complete(next, { suppliers: this.#suppliers, onBytes: this.#target.onBytes })
       this.#drafted = drafted && { ...drafted, id: idOf(next) }
+      await this.#shortCuts.lookForBase(this.#lineage.records)
       for (let detours = 0; this.#improves(this.#last); ) {
         if (!replica.current || this.#last.layout.hash !== replica.current.version.layout.hash)
           holder.requireRoom(this.#last.modelBytes, `Loading ${nameOf(this.#last)}`)
         const plan = await this.#plan()
+        if (plan.base && plan.isByBase) {
+          await this.#shortCuts.takeBase(plan.base)
+          continue
+        }
         const { head } = replica.history
         const isDone = await this.#carryOut(plan).then(
           () => replica.history.head === head,
           (error: unknown) => this.#learnFrom(error, plan, detours++),
         )
+        this.#shortCuts.release()
         if (isDone) return
       }
     } finally {
       drafts.drop({ signedOnly: true })
+      this.#shortCuts.release()
       this.#lineage.release()
     }
   }
@@ -150,18 +156,21 @@ export class CatchUp {
   }
 
   async #plan(): Promise<FetchPlan> {
-    const { pieces, records, replica, holder } = this.#needs
+    const { pieces, records, replica, holder, seeder } = this.#needs
     const best = (lineage: VersionRecord[], snapshots: SnapshotRecord[]): FetchPlan | undefined =>
       fetchPlans({
         ...{ lineage, snapshots, gone: this.#gone },
         live: replica.current && idOf(replica.current.version),
         has: (hash) => pieces.has(hash),
+        sparesTraffic: seeder?.isInUse,
+        costByBase: this.#shortCuts.costOf,
         isShortOfMemory: !holder.fitsBeside(this.#last.modelBytes),
       }).find((plan) => !this.#tooLarge.has(keyOf(plan)))
     // No snapshot can be much cheaper than one whole copy, or than deltas that are small beside the model.
     const simple = best(this.#lineage.records, [])
     const steps = simple && simple.deltas.length + (simple.base ? 1 : 0)
-    if (simple && (steps === 1 || simple.cost < this.#last.modelBytes / 2)) return simple
+    const isCheap = simple && (steps === 1 || simple.cost < this.#last.modelBytes / 2)
+    if (isCheap && !seeder?.isUnread(this.#last)) return simple
     if (!this.#theirSnapshots) {
       this.#theirSnapshots = await records.snapshots(replica.model, this.#bySnapshot(this.#suppliers()))
       // A fast writer may have moved on, and reclaimed the way to the target. Its newest snapshot is then the better aim.
@@ -169,6 +178,10 @@ export class CatchUp {
       if (newest && newest.version.seq > this.#last.seq) await this.#aimPast(newest.version)
     }
     const lineage = [...(await this.#ownAncestors()), ...this.#lineage.records]
+    if (seeder?.isUnread(this.#last)) {
+      await this.#shortCuts.readSeed(lineage, this.#theirSnapshots)
+      this.#isJustSeeded = true
+    }
     const plan = best(lineage, [...replica.history.snapshots.values(), ...this.#theirSnapshots])
     if (plan) return plan
     throw (
@@ -223,8 +236,12 @@ export class CatchUp {
     const fetch = { model, pieces: plan.pieces, suppliers: this.#suppliers, author, raw, onBytes, given: given?.pieces }
     const drafted = this.#drafted
     this.#drafted = undefined
-    await transfers.run(fetch, reservation, (transfer) =>
-      applier.apply(plan, { transfer, reservation, lineage: this.#lineage.records, improves: this.#improves, drafted }),
+    const onlyEnd = this.#isJustSeeded
+    this.#isJustSeeded = false
+    const improves = (version: VersionRecord): boolean =>
+      this.#improves(version) && (!onlyEnd || version === endOf(plan))
+    await transfers.run({ ...fetch, fetchedBytes: this.#shortCuts.takeCount() }, reservation, (transfer) =>
+      applier.apply(plan, { transfer, reservation, lineage: this.#lineage.records, improves, drafted }),
     )
   }
 

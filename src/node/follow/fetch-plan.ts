@@ -9,7 +9,7 @@ import { idOf } from '../../history/records/record.js'
 import { piecesOf, type Route, routesBack, type Waypoint } from '../../history/records/route.js'
 
 /** One pass over a model that is at hand, as a share of fetching it. */
-const PASS_COST = 1 / 50
+const PASS_COST = { usual: 1 / 50, sparing: 1 / 1000 }
 
 export interface Situation {
   /** Without a gap, oldest first, up to the version that is wanted. */
@@ -23,14 +23,25 @@ export interface Situation {
   gone: ReadonlySet<string>
   /** A whole copy would have to overwrite the live version while readers wait, so any deltas are better. */
   isShortOfMemory?: boolean
+  /** Whoever gives a seed would rather wait for passes over the model than fetch it. */
+  sparesTraffic?: boolean
+  /** What is fetched to make a whole version's pieces from its base, in place of fetching them. */
+  costByBase?(version: VersionRecord): number
 }
 
 /** Deltas onto the live weights, or a rebuild from a whole copy. */
-export type FetchPlan = Route & { pieces: PieceRef[]; cost: number }
+export type FetchPlan = Route & {
+  pieces: PieceRef[]
+  cost: number
+  /** The cost counts on the whole copy being made from its base first. */
+  isByBase: boolean
+}
 
 /** Every way to the version, best first. */
-export function fetchPlans({ lineage, live, snapshots, has, gone, isShortOfMemory }: Situation): FetchPlan[] {
+export function fetchPlans(situation: Situation): FetchPlan[] {
+  const { lineage, live, snapshots, has, gone, isShortOfMemory, sparesTraffic, costByBase } = situation
   const { modelBytes } = lineage[lineage.length - 1]
+  const pass = modelBytes * (sparesTraffic ? PASS_COST.sparing : PASS_COST.usual)
   const canBeHad = (version: VersionRecord, record: VersionRecord | SnapshotRecord): boolean =>
     !gone.has(idOf(record)) && payloadOf(version, record.pieces).every(({ hash }) => !gone.has(hash) || has(hash))
   const waypoints = lineage.toReversed().map(
@@ -42,11 +53,13 @@ export function fetchPlans({ lineage, live, snapshots, has, gone, isShortOfMemor
   )
   // The layout and the files are the same from version to version, as a rule, and so do not sway the choice.
   const costOf = ({ pieces }: { pieces: PieceRef[] }): number =>
-    pieces.reduce((sum, { hash, size }) => sum + (has(hash) ? 0 : size), modelBytes * PASS_COST)
+    pieces.reduce((sum, { hash, size }) => sum + (has(hash) ? 0 : size), pass)
   const plans = [...routesBack(waypoints, live)].map((route): FetchPlan => {
     const whole = route.snapshot ?? route.base
-    const cost = route.deltas.reduce((sum, delta) => sum + costOf(delta), whole ? costOf(whole) : 0)
-    return { ...route, pieces: piecesOf(route), cost }
+    const fetched = whole ? costOf(whole) : 0
+    const made = route.base && !route.snapshot && costByBase ? costByBase(route.base) + pass : Infinity
+    const cost = route.deltas.reduce((sum, delta) => sum + costOf(delta), Math.min(fetched, made))
+    return { ...route, pieces: piecesOf(route), cost, isByBase: made < fetched }
   })
   const penalty = ({ base }: FetchPlan): number => Number(isShortOfMemory === true && base !== undefined)
   return plans.sort((a, b) => penalty(a) - penalty(b) || a.cost - b.cost)

@@ -1,7 +1,7 @@
 import { EventEmitter } from 'node:events'
 import type { Clock } from '../../clock.js'
 import { type ErrorCode, toWeightSyncError, WeightSyncError } from '../../errors.js'
-import { nameOf, refOf, type VersionRecord, type VersionRef } from '../../history/records/model-records.js'
+import { beats, nameOf, refOf, type VersionRecord, type VersionRef } from '../../history/records/model-records.js'
 import type { ModelStatus } from '../api.js'
 import { backOff } from '../runtime/back-off.js'
 import type { BackgroundJob, Spawner } from '../runtime/tasks.js'
@@ -60,6 +60,13 @@ export class Follower extends EventEmitter<{ progress: [done: number, total: num
   /** The head that it is fetching, unless that has failed before. */
   get firstAttempt(): VersionRef | undefined {
     return this.#aim && !this.#failures.has(this.#aim.id) ? this.#aim : undefined
+  }
+
+  /** Whether there is a better head to fetch, and nothing has failed or held that up yet. */
+  get isMovingOn(): boolean {
+    const { problem, headRef } = this.#needs.replica
+    const { best } = this
+    return !problem && best !== undefined && beats(best, headRef) && !this.#failures.has(best.id)
   }
 
   async #ownHead(): Promise<OwnHead> {

@@ -34,6 +34,8 @@ export function proposeWeights(
   const dtype = parseCastDType(options.dtype)
   const whole = manifestIn(options.files)?.whole
   checkMetadata(metadata)
+  if (options.base !== undefined && (typeof options.base !== 'string' || options.base === ''))
+    throw new WeightSyncError('bad_argument', 'The base of a publish is text: MODEL, or MODEL@VERSION.')
   if (partial && newLayout)
     throw new WeightSyncError('bad_argument', 'A publish cannot be partial and have a new layout. Choose one.')
   const remedy = partial ? 'A partial publish needs the same shapes and dtypes.' : LAYOUT_REMEDY

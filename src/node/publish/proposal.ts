@@ -2,7 +2,7 @@
 import { WeightSyncError } from '../../errors.js'
 import { MAX_METADATA_BYTES, type VersionRecord } from '../../history/records/model-records.js'
 import type { BlockSource } from '../../weights/source.js'
-import type { Loaded } from '../replica/holder.js'
+import type { Loaded, Opened } from '../replica/holder.js'
 
 export interface Proposal {
   /** It becomes a delta if it has the very layout of the head, and else a whole copy. */
@@ -13,6 +13,8 @@ export interface Proposal {
   files?: ReadonlyMap<string, Uint8Array> | VersionRecord['files']
   /** Stored ones, beside new ones. */
   keptFiles?: VersionRecord['files']
+  /** For a whole copy, what to store a difference against. The maker releases it. */
+  base?: Opened
   allowNonFinite?: boolean
   /** What the result must come to. */
   checksum?: string

@@ -1,5 +1,5 @@
 import type { Clock } from '../../clock.js'
-import { WeightSyncError } from '../../errors.js'
+import { hasCode, quote, WeightSyncError } from '../../errors.js'
 import type { Payload } from '../../framing/payload.js'
 import { beats, describe, type VersionRecord } from '../../history/records/model-records.js'
 import { parseCastDType } from '../../weights/cast.js'
@@ -7,9 +7,11 @@ import { orderTrap } from '../../weights/fit.js'
 import { lacksMemory } from '../../weights/memory.js'
 import { locateIn, type TensorSource } from '../../weights/source.js'
 import type { AckOptions, Published, PublishOptions, VersionSelector } from '../api.js'
+import type { Bases } from '../follow/bases.js'
 import type { Follower } from '../follow/follower.js'
 import type { Identity } from '../members/identity.js'
 import type { Neighbours } from '../mesh/neighbours.js'
+import type { Opened } from '../replica/holder.js'
 import { toVersion } from '../replica/public-version.js'
 import type { Replica } from '../replica/replica.js'
 import type { StoredVersions } from '../replica/stored-versions.js'
@@ -37,6 +39,7 @@ interface PublisherNeeds {
   replica: Replica
   stored: Pick<StoredVersions, 'reader'>
   follower: Pick<Follower, 'firstAttempt'>
+  bases: Bases
   maker: VersionMaker
   acks: Acks
 }
@@ -71,6 +74,7 @@ export class Publisher {
       return {
         ...proposal,
         ...(await nextFiles(replica.history.head?.files ?? [], stored.reader(options.signal), next, options)),
+        base: proposal.source.layout === head?.source.layout ? undefined : await this.#openBase(options),
       }
     }
     return { ...(await this.#publish(propose, options, { rereadable, isUnread: () => isUnread })), ...names }
@@ -105,6 +109,20 @@ export class Publisher {
       )
     }
     return this.#publish(propose, { signal }, { rereadable: true })
+  }
+
+  /** A training loop names its base at every step. So once the model has a version, one that has gone is no failure. */
+  async #openBase({ base, signal }: Pick<PublishOptions, 'base'> & Options): Promise<Opened | undefined> {
+    if (base === undefined) return undefined
+    const { bases, replica, problems } = this.#needs
+    try {
+      return await bases.open(await bases.resolve(base), signal)
+    } catch (error) {
+      if (!replica.history.head || !hasCode(error, 'not_found', 'gone', 'damaged', 'over_budget')) throw error
+      const message = `The next version of ${quote(replica.model)} goes without its base. ${error.message}`
+      problems.report(new WeightSyncError(error.code, message), { model: replica.model })
+      return undefined
+    }
   }
 
   async #publish(

@@ -1,10 +1,13 @@
 import type { Clock } from '../../clock.js'
 import { hasCode, invariant, quote } from '../../errors.js'
+import { writeDifference } from '../../history/content/difference.js'
 import { checkChecksum, encodeLayout } from '../../history/content/payload.js'
+import { storedPieces } from '../../history/content/replay.js'
 import { payloadOf, sizeOf, type VersionRecord, versionSchema } from '../../history/records/model-records.js'
 import { checkForm, idOf } from '../../history/records/record.js'
 import type { Selector } from '../../history/store/branch.js'
 import type { PieceStore } from '../../history/store/piece-store.js'
+import type { Reservation } from '../../history/store/reservation.js'
 import { checksumOf } from '../../weights/checksum.js'
 import type { Codec } from '../../weights/codec.js'
 import type { Pacing } from '../../weights/pacing.js'
@@ -108,6 +111,7 @@ export class VersionMaker {
         : encodeWhole(current, proposal, destination))
       if (proposal.checksum !== undefined) checkChecksum(staging.hashes, proposal.checksum, 'the result')
       await reservation.flush()
+      const ext = await this.#storeDifference(proposal, content, reservation, signal)
       signal.throwIfAborted()
       invariant(replica.history.head === head, 'the head stays where it is during a turn')
       invariant(
@@ -116,6 +120,7 @@ export class VersionMaker {
       )
       const version = await this.#sign(proposal, {
         ...content,
+        ext,
         files,
         modelBytes: layout.bytes,
         checksum: checksumOf(staging.hashes),
@@ -130,15 +135,31 @@ export class VersionMaker {
       })
       return version
     } finally {
+      proposal.base?.release()
       draft?.end(replica.history.head !== head)
       staging?.discard()
       await reservation.release()
     }
   }
 
+  /** The upload could be read only once, so the weights now come from their own pieces. */
+  async #storeDifference(
+    { source: { layout }, base }: Proposal,
+    content: Content,
+    reservation: Reservation,
+    signal: AbortSignal,
+  ): Promise<VersionRecord['ext']> {
+    if (!base) return {}
+    const { clock, codec, pieces } = this.#needs
+    const whole = { layout, pieces: content.pieces, read: storedPieces(pieces) }
+    const named = await writeDifference(whole, base, reservation, { clock, codec, signal }).finally(base.release)
+    await reservation.flush()
+    return named ? { base: named } : {}
+  }
+
   async #sign(
     proposal: Proposal,
-    content: Content & Pick<VersionRecord, 'files' | 'modelBytes' | 'checksum'>,
+    content: Content & Pick<VersionRecord, 'ext' | 'files' | 'modelBytes' | 'checksum'>,
   ): Promise<VersionRecord> {
     const { clock, identity, replica } = this.#needs
     const {

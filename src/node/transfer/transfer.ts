@@ -24,6 +24,8 @@ export interface TransferPlan extends Supply {
   given?: ReadonlyMap<string, Uint8Array>
   /** Pieces of a whole copy, which are asked for compressed. That costs about what sending the difference would. */
   raw?: ReadonlySet<string>
+  /** What an earlier transfer has fetched toward the same version. */
+  fetchedBytes?: number
   /** Counts what is in the store, and would survive a restart. */
   onBytes?: (done: number, total: number) => void
 }
@@ -56,7 +58,7 @@ export class Transfer {
   readonly #sources: Sources
   readonly #writes = new Set<Promise<void>>()
   #cancelTick: (() => void) | undefined
-  #uncounted = 0
+  #uncounted: number
   #total = 0
   #done = 0
   #progressAt: number
@@ -72,6 +74,7 @@ export class Transfer {
     this.#plan = plan
     this.#reservation = reservation
     this.#signal = signal
+    this.#uncounted = plan.fetchedBytes ?? 0
     this.#sources = new Sources(needs, plan)
     this.#progressAt = needs.env.now()
     this.#reachesOut = plan.direct ?? false
