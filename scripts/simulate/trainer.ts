@@ -38,6 +38,18 @@ export class Trainer {
     this.#weights = this.#fresh(this.#random.between(0.5, 1))
   }
 
+  /** Takes over these values and a few more, as far as it has room, and lists its tensors the other way round. */
+  startFrom(base: Weights): void {
+    this.#weights = new Map(
+      [...this.#weights].reverse().map(([name, { dtype, data: own }]) => {
+        const theirs = base.get(name)?.data ?? own
+        const data = own.slice(0, theirs.length + BIAS_VALUES)
+        data.set(theirs.subarray(0, data.length))
+        return [name, { dtype, shape: [data.length], data }]
+      }),
+    )
+  }
+
   metadata(tag: string): Record<string, string> {
     return this.plan.metadataBytes > 0 ? { tag, notes: 'x'.repeat(this.plan.metadataBytes) } : { tag }
   }

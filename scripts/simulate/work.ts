@@ -3,6 +3,8 @@ import { withManifest } from '../../src/checkpoints/tree/manifest.js'
 import type { Published, PublishOptions } from '../../src/node/api.js'
 import type { HostedModel } from '../../src/node/daemon-api.js'
 import { encodeCheckpoint } from '../../src/spfc.js'
+import { Lineages } from './lineages.js'
+import { Random } from './machine/random.js'
 import type { Member } from './member.js'
 import { drawMember, type Plan, type Work } from './plan.js'
 import { reviewRevocations } from './revocations.js'
@@ -19,15 +21,19 @@ export class Users {
   readonly trainers: Trainer[]
   readonly #world: World
   readonly #plan: Plan
+  readonly #lineages: Lineages
 
   readonly #kinds: Record<Work, () => Promise<unknown>> = {
-    publish: () => this.#on('writer', (member, _, trainer) => this.publish(member, trainer, this.#waiting())),
+    publish: () =>
+      this.#on('writer', (member, _, trainer) =>
+        this.publish(member, trainer, { ...this.#waiting(), ...this.#lineages.optionsFor(trainer) }),
+      ),
     burst: () => this.#on('writer', (...where) => this.#burst(...where)),
     push: () => this.#on('writer', (...where) => this.#push(...where)),
     newLayout: () =>
       this.#on('writer', (member, _, trainer) => {
         trainer.changeLayout()
-        return this.publish(member, trainer)
+        return this.publish(member, trainer, this.#lineages.optionsFor(trainer, true))
       }),
     folder: () => this.#on('writer', (...where) => this.#publishFolder(...where)),
     rollback: () =>
@@ -57,6 +63,8 @@ export class Users {
     this.#world = world
     this.#plan = plan
     this.trainers = plan.models.map((model) => new Trainer(model, world.random.fork()))
+    // It draws nothing from the world, so that the seeds which the docs name keep their plans.
+    this.#lineages = new Lineages(new Random(plan.models[0].bytes), world.journal)
   }
 
   /** It goes on beside whatever comes next. */
@@ -78,7 +86,9 @@ export class Users {
     const published = await member.call(`publishes ${tag} to ${model.name}`, () =>
       model.publish(weights, { ...options, newLayout: true, metadata: trainer.metadata(tag) }),
     )
-    if (published) this.#checkAcks(member, published)
+    if (!published) return undefined
+    this.#lineages.note(published, weights)
+    this.#checkAcks(member, published)
     return published
   }
 
@@ -242,8 +252,9 @@ export class Users {
 
   async #join(): Promise<void> {
     const { members, owner, random } = this.#world
+    const { models } = this.#plan
     if (owner.node && members.filter(({ isGone }) => !isGone).length < MAX_MEMBERS)
-      await this.#world.join(drawMember(random, this.#plan.models))
+      await this.#world.join({ ...drawMember(random, models), seeds: this.#lineages.seedsFor(models) })
   }
 
   /** The revoked node goes on running, and publishing if it can. */
