@@ -2,6 +2,7 @@ import type { PrivateKey } from '@libp2p/interface'
 import type { DataFolder } from '../history/folder/data-folder.js'
 import type { Sharing } from '../weights/arrays.js'
 import type { Codec } from '../weights/codec.js'
+import type { Seed } from './follow/seeder.js'
 import type { Transport } from './mesh/transport.js'
 import type { DraftGrain } from './publish/draft-sender.js'
 import type { Env } from './runtime/env.js'
@@ -16,6 +17,8 @@ export interface Host {
   mayMoveToDisk?: boolean
   /** For hosts whose models are all small. */
   draftGrain?: DraftGrain
+  /** By model. */
+  seeds?: ReadonlyMap<string, Seed>
   transport: Transport
   folder: Pick<DataFolder, 'files' | 'lost'>
   privateKey: PrivateKey
