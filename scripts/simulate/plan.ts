@@ -112,6 +112,8 @@ export function drawMember(random: Random, models: readonly ModelPlan[], isOwner
   const onDisk = { maxMemory: Math.ceil(shortOfMemory), maxDisk: tight.maxDisk && tight.maxDisk + 4 * all }
   return {
     ...{ role, isStarved, hasFolder, mayMoveToDisk: usesDisk },
+    // The same for all members of a world.
+    lists: models[0].bytes % 20 === 0,
     options: {
       ...(isStarved ? starved : usesDisk ? onDisk : tight),
       models: followed?.map(({ name }) => name),

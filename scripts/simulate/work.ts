@@ -10,6 +10,7 @@ import { drawMember, type Plan, type Work } from './plan.js'
 import { reviewRevocations } from './revocations.js'
 import { stepFrom, Trainer } from './trainer.js'
 import { SECOND_FILE, shortName, type Weights } from './truth.js'
+import { viewOf } from './view.js'
 import type { World } from './world.js'
 
 const MAX_MEMBERS = 8
@@ -204,21 +205,32 @@ export class Users {
     const { random, truth } = this.#world
     const seq = random.oneOf(undefined, this.#recent(model))
     await member.call(`leases ${model.name}@${seq ?? 'live'}`, async () => {
-      const lease = await model.checkout(seq)
-      truth.check(member, lease)
+      const lease = await model.open(seq)
+      const check = (promise?: 'whole versions'): Promise<void> =>
+        viewOf(lease).then(
+          (view) => truth.check(member, view, promise),
+          (error: unknown) => {
+            lease.release()
+            throw error
+          },
+        )
+      await check()
       const { config } = lease.version.metadata
       const files = await lease.files().catch(() => undefined)
       const isItsOwn = !config || !files || Buffer.from(config).equals(files.get('config.json') ?? new Uint8Array())
       this.#world.journal.check(isItsOwn, 'exact', `${member.name} has another config for ${shortName(lease.version)}`)
       await this.#holdOn(member)
-      truth.check(member, lease, 'whole versions')
+      await check('whole versions')
       lease.release()
     })
   }
 
   #read(member: Member, model: HostedModel): Promise<void> {
     return member.call(`reads ${model.name} for long`, () =>
-      model.read((view) => this.#holdOn(member).then(() => this.#world.truth.check(member, view, 'whole versions'))),
+      model.readSource(async (live) => {
+        await this.#holdOn(member)
+        this.#world.truth.check(member, await viewOf(live), 'whole versions')
+      }),
     )
   }
 

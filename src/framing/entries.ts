@@ -5,6 +5,8 @@ import { copyInto, own } from '../weights/buffers.js'
 export const ENTRY_HEADER_BYTES = 8
 
 const PIECE_BYTES = 1024 * 1024
+/** For a model with millions of blocks. With its headers, such a piece can still travel compressed. */
+export const LARGE_PIECE_BYTES = 3.75 * PIECE_BYTES
 /** A tiny delta does not pay for the room of a whole piece. */
 const SMALL_BYTES = 1024
 const MAX_ENTRY_BYTES = 2 ** 24 - 1

@@ -38,6 +38,7 @@ import { DRAFT_GRAIN } from './publish/draft-sender.js'
 import { positionOf } from './replica/position.js'
 import { WorkingFiles } from './replica/working-files.js'
 import { Policies } from './rounds/policies.js'
+import { defaultMemory } from './runtime/env.js'
 import { Problems } from './runtime/problems.js'
 import { Tasks } from './runtime/tasks.js'
 import { Changes, sharedController } from './runtime/waiting.js'
@@ -50,7 +51,6 @@ import { Audit } from './upkeep/audit.js'
 import { StoreRoom } from './upkeep/store-room.js'
 
 const MIB = 2 ** 20
-const DEFAULT_MEMORY_SHARE = 0.75
 
 /** What the node's public face and its life cycle use. */
 export interface Assembled {
@@ -96,10 +96,11 @@ export async function assemble(
 
   const authority = new Authority(mesh)
   const served = new ServedPieces(clock)
-  const budget = options.maxMemory ?? Math.floor(env.memoryLimit() * DEFAULT_MEMORY_SHARE)
+  const budget = options.maxMemory ?? defaultMemory(env)
   const memory: MemoryLedger = new MemoryLedger(budget, () => (isInMemory ? store.used : 0))
   const store: Store = await Store.open(files, {
     maxBytes: options.maxDisk,
+    listing: host.listing,
     memory: isInMemory ? memory : undefined,
     demand: {
       wasServedLately: (hash) => served.recipientOf(hash) !== undefined,

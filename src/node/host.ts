@@ -1,5 +1,6 @@
 import type { PrivateKey } from '@libp2p/interface'
 import type { DataFolder } from '../history/folder/data-folder.js'
+import type { Listing } from '../history/records/piece-list.js'
 import type { Sharing } from '../weights/arrays.js'
 import type { Codec } from '../weights/codec.js'
 import type { Seed } from './follow/seeder.js'
@@ -19,6 +20,8 @@ export interface Host {
   draftGrain?: DraftGrain
   /** By model. */
   seeds?: ReadonlyMap<string, Seed>
+  /** The same. */
+  listing?: Listing
   transport: Transport
   folder: Pick<DataFolder, 'files' | 'lost'>
   privateKey: PrivateKey

@@ -1,5 +1,6 @@
 import { MANIFEST_FILE } from '../checkpoints/tree/manifest.js'
 import { ticketOf } from '../history/records/authority.js'
+import { LARGE_MODEL_BYTES } from '../history/records/piece-list.js'
 import { fileOf, MAIN } from '../weights/file-names.js'
 import type { MemberStatus, NodeStatus, Problem } from './api.js'
 import type { Assembled } from './assemble.js'
@@ -11,6 +12,8 @@ type Sources = Pick<
   Assembled,
   'problems' | 'memory' | 'store' | 'working' | 'authority' | 'identity' | 'directory' | 'links' | 'models'
 >
+
+const FIRST_MAX_TENSORS = 200_000
 
 function lastErrorOf({ positions, blame, peer }: Member): Problem | null {
   const own = [...positions.values()].flatMap(({ position: { model, problem } }) =>
@@ -24,6 +27,9 @@ const isTree = ({ version, source }: Loaded): boolean =>
   version.files.some(({ name }) => name === MANIFEST_FILE) ||
   source.layout.tensors.some(({ name }) => fileOf(name) !== MAIN)
 
+const isPastFirstLimits = ({ source: { layout } }: Loaded): boolean =>
+  layout.bytes > LARGE_MODEL_BYTES || layout.tensors.length > FIRST_MAX_TENSORS
+
 export function statusOf(sources: Sources & { addresses: string[] }): NodeStatus {
   const { problems, memory, store, working, authority, identity, directory, links, addresses } = sources
   const followed = sources.models.followed()
@@ -35,7 +41,9 @@ export function statusOf(sources: Sources & { addresses: string[] }): NodeStatus
   const shown = followed.filter(({ replica: { model } }) => (newest.get(model) ?? 0) > 0)
   const models = shown.map(({ replica, readiness }) => [replica.model, readiness.status()] as const)
 
-  const trees = followed.flatMap(({ replica: { model, live } }) => (live && isTree(live) ? model : []))
+  const needNewer = followed.flatMap(({ replica: { model, live } }) =>
+    live && (isTree(live) || isPastFirstLimits(live)) ? model : [],
+  )
   const peers = directory.others().map((member): MemberStatus => {
     const { peer, card, positions } = member
     const held = [...positions].flatMap(([model, { position }]) => {
@@ -43,7 +51,8 @@ export function statusOf(sources: Sources & { addresses: string[] }): NodeStatus
       return applied ? [[model, { ...applied, lag: Math.max(0, (newest.get(model) ?? 0) - applied.seq) }] as const] : []
     })
     // Only the first release names no run in its card.
-    const tooOldFor = card.ext.run === undefined ? trees.filter((model) => card.models?.includes(model) ?? true) : []
+    const tooOldFor =
+      card.ext.run === undefined ? needNewer.filter((model) => card.models?.includes(model) ?? true) : []
     return {
       peer,
       role: directory.roleOf(peer) ?? 'reader',

@@ -1,5 +1,6 @@
 import { expect, test } from 'vitest'
-import { baseNamedBy, decodePieceList, encodePieceList } from '../../src/history/records/base.js'
+import { baseNamedBy } from '../../src/history/records/base.js'
+import { decodePieceList, encodePieceList } from '../../src/history/records/piece-list.js'
 import { sha256 } from '../../src/history/records/record.js'
 import { seeded } from '../support/nodes.js'
 
@@ -12,12 +13,10 @@ test('a list of pieces comes back as it was, and one of another length or size i
     }))
     const list = encodePieceList(pieces)
     const bytes = pieces.reduce((sum, { size }) => sum + size, list.length)
-    expect(decodePieceList(list, { bytes })).toEqual(pieces)
-    expect(() => decodePieceList(list, { bytes: bytes + 1 })).toThrow(/disagrees/)
+    expect(decodePieceList(list, bytes - list.length)).toEqual(pieces)
+    expect(() => decodePieceList(list, bytes - list.length + 1)).toThrow(/disagrees/)
     const extra = 1 + Math.floor(random() * 35)
-    expect(() => decodePieceList(Buffer.concat([list, Buffer.alloc(extra)]), { bytes: bytes + extra })).toThrow(
-      /disagrees/,
-    )
+    expect(() => decodePieceList(Buffer.concat([list, Buffer.alloc(extra)]), bytes - list.length)).toThrow(/disagrees/)
   }
 })
 

@@ -21,7 +21,13 @@ const snapshots = [{ version: { seq: 8, id: idOf(lineage[7]) }, pieces: [{ hash:
 
 function plan({ liveSeq, held = [], gone = [] }) {
   const live = liveSeq && idOf(lineage[liveSeq - 1])
-  const [chosen] = fetchPlans({ lineage, live, snapshots, has: (hash) => held.includes(hash), gone: new Set(gone) })
+  const [chosen] = fetchPlans({
+    lineage,
+    live,
+    snapshots,
+    missing: (some) => some.filter(({ hash }) => !held.includes(hash)),
+    gone: new Set(gone),
+  })
   return chosen && [chosen.base?.seq, chosen.deltas.length]
 }
 

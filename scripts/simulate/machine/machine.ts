@@ -20,6 +20,8 @@ export interface MachinePlan extends Pick<Host, 'seeds'> {
   hasFolder: boolean
   /** As in a daemon, a model in memory may move to disk. */
   mayMoveToDisk?: boolean
+  /** Whether its records name lists of pieces, as those of a very large model do. */
+  lists?: boolean
   listens: boolean
   bytesPerMs: number
   latencyMs: number
@@ -115,6 +117,7 @@ export class Machine {
       // As in a daemon. No collector is needed for what a simulated run leaves.
       sharing: plan.options.threads === 3 ? { collect: () => {}, mayReuse: true } : undefined,
       mayMoveToDisk: plan.mayMoveToDisk,
+      listing: plan.lists ? { aboveModelBytes: 0, abovePieces: 0, piecesInList: 1 } : undefined,
       draftGrain: { covering: 1024, bytes: 1 },
       seeds: plan.seeds,
       transport,

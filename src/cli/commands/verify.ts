@@ -6,6 +6,8 @@ import { nameVersion } from '../../daemon/node-log.js'
 import { quote, WeightSyncError } from '../../errors.js'
 import { attestedLayout, checkAttested, MAX_ATTESTATION_BYTES } from '../../history/verify/attestation.js'
 import { type Verification, verifyFolder } from '../../history/verify/verify-folder.js'
+import { defaultMemory } from '../../node/runtime/env.js'
+import { systemEnv } from '../../node/runtime/system-env.js'
 import { fileOf, filesOf, MAIN } from '../../weights/file-names.js'
 import { Layout } from '../../weights/layout.js'
 import type { Context } from '../context.js'
@@ -19,6 +21,7 @@ interface VerifyOptions extends ReadingOptions {
   attest?: string
   against?: string
   mesh?: string
+  maxMemory?: number
 }
 
 function lines({ ok, model, version, counts, problems, repairable }: Verification): string[] {
@@ -33,8 +36,15 @@ function lines({ ok, model, version, counts, problems, repairable }: Verificatio
 
 async function verifyHistory({ dir, out, signal }: Context, model: string, options: VerifyOptions): Promise<void> {
   const onProgress = (done: number, total: number): void => out.progress({ phase: 'wait', done, total }, 'Rebuilding')
-  const { from, to, attest } = options
-  const { attestation, ...found } = await verifyFolder(dir, model, { from, to, attest: !!attest, signal, onProgress })
+  const { from, to, attest, maxMemory = defaultMemory(systemEnv) } = options
+  const { attestation, ...found } = await verifyFolder(dir, model, {
+    from,
+    to,
+    maxMemory,
+    attest: !!attest,
+    signal,
+    onProgress,
+  })
   const report = lines(found)
   if (attest && attestation) {
     const bytes = Buffer.from(`${JSON.stringify(attestation, null, 2)}\n`)

@@ -47,6 +47,7 @@ export function defineHistoryCommands(program: Command): void {
         'to',
         'attest',
       ]),
+      option('--max-memory <SIZE>', "past this, use temporary files (default: 3/4 of the machine's)", parseSize),
       option('--mesh <ID>', 'with --against: the mesh that you trust', notEmpty),
       ...readingOptions(),
     ],

@@ -4,9 +4,10 @@ import { decodeBlockBriefly } from '../../weights/block-codec.js'
 import { copyOf } from '../../weights/buffers.js'
 import type { Coding } from '../../weights/codec.js'
 import type { Layout } from '../../weights/layout.js'
-import type { BlockSource, TensorSource } from '../../weights/source.js'
-import { type Base, encodePieceList, MAX_LISTED_PIECES } from '../records/base.js'
+import { type BlockSource, scanOf, type TensorSource } from '../../weights/source.js'
+import type { Base } from '../records/base.js'
 import { type PieceRef, refOf, sizeOf, type VersionRecord } from '../records/model-records.js'
+import { encodePieceList, MAX_LISTED_PIECES } from '../records/piece-list.js'
 import { sha256 } from '../records/record.js'
 import type { Reservation } from '../store/reservation.js'
 import { alignedTo, samplesOf } from './aligned.js'
@@ -25,7 +26,7 @@ export async function writeDifference(
 ): Promise<Base | undefined> {
   const { layout } = whole
   if (layout.bytes === 0) return undefined
-  const aligned = alignedTo(layout, base.source)
+  const aligned = alignedTo(layout, scanOf(base.source))
   const cursor = new EntryCursor(whole.pieces, whole.read)
   const source: BlockSource = {
     layout,

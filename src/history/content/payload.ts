@@ -7,6 +7,7 @@ import { checksumOf } from '../../weights/checksum.js'
 import type { Block } from '../../weights/layout.js'
 import type { VersionSource } from '../../weights/source.js'
 import type { PieceRef } from '../records/model-records.js'
+import { decodePieceList, isList } from '../records/piece-list.js'
 import type { Entries } from './delta.js'
 
 /** Gives verified bytes, which the caller may `release`, or throws. */
@@ -19,6 +20,8 @@ export class EntryCursor implements Entries {
   readonly #readAhead: boolean
   readonly #more: (() => Promise<void>) | undefined
   #nextPiece = 0
+  /** What is left of the list that is being gone through, last first. */
+  #listed: PieceRef[] = []
   #piece: Uint8Array | undefined
   #ahead: Promise<Uint8Array> | undefined
   #entries: Iterator<Entry> = [][Symbol.iterator]()
@@ -74,15 +77,27 @@ export class EntryCursor implements Entries {
         release(this.#piece)
         this.#piece = undefined
         if (this.#more && this.#nextPiece === this.#pieces.length) await this.#more()
-        if (this.#nextPiece === this.#pieces.length) break
-        this.#piece = await (this.#ahead ?? this.#read(this.#pieces[this.#nextPiece]))
-        const following = this.#pieces[++this.#nextPiece]
+        const piece = this.#listed.pop() ?? this.#pieces[this.#nextPiece]
+        if (!piece) break
+        if (piece === this.#pieces[this.#nextPiece]) this.#nextPiece++
+        this.#piece = await (this.#ahead ?? this.#read(piece))
+        if (isList(piece)) this.#listed = decodePieceList(this.#piece, piece.lists).reverse()
+        else this.#entries = decodeEntries(this.#piece)[Symbol.iterator]()
+        const following = this.#listed.at(-1) ?? this.#pieces[this.#nextPiece]
         this.#ahead = following && this.#readAhead ? this.#read(following) : undefined
         this.#ahead?.catch(() => {})
-        this.#entries = decodeEntries(this.#piece)[Symbol.iterator]()
       }
     }
     return this.#entry
+  }
+}
+
+/** Proves that they can be read, with all that they list. */
+export async function readAll(pieces: readonly PieceRef[], read: PieceReader): Promise<void> {
+  for (const piece of pieces) {
+    const bytes = await read(piece)
+    if (isList(piece)) await readAll(decodePieceList(bytes, piece.lists), read)
+    release(bytes)
   }
 }
 

@@ -1,6 +1,7 @@
 // Rebuilds a version's weights from a route: into arrays, or as a stream of blocks.
 
 import { hasCode, WeightSyncError } from '../../errors.js'
+import { LARGE_PIECE_BYTES } from '../../framing/entries.js'
 import type { Allocate } from '../../weights/arrays.js'
 import { RAW } from '../../weights/block-codec.js'
 import { hashBlock } from '../../weights/checksum.js'
@@ -156,7 +157,7 @@ export async function replay(
 /** What `streamRoute` keeps in memory: a piece of each delta, and two of the whole copy. */
 export function streamingBytes({ base, snapshot, deltas }: WholeRoute): number {
   const largest = ({ pieces }: VersionRecord | SnapshotRecord): number =>
-    pieces.reduce((most, { size }) => Math.max(most, size), 0)
+    pieces.reduce((most, { size, lists = 0 }) => Math.max(most, size, Math.min(lists, LARGE_PIECE_BYTES)), 0)
   return deltas.reduce((sum, delta) => sum + largest(delta), 2 * largest(snapshot ?? base))
 }
 

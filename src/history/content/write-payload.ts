@@ -1,6 +1,6 @@
 // From weights to pieces in the store.
 
-import { ENTRY_HEADER_BYTES, type Entry, PiecePacker } from '../../framing/entries.js'
+import { ENTRY_HEADER_BYTES, type Entry, LARGE_PIECE_BYTES, PiecePacker } from '../../framing/entries.js'
 import { RAW } from '../../weights/block-codec.js'
 import { release } from '../../weights/buffers.js'
 import type { Coding, Jobs } from '../../weights/codec.js'
@@ -9,6 +9,7 @@ import { eachBlock } from '../../weights/pacing.js'
 import { type BlockSource, locateIn, scanOf, type TensorSource, type VersionSource } from '../../weights/source.js'
 import { type ChangeVisitor, type EncodedSpan, eachStretch } from '../../weights/span-codec.js'
 import type { PieceRef } from '../records/model-records.js'
+import { LARGE_MODEL_BYTES } from '../records/piece-list.js'
 import type { Reservation } from '../store/reservation.js'
 import { checkUnaltered } from './payload.js'
 
@@ -25,13 +26,14 @@ export interface Streaming {
 /** Packs entries, and stores each piece once the codec has hashed it. */
 class PieceWriter {
   readonly pieces: PieceRef[] = []
-  readonly #packer = new PiecePacker()
+  readonly #packer: PiecePacker
   readonly #reservation: PieceSink
   readonly #digests: Jobs
   readonly #streaming: Streaming | undefined
   #covered = 0
 
-  constructor(reservation: PieceSink, digests: Jobs, streaming: Streaming | undefined) {
+  constructor(layout: Layout, reservation: PieceSink, digests: Jobs, streaming: Streaming | undefined) {
+    this.#packer = new PiecePacker(layout.bytes > LARGE_MODEL_BYTES ? LARGE_PIECE_BYTES : undefined)
     this.#streaming = streaming
     this.#reservation = reservation
     this.#digests = digests
@@ -73,7 +75,7 @@ async function pack(
   const spans = ranges ? layout.spans : layout.blocks
   let pieces: PieceRef[] = []
   await coding.codec.run(layout.bytes, async (digests) => {
-    const writer = new PieceWriter(reservation, digests, coding.streaming)
+    const writer = new PieceWriter(layout, reservation, digests, coding.streaming)
     await coding.codec.run(layout.bytes, (jobs) =>
       eachBlock(layout, coding, (span) => visit(span, jobs, writer), spans),
     )

@@ -1,14 +1,11 @@
 // What a whole version says of the version that it was started from, in `ext.base`.
 import { z } from 'zod'
 import { quote, WeightSyncError } from '../../errors.js'
-import { checksumField, MAX_PIECE_BYTES, type PieceRef, pieceField, type VersionRecord } from './model-records.js'
+import { matchSchema } from '../../match-schema.js'
+import { checksumField, pieceField, type VersionRecord } from './model-records.js'
 import { countField, nameField, versionRefField } from './record.js'
 
 export const BASE_SAMPLES = 16
-
-const HASH_BYTES = 32
-const LISTING_BYTES = HASH_BYTES + 4
-export const MAX_LISTED_PIECES = Math.floor(MAX_PIECE_BYTES / LISTING_BYTES)
 
 const baseSchema = z.object({
   model: nameField,
@@ -26,31 +23,11 @@ export type Base = z.infer<typeof baseSchema>
 
 /** One that cannot be understood counts as none, since the version is whole without it. */
 export function baseNamedBy({ delta, ext }: VersionRecord): Base | undefined {
-  return delta || !ext.base ? undefined : baseSchema.safeParse(ext.base).data
+  return delta || !ext.base ? undefined : matchSchema(baseSchema, ext.base).data
 }
 
-export function encodePieceList(pieces: readonly PieceRef[]): Uint8Array {
-  const bytes = Buffer.alloc(pieces.length * LISTING_BYTES)
-  for (const [index, { hash, size }] of pieces.entries()) {
-    bytes.write(hash, index * LISTING_BYTES, 'hex')
-    bytes.writeUInt32BE(size, index * LISTING_BYTES + HASH_BYTES)
-  }
-  return bytes
-}
-
-export function decodePieceList(list: Uint8Array, base: Pick<Base, 'bytes'>): PieceRef[] {
-  const bytes = Buffer.from(list.buffer, list.byteOffset, list.length)
-  const pieces: PieceRef[] = []
-  let left = base.bytes - bytes.length
-  for (let at = 0; at + LISTING_BYTES <= bytes.length; at += LISTING_BYTES) {
-    const size = bytes.readUInt32BE(at + HASH_BYTES)
-    pieces.push({ hash: bytes.toString('hex', at, at + HASH_BYTES), size })
-    left -= size
-  }
-  if (left === 0 && bytes.length % LISTING_BYTES === 0 && pieces.every(({ size }) => size <= MAX_PIECE_BYTES))
-    return pieces
-  throw new WeightSyncError('malformed', "The list of a difference's pieces disagrees with the version's record.")
-}
+/** The size of the pieces that its list names. */
+export const listedBytes = ({ bytes, list }: Base): number => bytes - list.size
 
 /** `MODEL` or `MODEL@VERSION`. Names may hold an @ themselves, so the longest one that `isHeld` wins. */
 export function parseBase(text: string, isHeld: (model: string) => boolean): { model: string; version?: string } {

@@ -19,9 +19,11 @@ import {
 /** Pieces of weights hold about 1 MiB. A layout or a companion file is one piece, and may reach this size. */
 export const MAX_PIECE_BYTES = 64 * 2 ** 20
 export const MAX_METADATA_BYTES = 64 * 2 ** 10
-const MAX_MODEL_BYTES = 2 ** 37
+export const MAX_MODEL_BYTES = 2 ** 42
 
 export const pieceField = z.strictObject({ hash: hashField, size: countField.max(MAX_PIECE_BYTES) })
+/** With `lists`, the piece is a list of others, which have so many bytes together. */
+const weightsField = z.array(pieceField.extend({ lists: countField.max(2 * MAX_MODEL_BYTES).optional() }))
 export const checksumField = z.string().regex(/^[0-9a-f]{16}$/)
 export const stepField = z.string().refine((text) => /^(0|[1-9]\d{0,19})$/.test(text) && BigInt(text) < 2n ** 64n)
 const samplesField = z.number().positive()
@@ -58,7 +60,7 @@ export const versionSchema = z
         runBytes: countField,
       })
       .nullable(),
-    pieces: z.array(pieceField),
+    pieces: weightsField,
     files: sortedList(pieceField.extend({ name: z.string() }), ({ name }) => name).refine(areSafeFiles, 'are not safe'),
     /** The size of the layout and of the files, as far as the parent does not have them too. */
     extraBytes: countField,
@@ -89,7 +91,7 @@ export const snapshotSchema = z.strictObject({
   ...envelope('snapshot'),
   model: nameField,
   version: versionRefField,
-  pieces: z.array(pieceField),
+  pieces: weightsField,
   credential: credentialSchema.nullable(),
 })
 
@@ -101,7 +103,7 @@ export const contributionSchema = z.strictObject({
   samples: samplesField,
   /** Of the learner's weights, which are the base patched by `pieces`. */
   checksum: checksumField,
-  pieces: z.array(pieceField),
+  pieces: weightsField,
   credential: credentialSchema.nullable(),
 })
 
@@ -117,7 +119,7 @@ export const receiptSchema = z.strictObject({
     .nullable(),
 })
 
-export type PieceRef = z.infer<typeof pieceField>
+export type PieceRef = z.infer<typeof weightsField>[number]
 export type VersionRef = z.infer<typeof versionRefField>
 export type VersionRecord = z.infer<typeof versionSchema>
 export type SnapshotRecord = z.infer<typeof snapshotSchema>
@@ -138,7 +140,7 @@ export function beats(a: VersionRef, b: VersionRef | null | undefined): boolean 
 }
 
 export function sizeOf(pieces: readonly PieceRef[]): number {
-  return pieces.reduce((sum, { size }) => sum + size, 0)
+  return pieces.reduce((sum, { size, lists = 0 }) => sum + size + lists, 0)
 }
 
 /** All that a version needs beside its parent, or with a snapshot's pieces, beside nothing. */

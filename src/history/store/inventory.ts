@@ -1,4 +1,4 @@
-import { payloadOf, type SnapshotRecord } from '../records/model-records.js'
+import { type PieceRef, payloadOf, type SnapshotRecord } from '../records/model-records.js'
 import { idOf } from '../records/record.js'
 import type { WholeRoute } from '../records/route.js'
 import type { ModelHistory } from './model-history.js'
@@ -41,14 +41,14 @@ export function inventoryOf(
   )
   const joinersRoute = history.head && history.route(idOf(history.head), { usesSnapshot: demand.isVouched })
   const forJoiners = new Set(keysOf(joinersRoute))
-  const item = (key: string, what: Item['what'], seq: number, all: { hash: string }[], own = all): Item => ({
+  const item = (key: string, what: Item['what'], seq: number, all: PieceRef[], own = all): Item => ({
     key,
     what,
     model,
     seq,
-    hashes: all.map(({ hash }) => hash),
+    hashes: history.expand(all).map(({ hash }) => hash),
     needed: needed.has(key),
-    wanted: forJoiners.has(key) || own.some(({ hash }) => demand.wasServedLately(hash)),
+    wanted: forJoiners.has(key) || history.expand(own).some(({ hash }) => demand.wasServedLately(hash)),
   })
 
   const versions = [...history.retained]

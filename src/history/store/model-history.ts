@@ -2,7 +2,7 @@ import { invariant, quote, WeightSyncError } from '../../errors.js'
 import { JobQueue } from '../../job-queue.js'
 import { type Files, footprint, sealedRecordBytes, unlessDiskFull } from '../folder/files.js'
 import { modelFolder } from '../folder/paths.js'
-import { baseNamedBy, decodePieceList } from '../records/base.js'
+import { baseNamedBy, listedBytes } from '../records/base.js'
 import {
   type PieceRef,
   payloadOf,
@@ -11,6 +11,7 @@ import {
   type VersionRecord,
   type VersionRef,
 } from '../records/model-records.js'
+import { decodePieceList } from '../records/piece-list.js'
 import { idOf } from '../records/record.js'
 import { type Route, routesBack, type Waypoint, type WholeRoute } from '../records/route.js'
 import { Branch } from './branch.js'
@@ -122,6 +123,11 @@ export class ModelHistory {
     return this.retained.get(version.id)?.version ?? this.log.get(version)
   }
 
+  /** With those that the lists among them name. */
+  expand(pieces: readonly PieceRef[]): readonly PieceRef[] {
+    return this.#pieces.expand(pieces)
+  }
+
   /** The shortest retained route from a whole copy. */
   route(id: string, filter: RouteFilter = {}): WholeRoute | undefined {
     return this.routeFrom(undefined, id, filter) as WholeRoute | undefined
@@ -143,8 +149,7 @@ export class ModelHistory {
   *#waypoints(id: string, { intact, usesSnapshot }: RouteFilter): Generator<Waypoint> {
     for (let at = this.retained.get(id); at; at = this.retained.get(at.version.parent ?? '')) {
       const { version, payload, snapshot } = at
-      const isUsable = (pieces: PieceRef[]): boolean =>
-        !intact || [version.layout, ...pieces].every(({ hash }) => this.#pieces.has(hash))
+      const isUsable = (pieces: PieceRef[]): boolean => !intact || this.#pieces.hasAll([version.layout, ...pieces])
       const hasSnapshot = snapshot && isUsable(snapshot.record.pieces) && (usesSnapshot?.(snapshot.record) ?? true)
       yield {
         version,
@@ -436,7 +441,7 @@ export class ModelHistory {
     if (!base || !this.#pieces.has(base.list.hash)) return undefined
     return this.#pieces
       .get(base.list.hash)
-      .then((list) => list && [base.list, ...decodePieceList(list, base)])
+      .then((list) => list && [base.list, ...decodePieceList(list, listedBytes(base))])
       .catch(() => undefined)
   }
 

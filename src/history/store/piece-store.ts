@@ -2,8 +2,10 @@ import { EventEmitter } from 'node:events'
 import { LRUCache } from 'lru-cache'
 import { release, share } from '../../weights/buffers.js'
 import { type Files, footprint } from '../folder/files.js'
-import type { PieceRef } from '../records/model-records.js'
+import { type PieceRef, sizeOf } from '../records/model-records.js'
+import { decodePieceList, isList } from '../records/piece-list.js'
 import { sha256 } from '../records/record.js'
+import { Claims } from './claims.js'
 
 const CACHE_BYTES = 16 * 2 ** 20
 
@@ -22,7 +24,7 @@ interface PieceEvents {
 /** Pieces by their SHA-256, each stored once. One that nobody claims is an orphan, and may be reclaimed. */
 export class PieceStore extends EventEmitter<PieceEvents> {
   readonly #files: Files
-  readonly #claims = new Map<string, number>()
+  readonly #claims = new Claims()
   /** The write or removal under way for a hash. */
   readonly #changing = new Map<string, Promise<void>>()
   /** Those that the disk could not read. They count as missing, but stay: the fault may pass, and no other copy exist. */
@@ -49,7 +51,7 @@ export class PieceStore extends EventEmitter<PieceEvents> {
 
   /** The space that those of these would take which are not stored yet. */
   roomFor(pieces: readonly PieceRef[]): number {
-    const absent = new Map(pieces.filter(({ hash }) => !this.has(hash)).map(({ hash, size }) => [hash, size]))
+    const absent = new Map(this.missing(pieces).map((piece) => [piece.hash, sizeOf([piece])]))
     return [...absent.values()].reduce((sum, size) => sum + footprint(this.#files.volume, size), 0)
   }
 
@@ -60,19 +62,39 @@ export class PieceStore extends EventEmitter<PieceEvents> {
   }
 
   claims(hash: string): number {
-    return this.#claims.get(hash) ?? 0
+    return this.#claims.of(hash)
   }
 
   /** Keeps these pieces, present or to come, from being reclaimed until the returned function is called. */
   claim(pieces: readonly PieceRef[]): () => void {
-    let claimed = pieces
-    for (const { hash } of claimed) this.#claims.set(hash, this.claims(hash) + 1)
-    return () => {
-      for (const { hash } of claimed) {
-        if (this.claims(hash) > 1) this.#claims.set(hash, this.claims(hash) - 1)
-        else this.#claims.delete(hash)
-      }
-      claimed = []
+    return this.#claims.add(pieces)
+  }
+
+  /** With those that the lists among them name. A list that has not been read stays as it is. */
+  expand(pieces: readonly PieceRef[]): readonly PieceRef[] {
+    return this.#claims.expand(pieces)
+  }
+
+  /** Those that are not stored, and lists that have not been read. */
+  missing(pieces: readonly PieceRef[]): PieceRef[] {
+    return this.expand(pieces).filter((piece) => isList(piece) || !this.has(piece.hash))
+  }
+
+  hasAll(pieces: readonly PieceRef[]): boolean {
+    return this.expand(pieces).every((piece) => !isList(piece) && this.has(piece.hash))
+  }
+
+  /** For a list that is claimed. */
+  learnList({ hash, lists }: PieceRef, bytes: Uint8Array): void {
+    this.#claims.learn(hash, decodePieceList(bytes, lists))
+  }
+
+  /** Those that are claimed, as far as they are stored and sound. */
+  async readLists(): Promise<void> {
+    for (const list of this.#claims.unread) {
+      const bytes = await this.get(list.hash)
+      if (bytes) this.learnList(list, bytes)
+      release(bytes)
     }
   }
 
@@ -128,6 +150,8 @@ export class PieceStore extends EventEmitter<PieceEvents> {
 
   /** Removes those that are still orphans when their turn comes. One that will not go is left for next time. */
   async removeOrphans(hashes: Iterable<string>): Promise<void> {
+    // Any of them may be named by such a list.
+    if (this.#claims.unread.some(({ hash }) => this.#unreadable.has(hash))) return
     for (const hash of hashes) {
       if (this.claims(hash) === 0 && this.#files.sizeOf(pathOf(hash)) !== undefined && !this.#changing.has(hash))
         await this.#remove(hash).catch(() => {})

@@ -1,6 +1,7 @@
 import { release, share } from '../../weights/buffers.js'
 import { type Files, footprint } from '../folder/files.js'
-import type { PieceRef } from '../records/model-records.js'
+import { type PieceRef, sizeOf } from '../records/model-records.js'
+import { encodePieceList, type Listing } from '../records/piece-list.js'
 import { sha256 } from '../records/record.js'
 import type { PieceStore } from './piece-store.js'
 
@@ -11,6 +12,7 @@ interface Budget {
   /** Reclaims or refuses, and calls `grant` before anyone else can take the room. */
   makeRoom(bytes: number, grant: () => void): Promise<void>
   released(): void
+  listing: Listing
 }
 
 /** Space promised to one transfer or publish, and a claim on its pieces until a record takes them over. */
@@ -106,6 +108,27 @@ export class Reservation {
       .finally(() => this.#writes.delete(write))
     this.#writes.add(write)
     return piece
+  }
+
+  /** Whether the records of so large a model may name lists in place of pieces. */
+  mayList(modelBytes: number): boolean {
+    return modelBytes > this.#budget.listing.aboveModelBytes
+  }
+
+  /** What a record says for these pieces of weights: they themselves, or lists of them, which are added too. */
+  async listed(pieces: PieceRef[], modelBytes: number): Promise<PieceRef[]> {
+    const { abovePieces, piecesInList } = this.#budget.listing
+    if (!this.mayList(modelBytes) || pieces.length <= abovePieces) return pieces
+    const lists: PieceRef[] = []
+    for (let at = 0; at < pieces.length; at += piecesInList) {
+      const listed = pieces.slice(at, at + piecesInList)
+      const bytes = encodePieceList(listed)
+      const list = { ...(await this.add(bytes)), lists: sizeOf(listed) }
+      this.#releases.push(this.#pieces.claim([list]))
+      this.#pieces.learnList(list, bytes)
+      lists.push(list)
+    }
+    return lists
   }
 
   /** Call it once every piece has been added. It gives back the room that they did not need. */

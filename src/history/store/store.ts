@@ -2,6 +2,7 @@ import { formatBytes, WeightSyncError } from '../../errors.js'
 import { JobQueue } from '../../job-queue.js'
 import { type Files, footprint, isDiskFull, sealedBytes } from '../folder/files.js'
 import { type PieceRef, payloadOf, sizeOf, type VersionRecord } from '../records/model-records.js'
+import { LISTING, type Listing } from '../records/piece-list.js'
 import type { Demand } from './inventory.js'
 import { ModelHistory } from './model-history.js'
 import { PieceStore } from './piece-store.js'
@@ -26,6 +27,7 @@ export interface StoreOptions {
   /** For a store in memory, which may take a third of this budget by default, and never more than it has left. */
   memory?: { readonly budget: number; readonly free: number }
   demand?: Demand
+  listing?: Listing
 }
 
 export interface ReservationOptions {
@@ -66,6 +68,7 @@ export class Store {
       const history = await ModelHistory.load(path, files, store.pieces)
       store.#histories.set(history.model, history)
     }
+    await store.pieces.readLists()
     return store
   }
 
@@ -129,6 +132,7 @@ export class Store {
     const reservation: Reservation = new Reservation(this.files, this.pieces, {
       makeRoom: (bytes, grant) =>
         around(bytes, () => this.#queue.run(() => this.#makeRoom(bytes + BOOKKEEPING_BYTES, purpose).then(grant))),
+      listing: this.#options.listing ?? LISTING,
       released: () => this.#reservations.delete(reservation),
     })
     this.#reservations.set(reservation, options)
@@ -159,8 +163,8 @@ export class Store {
       .flatMap(({ retained }) => [...retained.values()])
       .map(({ version, payload, snapshot }) => ({
         version,
-        pieces: payloadOf(version, [...(payload ? version.pieces : []), ...(snapshot?.record.pieces ?? [])]).filter(
-          ({ hash }) => !this.pieces.has(hash),
+        pieces: this.pieces.missing(
+          payloadOf(version, [...(payload ? version.pieces : []), ...(snapshot?.record.pieces ?? [])]),
         ),
       }))
       .filter(({ pieces }) => pieces.length > 0)

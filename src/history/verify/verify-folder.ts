@@ -1,7 +1,8 @@
 // Checks a data folder from its bytes alone, with no node.
 import { systemClock } from '../../clock.js'
 import { quote, WeightSyncError } from '../../errors.js'
-import { sourceOfWeights } from '../../weights/weights.js'
+import { realCoding } from '../../weights/codec.js'
+import { scanOf } from '../../weights/source.js'
 import type { PieceReader } from '../content/payload.js'
 import { storedPieces } from '../content/replay.js'
 import { type Membership, type Rules, readDataFolder, readKey, rostersOf } from '../folder/data-folder.js'
@@ -14,6 +15,7 @@ import type { Selector } from '../store/branch.js'
 import { Store } from '../store/store.js'
 import { type Attestation, digestTensors, makeAttestation } from './attestation.js'
 import { VersionChecker } from './version-checker.js'
+import { Workspace } from './workspace.js'
 
 export interface VerifyOptions {
   /** By default, every version. */
@@ -21,6 +23,8 @@ export interface VerifyOptions {
   to?: Selector
   /** Signs an attestation of the last version in the range, if nothing is wrong. */
   attest?: boolean
+  /** A model that does not fit in this twice is rebuilt in temporary files. By default there is no limit. */
+  maxMemory?: number
   signal?: AbortSignal
   /** In retained versions. */
   onProgress?: (done: number, total: number) => void
@@ -55,7 +59,12 @@ function besideDaemon(store: Store, open: () => Promise<Files>): PieceReader {
     })
 }
 
-async function verifyOnce(open: () => Promise<Files>, model: string, options: VerifyOptions): Promise<Verification> {
+async function verifyOnce(
+  open: () => Promise<Files>,
+  model: string,
+  options: VerifyOptions,
+  workspace: Workspace,
+): Promise<Verification> {
   const files = await open()
   const membership = await files.readSealed<Membership>('membership')
   const store = await Store.open(files)
@@ -74,7 +83,7 @@ async function verifyOnce(open: () => Promise<Files>, model: string, options: Ve
   if (first !== undefined && first > last.seq) {
     throw new WeightSyncError('bad_argument', `The range starts at version ${first}, after its end at ${last.seq}.`)
   }
-  const checker = new VersionChecker(history, authority, besideDaemon(store, open), options.signal)
+  const checker = new VersionChecker(history, authority, besideDaemon(store, open), workspace)
   const { counts, problems } = checker
   problems.push(...history.damage.map((message) => ({ seq: null, message })))
   await checker.checkRecords(first ?? 1, last)
@@ -98,7 +107,7 @@ async function verifyOnce(open: () => Promise<Files>, model: string, options: Ve
   const result = { ok: problems.length === 0, model, mesh: membership.mesh, version: refOf(last), counts, problems }
   if (!options.attest || !result.ok) return { ...result, repairable: files.repaired }
   const route = history.route(idOf(last))
-  const weights = await checker.weightsOf(idOf(last))
+  const weights = await checker.take(idOf(last))
   if (!route || !weights)
     throw new WeightSyncError(
       'gone',
@@ -116,7 +125,7 @@ async function verifyOnce(open: () => Promise<Files>, model: string, options: Ve
     time: systemClock.date(),
     roster: authority.roster,
     credential: membership.credential,
-    tensors: await digestTensors(sourceOfWeights(weights), options),
+    tensors: await digestTensors(scanOf(weights.source), options),
   })
   return { ...result, repairable: files.repaired, attestation }
 }
@@ -133,13 +142,14 @@ export async function verifyFiles(
     JSON.stringify(await (await open()).readSealed(`${modelFolder(model)}/head`))
   for (let attempt = 1; ; attempt++) {
     const before = await headFile()
-    const result = await verifyOnce(open, model, options)
+    const workspace = new Workspace(realCoding({ signal: options.signal }), options.maxMemory)
+    const result = await verifyOnce(open, model, options, workspace).finally(() => workspace.close())
     // A running daemon may have changed the lists while they were being read, which is no damage.
     if (result.ok || attempt === ATTEMPTS || before === (await headFile())) return result
   }
 }
 
-/** Needs no daemon, and may run beside one: it takes no lock and writes nothing. */
+/** Needs no daemon, and may run beside one: it takes no lock and writes nothing to the folder. */
 export function verifyFolder(dir: string, model: string, options: VerifyOptions = {}): Promise<Verification> {
   return verifyFiles(() => readDataFolder(dir), model, options)
 }

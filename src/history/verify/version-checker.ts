@@ -1,12 +1,11 @@
 import { createHash } from 'node:crypto'
 import { hasCode, quote, toWeightSyncError, WeightSyncError } from '../../errors.js'
-import { type Coding, realCoding } from '../../weights/codec.js'
+import type { Coding } from '../../weights/codec.js'
 import { eachBlock } from '../../weights/pacing.js'
-import type { BlockSource, VersionSource } from '../../weights/source.js'
-import { sourceOfWeights, type Weights } from '../../weights/weights.js'
+import { type BlockSource, blocksOf, scanOf, type VersionSource } from '../../weights/source.js'
 import { type BasedContribution, mergeSource } from '../content/merge-source.js'
-import type { PieceReader } from '../content/payload.js'
-import { patchInPlace, replay } from '../content/replay.js'
+import { type PieceReader, readAll } from '../content/payload.js'
+import { streamRoute } from '../content/replay.js'
 import type { Authority } from '../records/authority.js'
 import {
   contributionSchema,
@@ -21,6 +20,7 @@ import {
 import { checkForm, idOf } from '../records/record.js'
 import type { ModelHistory } from '../store/model-history.js'
 import { SEGMENT_VERSIONS } from '../store/version-log.js'
+import type { Rebuilt, Workspace } from './workspace.js'
 
 /** Checks one model's versions, oldest first, and collects what is wrong. */
 export class VersionChecker {
@@ -30,14 +30,16 @@ export class VersionChecker {
   readonly #authority: Authority
   readonly #read: PieceReader
   readonly #coding: Coding
+  readonly #workspace: Workspace
   /** The last version rebuilt, from which its child is one delta away. */
-  #current: { id: string; weights: Weights } | undefined
+  #current: { id: string; weights: Rebuilt } | undefined
 
-  constructor(history: ModelHistory, authority: Authority, read: PieceReader, signal?: AbortSignal) {
+  constructor(history: ModelHistory, authority: Authority, read: PieceReader, workspace: Workspace) {
     this.#history = history
     this.#authority = authority
     this.#read = read
-    this.#coding = realCoding({ signal })
+    this.#coding = workspace.coding
+    this.#workspace = workspace
   }
 
   async checkRecords(first: number, last: VersionRecord): Promise<void> {
@@ -74,19 +76,29 @@ export class VersionChecker {
     const { payload, snapshot } = this.#history.retained.get(idOf(version)) ?? {}
     await this.#attempt(version, async () => {
       if (!(await this.#history.branch.includes(refOf(version)))) await this.#checkRecord(version)
-      for (const piece of payloadOf(version, [])) await this.#read(piece)
+      await readAll(payloadOf(version, []), this.#read)
       if (payload && version.delta) await this.#checkDelta(version)
-      else if (payload) this.#reached(version, await replay({ base: version, deltas: [] }, this.#read, this.#coding))
+      else if (payload) {
+        this.#forget()
+        this.#reached(version, await this.#workspace.rebuild({ base: version, deltas: [] }, this.#read))
+      }
     })
     if (!snapshot) return
     await this.#attempt(version, async () => {
       await this.#authority.authenticate(checkForm(snapshotSchema, snapshot.record, 'Its snapshot'))
-      const weights = await replay({ base: version, snapshot: snapshot.record, deltas: [] }, this.#read, this.#coding)
+      const route = { base: version, snapshot: snapshot.record, deltas: [] }
+      if (this.#current?.id === idOf(version)) {
+        const copy = await streamRoute(route, this.#read)
+        const digest = await this.#sha256Of(copy)
+        await copy.finish()
+        // The checksum would not stand up to a forger, so a snapshot is compared with what the deltas give.
+        if (digest !== (await this.#sha256(this.#current.weights)))
+          throw new WeightSyncError('bad_hash', 'Its snapshot differs from what its deltas give.')
+      } else {
+        this.#forget()
+        this.#reached(version, await this.#workspace.rebuild(route, this.#read))
+      }
       this.counts.snapshots++
-      if (this.#current?.id !== idOf(version)) return this.#reached(version, weights)
-      // The checksum would not stand up to a forger, so a snapshot is compared with what the deltas give.
-      if ((await this.#sha256(weights)) === (await this.#sha256(this.#current.weights))) return
-      throw new WeightSyncError('bad_hash', 'Its snapshot differs from what its deltas give.')
     })
   }
 
@@ -95,7 +107,7 @@ export class VersionChecker {
     for (const { record } of this.#history.contributions.all()) {
       if (record.base.seq < first || record.base.seq > last) continue
       try {
-        for (const piece of record.pieces) await this.#read(piece)
+        await readAll(record.pieces, this.#read)
       } catch (error) {
         if (hasCode(error, 'gone')) continue
         const message = `In a contribution to ${describe(record.model, record.base)}: ${toWeightSyncError(error).message}`
@@ -104,10 +116,13 @@ export class VersionChecker {
     }
   }
 
-  async weightsOf(id: string): Promise<Weights | undefined> {
-    if (this.#current?.id === id) return this.#current.weights
+  /** The weights of a retained version, which are then the caller's. */
+  async take(id: string): Promise<Rebuilt | undefined> {
+    const weights = this.#current?.id === id ? this.#current.weights : undefined
+    if (weights) this.#current = undefined
+    this.#forget()
     const route = this.#history.route(id)
-    return route && replay(route, this.#read, this.#coding)
+    return weights ?? (route && this.#workspace.rebuild(route, this.#read))
   }
 
   async #checkRecord(version: VersionRecord): Promise<void> {
@@ -117,38 +132,45 @@ export class VersionChecker {
 
   async #checkDelta(version: VersionRecord): Promise<void> {
     // Read first, so that a fault is laid to the version that has it and not only to an ancestor.
-    for (const piece of version.pieces) await this.#read(piece)
+    await readAll(version.pieces, this.#read)
     const parent = this.#history.retained.get(version.parent ?? '')?.version
     const weights =
       parent &&
-      (await this.weightsOf(idOf(parent)).catch((error: Error) => {
-        if (hasCode(error, 'gone')) throw error
+      (await this.take(idOf(parent)).catch((error: Error) => {
+        if (hasCode(toWeightSyncError(error), 'gone', 'disk_full')) throw error
         throw new WeightSyncError('damaged', `Its parent cannot be rebuilt. ${error.message}`)
       }))
     if (!weights) return
-    const merged = version.merge && (await this.#mergeAgain(version, version.merge, weights))
-    this.#current = undefined
-    await patchInPlace({ version: parent, weights }, version, this.#read, this.#coding)
-    if (merged && merged !== (await this.#sha256(weights))) {
-      throw new WeightSyncError('bad_hash', 'Merging its contributions gives other weights.')
+    const older: Rebuilt[] = []
+    try {
+      const merged = version.merge && (await this.#mergeAgain(version, version.merge, weights, older))
+      await weights.advance(version, this.#read)
+      if (merged && merged !== (await this.#sha256(weights)))
+        throw new WeightSyncError('bad_hash', 'Merging its contributions gives other weights.')
+      this.#reached(version, weights)
+    } catch (error) {
+      weights.release()
+      throw error
+    } finally {
+      for (const base of older) base.release()
     }
-    this.#reached(version, weights)
   }
 
   /** The SHA-256 of the recomputed weights, if the contributions and their bases are retained. */
   async #mergeAgain(
     version: VersionRecord,
     merge: NonNullable<VersionRecord['merge']>,
-    parent: Weights,
+    parent: Rebuilt,
+    older: Rebuilt[],
   ): Promise<string | undefined> {
-    const head = sourceOfWeights(parent)
+    const head = parent.source
     const bases = new Map<string, VersionSource | undefined>([[version.parent ?? '', head]])
     const contributions: BasedContribution[] = []
     for (const { id, learner, samples } of merge.contributors) {
       const record = this.#history.contributions.get(id)?.record
       if (!record) continue
       await this.#authority.authenticate(checkForm(contributionSchema, record, 'A contribution'))
-      for (const piece of record.pieces) await this.#read(piece)
+      await readAll(record.pieces, this.#read)
       if (record.author !== learner || record.samples !== samples) {
         throw new WeightSyncError(
           'bad_record',
@@ -156,8 +178,9 @@ export class VersionChecker {
         )
       }
       if (!bases.has(record.base.id)) {
-        const weights = await this.weightsOf(record.base.id)
-        bases.set(record.base.id, weights && sourceOfWeights(weights))
+        const weights = await this.take(record.base.id)
+        if (weights) older.push(weights)
+        bases.set(record.base.id, weights?.source)
       }
       const base = bases.get(record.base.id)
       if (base) contributions.push({ record, base })
@@ -173,8 +196,8 @@ export class VersionChecker {
     return merged
   }
 
-  #sha256(weights: Weights): Promise<string> {
-    return this.#sha256Of(sourceOfWeights(weights))
+  #sha256({ source }: Rebuilt): Promise<string> {
+    return this.#sha256Of(blocksOf(scanOf(source)))
   }
 
   async #sha256Of(source: BlockSource): Promise<string> {
@@ -183,7 +206,12 @@ export class VersionChecker {
     return hash.digest('hex')
   }
 
-  #reached(version: VersionRecord, weights: Weights): void {
+  #forget(): void {
+    this.#current?.weights.release()
+    this.#current = undefined
+  }
+
+  #reached(version: VersionRecord, weights: Rebuilt): void {
     this.#current = { id: idOf(version), weights }
     this.counts.rebuilt++
   }
@@ -194,6 +222,7 @@ export class VersionChecker {
     } catch (error) {
       this.#coding.signal?.throwIfAborted()
       if (hasCode(error, 'gone')) return
+      if (toWeightSyncError(error).code === 'disk_full') throw toWeightSyncError(error)
       this.problems.push({ seq: version.seq, message: `In ${nameOf(version)}: ${toWeightSyncError(error).message}` })
     }
   }

@@ -161,7 +161,7 @@ export class CatchUp {
       fetchPlans({
         ...{ lineage, snapshots, gone: this.#gone },
         live: replica.current && idOf(replica.current.version),
-        has: (hash) => pieces.has(hash),
+        missing: (some) => pieces.missing(some),
         sparesTraffic: seeder?.isInUse,
         costByBase: this.#shortCuts.costOf,
         isShortOfMemory: !holder.fitsBeside(this.#last.modelBytes),

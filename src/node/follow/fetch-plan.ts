@@ -3,6 +3,7 @@ import {
   type PieceRef,
   payloadOf,
   type SnapshotRecord,
+  sizeOf,
   type VersionRecord,
 } from '../../history/records/model-records.js'
 import { idOf } from '../../history/records/record.js'
@@ -18,7 +19,8 @@ export interface Situation {
   live: string | undefined
   /** Those that may be trusted. */
   snapshots: readonly SnapshotRecord[]
-  has(hash: string): boolean
+  /** What the store lacks of these. */
+  missing(pieces: readonly PieceRef[]): PieceRef[]
   /** The hashes of pieces that nobody could supply, and the ids of records whose pieces give other weights. */
   gone: ReadonlySet<string>
   /** A whole copy would have to overwrite the live version while readers wait, so any deltas are better. */
@@ -39,11 +41,12 @@ export type FetchPlan = Route & {
 
 /** Every way to the version, best first. */
 export function fetchPlans(situation: Situation): FetchPlan[] {
-  const { lineage, live, snapshots, has, gone, isShortOfMemory, sparesTraffic, costByBase } = situation
+  const { lineage, live, snapshots, missing, gone, isShortOfMemory, sparesTraffic, costByBase } = situation
   const { modelBytes } = lineage[lineage.length - 1]
   const pass = modelBytes * (sparesTraffic ? PASS_COST.sparing : PASS_COST.usual)
   const canBeHad = (version: VersionRecord, record: VersionRecord | SnapshotRecord): boolean =>
-    !gone.has(idOf(record)) && payloadOf(version, record.pieces).every(({ hash }) => !gone.has(hash) || has(hash))
+    !gone.has(idOf(record)) &&
+    payloadOf(version, record.pieces).every((piece) => !gone.has(piece.hash) || missing([piece]).length === 0)
   const waypoints = lineage.toReversed().map(
     (version): Waypoint => ({
       version,
@@ -52,8 +55,7 @@ export function fetchPlans(situation: Situation): FetchPlan[] {
     }),
   )
   // The layout and the files are the same from version to version, as a rule, and so do not sway the choice.
-  const costOf = ({ pieces }: { pieces: PieceRef[] }): number =>
-    pieces.reduce((sum, { hash, size }) => sum + (has(hash) ? 0 : size), pass)
+  const costOf = ({ pieces }: { pieces: PieceRef[] }): number => sizeOf(missing(pieces)) + pass
   const plans = [...routesBack(waypoints, live)].map((route): FetchPlan => {
     const whole = route.snapshot ?? route.base
     const fetched = whole ? costOf(whole) : 0

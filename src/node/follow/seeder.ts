@@ -83,7 +83,7 @@ export class Seeder {
     const route = this.#replica.history.route(idOf(head))
     if (route && this.isInUse) {
       const { pieces } = route.snapshot ?? route.base
-      const bytes = sizeOf(pieces.filter(({ hash }) => this.#made.has(hash)))
+      const bytes = sizeOf(this.#replica.history.expand(pieces).filter(({ hash }) => this.#made.has(hash)))
       const base = route.snapshot ? undefined : this.#base
       this.#seed.gave({ copy: refOf(route.base), copyBytes: sizeOf(pieces), bytes, base })
     }

@@ -4,7 +4,7 @@ import { alignedTo } from '../../history/content/aligned.js'
 import { withDifference, writeWanted } from '../../history/content/difference.js'
 import { decodeLayout } from '../../history/content/layout-piece.js'
 import { storedPieces } from '../../history/content/replay.js'
-import { type Base, baseNamedBy, decodePieceList } from '../../history/records/base.js'
+import { type Base, baseNamedBy, listedBytes } from '../../history/records/base.js'
 import {
   describe,
   nameOf,
@@ -12,12 +12,13 @@ import {
   type SnapshotRecord,
   type VersionRecord,
 } from '../../history/records/model-records.js'
+import { decodePieceList } from '../../history/records/piece-list.js'
 import { idOf } from '../../history/records/record.js'
 import type { PieceStore } from '../../history/store/piece-store.js'
 import type { Reservation } from '../../history/store/reservation.js'
 import type { Codec } from '../../weights/codec.js'
 import type { Layout } from '../../weights/layout.js'
-import { type BlockSource, blocksOf, type TensorSource } from '../../weights/source.js'
+import { type BlockSource, blocksOf, scanOf, type TensorSource } from '../../weights/source.js'
 import type { Room } from '../replica/room.js'
 import type { Problems } from '../runtime/problems.js'
 import type { Transfer, TransferPlan } from '../transfer/transfer.js'
@@ -83,7 +84,10 @@ export class ShortCuts {
     const last = lineage[lineage.length - 1]
     const copies = [...snapshots, lastWhole(lineage) ?? []].flat()
     if (copies.length === 0) return
-    const wanted = copies.flatMap(({ pieces }) => pieces)
+    const wanted = await this.#expand(
+      last,
+      copies.flatMap(({ pieces }) => pieces),
+    )
     const layout = await this.#fetching(last, (transfer) => this.#layoutOf(last, transfer))
     await this.#needs.seeder?.read(last, layout, (aligned) => this.#make(last, blocksOf(aligned), wanted, []))
   }
@@ -98,12 +102,13 @@ export class ShortCuts {
       const held = likeness === 1 ? bases.find(base) : await bases.waitFor(base, version.model, stopped)
       if (!held && likeness === 0) return
       const { layout, difference } = await this.#fetchDifference(version, base)
+      const signed = await this.#expand(version, version.pieces)
       const make = (aligned: TensorSource): Promise<string[]> =>
-        this.#make(version, withDifference(aligned, difference, storedPieces(pieces)), version.pieces)
+        this.#make(version, withDifference(aligned, difference, storedPieces(pieces)), signed)
       if (!held) return await seeder?.read(version, layout, make, base)
       const opened = await bases.open(held, stopped)
-      await make(alignedTo(layout, opened.source)).finally(opened.release)
-      if (version.pieces.some(({ hash }) => !pieces.has(hash)))
+      await make(alignedTo(layout, scanOf(opened.source))).finally(opened.release)
+      if (!pieces.hasAll(signed))
         throw new WeightSyncError('wrong_base', 'The difference does not give all of the signed pieces.')
     } catch (cause) {
       stopped.throwIfAborted()
@@ -149,6 +154,11 @@ export class ShortCuts {
     await transfer.stored(pieces)
   }
 
+  #expand(version: VersionRecord, named: readonly PieceRef[]): Promise<readonly PieceRef[]> {
+    this.#claims.push(this.#needs.pieces.claim(named))
+    return this.#fetching(version, (transfer) => transfer.expand(named))
+  }
+
   async #layoutOf({ layout, modelBytes }: VersionRecord, transfer: Transfer): Promise<Layout> {
     await this.#fetch(transfer, [layout])
     return decodeLayout(await transfer.read(layout), modelBytes)
@@ -157,7 +167,7 @@ export class ShortCuts {
   #fetchDifference(version: VersionRecord, base: Base): Promise<{ layout: Layout; difference: PieceRef[] }> {
     return this.#fetching(version, async (transfer) => {
       await this.#fetch(transfer, [base.list])
-      const difference = decodePieceList(await transfer.read(base.list), base)
+      const difference = decodePieceList(await transfer.read(base.list), listedBytes(base))
       await this.#fetch(transfer, difference)
       return { layout: await this.#layoutOf(version, transfer), difference }
     })

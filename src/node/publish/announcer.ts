@@ -1,5 +1,6 @@
 import type { Position } from '../../history/records/member-records.js'
 import { beats, refOf, sizeOf } from '../../history/records/model-records.js'
+import { isList } from '../../history/records/piece-list.js'
 import type { PieceStore } from '../../history/store/piece-store.js'
 import type { Directory } from '../members/directory.js'
 import type { Link } from '../mesh/link.js'
@@ -103,7 +104,8 @@ export class Announcer {
     const version = history.head
     const theirs = directory.positionOf(link.peer, model)?.head
     if (version?.author !== peer || !directory.follows(link.peer, model) || !beats(refOf(version), theirs)) return {}
-    if (theirs?.id !== version.parent || sizeOf(version.pieces) > INLINE_BYTES) return { version }
+    if (theirs?.id !== version.parent || sizeOf(version.pieces) > INLINE_BYTES || version.pieces.some(isList))
+      return { version }
     const tail = await Promise.all(version.pieces.map(({ hash }) => pieces.get(hash)))
     return tail.every((bytes) => bytes !== undefined) ? { version, pieces: version.pieces, tail } : { version }
   }

@@ -1,9 +1,10 @@
 // What a new version is refused for, whoever proposes it.
-import { quote, WeightSyncError } from '../../errors.js'
-import type { VersionRecord } from '../../history/records/model-records.js'
+import { formatBytes, quote, WeightSyncError } from '../../errors.js'
+import { MAX_MODEL_BYTES, type VersionRecord } from '../../history/records/model-records.js'
 import { idOf } from '../../history/records/record.js'
 import { parseSelector, type Selector } from '../../history/store/branch.js'
 import { hasNonFinite } from '../../weights/block-codec.js'
+import type { Layout } from '../../weights/layout.js'
 import type { Loaded } from '../replica/holder.js'
 
 export function checkExpected(model: string, head: VersionRecord | undefined, expect: Selector | undefined): void {
@@ -17,6 +18,14 @@ export function checkExpected(model: string, head: VersionRecord | undefined, ex
     `The head of ${quote(model)} is ${head ? `version ${head.seq} (${headId.slice(0, 12)})` : 'empty'}, not ${id?.slice(0, 12) ?? seq}. Nothing was published.`,
     { details: { head: head ? { seq: head.seq, id: headId } : null } },
   )
+}
+
+export function checkSize({ bytes }: Layout): void {
+  if (bytes > MAX_MODEL_BYTES)
+    throw new WeightSyncError(
+      'too_large',
+      `The weights have ${formatBytes(bytes)}, and a model can have 4 TiB. Split them into several models.`,
+    )
 }
 
 /** Refuses the first NaN or infinity of a tensor that had none. A tensor that is new may have them: masks do. */

@@ -22,7 +22,7 @@ import type { Spawner } from '../runtime/tasks.js'
 import { withSignals } from '../runtime/waiting.js'
 import type { DraftSender } from './draft-sender.js'
 import { type Content, encodeDelta, encodeWhole } from './encode.js'
-import { checkExpected } from './guards.js'
+import { checkExpected, checkSize } from './guards.js'
 import { storeFiles } from './next-files.js'
 import type { Proposal, Propose } from './proposal.js'
 
@@ -96,9 +96,11 @@ export class VersionMaker {
     const purpose = `Publishing a version of ${quote(model)}`
     const incoming = { model, modelBytes: layout.bytes }
     const reservation = room.reservation({ purpose, incoming, needsSnapshot: !!parent && !proposal.freesRoom })
-    const draft = parent && drafts.begin(parent.version)
+    // A follower could not tell from lists that the version has the pieces of its draft.
+    const draft = parent && !reservation.mayList(layout.bytes) ? drafts.begin(parent.version) : undefined
     let staging: Staging | undefined
     try {
+      checkSize(layout)
       const files = await storeFiles(proposal.files ?? head?.files ?? [], proposal.keptFiles, {
         pieces,
         reservation,
@@ -111,6 +113,7 @@ export class VersionMaker {
         ? encodeDelta(parent, proposal, destination)
         : encodeWhole(current, proposal, destination))
       if (proposal.checksum !== undefined) checkChecksum(staging.hashes, proposal.checksum, 'the result')
+      const named = await reservation.listed(content.pieces, layout.bytes)
       await reservation.flush()
       const ext = await this.#storeDifference(proposal, content, reservation, signal)
       signal.throwIfAborted()
@@ -121,6 +124,7 @@ export class VersionMaker {
       )
       const version = await this.#sign(proposal, {
         ...content,
+        pieces: named,
         ext,
         files,
         modelBytes: layout.bytes,

@@ -71,7 +71,7 @@ export class StoredVersions {
   async #fetchWhatLacks({ base, snapshot, deltas }: WholeRoute, signal: AbortSignal | undefined): Promise<void> {
     const { pieces, fetchMissing } = this.#needs
     const needed = [base.layout, ...(snapshot ?? base).pieces, ...deltas.flatMap((delta) => delta.pieces)]
-    const lacking = (): PieceRef[] => needed.filter(({ hash }) => !pieces.has(hash))
+    const lacking = (): PieceRef[] => pieces.missing(needed)
     await fetchMissing(lacking(), signal).catch(() => {})
     for (const piece of lacking()) await storedPieces(pieces)(piece)
   }

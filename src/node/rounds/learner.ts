@@ -136,13 +136,14 @@ export class Learner {
     const onBytes = (done: number, total: number): void => onProgress?.({ phase: 'encode', done, total })
     const reservation = room.reservation({ purpose: `A contribution to ${quote(model)}`, needsSnapshot: true })
     try {
-      const pieces = await writeDelta(
+      const written = await writeDelta(
         base.source,
         shared,
         reservation,
         { clock, codec, signal, onBytes },
         { change: (run, made) => hashes.set(made, run.index) },
       )
+      const pieces = await reservation.listed(written, layout.bytes)
       await reservation.flush()
       const body = { model, base: refOf(base.version), samples, checksum: checksumOf(hashes), pieces, credential }
       const record = await replica.sign<ContributionRecord>({ type: 'contribution', ...body })

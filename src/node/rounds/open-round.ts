@@ -101,7 +101,7 @@ export class OpenRound {
       if (fault?.code === 'io_error') throw fault
       // With a piece lost, or a head that has stepped back below its base, it is dropped unanswered, and
       // the learner's next offer brings it back.
-      if (base && !fault && record.pieces.every(({ hash }) => pieces.has(hash))) continue
+      if (base && !fault && pieces.hasAll(record.pieces)) continue
       await history.contributions.keep(record, { queuedAt: null, mergedInto: merge?.seq ?? null })
       this.#arrivals.delete(idOf(record))
       if (fault) await receipts.send(record, null, fault)

@@ -11,3 +11,5 @@ export interface Env extends Clock {
   /** The bytes that this process may use. */
   memoryLimit(): number
 }
+
+export const defaultMemory = (env: Pick<Env, 'memoryLimit'>): number => Math.floor(env.memoryLimit() * 0.75)

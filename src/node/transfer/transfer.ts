@@ -2,6 +2,7 @@ import { raceSignal } from 'race-signal'
 import { toWeightSyncError, WeightSyncError } from '../../errors.js'
 import type { PieceReader } from '../../history/content/payload.js'
 import type { PieceRef } from '../../history/records/model-records.js'
+import { bare, isList } from '../../history/records/piece-list.js'
 import { isPiece, type PieceStore } from '../../history/store/piece-store.js'
 import type { Reservation } from '../../history/store/reservation.js'
 import { release, share } from '../../weights/buffers.js'
@@ -55,6 +56,9 @@ export class Transfer {
   readonly #signal: AbortSignal
   readonly #wanted = new Map<string, Wanted>()
   readonly #failed = new Map<string, WeightSyncError>()
+  /** Plans speak of a listed piece by its list. */
+  readonly #listOf = new Map<string, string>()
+  readonly #claims: (() => void)[] = []
   readonly #sources: Sources
   readonly #writes = new Set<Promise<void>>()
   #cancelTick: (() => void) | undefined
@@ -92,8 +96,9 @@ export class Transfer {
   }
 
   /** Reserves the space, or refuses, before any of them is fetched. By default they are the plan's. */
-  async fetch(pieces = this.#plan.pieces): Promise<void> {
+  async fetch(named = this.#plan.pieces): Promise<void> {
     const { given } = this.#plan
+    const pieces = named.some(isList) ? await this.expand(named) : named
     await this.#reservation.expect(pieces)
     for (const piece of pieces) {
       if (this.#needs.pieces.has(piece.hash) || this.#wanted.has(piece.hash)) continue
@@ -102,6 +107,21 @@ export class Transfer {
       if (bytes?.length === piece.size && isPiece(bytes, piece.hash)) void this.#accept(wanted, bytes, bytes.length)
     }
     this.#pump()
+  }
+
+  /** Fetches only the lists among these. They are known, and their pieces claimed, until the transfer ends. */
+  async expand(named: readonly PieceRef[]): Promise<readonly PieceRef[]> {
+    const { pieces } = this.#needs
+    const lists = named.filter(isList)
+    this.#claims.push(pieces.claim(lists))
+    await this.fetch(lists.map(bare))
+    for (const list of lists) {
+      const bytes = await this.read(bare(list))
+      pieces.learnList(list, bytes)
+      release(bytes)
+      for (const { hash } of pieces.expand([list])) this.#listOf.set(hash, list.hash)
+    }
+    return pieces.expand(named)
   }
 
   readonly read: PieceReader = async (piece) => {
@@ -116,7 +136,7 @@ export class Transfer {
 
   /** Resolves once these are all in the store. */
   async stored(pieces: readonly PieceRef[]): Promise<void> {
-    for (const { hash } of pieces) {
+    for (const { hash } of this.#needs.pieces.expand(pieces)) {
       const wanted = this.#wanted.get(hash)
       if (wanted) await raceSignal(wanted.storing.promise, this.#signal)
       if (this.#failed.has(hash)) throw this.#failed.get(hash)
@@ -128,6 +148,7 @@ export class Transfer {
     this.#cancelTick?.()
     if (this.isFetching) this.#failUnarrived(new WeightSyncError('aborted', 'The transfer has ended.'))
     await Promise.all(this.#writes)
+    for (const letGo of this.#claims.splice(0)) letGo()
   }
 
   #want(piece: PieceRef): Wanted {
@@ -222,7 +243,9 @@ export class Transfer {
   #lossOf({ hash }: PieceRef): WeightSyncError {
     const gone = this.#sources.isGone(hash)
     const message = `${gone ? 'Members have reclaimed' : 'No member that is online can supply'} piece ${hash.slice(0, 12)}.`
-    return new WeightSyncError(gone ? 'gone' : 'unavailable', message, { details: { hash } })
+    return new WeightSyncError(gone ? 'gone' : 'unavailable', message, {
+      details: { hash: this.#listOf.get(hash) ?? hash },
+    })
   }
 
   #begin(source: Source, wanted: Wanted, patient: boolean): void {
@@ -242,7 +265,7 @@ export class Transfer {
   async #ask(source: Source, wanted: Wanted, patient: boolean): Promise<void> {
     const { env, requests, suppliers } = this.#needs
     const { hash, size } = wanted.piece
-    const compress = this.#plan.raw?.has(hash) ?? false
+    const compress = this.#plan.raw?.has(this.#listOf.get(hash) ?? hash) ?? false
     const askedAt = env.now()
     let storing: Promise<void> | undefined
     if (wanted.asking.push(source) === 1) Object.assign(wanted, { state: 'asked', askedAt })

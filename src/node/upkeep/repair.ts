@@ -1,6 +1,6 @@
 import { WeightSyncError } from '../../errors.js'
 import { encodeLayout } from '../../history/content/layout-piece.js'
-import { nameOf, type PieceRef } from '../../history/records/model-records.js'
+import { nameOf } from '../../history/records/model-records.js'
 import { idOf } from '../../history/records/record.js'
 import { piecesOf } from '../../history/records/route.js'
 import { isPiece } from '../../history/store/piece-store.js'
@@ -100,8 +100,7 @@ export class Repair {
     const version = replica.current?.version
     if (!version) return false
     const route = replica.history.route(idOf(version), { intact: true })
-    const has = ({ hash }: PieceRef): boolean => store.pieces.has(hash)
-    return !route || (version.files.every(has) && !piecesOf(route).every(has))
+    return !route || (store.pieces.hasAll(version.files) && !store.pieces.hasAll(piecesOf(route)))
   }
 
   /** No version can be loaded without its layout, which the live weights can spell out again. */

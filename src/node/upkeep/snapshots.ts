@@ -146,10 +146,11 @@ export class Snapshots extends EventEmitter<{ changed: [] }> {
     const { model, history } = replica
     const reservation = store.reservation(`A snapshot of ${nameOf(version)}`)
     try {
-      const pieces = await writeWhole(source, reservation, { clock, codec, signal: tasks.signal }, (run, hashes) =>
+      const written = await writeWhole(source, reservation, { clock, codec, signal: tasks.signal }, (run, hashes) =>
         checkUnaltered(source, run, hashes),
       )
       await finish?.()
+      const pieces = await reservation.listed(written, version.modelBytes)
       await reservation.flush()
       const { credential } = identity
       const snapshot = await replica.sign<SnapshotRecord>({
