@@ -4,7 +4,10 @@ import type { Manifest } from './tree/manifest.js'
 
 /** Weights in a file or a folder, read from disk a range at a time. A read fails once a file has been rewritten. */
 export interface Checkpoint extends TensorSource {
-  /** `safetensors`, `pytorch`, `pytorch-legacy`, `deepspeed`, `spfc1`, `spfc2`, or `bytes` if nothing is parsed. */
+  /**
+   * `safetensors`, `pytorch`, `pytorch-legacy`, `deepspeed`, `distributed`, `distributed-safetensors`,
+   * `spfc1`, `spfc2`, or `bytes` if nothing is parsed.
+   */
   format: string
   step?: bigint
   /** Also in `metadata.epoch`, which is how it travels. */
@@ -31,7 +34,11 @@ export interface StoredTensor extends TensorSpec {
   readonly copyOf?: string
   /** The file that an index names for it. */
   readonly shard?: string
+  /** Where it begins in a larger tensor, along each axis, if torch.distributed.checkpoint wrote it. */
+  readonly offsets?: readonly number[]
 }
+
+export const isSlice = ({ offsets }: StoredTensor): boolean => offsets?.some((offset) => offset > 0) ?? false
 
 /** What the reader of one format finds, before prefixes are stripped and the layout is checked. */
 export interface Contents extends Pick<Checkpoint, 'format' | 'step' | 'metadata' | 'model' | 'notes'> {

@@ -1,5 +1,7 @@
 import { basename } from 'node:path'
-import type { Contents } from './checkpoint.js'
+import { type Contents, isSlice } from './checkpoint.js'
+import { isDataFile, isMetadataFile } from './distributed/file-names.js'
+import { readDistributed } from './distributed/read.js'
 import { kindOf, readWeightsFile } from './file.js'
 import type { FileSet } from './input-file.js'
 import { stripPrefixes, tieCopies } from './names.js'
@@ -15,16 +17,31 @@ export interface ContentOptions {
   keepPrefixes?: boolean
 }
 
-/** A file of weights, or an index of shards. */
-export function readContents(set: FileSet, path: string, { key, keepPrefixes }: ContentOptions): Promise<Contents> {
+async function readFile(set: FileSet, path: string, key: string | undefined): Promise<Contents> {
+  const file = await set.open(path)
+  if (isDataFile(path) || isMetadataFile(basename(path))) {
+    throw refusal('it is one file of a distributed checkpoint; give its folder.')
+  }
+  const contents = await ((await kindOf(file)) === 'json' ? readSharded(file, key) : readWeightsFile(file, key))
+  if (SHARD.test(path)) contents.notes.push('By its name this is one shard of several; give its folder to read all.')
+  if (rankShares([basename(path)]).length > 0)
+    contents.notes.push("By its name this is only one rank's share of a model.")
+  if (contents.tensors.some(isSlice))
+    contents.notes.push("Its header says that it holds only one rank's slices of tensors.")
+  return contents
+}
+
+/** A file of weights, an index of shards, or with `distributed` the folder of such a checkpoint. */
+export function readContents(
+  set: FileSet,
+  path: string,
+  { key, keepPrefixes }: ContentOptions,
+  distributed = false,
+): Promise<Contents> {
   return about(path, async () => {
-    const file = await set.open(path)
-    const contents = await ((await kindOf(file)) === 'json' ? readSharded(file, key) : readWeightsFile(file, key))
+    const contents = await (distributed ? readDistributed : readFile)(set, path, key)
     if (contents.tensors.length === 0) throw refusal("it holds no tensors; save the model's state_dict().")
     checkNoPlaceholders(contents.tensors)
-    if (SHARD.test(path)) contents.notes.push('By its name this is one shard of several; give its folder to read all.')
-    if (rankShares([basename(path)]).length > 0)
-      contents.notes.push("By its name this is only one rank's share of a model.")
     contents.tensors = await tieCopies(contents)
     // SPFC is our own format, and its names are the model's.
     if (!keepPrefixes && !contents.format.startsWith('spfc')) contents.tensors = stripPrefixes(contents)

@@ -1,12 +1,24 @@
 import type { BigIntStats } from 'node:fs'
 import { constants, type FileHandle, open } from 'node:fs/promises'
-import { cutShort, refusal } from './refusals.js'
+import { cutShort, damaged, refusal } from './refusals.js'
 
 export const READ_AHEAD_BYTES = 4 * 1024 * 1024
 /** For one zip entry, and for all that are held at a time. */
 export const MAX_INFLATED_BYTES = 256 * 1024 * 1024
 /** One system call reads less than 2 GiB. */
 const MAX_CALL_BYTES = 2 ** 30
+/** Of the files that a checkpoint may have thousands of. */
+const MAX_OPEN_AMONG_MANY = 32
+/** A part of a file that is this small is read at once. */
+const SMALL_PART_BYTES = 128 * 1024
+
+/** A file, or a part of one that is laid out as a file of its own. */
+export type FileBytes = Pick<InputFile, 'size' | 'set' | 'require' | 'copy' | 'view'>
+
+interface Handle {
+  read(target: Buffer, at: number, length: number, position: number): Promise<{ bytesRead: number }>
+  stat(options: { bigint: true }): Promise<BigIntStats>
+}
 
 /** The one read-ahead buffer of a checkpoint, however many shards it has. */
 interface Window {
@@ -58,14 +70,14 @@ class Inflated {
 /** An open file that must stay as it was. Replacing it by rename is harmless: the old one is read to its end. */
 export class InputFile {
   readonly size: number
-  readonly #handle: FileHandle
+  readonly #handle: Handle
   readonly #modified: bigint
   readonly #window: Window
 
   constructor(
     readonly path: string,
     readonly set: FileSet,
-    handle: FileHandle,
+    handle: Handle,
     stats: BigIntStats,
     window: Window,
   ) {
@@ -86,19 +98,36 @@ export class InputFile {
     return this.#fill(Buffer.allocUnsafeSlow(length), position)
   }
 
-  /** Bytes that are valid until the next `view` of any file in the set. Reads ahead when reading goes forward. */
-  async view(position: number, length: number): Promise<Buffer> {
+  /** Bytes that are valid until the next `view` of any file in the set. Reading forward reads ahead, up to `end`. */
+  async view(position: number, length: number, end = this.size): Promise<Buffer> {
     if (length > READ_AHEAD_BYTES) return this.copy(position, length)
     this.require(position + length)
     const window = this.#window
     const onward = window.file === this && position >= window.start && position <= window.end + 4096
     if (!onward || position + length > window.end) {
-      const size = onward ? Math.min(READ_AHEAD_BYTES, this.size - position) : length
+      const size = onward ? Math.min(READ_AHEAD_BYTES, end - position) : length
       window.file = undefined
       await this.#fill(window.buffer.subarray(0, size), position)
       Object.assign(window, { file: this, start: position, end: position + size })
     }
     return window.buffer.subarray(position - window.start, position - window.start + length)
+  }
+
+  part(start: number, size: number): FileBytes {
+    this.require(start + size)
+    const require = (end: number): void => {
+      if (end > size) throw damaged(`its part at byte ${start} has ${size} bytes and needs ${end}`)
+    }
+    const view = async (position: number, length: number): Promise<Buffer> => {
+      require(position + length)
+      if (size > SMALL_PART_BYTES) return this.view(start + position, length, start + size)
+      return (await this.view(start, size, start + size)).subarray(position, position + length)
+    }
+    const copy = async (position: number, length: number): Promise<Buffer> => {
+      require(position + length)
+      return size > SMALL_PART_BYTES ? this.copy(start + position, length) : Buffer.from(await view(position, length))
+    }
+    return { size, set: this.set, require, view, copy }
   }
 
   async #fill(target: Buffer, position: number): Promise<Buffer> {
@@ -119,19 +148,61 @@ export class InputFile {
   }
 }
 
+/** Without O_NONBLOCK, opening a named pipe waits for a writer. */
+const openToRead = (path: string): Promise<FileHandle> => open(path, constants.O_RDONLY | constants.O_NONBLOCK)
+
+/** Keeps open the few files that were used last. One call runs at a time. */
+class RecentHandles {
+  readonly #open = new Map<string, FileHandle>()
+  #closed = false
+
+  async take(path: string): Promise<FileHandle> {
+    const handle = this.#open.get(path) ?? (await openToRead(path))
+    this.#open.delete(path)
+    this.#open.set(path, handle)
+    await this.#keep(this.#closed ? 0 : MAX_OPEN_AMONG_MANY)
+    return handle
+  }
+
+  close(): Promise<void> {
+    this.#closed = true
+    return this.#keep(0)
+  }
+
+  async #keep(count: number): Promise<void> {
+    for (const [path, handle] of this.#open) {
+      if (this.#open.size <= count) return
+      this.#open.delete(path)
+      await handle.close()
+    }
+  }
+}
+
 /** The open files of one checkpoint, and the buffers that they share. */
 export class FileSet {
   readonly gathered = new LastMade()
   readonly inflated = new Inflated()
   readonly #handles: FileHandle[] = []
+  readonly #recent = new RecentHandles()
   readonly #window: Window = { buffer: Buffer.allocUnsafeSlow(READ_AHEAD_BYTES), start: 0, end: 0 }
 
   constructor(readonly signal?: AbortSignal) {}
 
   async open(path: string): Promise<InputFile> {
-    // Without O_NONBLOCK, opening a named pipe waits for a writer.
-    const handle = await open(path, constants.O_RDONLY | constants.O_NONBLOCK)
+    const handle = await openToRead(path)
     this.#handles.push(handle)
+    return this.#fileOf(path, handle)
+  }
+
+  /** Such a file is closed while others are read, so one that is replaced meanwhile counts as changed. */
+  openAmongMany(path: string): Promise<InputFile> {
+    return this.#fileOf(path, {
+      read: async (...range) => (await this.#recent.take(path)).read(...range),
+      stat: async (options) => (await this.#recent.take(path)).stat(options),
+    })
+  }
+
+  async #fileOf(path: string, handle: Handle): Promise<InputFile> {
     const stats = await handle.stat({ bigint: true })
     if (!stats.isFile()) throw refusal('it is not a regular file; save the weights to one first.')
     return new InputFile(path, this, handle, stats, this.#window)
@@ -140,7 +211,7 @@ export class FileSet {
   async close(): Promise<void> {
     this.#window.file = undefined
     this.inflated.clear()
-    await Promise.all(this.#handles.splice(0).map((handle) => handle.close()))
+    await Promise.all([this.#recent, ...this.#handles.splice(0)].map((handle) => handle.close()))
   }
 }
 

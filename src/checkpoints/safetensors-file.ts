@@ -1,17 +1,34 @@
+import type { TensorSpec } from '../weights/layout.js'
 import { type Contents, parseStep } from './checkpoint.js'
-import type { InputFile } from './input-file.js'
+import type { FileBytes } from './input-file.js'
+import { isRecord, parseJson } from './json-text.js'
 import { damaged } from './refusals.js'
-import { LENGTH_BYTES, parseSafetensorsHeader, safetensorsHeaderLength } from './safetensors-header.js'
+import {
+  LENGTH_BYTES,
+  MAX_HEADER_BYTES,
+  parseSafetensorsHeader,
+  safetensorsHeaderLength,
+} from './safetensors-header.js'
 
-export async function readSafetensors(file: InputFile): Promise<Contents> {
-  const length = safetensorsHeaderLength(await file.copy(0, LENGTH_BYTES))
+/** From what torch.distributed.checkpoint puts into a header's metadata. */
+function offsetsOf(sharding: unknown, { name, shape }: TensorSpec): number[] | undefined {
+  const entry = isRecord(sharding) ? sharding[name] : undefined
+  const offsets = isRecord(entry) ? entry.saved_offsets : undefined
+  const fits = Array.isArray(offsets) && offsets.length === shape.length
+  return fits && offsets.every((offset) => Number.isSafeInteger(offset) && offset >= 0) ? offsets : undefined
+}
+
+export async function readSafetensors(file: FileBytes): Promise<Contents> {
+  const length = safetensorsHeaderLength(await file.copy(0, LENGTH_BYTES), MAX_HEADER_BYTES)
   const header = parseSafetensorsHeader(await file.copy(LENGTH_BYTES, length))
   const dataStart = LENGTH_BYTES + length
   const end = dataStart + header.dataBytes
   file.require(end)
   if (file.size > end) throw damaged(`${file.size - end} bytes follow the last tensor`)
 
-  const { metadata } = header
+  // These two describe this file, and would be wrong in any other.
+  const { DCP_SHARDING_INFO, DCP_VERSION, ...metadata } = header.metadata
+  const sharding = DCP_SHARDING_INFO && parseJson(DCP_SHARDING_INFO)
   // Every file that we write says so; it tells nothing about these weights.
   if (metadata.format === 'pt') delete metadata.format
   return {
@@ -21,6 +38,7 @@ export async function readSafetensors(file: InputFile): Promise<Contents> {
       return {
         ...spec,
         copyOf: header.copies.get(spec.name),
+        offsets: offsetsOf(sharding, spec),
         read: (offset, size) => file.view(start + offset, size),
       }
     }),

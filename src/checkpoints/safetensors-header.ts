@@ -9,6 +9,8 @@ import { isRecord, keysInOrder, parseJson, stringifyInOrder } from './json-text.
 export const LENGTH_BYTES = 8
 /** The limit of the safetensors library itself. */
 export const MAX_HEADER_BYTES = 100_000_000
+/** A stream is not read by that library, and has all of a model's tensors under one header. */
+const MAX_STREAM_HEADER_BYTES = 300_000_000
 
 const METADATA = '__metadata__'
 const STEP = 'weightsync.step'
@@ -44,14 +46,20 @@ function malformed(detail: string): WeightSyncError {
   return new WeightSyncError('bad_checkpoint', `The safetensors header is damaged (${detail}); copy or save it again.`)
 }
 
-function checkHeaderSize(bytes: number): number {
-  if (bytes <= MAX_HEADER_BYTES) return bytes
-  throw new WeightSyncError('too_large', `The safetensors header of ${formatBytes(bytes)} is over the limit of 100 MB.`)
+function checkHeaderSize(bytes: number, limit: number): number {
+  if (bytes <= limit) return bytes
+  throw new WeightSyncError(
+    'too_large',
+    `The safetensors header of ${formatBytes(bytes)} is over the limit of ${limit / 1e6} MB.`,
+  )
 }
 
 /** From the first `LENGTH_BYTES` bytes, the length of the JSON that follows them. */
-export function safetensorsHeaderLength(start: Uint8Array): number {
-  return checkHeaderSize(Number(new DataView(start.buffer, start.byteOffset, LENGTH_BYTES).getBigUint64(0, true)))
+export function safetensorsHeaderLength(start: Uint8Array, limit = MAX_STREAM_HEADER_BYTES): number {
+  return checkHeaderSize(
+    Number(new DataView(start.buffer, start.byteOffset, LENGTH_BYTES).getBigUint64(0, true)),
+    limit,
+  )
 }
 
 function textMap(value: unknown, what: string): Map<string, string> {
@@ -153,7 +161,10 @@ export function encodeSafetensorsHeader(
     return [spec.name, { dtype: spec.dtype, shape: spec.shape, data_offsets: [start, start + tensorBytes(spec)] }]
   })
   const json = stringifyInOrder([[METADATA, Object.fromEntries(metadata)], ...entries])
-  const length = checkHeaderSize(Math.ceil(Buffer.byteLength(json) / 8) * 8)
+  const length = checkHeaderSize(
+    Math.ceil(Buffer.byteLength(json) / 8) * 8,
+    options.omitTied ? MAX_STREAM_HEADER_BYTES : MAX_HEADER_BYTES,
+  )
   const bytes = Buffer.alloc(LENGTH_BYTES + length, ' ')
   bytes.writeBigUInt64LE(BigInt(length))
   bytes.write(json, LENGTH_BYTES)

@@ -1,14 +1,14 @@
 import { dirname, join } from 'node:path'
 import { formatBytes, hasCode, quote } from '../errors.js'
 import { MAX_TENSORS } from '../weights/layout.js'
-import type { Contents, StoredTensor } from './checkpoint.js'
+import { type Contents, isSlice, type StoredTensor } from './checkpoint.js'
 import { readWeightsFile } from './file.js'
 import { FileSet, type InputFile } from './input-file.js'
 import { decodeText, isRecord, keysInOrder, parseJson } from './json-text.js'
 import { about, damaged, listNames, refusal } from './refusals.js'
 
 export const MAX_SHARDS = 4096
-const MAX_INDEX_BYTES = 64 * 1024 * 1024
+const MAX_INDEX_BYTES = 256 * 1024 * 1024
 
 /** Joins a name that a file gave us to its folder. The name itself cannot lead outside; a link on disk is followed. */
 export function pathInside(folder: string, name: string, what: string): string {
@@ -52,6 +52,12 @@ async function readShard(index: InputFile, name: string, key: string | undefined
   const path = pathInside(dirname(index.path), name, 'shard')
   try {
     const contents = await about(path, async () => readWeightsFile(await index.set.open(path), key))
+    const slice = contents.tensors.find(isSlice)
+    if (slice) {
+      throw refusal(
+        `its shard ${quote(name)} has only one rank's slice of ${quote(slice.name)}; save it again, with save_distributed=True.`,
+      )
+    }
     const tensors = contents.tensors.map(
       (tensor): StoredTensor => ({
         ...tensor,

@@ -3,6 +3,9 @@ import { mkdtempSync, rmSync, writeFileSync } from 'node:fs'
 import { tmpdir } from 'node:os'
 import { join } from 'node:path'
 import { crc32 } from 'node:zlib'
+import type { StoredTensor } from '../../src/checkpoints/checkpoint.js'
+import { NativeState } from '../../src/checkpoints/distributed/native.js'
+import { contentsOf } from '../../src/checkpoints/distributed/read.js'
 import { readWeightsFile } from '../../src/checkpoints/file.js'
 import { FileSet, InputFile, READ_AHEAD_BYTES } from '../../src/checkpoints/input-file.js'
 import { openCheckpoint } from '../../src/checkpoints/open.js'
@@ -16,7 +19,7 @@ export class CheckpointReader {
   /** The size of the last input's weights, if it had any. */
   weightBytes = 0
   fileBytes = 0
-  readonly #buffer = Buffer.alloc(READ_AHEAD_BYTES)
+  readonly #window = { buffer: Buffer.alloc(READ_AHEAD_BYTES), start: 0, end: 0 }
   readonly #set = new FileSet()
   #folder: string | undefined
 
@@ -25,10 +28,19 @@ export class CheckpointReader {
     this.fileBytes = bytes.length
     await this.#set.close()
     const { format, tensors, notes } = await readWeightsFile(this.#fileOf(bytes), key)
-    const byName = new Map(tensors.map((tensor) => [tensor.name, tensor]))
-    await this.#readValues(new Layout(tensors), (name, offset, length) => byName.get(name).read(offset, length))
+    await this.#readTensors(tensors)
     if (crc32(bytes) % 16 === 0) await this.#readFromDisk(bytes, key)
     return `${format} ${notes[0]?.slice(0, 8)}`
+  }
+
+  /** `dataOf` gives the bytes of a file that the metadata names. */
+  async readDistributed(metadata: Buffer, dataOf: (name: string) => Buffer, key?: string): Promise<string> {
+    this.weightBytes = 0
+    const state = new NativeState(async (name) => this.#fileOf(dataOf(name)))
+    state.add(metadata)
+    const { tensors, notes } = await contentsOf(state, key)
+    await this.#readTensors(tensors)
+    return `${tensors.length} ${notes[0]?.slice(0, 8)}`
   }
 
   close(): void {
@@ -42,7 +54,7 @@ export class CheckpointReader {
       read: async (target, at, length, from) => ({ bytesRead: bytes.copy(target, at, from, from + length) }),
       stat: async () => stats,
     }
-    return new InputFile('input', this.#set, handle, stats, { buffer: this.#buffer, start: 0, end: 0 })
+    return new InputFile('input', this.#set, handle, stats, this.#window)
   }
 
   async #readFromDisk(bytes: Buffer, key?: string): Promise<void> {
@@ -50,6 +62,11 @@ export class CheckpointReader {
     writeFileSync(join(this.#folder, 'input'), bytes)
     const checkpoint = await openCheckpoint(join(this.#folder, 'input'), { key })
     await this.#readValues(checkpoint.layout, checkpoint.read).finally(checkpoint.close)
+  }
+
+  #readTensors(tensors): Promise<void> {
+    const byName = new Map<string, StoredTensor>(tensors.map((tensor) => [tensor.name, tensor]))
+    return this.#readValues(new Layout(tensors), (name, offset, length) => byName.get(name).read(offset, length))
   }
 
   async #readValues(layout: Layout, read): Promise<void> {

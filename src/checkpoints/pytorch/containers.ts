@@ -1,6 +1,6 @@
 // The two ways in which torch.save wraps a pickle and its storages.
 import { formatBytes, hasCode } from '../../errors.js'
-import type { InputFile } from '../input-file.js'
+import type { FileBytes } from '../input-file.js'
 import { damaged, foreign, unsupported } from '../refusals.js'
 import { MAX_PICKLE_BYTES, overLimit, type Unpickled, unpickle } from './pickle.js'
 import { itemsOf, lookUp } from './python-values.js'
@@ -11,7 +11,7 @@ import { readZipDirectory, ZipEntry } from './zip.js'
 const LEGACY_MAGIC = 0x1950a86a20f9469cfc6cn
 const BIG_ENDIAN = 'it was saved on a big-endian machine; load it in PyTorch and save it as safetensors.'
 
-export async function openZipContainer(file: InputFile): Promise<TorchFile> {
+export async function openZipContainer(file: FileBytes): Promise<TorchFile> {
   const records = await readZipDirectory(file)
   const pickle = [...records.values()].find(({ name }) => /^[^/]*\/data\.pkl$/.test(name))
   if (!pickle) throw foreign('it is a zip archive, but not one from torch.save; unpack it first.')
@@ -53,7 +53,7 @@ function legacyPickles(bytes: Buffer): { main: Unpickled; keys: Unpickled } {
 }
 
 /** Nothing says where the pickles end, so this reads ever more of the file until they do. */
-async function readLegacyPickles(file: InputFile): Promise<ReturnType<typeof legacyPickles>> {
+async function readLegacyPickles(file: FileBytes): Promise<ReturnType<typeof legacyPickles>> {
   for (let length = MAX_PICKLE_BYTES / 256; ; length *= 4) {
     try {
       return legacyPickles(await file.copy(0, Math.min(length, file.size)))
@@ -65,7 +65,7 @@ async function readLegacyPickles(file: InputFile): Promise<ReturnType<typeof leg
 }
 
 /** Five pickles, of which the last lists the storages; then for each, its element count as a u64 and its bytes. */
-export async function openLegacyContainer(file: InputFile): Promise<TorchFile> {
+export async function openLegacyContainer(file: FileBytes): Promise<TorchFile> {
   const { main, keys } = await readLegacyPickles(file)
   const ids = new Map(main.persistentIds.map(parseStorageId).map((id) => [id?.key, id]))
   const storages = new Map<string, Storage>()

@@ -14,7 +14,7 @@ const TRAINING_STATE = /optim|schedul|scaler|(^|_)(rng|random|loss|losses)(_|$)|
 const SEARCH_DEPTH = 4
 const MAX_DEPTH = 100
 /** Objects can be reached by exponentially many paths, so the walk is bounded, and not only the pickle. */
-const MAX_STEPS = 10_000_000
+const MAX_STEPS = 40_000_000
 
 /** A small file gets less than the greatest limits, or a few hundred bytes could cost seconds. */
 function limitsFor(fileBytes: number): { steps: number; tensors: number } {

@@ -5,9 +5,12 @@ import { type PyKind, PyName, PyObject, type PyValue } from './python-values.js'
 
 export const MAX_PICKLE_BYTES = 256 * 1024 * 1024
 const MAX_DEPTH = 1000
-/** A tensor takes about 8 objects and 30 operations. */
-const MAX_OBJECTS = 4_000_000
-const MAX_OPERATIONS = 16_000_000
+/** A tensor takes about 10 objects and 30 operations, and a shard in a distributed checkpoint 17 and 50. */
+const MAX_OBJECTS = 12_000_000
+/** A small pickle gets so many, and a larger one as many as real ones of its size can have. */
+const FREE_OBJECTS = 4_000_000
+const BYTES_PER_OBJECT = 4
+const OPERATIONS_PER_OBJECT = 4
 const MAX_TEXT_BYTES = 65_536
 
 export interface Unpickled {
@@ -16,10 +19,33 @@ export interface Unpickled {
   end: number
   /** Each reference to something stored outside the pickle. */
   persistentIds: PyValue[]
+  /** How many objects it made. */
+  objects: number
 }
 
 export function overLimit(what: string): WeightSyncError {
   return refusal(`its pickle is over the limit of ${what}; save only the model's state_dict().`, 'too_large')
+}
+
+const objectsAllowed = (bytes: number): number =>
+  Math.min(MAX_OBJECTS, Math.max(FREE_OBJECTS, Math.floor(bytes / BYTES_PER_OBJECT)))
+
+/** For several pickles that are held together. */
+export function checkObjects(objects: number, bytes: number): void {
+  if (objects > objectsAllowed(bytes)) throw overLimit(`${objectsAllowed(bytes)} objects`)
+}
+
+/**
+ * A pickle memoizes nearly every object, and fetches few again. This tells which it may fetch, by taking every byte
+ * that looks like a LONG_BINGET for one.
+ */
+function fetchedIn(bytes: Buffer, start: number): (index: number) => boolean {
+  const bits = new Uint8Array(Math.min(bytes.length, 2 * MAX_OBJECTS))
+  for (let at = bytes.indexOf(0x6a, start); at >= 0 && at + 5 <= bytes.length; at = bytes.indexOf(0x6a, at + 1)) {
+    const index = bytes.readUInt32LE(at + 1)
+    if (index < bits.length) bits[index] = 1
+  }
+  return (index) => index < 256 || bits[index] !== 0
 }
 
 function integerOf(bytes: Buffer): PyValue {
@@ -32,29 +58,36 @@ function integerOf(bytes: Buffer): PyValue {
 class Unpickler {
   readonly #bytes: Buffer
   readonly #memo = new Map<number, PyValue>()
+  readonly #isFetched: (index: number) => boolean
+  readonly #maxObjects: number
   readonly #persistentIds: PyValue[] = []
   /** The stacks that lie under each open mark. */
   readonly #marks: PyValue[][] = []
   #stack: PyValue[] = []
   #at: number
   #objects = 0
+  #memoized = 0
 
   constructor(bytes: Buffer, start: number) {
     this.#bytes = bytes
     this.#at = start
+    this.#isFetched = fetchedIn(bytes, start)
+    this.#maxObjects = objectsAllowed(bytes.length)
   }
 
   run(): Unpickled {
-    for (let operations = 0; operations < MAX_OPERATIONS; operations++) {
+    const maxOperations = OPERATIONS_PER_OBJECT * this.#maxObjects
+    for (let operations = 0; operations < maxOperations; operations++) {
       const opcode = String.fromCharCode(this.#uint(1))
-      if (opcode === '.') return { value: this.#pop(), end: this.#at, persistentIds: this.#persistentIds }
+      if (opcode === '.')
+        return { value: this.#pop(), end: this.#at, persistentIds: this.#persistentIds, objects: this.#objects }
       // The operand is made first, since making it may change which stack is current.
       const value = this.#literal(opcode)
       const made = value === undefined ? this.#construct(opcode) : value
       if (made === undefined) this.#modify(opcode)
       else this.#stack.push(made)
     }
-    throw overLimit(`${MAX_OPERATIONS} operations`)
+    throw overLimit(`${maxOperations} operations`)
   }
 
   #literal(opcode: string): PyValue | undefined {
@@ -112,7 +145,7 @@ class Unpickler {
       case '\x8f': // EMPTY_SET
         return this.#object('set')
       case 't': // TUPLE
-        return this.#object('tuple', this.#popMark())
+        return this.#object('tuple', this.#popMark().slice())
       case '\x91': // FROZENSET
         return this.#object('set', this.#popMark())
       case '\x85': // TUPLE1
@@ -162,9 +195,9 @@ class Unpickler {
         return this.#popMark()
       case 'q': // BINPUT
       case 'r': // LONG_BINPUT
-        return this.#memo.set(this.#uint(opcode === 'q' ? 1 : 4), this.#top())
+        return this.#memoize(this.#uint(opcode === 'q' ? 1 : 4))
       case '\x94': // MEMOIZE
-        return this.#memo.set(this.#memo.size, this.#top())
+        return this.#memoize(this.#memoized)
       case 'a': // APPEND
         return this.#extend('items', this.#popMany(1))
       case 'e': // APPENDS
@@ -183,6 +216,13 @@ class Unpickler {
       default:
         throw damaged(`its pickle has the unknown opcode 0x${opcode.charCodeAt(0).toString(16)}`)
     }
+  }
+
+  #memoize(index: number): void {
+    const value = this.#top()
+    this.#memoized = Math.max(this.#memoized, index + 1)
+    if (!this.#isFetched(index)) return
+    if (this.#memo.set(index, value).size > this.#maxObjects) throw overLimit(`${this.#maxObjects} objects`)
   }
 
   #advance(length: number): number {
@@ -247,12 +287,13 @@ class Unpickler {
   #extend(member: 'items' | 'pairs', values: PyValue[]): void {
     const target = this.#target()
     if (member === 'pairs' && values.length % 2 > 0) throw damaged('its pickle has a key without a value')
-    if (member === 'pairs') target.pairs ??= []
-    for (const value of values) target[member]?.push(value)
+    // A copy has no room to spare, which a million small dicts would otherwise each have.
+    if (member === 'pairs' && !target.pairs) target.pairs = values.slice()
+    else for (const value of values) target[member]?.push(value)
   }
 
   #count(): void {
-    if (++this.#objects > MAX_OBJECTS) throw overLimit(`${MAX_OBJECTS} objects`)
+    if (++this.#objects > this.#maxObjects) throw overLimit(`${this.#maxObjects} objects`)
   }
 
   #object(kind: PyKind, items?: PyValue[]): PyObject {

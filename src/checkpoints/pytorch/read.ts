@@ -1,7 +1,7 @@
 import { quote } from '../../errors.js'
 import { elementCount } from '../../weights/layout.js'
-import { type Contents, parseStep, type StoredTensor } from '../checkpoint.js'
-import type { InputFile } from '../input-file.js'
+import { type Contents, parseStep, type ReadRange, type StoredTensor } from '../checkpoint.js'
+import type { FileBytes, InputFile } from '../input-file.js'
 import { damaged, unsupported } from '../refusals.js'
 import { openLegacyContainer, openZipContainer } from './containers.js'
 import { checkWhole, isDeepSpeed } from './deepspeed.js'
@@ -14,15 +14,31 @@ import { type TensorView, type TorchTensor, tensorOf } from './torch-tensor.js'
 
 const STEP_KEYS = ['global_steps', 'global_step', 'step', 'iteration', 'iter_num', 'iter']
 
-function store(name: string, view: TensorView, torch: TorchFile, file: InputFile): StoredTensor {
+/** PyTorch counts pairs of 4-bit floats, and safetensors single ones. */
+export function storedShape({ dtype, shape }: Pick<TensorView, 'dtype' | 'shape'>): readonly number[] {
+  return dtype === 'F4' ? [...shape.slice(0, -1), (shape.at(-1) ?? 1) * 2] : shape
+}
+
+function store(name: string, view: TensorView, torch: TorchFile, file: FileBytes, bandBytes?: number): StoredTensor {
   const storage = torch.storage(view.storageKey)
   if (!storage) throw damaged(`the storage of tensor ${quote(name)} is missing`)
   if (spanOf(view) > 0 && (view.offset + spanOf(view)) * view.elementBytes > storage.bytes) {
     throw damaged(`tensor ${quote(name)} reaches outside its storage`)
   }
-  // PyTorch counts pairs of 4-bit floats, and safetensors single ones.
-  const shape = view.dtype === 'F4' ? [...view.shape.slice(0, -1), (view.shape.at(-1) ?? 1) * 2] : view.shape
-  return { name, dtype: view.dtype, shape, read: viewReader(view, storage, file.set) }
+  return { name, dtype: view.dtype, shape: storedShape(view), read: viewReader(view, storage, file.set, bandBytes) }
+}
+
+/** The one tensor of a file, which is not empty. If it is strided, it is gathered `bandBytes` at a time. */
+export function readLoneView(
+  name: string,
+  view: TensorView,
+  torch: TorchFile,
+  file: FileBytes,
+  bandBytes: number,
+): ReadRange {
+  const { read } = store(name, view, torch, file, bandBytes)
+  new ReadCost(file.size).add(view, torch.storage(view.storageKey) as Storage)
+  return read
 }
 
 /** Tensors are tied when they are the very same view of one storage. */
@@ -56,7 +72,11 @@ function decodeScalar(type: PyValue | undefined, bytes: Buffer): number | bigint
 }
 
 /** A counter may be a Python number, a NumPy scalar or a tensor of one element. */
-async function counterOf(value: PyValue | undefined, torch: TorchFile, file: InputFile): Promise<string | undefined> {
+export async function counterOf(
+  value: PyValue | undefined,
+  torch: TorchFile,
+  file: FileBytes,
+): Promise<string | undefined> {
   let number = value
   const view = tensorOf(value)
   if (view && !('fault' in view) && elementCount(view.shape) === 1) {
@@ -72,16 +92,21 @@ async function counterOf(value: PyValue | undefined, torch: TorchFile, file: Inp
   return (typeof number === 'number' || typeof number === 'bigint') && number >= 0 ? String(number) : undefined
 }
 
+/** The step and the epoch, from the counters that have their usual names. */
+export async function progressOf(
+  counter: (name: string) => Promise<string | undefined>,
+): Promise<Pick<Contents, 'step' | 'metadata'>> {
+  let step: bigint | undefined
+  for (const name of STEP_KEYS) step ??= parseStep(await counter(name))
+  const epoch = await counter('epoch')
+  return { step, metadata: epoch === undefined ? {} : { epoch } }
+}
+
 export async function readPyTorch(file: InputFile, kind: 'zip' | 'pickle', key?: string): Promise<Contents> {
   const torch = await (kind === 'zip' ? openZipContainer(file) : openLegacyContainer(file))
   const { root, notes } = torch
   checkWhole(root, file.path)
   const tensors = storeAll(findWeights(root, file.size, key, notes), torch, file)
-  const counter = (name: string): Promise<string | undefined> =>
-    counterOf(lookUp(root, name) ?? lookUp(root, 'meta', name), torch, file)
-  let step: bigint | undefined
-  for (const name of STEP_KEYS) step ??= parseStep(await counter(name))
-  const epoch = await counter('epoch')
-  const format = isDeepSpeed(root) ? 'deepspeed' : torch.format
-  return { format, tensors, step, metadata: epoch === undefined ? {} : { epoch }, notes }
+  const progress = await progressOf((name) => counterOf(lookUp(root, name) ?? lookUp(root, 'meta', name), torch, file))
+  return { format: isDeepSpeed(root) ? 'deepspeed' : torch.format, tensors, ...progress, notes }
 }

@@ -43,6 +43,13 @@ export interface TensorView {
 /** `fault` completes a sentence that begins with the tensor's name. */
 export type TorchTensor = TensorView | { readonly fault: string }
 
+/** Stands for a tensor that is described outside the pickle. */
+export class KnownTensor extends PyObject {
+  constructor(readonly tensor: TorchTensor) {
+    super('persistent')
+  }
+}
+
 interface StorageId {
   key: string
   typeName: string
@@ -70,7 +77,7 @@ const OTHER_KINDS = new Map([
 /** Each has the tensor as its first argument. */
 const WRAPPERS = /^(_rebuild_parameter(_with_state)?|Parameter|_rebuild_device_tensor_from_cpu_tensor)$/
 
-const isCount = (value: unknown): value is number => Number.isSafeInteger(value) && (value as number) >= 0
+export const isCount = (value: unknown): value is number => Number.isSafeInteger(value) && (value as number) >= 0
 const lastPart = (name: string): string => name.slice(name.lastIndexOf('.') + 1)
 
 export function parseStorageId(id: PyValue | undefined): StorageId | undefined {
@@ -82,18 +89,26 @@ export function parseStorageId(id: PyValue | undefined): StorageId | undefined {
   return { key, typeName, elementBytes, count, offset }
 }
 
-function countsOf(value: PyValue | undefined): number[] | undefined {
+export function countsOf(value: PyValue | undefined): number[] | undefined {
   const items = itemsOf(calleeOf(value) === 'torch.Size' ? argsOf(value)[0] : value)
   return value instanceof PyObject && items.length <= MAX_DIMENSIONS && items.every(isCount) ? [...items] : undefined
+}
+
+/** Takes `float32` or `torch.float32`. */
+export function dtypeNamed(name: string): Pick<TensorView, 'dtype' | 'elementBytes'> | { fault: string } {
+  const typeName = lastPart(name)
+  const [, dtype, elementBytes] = TORCH_DTYPES.find(([name]) => name === typeName) ?? []
+  if (dtype && elementBytes) return { dtype, elementBytes }
+  return { fault: `is ${quote(typeName)}, which safetensors has no dtype for; convert it` }
 }
 
 function viewOf(args: readonly PyValue[], hasDtype: boolean): TorchTensor {
   const id = parseStorageId(itemsOf(args[0])[0])
   const [offset, shape, strides] = [args[1], countsOf(args[2]), countsOf(args[3])]
   if (!id || !isCount(offset) || !shape || shape.length !== strides?.length) return BROKEN
-  const typeName = hasDtype ? lastPart(nameOf(args[6])) : id.typeName
-  const [, dtype, elementBytes] = TORCH_DTYPES.find(([name]) => name === typeName) ?? []
-  if (!dtype || !elementBytes) return { fault: `is ${quote(typeName)}, which safetensors has no dtype for; convert it` }
+  const type = dtypeNamed(hasDtype ? nameOf(args[6]) : id.typeName)
+  if ('fault' in type) return type
+  const { dtype, elementBytes } = type
   const flags = entriesOf(args[hasDtype ? 7 : 6])
   if (flags.get('conj') || flags.get('neg')) {
     return { fault: 'is a lazy view; save it after .resolve_conj().resolve_neg()' }
@@ -103,6 +118,7 @@ function viewOf(args: readonly PyValue[], hasDtype: boolean): TorchTensor {
 
 /** Undefined for what is no tensor at all. */
 export function tensorOf(value: PyValue | undefined): TorchTensor | undefined {
+  if (value instanceof KnownTensor) return value.tensor
   let [callee, args] = [calleeOf(value), argsOf(value)]
   for (let wrappers = 0; wrappers < 8; wrappers++) {
     const name = callee.startsWith('torch.') ? lastPart(callee) : ''

@@ -2,11 +2,11 @@
 import { promisify } from 'node:util'
 import { crc32, inflateRaw } from 'node:zlib'
 import { formatBytes, quote } from '../../errors.js'
-import { type InputFile, MAX_INFLATED_BYTES, READ_AHEAD_BYTES } from '../input-file.js'
+import { type FileBytes, MAX_INFLATED_BYTES, READ_AHEAD_BYTES } from '../input-file.js'
 import { cutShort, damaged, refusal, unsupported } from '../refusals.js'
 import type { Storage } from './storage.js'
 
-const MAX_DIRECTORY_BYTES = 128 * 1024 * 1024
+const MAX_DIRECTORY_BYTES = 256 * 1024 * 1024
 
 const END = { signature: Buffer.from('PK\x05\x06'), bytes: 22 }
 const LOCATOR = { signature: 0x07064b50, bytes: 20 }
@@ -28,7 +28,7 @@ export interface ZipRecord {
 
 const u64 = (bytes: Buffer, at: number): number => Number(bytes.readBigUInt64LE(at))
 
-async function locateDirectory(file: InputFile): Promise<{ start: number; size: number }> {
+async function locateDirectory(file: FileBytes): Promise<{ start: number; size: number }> {
   const length = Math.min(file.size, LOCATOR.bytes + END.bytes + 0xffff)
   const tail = await file.copy(file.size - length, length)
   const end = length < END.bytes ? -1 : tail.lastIndexOf(END.signature, length - END.bytes)
@@ -54,7 +54,7 @@ function widen(record: ZipRecord, extra: Buffer): void {
   }
 }
 
-export async function readZipDirectory(file: InputFile): Promise<Map<string, ZipRecord>> {
+export async function readZipDirectory(file: FileBytes): Promise<Map<string, ZipRecord>> {
   const { start, size } = await locateDirectory(file)
   if (start + size > file.size) throw damaged('its zip directory lies outside it')
   if (size > MAX_DIRECTORY_BYTES) {
@@ -93,7 +93,7 @@ export async function readZipDirectory(file: InputFile): Promise<Map<string, Zip
 export class ZipEntry implements Storage {
   readonly bytes: number
   readonly deflated: boolean
-  readonly #file: InputFile
+  readonly #file: FileBytes
   readonly #record: ZipRecord
   #dataAt: number | undefined
   #trusted: boolean
@@ -101,7 +101,7 @@ export class ZipEntry implements Storage {
   #crc = 0
   #summed = 0
 
-  constructor(file: InputFile, record: ZipRecord, checkCrc: boolean) {
+  constructor(file: FileBytes, record: ZipRecord, checkCrc: boolean) {
     const { name, method, size, packedSize } = record
     if (record.encrypted || (method !== STORED && method !== DEFLATED) || (method && size > MAX_INFLATED_BYTES)) {
       throw unsupported(`its zip entry ${quote(name)} is compressed or encrypted; load it and torch.save it again.`)

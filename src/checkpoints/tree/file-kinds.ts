@@ -13,7 +13,7 @@ const LIBRARY_FILE = new RegExp(`^(${LIBRARY_STEMS.join('|')})(\\.\\w+)?\\.safet
 const COMPANION =
   /\.(json|txt|model|jinja|tiktoken|spm|bpe|codes|vocab|ya?ml|toml|py|md)$|\.model\.v\d+$|^(license|notice)$/i
 const TRAINING_STATE =
-  /^(optim(izer)?|(lr_)?scheduler|(grad_)?scaler|training_args|rng_state|random_states|sampler|dl_state_dict|custom_checkpoint|extra_state)([-_.].*)?\.(pt|pth|bin|ckpt|safetensors)$|^(random_states|custom_checkpoint)_\d+\.pkl$|optim_states\.pt$|^(trainer_state\.json|zero_to_\w+\.py|latest)$|\.distcp$/
+  /^(optim(izer)?|(lr_)?scheduler|(grad_)?scaler|training_args|rng_state|random_states|sampler|dl_state_dict|custom_checkpoint|extra_state)([-_.].*)?\.(pt|pth|bin|ckpt|safetensors)$|^(random_states|custom_checkpoint)_\d+\.pkl$|optim_states\.pt$|^(trainer_state\.json|zero_to_\w+\.py|latest)$|\.distcp$|^__\d+\.metadata$/
 const LOG = /^events\.out\.tfevents\.|\.(log|out|err|pyc|lock|bak|swp)$|[._-](te?mp|part|partial|incomplete)$|~$/i
 const DATA =
   /\.(jsonl|csv|tsv|parquet|arrow|tfrecords?|sqlite|db|ipynb|png|jpe?g|gif|webp|svg|pdf|wav|mp3|flac|ogg|mp4|mov|webm|zip|t?gz|zst|xz|bz2|7z)$/i
@@ -27,6 +27,8 @@ export type Reason = 'hidden' | 'state' | 'log' | 'data' | 'secret' | 'checkpoin
 export const isIndex = (name: string): boolean => INDEX.test(name)
 export const isCompanion = (name: string): boolean => COMPANION.test(name)
 export const isUnparsedWeights = (name: string): boolean => UNPARSED.test(name)
+/** Where Accelerate and the Trainer save a model that FSDP has sharded. */
+export const isFsdpModel = (name: string): boolean => /^pytorch_model_fsdp_\d+$/.test(name)
 export const isLibraryFile = (path: string): boolean => LIBRARY_FILE.test(posix.basename(path))
 
 /** Whether a file's name suggests weights that we read, or their index. */
@@ -60,7 +62,7 @@ export function reasonAgainstFolder(name: string): Reason | undefined {
   if (name.startsWith('.')) return 'hidden'
   if (/^(runs|logs?|wandb|mlruns|tensorboard|lightning_logs|node_modules|__pycache__|venv|_?te?mp)$/.test(name))
     return 'log'
-  if (/^(global_step\d+|optim(izer)?(_\d+)?|pytorch_model_fsdp_\d+)$/.test(name)) return 'state'
+  if (/^(global_step\d+|optim(izer)?(_\d+)?)$/.test(name) || isFsdpModel(name)) return 'state'
   return CHECKPOINT.test(name) || /^(checkpoints?|best|last|latest|final)(_model|[-_]checkpoint)?$/.test(name)
     ? 'checkpoint'
     : undefined

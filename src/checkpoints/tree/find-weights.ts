@@ -17,6 +17,8 @@ export interface WeightsFile {
   parts: string[]
   /** Taken for the main weights only for want of any other. */
   unusual?: boolean
+  /** `source` is the first file of a distributed checkpoint, which is read by its folder. */
+  distributed?: boolean
 }
 
 export interface Finding {

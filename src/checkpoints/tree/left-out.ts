@@ -11,6 +11,7 @@ const REASONS = {
   link: 'no regular file, or a link that is broken or leads outside the folder',
   log: 'a log or a temporary file',
   name: 'not every system could write such a name',
+  ranks: "ranks' shards of a distributed checkpoint, beside other weights",
   secret: 'it may be a secret',
   size: `past the ${MAX_COMPANIONS} companion files, of ${formatBytes(MAX_COMPANION_BYTES)} together, that a version carries`,
   state: 'training state',
@@ -25,6 +26,15 @@ export class LeftOut {
 
   readonly add = (why: Why, path: string): void => {
     if (!this.#paths.get(why)?.push(path)) this.#paths.set(why, [path])
+  }
+
+  /** Takes back what has turned out to be read. */
+  remove(paths: ReadonlySet<string>): void {
+    for (const [why, all] of this.#paths) {
+      const rest = all.filter((path) => !paths.has(path))
+      if (rest.length > 0) this.#paths.set(why, rest)
+      else this.#paths.delete(why)
+    }
   }
 
   get all(): { path: string; reason: string }[] {

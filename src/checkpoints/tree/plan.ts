@@ -6,6 +6,7 @@ import { type Layout, type TensorSpec, tensorBytes } from '../../weights/layout.
 import { FolderNames, WEIGHTS_FILE } from '../companions.js'
 import { unwrapName } from '../names.js'
 import { refusal } from '../refusals.js'
+import { MAX_HEADER_BYTES } from '../safetensors-header.js'
 import { MAX_SHARDS } from '../sharded.js'
 import { type FileFacts, MANIFEST_FILE, type Manifest } from './manifest.js'
 
@@ -43,18 +44,25 @@ export function isFormOf(path: string, name: string): boolean {
   return name === path || (stem !== undefined && [path, `${stem}.safetensors.index${variant}.json`].includes(unsharded))
 }
 
-/** A tensor is never split, so one that is over the limit has a shard to itself. */
+/** At least what it takes in a header, unless its name is full of escapes. */
+const headerBytes = ({ name, shape, tiedTo }: PlacedTensor): number =>
+  80 + Buffer.byteLength(tiedTo === undefined ? name : name + name + tiedTo) + shape.join().length
+
+/** A tensor is never split, so one that is over the limit has a shard to itself. A full header also ends a shard. */
 function splitBySize(path: string, tensors: PlacedTensor[], maxBytes: number): Sharding {
   const [, stem, variant = ''] = SHARDABLE.exec(path) ?? []
   const parts: PlacedTensor[][] = [[]]
-  let bytes = 0
+  let [bytes, header] = [0, 0]
   for (const spec of tensors) {
-    if (stem !== undefined && bytes > 0 && bytes + tensorBytes(spec) > maxBytes) {
+    const isFull = (bytes > 0 && bytes + tensorBytes(spec) > maxBytes) || header + headerBytes(spec) > MAX_HEADER_BYTES
+    if (stem !== undefined && isFull) {
       parts.push([])
       bytes = 0
+      header = 0
     }
     parts[parts.length - 1].push(spec)
     bytes += tensorBytes(spec)
+    header += headerBytes(spec)
   }
   if (parts.length === 1) return { shards: new Map([[path, tensors]]) }
   if (parts.length > MAX_SHARDS) {

@@ -68,8 +68,8 @@ async function readMain(set: FileSet, { folder, main }: Survey, options: TreeOpt
     if (options.key === undefined) return [{ format: 'bytes', metadata: {}, tensors: [], notes: [] }, {}]
     throw new WeightSyncError('bad_argument', 'It has no main PyTorch file with keys to choose from; leave out --key.')
   }
-  const source = join(folder, main.source)
-  const contents = await readContents(set, source, options)
+  const source = join(folder, main.distributed ? posix.dirname(main.source) : main.source)
+  const contents = await readContents(set, source, options, main.distributed)
   contents.tensors = contents.tensors.map((tensor) => from(source, tensor))
   const bytes = contents.tensors.reduce((sum, tensor) => sum + tensorBytes(tensor), 0)
   const staysWhole = main.source === WEIGHTS_FILE && bytes > DEFAULT_SHARD_BYTES

@@ -2,13 +2,24 @@
 import { join, posix, relative, sep } from 'node:path'
 import { quote } from '../../errors.js'
 import { CompanionNames, FolderNames, MAX_COMPANION_BYTES, MAX_COMPANIONS, WEIGHTS_FILE } from '../companions.js'
+import { FINISH_OR_COPY, isDataFile, isRankShard, METADATA_FILE } from '../distributed/file-names.js'
 import { resolveFolder } from '../folder.js'
 import { readSmallFile } from '../input-file.js'
 import { decodeText, isRecord, parseJson } from '../json-text.js'
-import { listNames, refusal, unsupported } from '../refusals.js'
-import { isCompanion, isIndex, isLibraryFile, namesACheckpoint, rankShares, stemOf } from './file-kinds.js'
+import { listNames, refusal } from '../refusals.js'
+import {
+  isCompanion,
+  isIndex,
+  isLibraryFile,
+  looksLikeWeights,
+  namesACheckpoint,
+  rankShares,
+  safetensorsName,
+  stemOf,
+} from './file-kinds.js'
+import { distributedBelow, distributedIn } from './find-distributed.js'
 import * as find from './find-weights.js'
-import { LeftOut } from './left-out.js'
+import { LeftOut, type Why } from './left-out.js'
 import { type Entry, type Listed, listFolder, matcher, type Patterns } from './list.js'
 import { MANIFEST_FILE } from './manifest.js'
 
@@ -78,11 +89,8 @@ function noWeights(left: LeftOut, entries: Entry[]): Error {
   const names = [...entries.map(({ path }) => path), ...left.all.map(({ path }) => path)]
     .filter((name) => !name.startsWith('.'))
     .sort()
-  if (names.some((name) => name.endsWith('.distcp'))) {
-    return unsupported(
-      'it is a PyTorch distributed checkpoint; consolidate it with ' +
-        '`python -m torch.distributed.checkpoint.format_utils dcp_to_torch FOLDER OUT.pt`.',
-    )
+  if (left.all.some(({ path, reason }) => path === METADATA_FILE && reason !== 'excluded') && !names.some(isDataFile)) {
+    return refusal(`it has the metadata of a distributed checkpoint, but no .distcp file; ${FINISH_OR_COPY}.`)
   }
   const holds = names.length === 0 ? 'it is empty' : `it holds no weights, only ${listNames(names)}`
   return refusal(`${holds}; give a checkpoint's own file or folder.`)
@@ -121,6 +129,41 @@ function withoutOtherCheckpoints(entries: Listed[], model: find.WeightsFile[], l
   })
 }
 
+/** A distributed checkpoint yields to what a library would load. One in a subfolder yields to any weights but PyTorch files further down. */
+async function distributedMain(
+  finding: find.Finding,
+  entries: Entry[],
+  files: find.WeightsFile[],
+): Promise<find.WeightsFile | undefined> {
+  if (files.some(({ path }) => !path.includes('/') && isLibraryFile(path))) return undefined
+  const hasOthers = entries.some(
+    (entry) =>
+      !isRankShard(entry.name) && find.isWeights(entry) && (entry.folder === '' || !looksLikeWeights(entry.name)),
+  )
+  return (await distributedIn(finding, '')) ?? (files.length > 0 || hasOthers ? undefined : distributedBelow(finding))
+}
+
+/**
+ * Ranks' shards never travel as files. Beside a distributed checkpoint, PyTorch files hold the rest of the trainer's
+ * state, as Lightning's meta.pt does.
+ */
+function withoutDistributed(entries: Listed[], main: find.WeightsFile | undefined, left: LeftOut): Listed[] {
+  const parts = new Set(main?.parts)
+  if (main) left.remove(new Set([...parts, `${posix.dirname(main.source)}/`]))
+  const reasonAgainst = ({ path, name, included }: Entry): Why | undefined => {
+    if (isRankShard(name)) return 'ranks'
+    if (!main || included) return undefined
+    if (path.startsWith('consolidated/')) return 'copy'
+    return looksLikeWeights(name) && safetensorsName(name) === undefined ? 'state' : undefined
+  }
+  return entries.filter((entry) => {
+    if (parts.has(entry.path)) return false
+    const why = reasonAgainst(entry)
+    if (why) left.add(why, entry.path)
+    return !why
+  })
+}
+
 export async function surveyFolder(given: string, options: SurveyOptions = {}): Promise<Survey> {
   const { folder, weights } = await resolveFolder(given)
   const finding: find.Finding = { root: folder, left: new LeftOut(), notes: [], isExcluded: matcher(options.exclude) }
@@ -134,8 +177,9 @@ export async function surveyFolder(given: string, options: SurveyOptions = {}): 
 
   let files = await find.findParsed(finding, entries)
   const atTop = files.filter(({ path }) => !path.includes('/'))
-  let main = pointed ? await find.pointedAt(finding, pointed) : undefined
-  if (!pointed && atTop.length === 0) main = await unusualMain(finding, entries, options)
+  let main = await (pointed ? find.pointedAt(finding, pointed) : distributedMain(finding, entries, files))
+  entries = withoutDistributed(entries, pointed ? undefined : main, left)
+  if (!pointed && !main && atTop.length === 0) main = await unusualMain(finding, entries, options)
   if (main) files = [main, ...files.filter(({ path }) => path !== WEIGHTS_FILE)]
 
   entries = find.withoutCopies(finding, entries, files)

@@ -1,6 +1,9 @@
 // One checkpoint under a watched path, by names and file stamps alone.
 import { readdir, stat } from 'node:fs/promises'
-import { join } from 'node:path'
+import { basename, join } from 'node:path'
+import { LRUCache } from 'lru-cache'
+import { isMetadataFile } from '../../checkpoints/distributed/file-names.js'
+import { dataFilesNamedIn } from '../../checkpoints/distributed/native.js'
 import { isFolder } from '../../checkpoints/folder.js'
 import { shardsOf } from '../../checkpoints/sharded.js'
 import { isLibraryFile } from '../../checkpoints/tree/file-kinds.js'
@@ -33,19 +36,34 @@ async function stampOf(path: string): Promise<string> {
   return stats ? `${stats.ino} ${stats.size} ${stats.mtimeNs}` : 'missing'
 }
 
+/** By the paths and stamps of a checkpoint's metadata, which is too large to read at every scan. */
+const named = new LRUCache<string, Set<string>>({ max: 1024 })
+
+/** A save leaves the files of an earlier one that had more ranks. Those never become new, and are not waited for. */
+async function withoutLeftovers(parts: string[]): Promise<string[]> {
+  const metadata = parts.filter((path) => isMetadataFile(basename(path)))
+  if (metadata.length === 0) return parts
+  const state = JSON.stringify([metadata, await Promise.all(metadata.map(stampOf))])
+  const names = named.get(state) ?? (await dataFilesNamedIn(metadata))
+  named.set(state, names)
+  return [...parts.filter((path) => names.has(basename(path))), ...metadata]
+}
+
 async function inFolder(
   path: string,
   patterns: Patterns,
 ): Promise<Pick<Found, 'weights' | 'isModel'> & { sets: string[][]; others: string[] }> {
   const { folder, main, others, bytes, companions } = await surveyFolder(path, patterns)
   const sets = [...[main ?? [], others].flat().map(({ parts }) => parts), ...bytes.map((name) => [name])]
+  const paths = sets.map((names) => names.map((name) => join(folder, name)))
+  if (main?.distributed) paths[0] = await withoutLeftovers(paths[0])
   const top = await readdir(path)
   return {
     weights: main ? join(folder, main.source) : path,
     isModel: main
       ? !main.unusual && isLibraryFile(main.path)
       : companions.some((name) => /^(model_index|modules)\.json$/.test(name)),
-    sets: sets.map((names) => names.map((name) => join(folder, name))),
+    sets: paths,
     others: [...top.sort().map((name) => join(path, name)), ...companions.map((name) => join(folder, name))],
   }
 }

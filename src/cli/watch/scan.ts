@@ -1,6 +1,7 @@
 // Finds the one series of checkpoints under a watched path.
 import { readdir } from 'node:fs/promises'
 import { basename, join, parse } from 'node:path'
+import { isDistributedPart } from '../../checkpoints/distributed/file-names.js'
 import { isFolder } from '../../checkpoints/folder.js'
 import { listNames, naming, quotePath, refusal } from '../../checkpoints/refusals.js'
 import * as kinds from '../../checkpoints/tree/file-kinds.js'
@@ -39,6 +40,8 @@ const isCheckpointFile = (name: string): boolean =>
 /** Any of these shows a model's own folder, however much of it is still to be written. */
 const isOfAModel = (name: string): boolean =>
   /^(model_index\.json|modules\.json|unet|vae|text_encoder)$/.test(name) ||
+  isDistributedPart(name) ||
+  kinds.isFsdpModel(name) ||
   kinds.isLibraryFile(kinds.safetensorsName(name) ?? '')
 
 /** In a model's own folder, only what is named as a checkpoint is one. The rest is part of that model. */

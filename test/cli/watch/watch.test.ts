@@ -1,7 +1,17 @@
-import { appendFileSync, copyFileSync, mkdirSync, readdirSync, readFileSync, utimesSync, writeFileSync } from 'node:fs'
+import {
+  appendFileSync,
+  copyFileSync,
+  cpSync,
+  mkdirSync,
+  readdirSync,
+  readFileSync,
+  utimesSync,
+  writeFileSync,
+} from 'node:fs'
 import { dirname, join, relative } from 'node:path'
 import { expect, test } from 'vitest'
 import { scan } from '../../../src/cli/watch/scan.js'
+import { fixture } from '../../checkpoints/samples.js'
 import { saveModel, scratch, smallModel, spawnCli, startDaemon } from '../../support/daemon.js'
 
 const watch = (daemon, root, ...flags) =>
@@ -22,6 +32,23 @@ test.each([
   ],
   ['one numbered file', 'config.json step_2.pt', ['step_2.pt']],
   ['files that are rewritten', 'best.pt last.pt', ['best.pt', 'last.pt']],
+  [
+    'torchtitan, while it saves',
+    'step-9/__0_0.distcp step-9/.metadata step-10/__0_0.distcp step-10/.metadata step-11/__0_0.distcp',
+    ['step-9', 'step-10'],
+  ],
+  [
+    'Trainer under FSDP',
+    'checkpoint-9/pytorch_model_fsdp_0/__0_0.distcp checkpoint-9/pytorch_model_fsdp_0/.metadata checkpoint-9/optimizer_0/__0_0.distcp',
+    ['checkpoint-9'],
+  ],
+  [
+    "one of Accelerate's saves",
+    'pytorch_model_fsdp_0/__0_0.distcp pytorch_model_fsdp_0/.metadata optimizer_0/__0_0.distcp optimizer_0/.metadata',
+    [''],
+  ],
+  ['one distributed checkpoint', '__0_0.distcp .metadata meta.pt', ['']],
+  ['ranks that each write metadata', 'step-1/__0_0.distcp step-1/__0.metadata step-1/__1_0.distcp', []],
   ['shards whose index is not there yet', 'checkpoint-1/model-00001-of-00002.safetensors', []],
 ])('the checkpoints of %s', async (_, names, expected) => {
   const root = runFolder(names)
@@ -138,4 +165,22 @@ test('shards that are rewritten in place are never published half new', async ()
   await watcher.said(/Only some shards/)
   for (const name of rest) copyFileSync(join(next, name), join(root, name))
   expect(await watcher.line({ seq: 2 })).toMatchObject({ changedElements: 2 })
+})
+
+test('a distributed checkpoint is published once its metadata is written, also over an older save', async () => {
+  const daemon = await startDaemon()
+  const root = scratch()
+  const save = (name, filter) => cpSync(fixture(`distributed/${name}`), root, { recursive: true, filter })
+  const isData = (path) => !path.endsWith('.metadata')
+  writeFileSync(join(root, '__4_0.distcp'), 'left by a save with more ranks, and never new')
+  save('fsdp', isData)
+  const watcher = watch(daemon, root)
+  await watcher.said(/Waiting for.*\.metadata, which is written last/)
+  copyFileSync(fixture('distributed/fsdp/.metadata'), join(root, '.metadata'))
+  expect(await watcher.line({ seq: 1 })).toMatchObject({ step: 40 })
+
+  save('fsdp-tp-flat', isData)
+  await watcher.said(/Only some shards/)
+  copyFileSync(fixture('distributed/fsdp-tp-flat/.metadata'), join(root, '.metadata'))
+  expect(await watcher.line({ seq: 2 })).toMatchObject({ step: 50, changedElements: 0 })
 })
