@@ -1,6 +1,6 @@
 import { dirname, join } from 'node:path'
 import { formatBytes, hasCode, quote } from '../errors.js'
-import { MAX_TENSORS } from '../weights/layout.js'
+import { MAX_TENSORS, tensorBytes } from '../weights/layout.js'
 import { type Contents, isSlice, type StoredTensor } from './checkpoint.js'
 import { readWeightsFile } from './file.js'
 import { FileSet, type InputFile } from './input-file.js'
@@ -19,8 +19,8 @@ export function pathInside(folder: string, name: string, what: string): string {
   return join(folder, ...parts)
 }
 
-/** Each tensor's shard, in the index's order. */
-async function readWeightMap(file: InputFile): Promise<Map<string, string>> {
+/** Each tensor's shard, in the index's order, and the size that the index gives for them all. */
+async function readIndex(file: InputFile): Promise<{ map: Map<string, string>; totalBytes: number }> {
   if (file.size > MAX_INDEX_BYTES) {
     throw refusal(`it is over the limit of ${formatBytes(MAX_INDEX_BYTES)} for an index.`, 'too_large')
   }
@@ -35,14 +35,18 @@ async function readWeightMap(file: InputFile): Promise<Map<string, string>> {
   if (names.length > MAX_TENSORS) throw refusal(`it lists over ${MAX_TENSORS} tensors, the limit.`, 'too_large')
   const unplaced = names.find((name) => typeof map[name] !== 'string')
   if (unplaced !== undefined) throw damaged(`it names no shard for tensor ${quote(unplaced)}`)
-  return new Map(names.map((name) => [name, map[name] as string]))
+  const total = isRecord(index) && isRecord(index.metadata) ? index.metadata.total_size : undefined
+  return {
+    map: new Map(names.map((name) => [name, map[name] as string])),
+    totalBytes: typeof total === 'number' ? total : 0,
+  }
 }
 
 /** The files that an index names. */
 export async function shardsOf(index: string): Promise<string[]> {
   const set = new FileSet()
   try {
-    return await about(index, async () => [...new Set((await readWeightMap(await set.open(index))).values())])
+    return await about(index, async () => [...new Set((await readIndex(await set.open(index))).map.values())])
   } finally {
     await set.close()
   }
@@ -52,12 +56,6 @@ async function readShard(index: InputFile, name: string, key: string | undefined
   const path = pathInside(dirname(index.path), name, 'shard')
   try {
     const contents = await about(path, async () => readWeightsFile(await index.set.open(path), key))
-    const slice = contents.tensors.find(isSlice)
-    if (slice) {
-      throw refusal(
-        `its shard ${quote(name)} has only one rank's slice of ${quote(slice.name)}; save it again, with save_distributed=True.`,
-      )
-    }
     const tensors = contents.tensors.map(
       (tensor): StoredTensor => ({
         ...tensor,
@@ -72,9 +70,17 @@ async function readShard(index: InputFile, name: string, key: string | undefined
   }
 }
 
+/** Unless HuggingFaceStorageWriter is told that a save is distributed, all its ranks write the same files. */
+function checkOneWriter(tensors: StoredTensor[], totalBytes: number): void {
+  if (tensors.length === 0 || !tensors.every(({ offsets }) => offsets)) return
+  if (tensors.some(isSlice) || tensors.reduce((sum, tensor) => sum + tensorBytes(tensor), 0) < totalBytes) {
+    throw refusal("its shards hold only one rank's part of the model; save it again, with save_distributed=True.")
+  }
+}
+
 /** The weights of all the shards that an index names. Like Transformers, it also takes what the index forgot. */
 export async function readSharded(index: InputFile, key: string | undefined): Promise<Contents> {
-  const map = await readWeightMap(index)
+  const { map, totalBytes } = await readIndex(index)
   const names = new Set(map.values())
   if (names.size > MAX_SHARDS) throw refusal(`it lists over ${MAX_SHARDS} shards, the limit.`, 'too_large')
   const shards: Contents[] = []
@@ -92,6 +98,7 @@ export async function readSharded(index: InputFile, key: string | undefined): Pr
     }
     if (unlisted.size > MAX_TENSORS) throw refusal(`it has over ${MAX_TENSORS} tensors, the limit.`, 'too_large')
   }
+  checkOneWriter([...listed.values(), ...unlisted.values()], totalBytes)
 
   const tensors = [...map].map(([name, shard]) => {
     const tensor = listed.get(name)

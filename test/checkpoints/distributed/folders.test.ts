@@ -152,7 +152,13 @@ test.each([
     'ranks that wrote over one another',
     'safetensors-whole',
     replace('model-00001-of-00001.safetensors', '[0, 0]', '[2, 0]'),
-    /one rank's slice.*save_distributed=True/,
+    /one rank's part.*save_distributed=True/,
+  ],
+  [
+    'ranks of which the first wrote last',
+    'safetensors-whole',
+    replace('model.safetensors.index.json', '"total_size": ', '"total_size": 1'),
+    /one rank's part.*save_distributed=True/,
   ],
 ])('%s in %s is refused', async (_, name, spoil, cause) => {
   const folder = scratch(`distributed/${name}`)
