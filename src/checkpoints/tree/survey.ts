@@ -89,7 +89,7 @@ function noWeights(left: LeftOut, entries: Entry[]): Error {
   const names = [...entries.map(({ path }) => path), ...left.all.map(({ path }) => path)]
     .filter((name) => !name.startsWith('.'))
     .sort()
-  if (left.all.some(({ path, reason }) => path === METADATA_FILE && reason !== 'excluded') && !names.some(isDataFile)) {
+  if (left.all.some(({ path }) => path === METADATA_FILE) && !names.some(isDataFile)) {
     return refusal(`it has the metadata of a distributed checkpoint, but no .distcp file; ${FINISH_OR_COPY}.`)
   }
   const holds = names.length === 0 ? 'it is empty' : `it holds no weights, only ${listNames(names)}`
@@ -129,13 +129,16 @@ function withoutOtherCheckpoints(entries: Listed[], model: find.WeightsFile[], l
   })
 }
 
-/** A distributed checkpoint yields to what a library would load. One in a subfolder yields to any weights but PyTorch files further down. */
+/**
+ * A distributed checkpoint yields to parsed files at the top. One in a subfolder yields to any weights, but for PyTorch
+ * files in other subfolders, where trainers keep each rank's state.
+ */
 async function distributedMain(
   finding: find.Finding,
   entries: Entry[],
   files: find.WeightsFile[],
 ): Promise<find.WeightsFile | undefined> {
-  if (files.some(({ path }) => !path.includes('/') && isLibraryFile(path))) return undefined
+  if (files.some(({ path }) => !path.includes('/'))) return undefined
   const hasOthers = entries.some(
     (entry) =>
       !isRankShard(entry.name) && find.isWeights(entry) && (entry.folder === '' || !looksLikeWeights(entry.name)),

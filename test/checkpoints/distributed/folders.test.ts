@@ -97,9 +97,9 @@ describe('within a folder', () => {
 
   test.each(['.', 'pytorch_model_fsdp_0'])('whole weights come before a checkpoint in %s', async (path) => {
     const folder = folderOf({ [path]: 'no-collectives' })
-    await saveWeights(folder, { w: f32(1) })
+    await saveWeights(join(folder, 'converted.safetensors'), { w: f32(1) })
     const { tensors, files } = await loadWeights(folder)
-    expect([[...tensors.keys()], files.size]).toEqual([['w'], 0])
+    expect([[...tensors.keys()], [...files.keys()]]).toEqual([['w'], ['weightsync-tree.json']])
   })
 
   test('of several, the user chooses', async () => {
