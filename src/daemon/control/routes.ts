@@ -3,6 +3,7 @@ import { quote, WeightSyncError } from '../../errors.js'
 import type { Cutoff, CutoffOptions, Version, View } from '../../node/api.js'
 import type { HostedModel, HostedNode } from '../../node/daemon-api.js'
 import { describeTicket } from '../../node/members/tickets.js'
+import type { TensorSource } from '../../weights/source.js'
 import { formatDuration } from '../units.js'
 import type { Call } from './call.js'
 import { sendChanges } from './changes.js'
@@ -10,8 +11,9 @@ import { sendFile, sendWeights, specsOf } from './downloads.js'
 import { Clients } from './events.js'
 import { BODIES, QUERIES } from './parameters.js'
 import { Rings } from './rings.js'
-import type { StreamSource, TensorBytes } from './stream-source.js'
-import { type BodyFacts, decodeWeights } from './weights-body.js'
+import { StreamSource } from './stream-source.js'
+import { decodeUpload, UPLOAD_QUERIES, type UploadForm } from './upload-forms.js'
+import type { BodyFacts } from './weights-body.js'
 
 /** Takes the names that stand for the pattern's stars. What it returns is the JSON reply, unless it has sent its own. */
 export type Route = (call: Call, ...names: string[]) => unknown
@@ -58,16 +60,19 @@ export function createRoutes(node: HostedNode, dir: string): Record<string, Rout
 
   async function upload<T>(
     call: Call,
-    ring: TensorBytes | undefined,
+    form: UploadForm,
     model: HostedModel,
-    use: (source: StreamSource, facts: BodyFacts) => Promise<T>,
+    use: (source: TensorSource, facts: BodyFacts) => Promise<T>,
   ): Promise<T> {
     const room = node.uploadRoom(call.signal)
     try {
-      const { source, ...facts } = await decodeWeights(call.body, { length: call.length, spillDir: dir, room, ring })
-      return await keepUntied(source, model, call.signal)
-        .then(() => use(source, facts))
-        .finally(() => source.close())
+      const { source, ...facts } = await decodeUpload(call, form, { dir, room })
+      try {
+        if (source instanceof StreamSource) await keepUntied(source, model, call.signal)
+        return await use(source, facts)
+      } finally {
+        await source.close()
+      }
     } finally {
       await room.release()
     }
@@ -118,24 +123,29 @@ export function createRoutes(node: HostedNode, dir: string): Record<string, Rout
     'GET /v1/models/*/changes': (call, name) => sendChanges(call, held(name), call.query(QUERIES.changes)),
     'POST /v1/models/*/versions': (call, name) =>
       rings.use(call, (ring) => {
-        const query = call.query(QUERIES.publish)
+        const { since, parts, ...query } = call.query(UPLOAD_QUERIES.publish)
         const model = node.model(name)
         const options = {
           ...query,
-          expect: select(name, query.expect),
+          expect: select(name, query.expect) ?? since,
           signal: call.signal,
           onProgress: call.progress(),
         }
-        return upload(call, ring, model, (source, { metadata, files, step }) =>
+        const form = { ring, parts, since: since === undefined ? undefined : model.liveSource(since) }
+        return upload(call, form, model, (source, { metadata, files, step }) =>
           model.publishFrom(source, { ...options, metadata, files, step: query.step ?? step }),
         )
       }),
     'POST /v1/models/*/contributions': (call, name) =>
-      rings.use(call, (ring) => {
-        const query = call.query(QUERIES.contribute)
+      rings.use(call, async (ring) => {
+        const { since, parts, ...query } = call.query(UPLOAD_QUERIES.contribute)
         const model = held(name)
         const options = { ...query, base: select(name, query.base), signal: call.signal, onProgress: call.progress() }
-        return upload(call, ring, model, (source) => model.contributeFrom(source, options))
+        const opened = since === undefined ? undefined : await model.open(since, { signal: call.signal })
+        const form = { ring, parts, since: opened?.source }
+        return upload(call, form, model, (source) => model.contributeFrom(source, options)).finally(() =>
+          opened?.release(),
+        )
       }),
   }
 

@@ -1,23 +1,13 @@
-import { randomBytes } from 'node:crypto'
-import { type FileHandle, open, unlink } from 'node:fs/promises'
-import { join } from 'node:path'
 import { quote, WeightSyncError } from '../../errors.js'
 import type { Layout } from '../../weights/layout.js'
 import type { FileRange, TensorSource } from '../../weights/source.js'
-
-const SPILL_BYTES = 1024 * 1024
+import { SPILL_BYTES, type Spill, SpillFile } from './spill-file.js'
 
 export interface TensorBytes {
   /** Returns how many bytes it filled: fewer than fit only at the end. */
   fill(target: Uint8Array): Promise<number>
   /** Takes the next bytes without copying them, if they lie in one piece. */
   locate?(length: number): Promise<FileRange | undefined>
-}
-
-export interface Spill {
-  dir: string
-  /** Awaited before so many more bytes are written there. */
-  take?(bytes: number): Promise<void>
 }
 
 /**
@@ -29,12 +19,12 @@ export class StreamSource implements TensorSource {
   readonly #reader: TensorBytes
   readonly #starts: ReadonlyMap<string, number>
   readonly #place: Spill
+  readonly #spill: SpillFile
   readonly #kept = new Set<string>()
   /** For each tensor, the end of the last bytes that were handed out and not stored. */
   readonly #spent = new Map<string, number>()
   #position = 0
   #scratch = new Uint8Array(0)
-  #spill: Promise<FileHandle> | undefined
 
   /** `starts` gives each owner's offset in what is left of `reader`. Together they cover it exactly. */
   constructor(reader: TensorBytes, layout: Layout, starts: ReadonlyMap<string, number>, spill: Spill) {
@@ -42,6 +32,7 @@ export class StreamSource implements TensorSource {
     this.#reader = reader
     this.#starts = starts
     this.#place = spill
+    this.#spill = new SpillFile(spill.dir)
   }
 
   /** Says that a tensor may be read more than once, as the owner of a tie may be. */
@@ -62,14 +53,7 @@ export class StreamSource implements TensorSource {
       throw new WeightSyncError('internal', `Tensor ${quote(name)} was read twice from a stream. This is a bug.`)
     }
     await this.#spillUntil(start + length)
-    const bytes = this.#room(length)
-    const file = await this.#spillFile()
-    for (let done = 0; done < length; ) {
-      const { bytesRead } = await file.read(bytes, done, length - done, start + done)
-      if (bytesRead === 0) throw new WeightSyncError('io_error', 'A temporary file was cut short. Try again.')
-      done += bytesRead
-    }
-    return bytes
+    return this.#spill.read(this.#room(length), start)
   }
 
   async locate(name: string, offset: number, length: number): Promise<Uint8Array | FileRange> {
@@ -83,8 +67,8 @@ export class StreamSource implements TensorSource {
     return range
   }
 
-  async close(): Promise<void> {
-    await (await this.#spill?.catch(() => undefined))?.close()
+  close(): Promise<void> {
+    return this.#spill.close()
   }
 
   #room(length: number): Uint8Array {
@@ -110,18 +94,7 @@ export class StreamSource implements TensorSource {
     if (this.#position < end) await this.#place.take?.(end - this.#position)
     while (this.#position < end) {
       const at = this.#position
-      const bytes = await this.#take(Math.min(SPILL_BYTES, end - at))
-      const file = await this.#spillFile()
-      for (let done = 0; done < bytes.length; ) {
-        done += (await file.write(bytes, done, bytes.length - done, at + done)).bytesWritten
-      }
+      await this.#spill.write(await this.#take(Math.min(SPILL_BYTES, end - at)), at)
     }
-  }
-
-  /** It has no name once it is open, so no crash can leave it behind. */
-  #spillFile(): Promise<FileHandle> {
-    const path = join(this.#place.dir, `tmp-weights-${randomBytes(8).toString('hex')}`)
-    this.#spill ??= open(path, 'wx+', 0o600).then((file) => unlink(path).then(() => file))
-    return this.#spill
   }
 }

@@ -5,6 +5,7 @@ import {
   type HeaderFacts,
   LENGTH_BYTES,
   parseSafetensorsHeader,
+  type SafetensorsHeader,
   safetensorsHeaderLength,
 } from '../../checkpoints/safetensors-header.js'
 import { quote, WeightSyncError } from '../../errors.js'
@@ -88,25 +89,39 @@ async function readHeader(reader: ByteReader, room: UploadRoom | undefined): Pro
   throw new WeightSyncError('truncated', 'The body ends inside its safetensors header. Send it whole.')
 }
 
+/** `bytes` is how much of the body that took. */
+export async function decodeHeader(
+  reader: ByteReader,
+  room: UploadRoom | undefined,
+): Promise<{ header: SafetensorsHeader; facts: BodyFacts; bytes: number }> {
+  const json = await readHeader(reader, room)
+  const header = parseSafetensorsHeader(json)
+  const { metadata, step, model } = header
+  const facts = {
+    step,
+    model,
+    metadata: ownMetadata(metadata),
+    files: decodeFiles(metadata[FILES]),
+    version: parseJson(metadata[VERSION] ?? '') as Version | undefined,
+  }
+  return { header, facts, bytes: LENGTH_BYTES + json.length }
+}
+
 /** Reads the header, and leaves the tensors to `source`, which the caller closes. They follow it, unless a `ring` has them. */
 export async function decodeWeights(
   reader: ByteReader,
   options: { length: number | undefined; spillDir: string; room?: UploadRoom; ring?: TensorBytes },
 ): Promise<BodyFacts & { source: StreamSource }> {
-  const json = await readHeader(reader, options.room)
-  const { layout, offsets, dataBytes, metadata, step, model } = parseSafetensorsHeader(json)
-  const needed = LENGTH_BYTES + json.length + dataBytes
+  const { header, facts, bytes } = await decodeHeader(reader, options.room)
+  const { layout, offsets, dataBytes } = header
+  const needed = bytes + dataBytes
   const { length = needed, spillDir, room, ring } = options
   if (!ring && length !== needed) {
     const message = `The body has ${length} bytes, but its safetensors header describes ${needed}. Send one whole file.`
     throw new WeightSyncError(length < needed ? 'truncated' : 'malformed', message)
   }
   return {
+    ...facts,
     source: new StreamSource(ring ?? reader, layout, offsets, { dir: spillDir, take: room?.takeDisk }),
-    step,
-    model,
-    metadata: ownMetadata(metadata),
-    files: decodeFiles(metadata[FILES]),
-    version: parseJson(metadata[VERSION] ?? '') as Version | undefined,
   }
 }

@@ -23,6 +23,7 @@ class _Pending(Future[Published]):
     """Notes whether anyone has asked how it ended."""
 
     was_seen = False
+    send: Callable[[Upload], Published] | None = None
 
     def result(self, timeout: float | None = None) -> Published:
         self.exception(timeout)
@@ -35,8 +36,7 @@ class _Pending(Future[Published]):
 
 
 class Background:
-    def __init__(self, send: Callable[[Upload], Published]) -> None:
-        self._send = send
+    def __init__(self) -> None:
         self._changed = threading.Condition()
         self._queue: list[tuple[str, Upload, Array, _Pending]] = []
         """The first is being sent."""
@@ -47,24 +47,43 @@ class Background:
         self._failed: list[tuple[_Pending, BaseException]] = []
         self._sender: threading.Thread | None = None
 
-    def add(self, model: str, upload: Upload) -> "Future[Published]":
-        """Waits while both copies are in use."""
+    def add(
+        self,
+        model: str,
+        upload: Upload,
+        send: Callable[[Upload], Published],
+        together: Callable[[Callable[[], None]], None] | None = None,
+    ) -> "Future[Published]":
+        """Waits while both copies are in use. `together` makes the copy on every rank, or fails on all."""
         with self._changed:
             self._wait(lambda: len(self._queue) + self._copying < _COPIES)
             self._copying += 1
             # Memory that has been written before takes a copy several times as fast.
             memory = self._spare.pop() if self._spare else None
         future = _Pending()
-        try:
+        future.send = send
+
+        def copy() -> None:
+            nonlocal memory
             if memory is None or len(memory) < upload.size:
-                del memory
+                # The old memory goes first.
+                memory = None
                 memory = np.empty(upload.size, np.uint8)
             end = 0
             for chunk in upload.chunks:
                 np.copyto(memory[end : end + len(chunk)], chunk)
                 end += len(chunk)
+
+        try:
+            if together:
+                together(copy)
+                # One rank could not cancel for the others.
+                future.set_running_or_notify_cancel()
+            else:
+                copy()
+            assert memory is not None
             with self._changed:
-                self._queue.append((model, replace(upload, chunks=[memory[:end]]), memory, future))
+                self._queue.append((model, replace(upload, chunks=[memory[: upload.size]], owners={}), memory, future))
                 self._unsettled[future] = model
                 if not self._sender:
                     # Not a daemon thread, so a program that just ends still sends its last step.
@@ -109,7 +128,9 @@ class Background:
                     self._sender = None
                     return
                 model, upload, memory, future = self._queue[0]
-            settle = self._attempt(model, upload, future) if future.set_running_or_notify_cancel() else None
+            is_wanted = future.running() or future.set_running_or_notify_cancel()
+            settle = self._attempt(model, upload, future) if is_wanted else None
+            future.send = None
             with self._changed:
                 self._spare.append(memory)
                 del self._queue[0], upload, memory
@@ -124,8 +145,9 @@ class Background:
 
     def _attempt(self, model: str, upload: Upload, future: _Pending) -> Callable[[], None]:
         """Returns what settles the future, and so runs its callbacks."""
+        assert future.send
         try:
-            return partial(future.set_result, self._send(upload))
+            return partial(future.set_result, future.send(upload))
         except BaseException as error:
             step = upload.query.get("step")
             log.error("Publishing %s%s failed: %s", quote(model), "" if step is None else f" at step {step}", error)

@@ -1,7 +1,8 @@
 """Weights as the daemon sends them: safetensors, with the control API's own metadata."""
 
 import json
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
+from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from http.client import HTTPResponse, IncompleteRead
 from typing import Any
@@ -32,6 +33,25 @@ class Update:
         return {name: made[owner] for name, owner in self.owners.items()}
 
 
+@dataclass(frozen=True)
+class Entry:
+    form: str
+    """`whole`, `indices` or `values`."""
+    name: str
+    dtype: str
+    shape: tuple[int, ...]
+    start: int
+    end: int
+
+
+@dataclass(frozen=True)
+class Header:
+    version: Version
+    complete: bool
+    entries: list[Entry]
+    owners: dict[str, str]
+
+
 class Scratch:
     """Memory for one update after another, since new memory is slow to touch. It is kept while they use half of it."""
 
@@ -60,50 +80,62 @@ def _read(response: HTTPResponse, length: int) -> Array:
     return _fill(response, np.empty(length, np.uint8))
 
 
-def _read_entries(response: HTTPResponse, scratch: Scratch | None) -> tuple[dict[str, str], dict[str, Change]]:
-    """Those of a whole model get memory of their own, which the caller may keep."""
+def read_array(response: HTTPResponse, dtype: str, count: int) -> Array:
+    width = bits_of(dtype) // 8
+    return _read(response, count * width).view(f"<i{width}")
+
+
+def read_header(response: HTTPResponse, route: str) -> Header:
     header = json.loads(_read(response, int.from_bytes(_read(response, 8).tobytes(), "little")).tobytes())
     metadata = header.pop("__metadata__")
-    ordered = sorted(header.items(), key=lambda item: item[1]["data_offsets"])
-    data = None
-    if scratch and ordered and metadata["weightsync.complete"] != "true":
-        data = _fill(response, scratch.take(ordered[-1][1]["data_offsets"][1]))
-    entries = {}
-    for name, entry in ordered:
+    entries = []
+    for key, entry in header.items():
+        form, _, name = key.partition(":") if route == "changes" else ("whole", "", key)
         dtype, shape, (start, end) = entry["dtype"], entry["shape"], entry["data_offsets"]
         if bits_of(dtype) < 8:
             dtype, shape = "U8", [end - start]
-        width = bits_of(dtype) // 8
+        entries.append(Entry(form, name, dtype, tuple(shape), start, end))
+    owners = {entry.name: entry.name for entry in entries} | json.loads(metadata.get("weightsync.tied", "{}"))
+    if route == "weights" and "weightsync.order" in metadata:
+        owners = {name: owners[name] for name in json.loads(metadata["weightsync.order"])}
+    version = parse_version(Version, json.loads(metadata["weightsync.version"]))
+    return Header(version, metadata["weightsync.complete"] == "true", entries, owners)
+
+
+def _read_changes(response: HTTPResponse, header: Header, scratch: Scratch | None) -> dict[str, Change]:
+    """Those of a whole model get memory of their own, which the caller may keep."""
+    ordered = sorted(header.entries, key=lambda entry: (entry.start, entry.end))
+    data = _fill(response, scratch.take(ordered[-1].end)) if scratch and ordered and not header.complete else None
+    arrays = {}
+    for entry in ordered:
+        start, end, width = entry.start, entry.end, bits_of(entry.dtype) // 8
         bytes_ = _read(response, end - start) if data is None else data[start:end]
         aligned = bytes_ if data is None or start % width == 0 else bytes_.copy()
-        entries[name] = Change(dtype, aligned.view(f"<i{width}").reshape(shape))
-    return metadata, {name: entries[name] for name in header}
+        arrays[entry.form, entry.name] = aligned.view(f"<i{width}").reshape(entry.shape)
+    return {
+        entry.name: Change(
+            entry.dtype,
+            arrays[entry.form, entry.name],
+            arrays["indices", entry.name].view("<u4") if entry.form == "values" else None,
+        )
+        for entry in header.entries
+        if entry.form in ("whole", "values")
+    }
 
 
-def _join_sparse(entries: dict[str, Change]) -> dict[str, Change]:
-    changes = {}
-    for key, entry in entries.items():
-        form, _, name = key.partition(":")
-        if form == "whole":
-            changes[name] = entry
-        elif form == "values":
-            changes[name] = Change(entry.dtype, entry.bits, entries[f"indices:{name}"].bits.view("<u4"))
-    return changes
+def open_download(
+    daemon: Daemon, model: str, route: str, query: Mapping[str, object]
+) -> AbstractContextManager[HTTPResponse]:
+    return daemon.request("GET", model_path(model, route), query, patience=_DOWNLOAD_PATIENCE)
 
 
 def download(daemon: Daemon, model: str, route: str, scratch: Scratch | None = None, **query: object) -> Update:
     """`route` is `weights` or `changes`. Returns only once the whole body is here."""
-    with daemon.request("GET", model_path(model, route), query, patience=_DOWNLOAD_PATIENCE) as response:
-        metadata, entries = _read_entries(response, scratch)
-    changes = _join_sparse(entries) if route == "changes" else entries
-    owners = {name: name for name in changes} | json.loads(metadata.get("weightsync.tied", "{}"))
-    if route == "weights" and "weightsync.order" in metadata:
-        owners = {name: owners[name] for name in json.loads(metadata["weightsync.order"])}
-    version = parse_version(Version, json.loads(metadata["weightsync.version"]))
-    return Update(version, metadata["weightsync.complete"] == "true", changes, owners)
+    with open_download(daemon, model, route, query) as response:
+        header = read_header(response, route)
+        return Update(header.version, header.complete, _read_changes(response, header, scratch), header.owners)
 
 
 def download_file(daemon: Daemon, model: str, name: str, at: str | None = None) -> bytes:
-    query = {"name": name, "at": at}
-    with daemon.request("GET", model_path(model, "file"), query, patience=_DOWNLOAD_PATIENCE) as response:
+    with open_download(daemon, model, "file", {"name": name, "at": at}) as response:
         return response.read()

@@ -60,6 +60,12 @@ class LayoutMismatchError(WeightSyncError):
     code = "layout_mismatch"
 
 
+class RankLostError(WeightSyncError):
+    """One of the ranks that share a call has died, or has not made it in time."""
+
+    code = "rank_lost"
+
+
 class BadTensorError(WeightSyncError, ValueError):
     code = "bad_tensor"
 

@@ -17,7 +17,7 @@ from ._target import Target
 from ._warnings import log
 from ._weights import forget_casts
 
-_LOCK_PATIENCE = 5.0
+LOCK_PATIENCE = 5.0
 
 
 def _named(error: Exception) -> WeightSyncError:
@@ -31,14 +31,16 @@ def _named(error: Exception) -> WeightSyncError:
 class Follower:
     """Made by `Mesh.follow`. It runs until it is closed, or the process exits."""
 
+    _feed_class = Feed
+
     def __init__(
         self, daemon: Daemon, model: str, target: Target, on_version: Callable[[Version], object] | None
     ) -> None:
-        self._feed = Feed(daemon, model, "changes", tree=target.adopting is None)
+        self._feed = self._feed_class(daemon, model, "changes", tree=target.adopting is None)
         self._daemon = self._feed.daemon
         self._target = target
         self._on_version = on_version
-        self._lock = ReadWriteLock(_LOCK_PATIENCE)
+        self._lock = ReadWriteLock(LOCK_PATIENCE)
         self._taking = threading.RLock()
         self._taker: threading.Thread | None = None
         self._writes = 0
@@ -85,7 +87,7 @@ class Follower:
         is_nested, reloaded = self._would_block_updates(), False
         while True:
             with self._lock.read(deadline.left):
-                if self._version and (is_nested or self._target.is_readable()):
+                if self._version and (is_nested or self._is_readable()):
                     if getattr(self._reader, "writes", None) != self._writes:
                         self._reader.writes = self._writes
                         forget_casts()
@@ -108,13 +110,7 @@ class Follower:
         held = self._wait_until(lambda held: held.seq >= version.seq, version.seq, deadline)
         if held == version or held.parent == version.id:
             return held
-        # Only the daemon knows what descends from what.
-        query = {"version": version.id, "timeout": deadline.milliseconds}
-        path = model_path(self._feed.model, "wait")
-        live = parse_version(VersionRef, self._daemon.call("GET", path, query, patience=None, connect_by=deadline))
-        if self._would_block_updates():
-            return held
-        return self._wait_until(lambda held: held == live or held.seq > live.seq, live.seq, deadline)
+        return self._wait_for_descendant(version, held, deadline)
 
     def close(self) -> None:
         """Detaches from the daemon. The tensors keep the version that they hold, and `read()` still works."""
@@ -140,6 +136,18 @@ class Follower:
         except BaseException:
             self.close()
             raise
+
+    def _is_readable(self) -> bool:
+        return self._target.is_readable()
+
+    def _wait_for_descendant(self, version: VersionRef, held: Version, deadline: Deadline) -> Version:
+        # Only the daemon knows what descends from what.
+        query = {"version": version.id, "timeout": deadline.milliseconds}
+        path = model_path(self._feed.model, "wait")
+        live = parse_version(VersionRef, self._daemon.call("GET", path, query, patience=None, connect_by=deadline))
+        if self._would_block_updates():
+            return held
+        return self._wait_until(lambda held: held == live or held.seq > live.seq, live.seq, deadline)
 
     def _would_block_updates(self) -> bool:
         return self._lock.is_reading() or threading.current_thread() is self._taker
@@ -168,15 +176,7 @@ class Follower:
     def _run(self, first_by: Deadline) -> None:
         ended: WeightSyncError = StoppedError("The follower has been closed. Call follow() again.")
         try:
-            with closing(self._feed.updates(first_by)) as updates:
-                for update in updates:
-                    if update:
-                        self._take(update)
-                        update.changes.clear()
-                    with self._changed:
-                        self._attached = True
-                        self._announced = self._version
-                        self._changed.notify_all()
+            self._follow(first_by)
         except Exception as error:
             ended = _named(error)
             log.error("No longer following %s: %s", quote(self._feed.model), ended)
@@ -184,6 +184,20 @@ class Follower:
             with self._changed:
                 self._ended = ended
                 self._changed.notify_all()
+
+    def _follow(self, first_by: Deadline) -> None:
+        with closing(self._feed.updates(first_by)) as updates:
+            for update in updates:
+                if update:
+                    self._take(update)
+                    update.changes.clear()
+                self._settle()
+
+    def _settle(self) -> None:
+        with self._changed:
+            self._attached = True
+            self._announced = self._version
+            self._changed.notify_all()
 
     def _reload(self) -> None:
         """On a reader's thread, since the follower's own hears only of new versions."""
@@ -228,6 +242,10 @@ class Follower:
                 log.error("Version %d of %s was not taken: %s", update.version.seq, quote(self._feed.model), error)
             return
         self._refused = None
+        self._tell(version)
+        self._feed.hold(version)
+
+    def _tell(self, version: Version) -> None:
         # Warnings may have been made errors, and nobody could catch one here.
         with suppress(Warning):
             self._target.warn_of_gaps(self._feed.model)
@@ -236,7 +254,6 @@ class Follower:
                 self._on_version(version)
             except Exception:
                 log.exception("on_version failed for version %d of %s", version.seq, quote(self._feed.model))
-        self._feed.hold(version)
 
     def _write(self, update: Update) -> Version:
         self._daemon.check_open()

@@ -19,6 +19,8 @@ class ReadWriteLock:
         self._changed = threading.Condition()
         self._readers: Counter[int] = Counter()
         self._barred = False
+        self._waiting: set[int] = set()
+        self._admitted: set[int] = set()
 
     def is_reading(self) -> bool:
         return threading.get_ident() in self._readers
@@ -32,8 +34,8 @@ class ReadWriteLock:
     def read(self, timeout: float | None) -> Iterator[None]:
         thread = threading.get_ident()
         with self._changed:
-            if not self._changed.wait_for(lambda: not self._barred or thread in self._readers, timeout):
-                raise WaitTimeoutError("An update was still waiting for other readers, or being written.")
+            if self._barred and thread not in self._readers:
+                self._await_turn(thread, timeout)
             self._readers[thread] += 1
         try:
             yield
@@ -43,6 +45,32 @@ class ReadWriteLock:
                 if not self._readers[thread]:
                     del self._readers[thread]
                     self._changed.notify_all()
+
+    def _await_turn(self, thread: int, timeout: float | None) -> None:
+        self._waiting.add(thread)
+        try:
+            if not self._changed.wait_for(lambda: not self._barred or thread in self._admitted, timeout):
+                raise WaitTimeoutError("An update was still waiting for other readers, or being written.")
+        finally:
+            self._waiting.discard(thread)
+            self._admitted.discard(thread)
+
+    def bar(self, timeout: float) -> bool:
+        """For a writer that has others to agree with: keeps readers out until `unbar`, and says if none is left."""
+        with self._changed:
+            self._barred = True
+            return self._changed.wait_for(lambda: not self._readers and not self._admitted, timeout)
+
+    def admit(self) -> None:
+        """Lets in those who wait now, and no others."""
+        with self._changed:
+            self._admitted |= self._waiting
+            self._changed.notify_all()
+
+    def unbar(self) -> None:
+        with self._changed:
+            self._barred = False
+            self._changed.notify_all()
 
     @contextmanager
     def write(self, check: Callable[[], None]) -> Iterator[None]:
@@ -63,6 +91,4 @@ class ReadWriteLock:
                     self._changed.wait_for(is_free, self._patience)
             yield
         finally:
-            with self._changed:
-                self._barred = False
-                self._changed.notify_all()
+            self.unbar()

@@ -1,50 +1,91 @@
 """The calls that a program makes of its daemon."""
 
 import os
+import sys
+import threading
 import weakref
 from collections.abc import Callable, Generator, Mapping, Sequence
 from concurrent.futures import Future
 from contextlib import closing, suppress
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
-from ._arguments import Selector, milliseconds, select
+from ._arguments import Selector, select
 from ._background import Background
 from ._bodies import Update, download, download_file
 from ._daemon import Daemon, Deadline, model_path
-from ._errors import NoDaemonError, NotFoundError, StoppedError, WaitTimeoutError
+from ._errors import BadArgumentError, NoDaemonError, NotFoundError, StoppedError, WaitTimeoutError
 from ._feed import Feed
 from ._follower import Follower
-from ._offer import Head, offer_of
-from ._publication import PublishOptions, publication
+from ._offer import Head
+from ._pairs import Pairs, pairs_publication, split_pairs
+from ._publication import PublishOptions, contribution, publication
 from ._records import Contribution, Loaded, Published, Version, parse_contribution, parse_version
 from ._ring import Rings
 from ._slot import Change
 from ._target import Target
-from ._upload import Upload, upload_of
-from ._weights import Framework, Weights, check_writable, forget_casts, tensor_maker
+from ._upload import Upload
+from ._weights import Framework, Weights, check_writable, forget_casts, is_sharded, tensor_maker
+
+if TYPE_CHECKING:
+    from ._sharded.calls import ShardedCalls
+
+_RANK_TIMEOUT = 600.0
+_MAX_RANK_TIMEOUT = 7 * 86400
 
 
-def connect(dir: str | os.PathLike[str] | None = None, *, timeout: float | None = 30) -> "Mesh":
+def connect(
+    dir: str | os.PathLike[str] | None = None,
+    *,
+    timeout: float | None = 30,
+    group: Any = None,
+    rank_timeout: float = _RANK_TIMEOUT,
+) -> "Mesh":
     """Finds the daemon by its data folder: by default `$WEIGHTSYNC_DIR`, or `~/.weightsync`.
 
-    This and every later call waits up to `timeout` seconds for a daemon that is starting.
+    This and every later call waits up to `timeout` seconds for a daemon that is starting. Calls with sharded weights
+    are made by every rank of `group`, by default the whole job, which wait up to `rank_timeout` seconds for each
+    other. Only the first of them needs a daemon, so on the others this looks for none.
     """
-    folder = Path(dir or os.environ.get("WEIGHTSYNC_DIR") or "~/.weightsync").expanduser().absolute()
-    mesh = Mesh(Daemon(folder, timeout))
-    mesh.status()
+    if not isinstance(rank_timeout, int | float) or not 0 < rank_timeout <= _MAX_RANK_TIMEOUT:
+        raise BadArgumentError(f"`rank_timeout` is a number of seconds, up to a week, not {rank_timeout}.")
+    mesh = unchecked_mesh(dir, timeout, group, rank_timeout)
+    if _is_first_rank(group):
+        mesh.status()
     return mesh
+
+
+def unchecked_mesh(
+    dir: str | os.PathLike[str] | None = None,
+    timeout: float | None = 30,
+    group: Any = None,
+    rank_timeout: float = _RANK_TIMEOUT,
+) -> "Mesh":
+    folder = Path(dir or os.environ.get("WEIGHTSYNC_DIR") or "~/.weightsync").expanduser().absolute()
+    return Mesh(Daemon(folder, timeout), group, rank_timeout)
+
+
+def _is_first_rank(group: Any) -> bool:
+    distributed = sys.modules.get("torch.distributed")
+    if distributed and distributed.is_available() and distributed.is_initialized():
+        return bool(distributed.get_rank(group) == 0)
+    # As torchrun sets them, for a program that has yet to join its group.
+    return "WORLD_SIZE" not in os.environ or os.environ.get("RANK", "0") == "0"
 
 
 class Mesh:
     """Made by `connect`. Any thread may use it. Durations are in seconds."""
 
-    def __init__(self, daemon: Daemon) -> None:
+    def __init__(self, daemon: Daemon, group: Any = None, rank_timeout: float = _RANK_TIMEOUT) -> None:
         self._daemon = daemon
+        self._group = group
+        self._rank_timeout = rank_timeout
+        self._guard = threading.Lock()
+        self._sharded_calls: ShardedCalls | None = None
         self._followers: weakref.WeakSet[Follower] = weakref.WeakSet()
         self._feeds: weakref.WeakSet[Feed] = weakref.WeakSet()
         self._rings = Rings(daemon)
-        self._background = Background(self._send)
+        self._background = Background()
         self._heads: dict[str, Head] = {}
         """The last that `async_publish` saw of each model."""
 
@@ -55,7 +96,7 @@ class Mesh:
     def publish(
         self,
         model: str,
-        weights: Weights,
+        weights: Weights | Pairs,
         *,
         step: int | None = None,
         dtype: object = None,
@@ -72,12 +113,14 @@ class Mesh:
         tokenizer: Any = None,
         keep_dtype: Sequence[str] = (),
         subfolder: str | None = None,
+        base: str | None = None,
     ) -> Published:
         """Makes `weights` the next version. They must not change until this returns.
 
         A library's object brings its config, and `tokenizer` its files. `dtype` casts the floats, but for those that
         `keep_dtype` matches. `wait` waits for the followers that are online. `expect` fails with
         `HeadMovedError` unless it is the head, and 0 expects none. `partial` keeps the tensors that are not given.
+        `base`, as in "other@3", starts a model from another's version. Pairs of name and tensor go one by one.
         """
         options = PublishOptions(
             step=step,
@@ -95,9 +138,15 @@ class Mesh:
             tokenizer=tokenizer,
             keep_dtype=keep_dtype,
             subfolder=subfolder,
+            base=base,
         )
         self._background.wait(model)
-        return self._send(publication(model, weights, options, lambda: self._find_head(model)))
+        whole, pairs = split_pairs(weights)
+        if pairs:
+            return self._send(pairs_publication(model, pairs, options))
+        if is_sharded(whole):
+            return self._sharded.publish(model, whole, options, lambda: self._find_head(model))
+        return self._send(publication(model, whole, options, lambda: self._find_head(model)))
 
     def async_publish(self, model: str, weights: Weights, **options: Any) -> "Future[Published]":
         """Takes the arguments of `publish`, and returns once it has its own copy of `weights`.
@@ -105,12 +154,15 @@ class Mesh:
         Versions keep their order. It keeps at most two copies, so a third call waits for the first to end. A failure
         is on the future and in the log, and `close` raises it if nobody has looked.
         """
-        self._daemon.check_open()
-        given = PublishOptions(**options)
-        upload = publication(model, weights, given, lambda: self._recall_head(model))
-        if given.new_layout:
+        if options.get("new_layout"):
             self._heads.pop(model, None)
-        return self._background.add(model, upload)
+        if is_sharded(weights):
+            return self._sharded.async_publish(
+                model, weights, options, lambda: self._recall_head(model), lambda: self._find_head(model)
+            )
+        self._daemon.check_open()
+        upload = publication(model, weights, PublishOptions(**options), lambda: self._recall_head(model))
+        return self._background.add(model, upload, self._send)
 
     def follow(
         self,
@@ -126,8 +178,11 @@ class Mesh:
         `on_version` runs on the follower's thread after each update, once the lock is free and before the daemon is
         told. `partial` takes the names that both sides have.
         """
-        self._daemon.check_open()
-        follower = Follower(self._daemon, model, Target(weights, partial=partial, subfolder=subfolder), on_version)
+        if is_sharded(weights):
+            follower = self._sharded.follow(model, weights, on_version, partial, subfolder)
+        else:
+            self._daemon.check_open()
+            follower = Follower(self._daemon, model, Target(weights, partial=partial, subfolder=subfolder), on_version)
         self._followers.add(follower)
         follower._await_start()
         return follower
@@ -160,20 +215,29 @@ class Mesh:
 
         `keep_local` skips the tensors that the round policy excludes. `timeout` is the wait for a first version.
         """
+
+        def await_version(deadline: Deadline) -> None:
+            # The download's own refusal says more: it names the models that the node has.
+            with suppress(WaitTimeoutError):
+                query = {"version": 1, "timeout": deadline.milliseconds}
+                self._daemon.call("GET", model_path(model, "wait"), query, patience=None)
+
+        def find_excluded() -> Sequence[str]:
+            return list(self._get(model_path(model, "round"))["policy"]["exclude"]) if keep_local else ()
+
+        if is_sharded(weights):
+            given = {"at": at, "keep_local": keep_local, "partial": partial, "timeout": timeout, "subfolder": subfolder}
+            return self._sharded.load(model, weights, given, lambda: await_version(Deadline(timeout)), find_excluded)
         deadline = Deadline(timeout)
         check_writable(weights)
         tree = None if isinstance(weights, dict) and not weights else True
 
         def fetch() -> Update:
-            # The download's own refusal says more: it names the models that the node has.
-            with suppress(WaitTimeoutError):
-                query = {"version": 1, "timeout": deadline.milliseconds}
-                self._daemon.call("GET", model_path(model, "wait"), query, patience=None)
+            await_version(deadline)
             return download(self._daemon, model, "weights", at=select(at), tree=tree)
 
         update = self._daemon.repeating(fetch)
-        exclude = self._get(model_path(model, "round"))["policy"]["exclude"] if keep_local else ()
-        target = Target(weights, partial=partial, subfolder=subfolder, exclude=exclude)
+        target = Target(weights, partial=partial, subfolder=subfolder, exclude=find_excluded())
         target.stage(update, lambda name: download_file(self._daemon, model, name, update.version.id))()
         forget_casts()
         target.warn_of_gaps(model)
@@ -195,23 +259,13 @@ class Mesh:
 
         `wait` returns once they are merged, and raises the writer's refusal. `partial` offers only what is given.
         """
-        head = self._head(model)
-        offer = offer_of(weights, head, subfolder)
-        slots = offer.slots
-        dtypes = {
-            name: spec["dtype"]
-            for name, spec in head.specs.items()
-            if name in slots and slots[name].converts(spec["dtype"])
-        }
-        query = {
-            "base": select(base),
-            "samples": float(samples),
-            "wait": bool(wait),
-            "timeout": milliseconds(timeout),
-            "partial": bool(partial) or offer.keeps_rest,
-        }
-        upload = upload_of(model_path(model, "contributions"), query, slots, dtypes)
-        return parse_contribution(upload.send(self._daemon, self._rings))
+        given: dict[str, Any] = {"base": base, "samples": samples, "wait": wait, "timeout": timeout}
+        given |= {"partial": partial, "subfolder": subfolder}
+        if is_sharded(weights):
+            return self._sharded.contribute(
+                model, given, lambda head: contribution(model, weights, head, True, **given), lambda: self._head(model)
+            )
+        return parse_contribution(self._post(contribution(model, weights, self._head(model), False, **given)))
 
     def close(self) -> None:
         """Waits for `async_publish`. Then closes its followers, ends its `updates` loops, and cancels other calls.
@@ -227,6 +281,8 @@ class Mesh:
                 feed.daemon.close()
             for follower in list(self._followers):
                 follower.close()
+            if self._sharded_calls:
+                self._sharded_calls.close()
         self._background.close()
 
     def __enter__(self) -> "Mesh":
@@ -235,8 +291,22 @@ class Mesh:
     def __exit__(self, *_: object) -> None:
         self.close()
 
+    @property
+    def _sharded(self) -> "ShardedCalls":
+        from ._sharded.calls import ShardedCalls
+
+        with self._guard:
+            if not self._sharded_calls:
+                self._sharded_calls = ShardedCalls(
+                    self._daemon, self._group, self._rank_timeout, self._background, self._post
+                )
+            return self._sharded_calls
+
+    def _post(self, upload: Upload) -> Any:
+        return upload.send(self._daemon, self._rings)
+
     def _send(self, upload: Upload) -> Published:
-        return parse_version(Published, upload.send(self._daemon, self._rings))
+        return parse_version(Published, self._post(upload))
 
     def _head(self, model: str) -> Head:
         return Head.of(self._get(model_path(model, "layout")))

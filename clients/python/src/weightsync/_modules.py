@@ -8,6 +8,7 @@ import torch
 from ._errors import BadTensorError, quote
 from ._names import without_marks
 from ._torch import check_plain
+from ._weights import shard_of
 
 _PARALLEL = (torch.nn.parallel.DistributedDataParallel, torch.nn.DataParallel)
 
@@ -23,8 +24,9 @@ def unwrap(module: Any) -> Any:
 
 def check_in_place(module: Any, state: Mapping[str, Any]) -> None:
     held = (tensor for each in module.modules() for tensor in (*each._parameters.values(), *each._buffers.values()))
-    own = {id(tensor): tensor for tensor in held if tensor is not None}
-    for name, tensor in state.items():
+    own = {id(tensor): tensor for tensor in map(shard_of, held) if tensor is not None}
+    for name, whole in state.items():
+        tensor = shard_of(whole)
         check_plain(name, tensor)
         if id(tensor) in own or tensor.numel() == 0:
             continue

@@ -92,9 +92,6 @@ class NumpySlot:
 
         return write
 
-    def synchronize(self) -> None:
-        pass
-
     def _check_range(self, change: Change) -> None:
         bits = change.bits.reshape(-1)
         for start in range(0, bits.size, CHUNK_ELEMENTS):

@@ -14,6 +14,7 @@ from ._binding import Binder, Binding, Placed, bind, place
 from ._errors import BadArgumentError, LayoutMismatchError, listed, quote
 from ._names import MAIN, file_of, folder_of, is_variant, is_wrapped
 from ._part import Match, Tensors
+from ._records import VersionRef, parse_version
 from ._slot import Slot
 from ._warnings import warn
 from ._weights import Weights, is_mapping, is_pipeline
@@ -30,11 +31,13 @@ _matches: "weakref.WeakKeyDictionary[Any, tuple[object, list[tuple[int, str | No
 class Head:
     specs: dict[str, dict[str, Any]]
     companions: list[str]
+    version: VersionRef
 
     @staticmethod
     def of(layout: dict[str, Any]) -> "Head":
         """From the reply of the daemon's `layout` route."""
-        return Head({spec["name"]: spec for spec in layout["tensors"]}, layout["version"]["files"])
+        specs, version = {spec["name"]: spec for spec in layout["tensors"]}, layout["version"]
+        return Head(specs, version["files"], parse_version(VersionRef, version))
 
     @property
     def shapes(self) -> dict[str, tuple[int, ...]]:
@@ -85,6 +88,10 @@ def _place(binder: Binder, weights: Weights, tensors: Tensors, head: Head, subfo
 
 def _equal(a: Slot, b: Slot) -> bool:
     if (a.dtype, a.shape) != (b.dtype, b.shape):
+        return False
+    # Of shards, each rank compares its own. If they come to differ over it, the call is refused.
+    a, b = (getattr(each, "local", each) for each in (a, b))
+    if a.shape != b.shape:
         return False
     pairs = zip(a.chunks(a.dtype), b.chunks(b.dtype), strict=True)
     return all(np.array_equal(first.view(np.uint8), second.view(np.uint8)) for first, second in pairs)

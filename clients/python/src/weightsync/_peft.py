@@ -11,6 +11,7 @@ from ._errors import BadTensorError, LayoutMismatchError, quote
 from ._modules import check_in_place
 from ._names import without_marks
 from ._part import Match, Part, Shapes, Tensors
+from ._weights import address_of
 
 
 def active_adapters(model: Any) -> list[str]:
@@ -37,12 +38,12 @@ class AdapterPart(Part):
     def trained_elsewhere(self, sent: Tensors) -> list[str]:
         if self._model.peft_config[self._adapter].is_prompt_learning:
             return []
-        covered = {tensor.data_ptr() for tensor in sent.values()}
+        covered = {address_of(tensor) for tensor in sent.values()}
         parameters = self._model.named_parameters()
         return [
             name
             for name, each in parameters
-            if each.requires_grad and each.data_ptr() not in covered and ".original_module." not in name
+            if each.requires_grad and address_of(each) not in covered and ".original_module." not in name
         ]
 
     def save_config(self, folder: Path) -> None:

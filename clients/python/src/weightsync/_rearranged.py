@@ -10,15 +10,19 @@ from functools import partial
 import numpy as np
 import torch
 
+from ._dtensor import ShardSlot, not_in_place
 from ._part import Route, Shapes
 from ._slot import CHUNK_ELEMENTS, Array, Change, Slot
 from ._torch import TorchSlot, as_bits
+from ._weights import is_dtensor
 
 
 class _ScatteredSlot:
     """`places` has, for each element, its place in all of `tensors` laid end to end."""
 
     def __init__(self, name: str, places: torch.Tensor, tensors: list[torch.Tensor]) -> None:
+        if any(map(is_dtensor, tensors)):
+            raise not_in_place(name)
         self._name = name
         self._places = places.reshape(-1)
         self._tensors = [tensor.detach() for tensor in tensors]
@@ -54,10 +58,6 @@ class _ScatteredSlot:
 
         return write
 
-    def synchronize(self) -> None:
-        for slot in self._slots:
-            slot.synchronize()
-
     def _split(self, places: torch.Tensor) -> Iterator[tuple[torch.Tensor, torch.Tensor]]:
         start = 0
         for tensor in self._tensors:
@@ -76,6 +76,8 @@ def _strided_places(shape: tuple[int, ...], strides: tuple[int, ...], offset: in
 def _strided_slot(
     name: str, shape: tuple[int, ...], strides: tuple[int, ...], offset: int, tensors: list[torch.Tensor]
 ) -> Slot:
+    if is_dtensor(tensors[0]):
+        return ShardSlot.of(name, tensors[0]).view(shape, strides, offset)
     tensor = tensors[0].detach()
     if not tensor.is_contiguous():
         return _ScatteredSlot(name, _strided_places(shape, strides, offset), tensors)

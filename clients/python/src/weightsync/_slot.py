@@ -75,9 +75,6 @@ class Slot(Protocol):
     def stage(self, change: Change) -> Callable[[], None]:
         """Does all that can fail, and returns what writes the change."""
 
-    def synchronize(self) -> None:
-        """Waits for all work that is queued on its device."""
-
 
 def overlaps_itself(shape: tuple[int, ...], strides: tuple[int, ...]) -> bool:
     return 0 not in shape and any(size > 1 and stride == 0 for size, stride in zip(shape, strides, strict=True))

@@ -13,17 +13,34 @@ from ._errors import LayoutMismatchError, error_of, listed, quote
 from ._names import MAIN, folder_of
 from ._numpy import to_numpy
 from ._part import Match, Route
+from ._records import Version
 from ._sentinel import Sentinel
-from ._slot import Change
+from ._slot import Change, Slot
 from ._warnings import warn
-from ._weights import Weights, check_writable
+from ._weights import Weights, check_writable, synchronizer, uses_fsdp
 
 
 @dataclass(frozen=True)
-class _Spec:
+class Spec:
     owner: str
     dtype: str
     shape: tuple[int, ...]
+
+
+@dataclass(frozen=True)
+class Fit:
+    """A version that has been checked against the caller's tensors."""
+
+    version: Version
+    layout: dict[str, Spec]
+    binding: Binding
+    local: set[str]
+    """The untied tensors that are not to be written."""
+    unused: list[str]
+
+
+ChangeOf = Callable[[str, Slot], Change | None]
+"""What becomes of one of the caller's tensors, given the model's untied tensor that it stands for."""
 
 
 def matches(name: str, pattern: str) -> bool:
@@ -62,12 +79,14 @@ class Target:
         self.unwritten: list[str] = []
         self.unused: list[str] = []
         self._weights = weights
+        self._is_fsdp = uses_fsdp(weights)
         self._subfolder = subfolder
         self._partial = partial
         self._exclude = exclude
-        self._layout: dict[str, _Spec] = {}
+        self._layout: dict[str, Spec] = {}
         self._placed: list[Placed] = []
         self._sentinel: Sentinel | None = None
+        self._devices: list[Callable[[], None]] = []
         self._warned: tuple[list[str], list[str]] = ([], [])
 
     def is_readable(self) -> bool:
@@ -76,35 +95,54 @@ class Target:
 
     def stage(self, update: Update, read_file: Callable[[str], bytes]) -> Callable[[], None]:
         """Returns what writes the update. One that is not complete must follow the last that was written."""
-        layout, placed = self._layout, self._placed
+        layout, changes = None, update.changes
         if update.complete:
-            changes = update.changes
             layout = {
-                name: _Spec(owner, changes[owner].dtype, changes[owner].bits.shape)
+                name: Spec(owner, changes[owner].dtype, changes[owner].bits.shape)
                 for name, owner in update.owners.items()
             }
             if self.adopting is not None:
                 return partial(self._adopt, self.adopting, update.tensors(to_numpy), layout)
-            placed = self._place(layout, update)
-        elif self._sentinel and not self._sentinel.is_patchable():
+        return self.stage_fit(self.fit(update.version, layout, read_file), lambda owner, _: changes.get(owner))
+
+    def fit(self, version: Version, layout: dict[str, Spec] | None, read_file: Callable[[str], bytes]) -> Fit:
+        """With no layout, the version is to be a patch on the last that was written."""
+        is_patch = layout is None
+        placed = self._placed if layout is None else self._place(layout, version)
+        layout = self._layout if layout is None else layout
+        if is_patch and self._is_fsdp:
+            # Its state_dict() puts the shards back in place of whole parameters.
+            check_writable(self._weights)
+        if is_patch and self._sentinel and not self._sentinel.is_patchable():
             raise LayoutMismatchError("The weights no longer hold the version that the update would patch.")
         binding = bind(placed, writing=True)
         local = {spec.owner for name, spec in layout.items() if any(matches(name, each) for each in self._exclude)}
-        unused = self._check(update.version.model, binding, layout, local)
+        unused = self._check(version.model, binding, layout, local)
         for each in placed:
             config = folder_of(each.file or MAIN) + (each.part.config_name or "")
-            if config in update.version.files:
+            if config in version.files:
                 each.part.check_config(read_file(config))
-        steps = self._stage_in_place(update, binding, layout, local)
+        return Fit(version, layout, binding, local, unused)
+
+    def stage_fit(self, fit: Fit, change_of: ChangeOf) -> Callable[[], None]:
+        binding = fit.binding
+        writes = self._stage_in_place(fit, change_of)
+        # A reader's kernels may outlast its `with` block, and the next reader may use any stream.
+        devices = [synchronizer(device) for device in {slot.device for slot in binding.slots.values()}]
 
         def write() -> None:
-            for step in steps:
+            for step in (*devices, *writes, *devices):
                 step()
-            self._layout, self._placed = layout, placed
+            self._layout, self._placed, self._devices = fit.layout, binding.placed, devices
             self._sentinel = Sentinel(self._weights, binding.tensors)
-            self.unwritten, self.unused = list(binding.unbound), unused
+            self.unwritten, self.unused = list(binding.unbound), fit.unused
 
         return write
+
+    def synchronize(self) -> None:
+        """Waits for the devices that were last written to."""
+        for wait in self._devices:
+            wait()
 
     def warn_of_gaps(self, model: str) -> None:
         """Once for each change in what is left out."""
@@ -116,48 +154,42 @@ class Target:
         if self.unused:
             warn(f"These weights have no place for {listed(map(quote, self.unused))} of {quote(model)}.")
 
-    def _place(self, layout: dict[str, _Spec], update: Update) -> list[Placed]:
+    def _place(self, layout: dict[str, Spec], version: Version) -> list[Placed]:
         shapes = {name: spec.shape for name, spec in layout.items()}
         binder = Binder(self._weights, self._subfolder)
         if self._partial and isinstance(self._weights, Mapping) and self._subfolder is None:
             # Which of its tensors are written, a partial dict says by their very names.
             routes = {name: Route((name,)) for name in shapes if name in self._weights}
             return [Placed(binder.flat, None, shapes, Match(routes))]
-        return binder.place(shapes, update.version.files)
+        return binder.place(shapes, version.files)
 
-    def _adopt(self, adopting: dict[str, Any], arrays: dict[str, Any], layout: dict[str, _Spec]) -> None:
+    def _adopt(self, adopting: dict[str, Any], arrays: dict[str, Any], layout: dict[str, Spec]) -> None:
         adopting.clear()
         adopting.update(arrays)
         self._layout = layout
         self._placed = Binder(adopting).place({name: spec.shape for name, spec in layout.items()}, ())
         self._sentinel = Sentinel(adopting, [arrays])
 
-    def _stage_in_place(
-        self, update: Update, binding: Binding, layout: dict[str, _Spec], local: set[str]
-    ) -> list[Callable[[], None]]:
-        slots = binding.slots
-        kept = {slot.memory for name, slot in slots.items() if layout[name].owner in local}
+    def _stage_in_place(self, fit: Fit, change_of: ChangeOf) -> list[Callable[[], None]]:
+        slots, layout = fit.binding.slots, fit.layout
+        kept = {slot.memory for name, slot in slots.items() if layout[name].owner in fit.local}
         suppliers: dict[Hashable, str] = {}
         writes = []
         for name, slot in slots.items():
             if slot.memory in kept:
                 continue
-            change = update.changes.get(layout[name].owner)
+            change = change_of(layout[name].owner, slot)
             first = suppliers.setdefault(slot.memory, name)
             if first == name and change:
                 writes.append(slot.stage(change))
-            elif layout[first].owner != layout[name].owner and not _same(
-                update.changes.get(layout[first].owner), change
-            ):
+            elif layout[first].owner != layout[name].owner and not _same(change_of(layout[first].owner, slot), change):
                 raise LayoutMismatchError(
                     f"Tensors {quote(first)} and {quote(name)} are tied here, but differ in version "
-                    f"{update.version.seq} of {quote(update.version.model)}. Untie them."
+                    f"{fit.version.seq} of {quote(fit.version.model)}. Untie them."
                 )
-        # A reader's kernels may outlast its `with` block, and the next reader may use any stream.
-        barriers = list({slot.device: slot.synchronize for slot in slots.values()}.values())
-        return [*barriers, *writes, *barriers]
+        return writes
 
-    def _check(self, model: str, binding: Binding, layout: dict[str, _Spec], local: set[str]) -> list[str]:
+    def _check(self, model: str, binding: Binding, layout: dict[str, Spec], local: set[str]) -> list[str]:
         """Returns the model's tensors that go unused. Any name of a tied group stands for the group, on either side."""
         slots = binding.slots
         shared = list(slots)

@@ -72,8 +72,8 @@ def check_plain(name: str, tensor: torch.Tensor) -> None:
     is_wrapper = type(tensor).__torch_dispatch__ is not torch.Tensor.__torch_dispatch__
     if tensor.layout != torch.strided or tensor.is_nested or is_wrapper:
         raise BadTensorError(
-            f"Tensor {quote(name)} is sparse, nested or a wrapper such as DTensor. "
-            "Give a plain one, as from to_dense() or full_tensor()."
+            f"Tensor {quote(name)} is sparse, nested or a wrapper such as a quantized tensor. "
+            "Give a plain one or a DTensor, as from to_dense() or dequantize()."
         )
     if tensor.numel() and not tensor.untyped_storage().nbytes():
         raise BadTensorError(f"The memory of tensor {quote(name)} has been freed. Give it some first.")
@@ -187,12 +187,12 @@ class TorchSlot:
         if not self._tensor.is_inference():
             torch.autograd.graph.increment_version(self._tensor)
 
-    def synchronize(self) -> None:
-        device = self._tensor.device
-        if device.type == "mps":
-            torch.mps.synchronize()
-        elif hasattr(getattr(torch, device.type, None), "synchronize"):
-            getattr(torch, device.type).synchronize(device)
+
+def synchronize(device: torch.device) -> None:
+    if device.type == "mps":
+        torch.mps.synchronize()
+    elif hasattr(getattr(torch, device.type, None), "synchronize"):
+        getattr(torch, device.type).synchronize(device)
 
 
 def _without_autograd(write: Callable[[], object]) -> Callable[[], None]:

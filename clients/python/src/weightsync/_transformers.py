@@ -38,7 +38,11 @@ class TransformersPart(Part):
 
     def saved(self, tensors: Tensors) -> Shapes:
         unsaved = self._model._keys_to_ignore_on_save or ()
-        state = {name: torch.empty_like(each, device="meta") for name, each in tensors.items() if name not in unsaved}
+        state = {
+            name: torch.empty(each.shape, dtype=each.dtype, device="meta")
+            for name, each in tensors.items()
+            if name not in unsaved
+        }
         if loading := _loading():
             state = loading.revert_weight_conversion(self._model, state)
         return super().saved(state)

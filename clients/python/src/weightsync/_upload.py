@@ -5,7 +5,7 @@ import json
 import math
 from collections.abc import Hashable, Iterable, Iterator, Mapping
 from contextlib import nullcontext
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from itertools import chain
 from typing import Any
 
@@ -27,14 +27,20 @@ class Upload:
     size: int
     """Of the tensors, whose bytes `chunks` gives once."""
     chunks: Iterable[Array]
+    owners: Mapping[str, tuple[Slot, str]] = field(default_factory=dict)
+    """What `chunks` reads, and as which dtype."""
+    tied: Mapping[str, str] = field(default_factory=dict)
+    is_exact: bool = True
+    """False if `chunks` has one of the daemon's other forms, whose size is not known in advance."""
 
     def send(self, daemon: Daemon, rings: Rings) -> Any:
         """Returns the daemon's reply."""
-        with rings.lend() if self.size >= _LEAST_FOR_RING else nullcontext() as ring:
+        with rings.lend() if self.size >= _LEAST_FOR_RING or not self.is_exact else nullcontext() as ring:
             if ring:
                 body = Body(None, chain([self.header], ring.carry(self.chunks)), {"Weightsync-Ring": ring.name})
             else:
-                body = Body(len(self.header) + self.size, chain([self.header], (each.data for each in self.chunks)))
+                length = len(self.header) + self.size if self.is_exact else None
+                body = Body(length, chain([self.header], (each.data for each in self.chunks)))
             return daemon.call("POST", self.path, self.query, body=body, patience=None)
 
 
@@ -83,4 +89,5 @@ def upload_of(
             for chunk in slots[name].chunks(entry["dtype"]):
                 yield chunk.view(np.uint8)
 
-    return Upload(path, query, len(header).to_bytes(8, "little") + header, end, chunks())
+    sources = {name: (slots[name], entry["dtype"]) for name, entry in entries.items()}
+    return Upload(path, query, len(header).to_bytes(8, "little") + header, end, chunks(), sources, tied)

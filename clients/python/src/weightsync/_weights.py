@@ -2,8 +2,8 @@
 
 import io
 import sys
-from collections.abc import Callable, Iterator, Mapping
-from functools import cache
+from collections.abc import Callable, Hashable, Iterator, Mapping
+from functools import cache, partial
 from importlib import import_module
 from typing import Any, Literal, Protocol
 
@@ -40,6 +40,15 @@ def _is_torch(value: object, kind: str = "Tensor") -> bool:
     return torch is not None and isinstance(value, torch.nn.Module if kind == "Module" else torch.Tensor)
 
 
+def is_dtensor(value: object) -> bool:
+    return hasattr(value, "_local_tensor") and hasattr(value, "placements")
+
+
+def shard_of(value: Any) -> Any:
+    """What this rank has of it."""
+    return getattr(value, "_local_tensor", value)
+
+
 def is_pipeline(weights: object) -> bool:
     return any(each.__name__ == "DiffusionPipeline" for each in type(weights).__mro__)
 
@@ -52,6 +61,24 @@ def _modules_of(weights: Any) -> dict[str, Any]:
     if not is_pipeline(weights):
         return {"": weights}
     return {f"{name}.": each for name, each in weights.components.items() if _is_torch(each, "Module")}
+
+
+def uses_fsdp(weights: Any) -> bool:
+    """FSDP2, whose modules hold whole parameters at times."""
+    if is_mapping(weights) or "torch.distributed" not in sys.modules:
+        return False
+    kinds = {type(each) for module in _modules_of(weights).values() for each in module.modules()}
+    return any(base.__name__ == "FSDPModule" for kind in kinds for base in kind.__mro__)
+
+
+def is_sharded(weights: Any) -> bool:
+    """It checks no tensor, so that a rank with a wrong one still meets the others, and all hear of it."""
+    distributed = sys.modules.get("torch.distributed")
+    if not distributed or not distributed.is_available() or not distributed.is_initialized():
+        return False
+    if is_mapping(weights) and not isinstance(weights, Mapping):
+        return False
+    return uses_fsdp(weights) or any(is_dtensor(each) for _, held in holders_of(weights) for each in held.values())
 
 
 def tensors_of(weights: Weights, writing: bool) -> dict[str, Any]:
@@ -78,6 +105,10 @@ def tensors_of(weights: Weights, writing: bool) -> dict[str, Any]:
 def slot_of(name: str, tensor: Any) -> Slot:
     if isinstance(tensor, np.ndarray):
         return NumpySlot(name, tensor)
+    if is_dtensor(tensor):
+        from ._dtensor import ShardSlot
+
+        return ShardSlot.of(name, tensor)
     slot: Slot = _torch().TorchSlot(name, tensor)
     return slot
 
@@ -104,7 +135,8 @@ def address_of(value: Any) -> int:
     if isinstance(value, np.ndarray):
         return value.ctypes.data if value.size else 0
     try:
-        return int(value.data_ptr())
+        shard = shard_of(value)
+        return int(shard.data_ptr()) if shard is value or shard.numel() else 0
     except (AttributeError, RuntimeError):
         return 0
 
@@ -113,7 +145,7 @@ def sample_of(tensor: Any) -> bytes:
     """A few of its elements, always from the same places."""
     if isinstance(tensor, np.ndarray):
         return bytes(tensor.flat[sample_places(tensor.size)].tobytes())
-    return bytes(_torch().sample(tensor))
+    return bytes(_torch().sample(shard_of(tensor)))
 
 
 def sampled_values(sample: bytes, dtype: Any) -> Array:
@@ -121,6 +153,11 @@ def sampled_values(sample: bytes, dtype: Any) -> Array:
         with np.errstate(invalid="ignore"):
             return np.frombuffer(sample, dtype).astype(np.complex128)
     return np.asarray(_torch().sampled_values(sample, dtype))
+
+
+def synchronizer(device: Hashable) -> Callable[[], None]:
+    """What waits for all work that is queued on a slot's device."""
+    return (lambda: None) if device is None else partial(_torch().synchronize, device)
 
 
 def forget_casts() -> None:

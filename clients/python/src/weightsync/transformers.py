@@ -6,19 +6,27 @@ from typing import Any
 from transformers import TrainerCallback
 
 from ._errors import BadArgumentError, quote
-from ._mesh import Mesh, connect
+from ._mesh import Mesh, connect, unchecked_mesh
 from ._publication import PublishOptions
 from ._records import Published
 from ._warnings import warn
+from ._weights import is_sharded
 
 __all__ = ["WeightSyncCallback"]
+
+
+def _is_partitioned(model: Any) -> bool:
+    """Accelerate's own config can turn FSDP on without the Trainer's arguments saying so."""
+    by_fsdp = any(getattr(each, "_is_fsdp_managed_module", False) for each in model.modules())
+    return by_fsdp or any(hasattr(each, "ds_id") for each in model.parameters())
 
 
 class WeightSyncCallback(TrainerCallback):  # type: ignore[misc]
     """Publishes the model when training begins, every `every` steps in the background, and when it ends.
 
     `options` are those of `Mesh.publish`, but for `step`. Without a `mesh`, it connects by itself. A step that fails
-    is a warning, and training goes on. A failure of the first or the last is raised.
+    is a warning, and training goes on. A failure of the first or the last is raised. A sharded model, as under FSDP2,
+    is published by all ranks together.
     """
 
     def __init__(self, model: str, *, every: int = 1, mesh: Mesh | None = None, **options: Any) -> None:
@@ -36,18 +44,21 @@ class WeightSyncCallback(TrainerCallback):  # type: ignore[misc]
         self._pending: list[tuple[int, Future[Published]]] = []
 
     def on_train_begin(self, args: Any, state: Any, control: Any, **objects: Any) -> None:
+        model = objects["model"]
+        sharded = is_sharded(model)
         # On every rank, so that none is left waiting for the others.
-        if args.fsdp or any(hasattr(each, "ds_id") for each in objects["model"].parameters()):
+        if not sharded and (args.fsdp or _is_partitioned(model)):
             raise BadArgumentError(
-                "Under FSDP or ZeRO-3 no rank has the whole model. "
-                'Save whole checkpoints, and publish those with "weightsync publish --watch".'
+                "Under FSDP1 or ZeRO-3 no rank has the whole model, and its shards are not DTensors. Use FSDP2, "
+                'or save whole checkpoints and publish those with "weightsync publish --watch".'
             )
-        if not state.is_world_process_zero:
+        if not sharded and not state.is_world_process_zero:
             return
-        self._mesh = self._given or connect()
+        # If connect() failed on the first rank alone, the others would wait for it.
+        self._mesh = self._given or (unchecked_mesh() if sharded else connect())
         tokenizer = objects.get("processing_class")
         first = {"tokenizer": tokenizer if hasattr(tokenizer, "save_pretrained") else None, **self._options}
-        self.version = self._mesh.publish(self._model, objects["model"], **first | {"step": state.global_step})
+        self.version = self._mesh.publish(self._model, model, **first | {"step": state.global_step})
 
     def on_step_end(self, args: Any, state: Any, control: Any, **objects: Any) -> None:
         if not self._mesh:
@@ -70,8 +81,9 @@ class WeightSyncCallback(TrainerCallback):  # type: ignore[misc]
                 mesh.close()
 
     def _later(self, state: Any) -> dict[str, Any]:
-        """The first version has the layout and the tokenizer, and is the one that `expect` is about."""
-        return self._options | {"step": state.global_step, "new_layout": False, "tokenizer": None, "expect": None}
+        """The first version has the layout and the tokenizer, and is the one that `expect` and `base` are about."""
+        first_only = {"new_layout": False, "tokenizer": None, "expect": None, "base": None}
+        return self._options | first_only | {"step": state.global_step}
 
     def _look(self, wait: bool) -> None:
         while self._pending and (wait or self._pending[0][1].done()):
