@@ -1,6 +1,7 @@
 """Real gloo ranks on loopback, which run a test's functions and keep their state between them."""
 
 import multiprocessing
+import multiprocessing.forkserver
 import os
 import traceback
 import types
@@ -12,6 +13,7 @@ my = types.SimpleNamespace()
 PATIENCE = 120
 # Importing these takes longer than all of the tests, so it is done once, in a process that the ranks are forked from.
 PRELOADED = [
+    "peft",
     "torch._dynamo",
     "torch.distributed.fsdp",
     "torch.distributed.tensor.parallel",
@@ -21,11 +23,18 @@ PRELOADED = [
 ]
 
 
+def preload():
+    """Returns at once, so the imports run beside the tests that come first."""
+    multiprocessing.set_forkserver_preload(PRELOADED)
+    multiprocessing.forkserver.ensure_running()
+
+
 def serve(pipe, rank, size, file):
     import torch
     import torch.distributed as dist
 
-    os.environ["GLOO_SOCKET_IFNAME"] = "lo"
+    os.environ |= {"GLOO_SOCKET_IFNAME": "lo", "MASTER_ADDR": "127.0.0.1", "OMP_NUM_THREADS": "1"}
+    os.environ |= {"RANK": str(rank), "LOCAL_RANK": str(rank), "WORLD_SIZE": str(size), "LOCAL_WORLD_SIZE": str(size)}
     warnings.simplefilter("ignore", FutureWarning)
     torch.set_num_threads(1)
     dist.init_process_group("gloo", init_method=f"file://{file}", rank=rank, world_size=size)
@@ -41,7 +50,6 @@ def serve(pipe, rank, size, file):
 class Ranks:
     def __init__(self, size, folder):
         context = multiprocessing.get_context("forkserver")
-        context.set_forkserver_preload(PRELOADED)
         self.pipes, self.processes = [], []
         for rank in range(size):
             ours, theirs = context.Pipe()
@@ -77,6 +85,9 @@ class Ranks:
         first, *others = self.each(function, *args, **options)
         assert others == [first] * len(others)
         return first
+
+    def are_alive(self):
+        return len(self.pipes) == len(self.processes) and all(each.is_alive() for each in self.processes)
 
     def stop(self):
         for process in self.processes:

@@ -1,17 +1,18 @@
 import importlib
+import multiprocessing
 import os
 import signal
 import threading
-import types
 from contextlib import closing
 
 import pytest
-from ranks import Ranks, my
+from ranks import Ranks, my, preload
 
 import weightsync
 
 torch = pytest.importorskip("torch")
 transformers = pytest.importorskip("transformers")
+peft = pytest.importorskip("peft")
 
 import torch.distributed as dist  # noqa: E402
 from torch.distributed.device_mesh import DeviceMesh, init_device_mesh  # noqa: E402
@@ -20,6 +21,7 @@ from torch.distributed.tensor import DTensor, Partial, Replicate, Shard, distrib
 from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, parallelize_module  # noqa: E402
 from torch.distributed.tensor.placement_types import _StridedShard  # noqa: E402
 
+from weightsync._dtensor import ShardSlot  # noqa: E402
 from weightsync._sharded import gather, link, scatter, sender  # noqa: E402
 from weightsync.transformers import WeightSyncCallback  # noqa: E402
 
@@ -27,41 +29,46 @@ IDS = torch.tensor([[1, 5, 9, 2, 7, 3, 11, 4]])
 SIZES = {"vocab_size": 61, "hidden_size": 32, "intermediate_size": 46, "num_hidden_layers": 2, "num_attention_heads": 4}
 
 
-def pool(size, tmp_path_factory):
-    ranks = Ranks(size, tmp_path_factory.mktemp("ranks"))
-    try:
-        yield ranks
-    finally:
+if not multiprocessing.parent_process():
+    preload()
+
+
+@pytest.fixture(scope="module")
+def pools():
+    pools = {}
+    yield pools
+    for ranks in pools.values():
         ranks.stop()
 
 
-@pytest.fixture(scope="module")
-def four_ranks(tmp_path_factory):
-    yield from pool(4, tmp_path_factory)
+@pytest.fixture
+def connected(pools, name, tmp_path_factory):
+    """The same ranks serve every test, until one of them is killed."""
+    used = []
 
+    def get(size, daemon):
+        if size not in pools:
+            pools[size] = Ranks(size, tmp_path_factory.mktemp("ranks"))
+        used.append(size)
+        pools[size].each(connect, daemon.folder, name)
+        return pools[size]
 
-@pytest.fixture(scope="module")
-def two_ranks(tmp_path_factory):
-    yield from pool(2, tmp_path_factory)
+    yield get
+    for size in used:
+        if pools[size].are_alive():
+            pools[size].each(close)
+        else:
+            pools.pop(size).stop()
 
 
 @pytest.fixture
-def doomed(tmp_path_factory):
-    yield from pool(4, tmp_path_factory)
+def four(connected, owner):
+    return connected(4, owner)
 
 
 @pytest.fixture
-def four(four_ranks, owner, name):
-    four_ranks.each(connect, owner.folder, name)
-    yield four_ranks
-    four_ranks.each(close)
-
-
-@pytest.fixture
-def two(two_ranks, learner, name):
-    two_ranks.each(connect, learner.folder, name)
-    yield two_ranks
-    two_ranks.each(close)
+def two(connected, learner):
+    return connected(2, learner)
 
 
 def bits(tensors):
@@ -358,6 +365,40 @@ def test_only_changes_cross_between_ranks_and_never_more_than_the_whole(four, me
     assert 1 < share(3, every=2) < 1.02
 
 
+def shard_mixed(step):
+    shard_wide(step)
+    w = my.weights["w"]
+    my.weights = {"half": w.half(), "upscale": w, "router": w.bfloat16().float()}
+
+
+def test_casts_and_what_they_spare_stay_sparse(four, mesh, name):
+    for step in range(3):
+        four.each(shard_mixed, step)
+        _, sent = crossing(four, call, "publish", dtype="bf16", keep_dtype=["rout*"])
+    assert sent < WIDE_BYTES / 5
+    w = wide(2)["w"]
+    assert stored(mesh, name) == as_bf16({"half": w.half(), "upscale": w}) | bits({"router": w.bfloat16().float()})
+
+
+def check_views():
+    whole = torch.arange(3 * 6 * 5, dtype=torch.int32).view(3, 6, 5)
+    for placements in ([Shard(0), Shard(2)], [_StridedShard(1, split_factor=2), Shard(1)]):
+        slot = ShardSlot.of("w", distribute_tensor(whole, devices(2, 2), placements, src_data_rank=None))
+        for view in (whole[1], whole[2, 1:5].T, whole[:, 3, 2:], whole[0, 0, 4], whole[1:2, :, 1]):
+            seen = slot.view(tuple(view.shape), view.stride(), view.storage_offset())
+            values = [value for chunk in seen.local.chunks("I32") for value in chunk.tolist()]
+            assert values == seen.region.take(view.reshape(-1).numpy()).tolist()
+            count = torch.tensor(len(values))
+            dist.all_reduce(count)
+            assert count == view.numel()
+        with pytest.raises(weightsync.BadTensorError, match="reorders"):
+            slot.view((18, 5), (5, 1), 0)
+
+
+def test_a_view_of_a_sharded_tensor_has_the_right_shards_or_is_refused(four):
+    four.each(check_views)
+
+
 def wait_for(version):
     return my.follower.wait_for(version, 60)
 
@@ -470,16 +511,24 @@ def test_whatever_goes_wrong_on_one_rank_is_the_same_error_on_all(four, mesh, na
     assert stored(mesh, name) == bits(wide(1))
 
 
-def test_a_daemon_that_is_down_or_refuses_is_the_same_error_on_all(four, learner, new_daemon, name):
+def test_a_daemon_that_is_down_or_refuses_is_the_same_error_on_all_and_a_follower_outlasts_it(
+    four, learner, new_daemon, name
+):
     four.each(shard_wide)
     four.each(connect, learner.folder, name)
     assert four.same(call, "publish")[0] is weightsync.ForbiddenError
     assert four.same(call, "load", timeout=0)[0] is weightsync.NotFoundError
     daemon = new_daemon().start()
     four.each(connect, daemon.folder, name, timeout=0.1)
+    four.same(call, "publish")
+    four.each(follow)
     daemon.kill()
     for method in ("publish", "async_publish", "load", "follow"):
         assert four.same(call, method)[0] is weightsync.NoDaemonError
+    with weightsync.connect(daemon.launch().folder, timeout=60) as mesh:
+        version = mesh.publish(name, wide(1))
+    assert four.same(wait_for, version) == version
+    assert four.same(gathered) == bits(wide(1))
 
 
 def publish_with_one_late(late):
@@ -585,26 +634,49 @@ def test_no_rank_switches_or_acks_before_all_can(four, mesh, name):
     assert four.same(why_not, 5) == (weightsync.StoppedError, 4)
 
 
-def train_with_the_callback(steps):
-    """Accelerate shards no model on a CPU, so this makes the calls that its Trainer would."""
+def train_with_the_callback(folder):
+    from transformers.distributed import DistributedConfig
+
+    config = DistributedConfig(fsdp_size=2)
+    my.weights = transformers.AutoModelForCausalLM.from_pretrained(folder, distributed_config=config)
     callback = WeightSyncCallback(my.name, every=2, mesh=my.mesh, dtype="bf16")
-    args = types.SimpleNamespace(fsdp=True, load_best_model_at_end=False)
-    state = transformers.TrainerState(is_world_process_zero=my.rank == 0)
-    with pytest.raises(weightsync.BadArgumentError, match="FSDP1"):
-        callback.on_train_begin(args, state, None, model=llama())
-    callback.on_train_begin(args, state, None, model=my.weights)
-    for state.global_step in range(1, steps + 1):
-        train()
-        callback.on_step_end(args, state, None, model=my.weights)
-    callback.on_train_end(args, state, None, model=my.weights)
+    data = [{"input_ids": IDS[0].roll(shift), "labels": IDS[0].roll(shift)} for shift in range(8)]
+    settings = {"use_cpu": True, "disable_tqdm": True, "save_strategy": "no", "learning_rate": 0.01}
+    arguments = transformers.TrainingArguments(folder, max_steps=3, per_device_train_batch_size=1, **settings)
+    transformers.Trainer(my.weights, arguments, train_dataset=data, callbacks=[callback]).train()
+    assert all(isinstance(each, DTensor) for each in my.weights.state_dict().values())
     return callback.version
 
 
-def test_the_trainers_callback_publishes_under_fsdp2(four, owner, mesh, name):
-    four.each(build, "fsdp")
-    assert four.same(train_with_the_callback, 3).step == 3
+def test_a_trainer_under_fsdp2_publishes_through_the_callback(two, owner, mesh, name, tmp_path):
+    llama().save_pretrained(tmp_path)
+    two.each(connect, owner.folder, name)
+    assert two.same(train_with_the_callback, tmp_path).step == 3
     assert [version["step"] for version in owner.cli("log", name)["versions"]] == [3, 2, 0]
-    assert stored(mesh, name) == four.same(gathered, torch.bfloat16)
+    assert stored(mesh, name) == two.same(gathered, torch.bfloat16)
+
+
+def adapted(seed):
+    config = peft.LoraConfig(r=2, target_modules=["q_proj", "down_proj"], init_lora_weights=False)
+    return peft.get_peft_model(llama(seed), config)
+
+
+def shard_adapted():
+    my.weights = fully_shard(adapted(0), mesh=devices(4))
+
+
+def gathered_adapter():
+    return bits(peft.get_peft_model_state_dict(my.weights))
+
+
+def test_of_a_peft_model_only_the_adapter_goes_either_way(four, mesh, name):
+    four.each(shard_adapted)
+    assert "adapter_config.json" in four.same(call, "publish").files
+    assert stored(mesh, name) == four.same(gathered_adapter)
+    four.each(follow)
+    other = adapted(1)
+    mesh.publish(name, other, wait=True)
+    assert four.same(gathered_adapter) == bits(peft.get_peft_model_state_dict(other))
 
 
 def follow_into_a_copy():
@@ -625,16 +697,16 @@ def publish_and_die(victim):
     return call("publish")
 
 
-@pytest.mark.parametrize("victim", [2, 0])
-def test_a_killed_rank_publishes_nothing(doomed, owner, mesh, name, victim):
-    doomed.each(connect, owner.folder, name)
+@pytest.mark.parametrize(("size", "victim"), [(4, 2), (2, 0)])
+def test_a_killed_rank_publishes_nothing(connected, owner, mesh, name, size, victim):
+    doomed = connected(size, owner)
     doomed.each(build, "fsdp")
     version, expected = doomed.same(call, "publish"), doomed.same(gathered)
     doomed.each(follow_into_a_copy)
     doomed.each(train)
     errors = doomed.each(publish_and_die, victim)
     assert errors.pop(victim) is None
-    assert errors == [errors[0]] * 3 and errors[0][0] is weightsync.RankLostError
+    assert errors == [errors[0]] * (size - 1) and errors[0][0] is weightsync.RankLostError
     del doomed.pipes[victim]
     assert doomed.same(why_not, 2) == (weightsync.RankLostError, 1)
     assert stored(mesh, name) == expected

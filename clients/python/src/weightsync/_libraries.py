@@ -1,6 +1,7 @@
 """How the objects of Transformers, PEFT, Diffusers and Sentence Transformers are laid out in a folder."""
 
 import copy
+import json
 import sys
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -10,7 +11,7 @@ from typing import Any
 
 import torch
 
-from ._modules import module_tensors, unwrap
+from ._modules import class_of, module_tensors, unwrap
 from ._names import pair_names
 from ._part import Match, Part, Route, Shapes, Tensors
 from ._peft import AdapterPart, active_adapters
@@ -49,6 +50,9 @@ class _DiffusersPart(Part):
 
     def save_config(self, folder: Path) -> None:
         self._model.save_config(folder)
+        if (kind := class_of(self._model)) is not type(self._model):
+            path = folder / self._model.config_name
+            path.write_text(json.dumps(json.loads(path.read_text()) | {"_class_name": kind.__name__}, indent=2))
 
 
 def _part_of(module: Any, folder: str = "") -> Part | None:

@@ -22,6 +22,12 @@ def unwrap(module: Any) -> Any:
         module = module._modules[name]
 
 
+def class_of(module: Any) -> type:
+    """FSDP2 gives a module a class of its own making."""
+    kind = type(module)
+    return kind.__bases__[-1] if any(base.__name__ == "FSDPModule" for base in kind.__bases__) else kind
+
+
 def check_in_place(module: Any, state: Mapping[str, Any]) -> None:
     held = (tensor for each in module.modules() for tensor in (*each._parameters.values(), *each._buffers.values()))
     own = {id(tensor): tensor for tensor in map(shard_of, held) if tensor is not None}

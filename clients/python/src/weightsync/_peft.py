@@ -7,11 +7,13 @@ import re
 from pathlib import Path
 from typing import Any
 
+import torch
+
 from ._errors import BadTensorError, LayoutMismatchError, quote
-from ._modules import check_in_place
+from ._modules import check_in_place, class_of
 from ._names import without_marks
 from ._part import Match, Part, Shapes, Tensors
-from ._weights import address_of
+from ._weights import address_of, is_dtensor
 
 
 def active_adapters(model: Any) -> list[str]:
@@ -51,7 +53,7 @@ class AdapterPart(Part):
         config.inference_mode = True
         base = self._model.get_base_model() if self._is_peft_model else self._model
         config.base_model_name_or_path = config.base_model_name_or_path or getattr(base, "name_or_path", None) or None
-        origin = {"base_model_class": type(base).__name__, "parent_library": type(base).__module__}
+        origin = {"base_model_class": class_of(base).__name__, "parent_library": class_of(base).__module__}
         config.save_pretrained(str(folder), auto_mapping_dict=None if config.task_type else origin)
 
     def check_config(self, content: bytes) -> None:
@@ -75,8 +77,22 @@ class AdapterPart(Part):
 
     def _state(self, embeddings: bool | str) -> dict[str, Any]:
         whole = self._model.state_dict(keep_vars=True)
+        # PEFT would gather DTensors, with collectives on the trainer's own group. It is only asked for names.
+        sharded = {name: each for name, each in whole.items() if is_dtensor(each)}
+        stand_ins = {name: torch.empty(each.shape, dtype=each.dtype, device="meta") for name, each in sharded.items()}
+        originals = {id(stand_ins[name]): each for name, each in sharded.items()}
+        if sharded and self._model.peft_config[self._adapter].is_prompt_learning:
+            raise self._computed()
         state = importlib.import_module("peft").get_peft_model_state_dict(
-            self._model, state_dict=whole, adapter_name=self._adapter, save_embedding_layers=embeddings
+            self._model, state_dict=whole | stand_ins, adapter_name=self._adapter, save_embedding_layers=embeddings
         )
+        if sharded and any(each.is_meta and id(each) not in originals for each in state.values()):
+            raise self._computed()
         prefix = "" if self._is_peft_model else "base_model.model."
-        return {prefix + without_marks(name): each for name, each in state.items()}
+        return {prefix + without_marks(name): originals.get(id(each), each) for name, each in state.items()}
+
+    def _computed(self) -> BadTensorError:
+        return BadTensorError(
+            f"PEFT computes what it saves of adapter {quote(self._adapter)}, which cannot be done shard by shard. "
+            "Publish the model's state_dict()."
+        )
