@@ -8,6 +8,7 @@ import torch
 from ._errors import BadTensorError, quote
 from ._names import without_marks
 from ._torch import check_plain
+from ._weights import shard_of
 
 _PARALLEL = (torch.nn.parallel.DistributedDataParallel, torch.nn.DataParallel)
 
@@ -21,10 +22,17 @@ def unwrap(module: Any) -> Any:
         module = module._modules[name]
 
 
+def class_of(module: Any) -> type:
+    """FSDP2 gives a module a class of its own making."""
+    kind = type(module)
+    return kind.__bases__[-1] if any(base.__name__ == "FSDPModule" for base in kind.__bases__) else kind
+
+
 def check_in_place(module: Any, state: Mapping[str, Any]) -> None:
     held = (tensor for each in module.modules() for tensor in (*each._parameters.values(), *each._buffers.values()))
-    own = {id(tensor): tensor for tensor in held if tensor is not None}
-    for name, tensor in state.items():
+    own = {id(tensor): tensor for tensor in map(shard_of, held) if tensor is not None}
+    for name, whole in state.items():
+        tensor = shard_of(whole)
         check_plain(name, tensor)
         if id(tensor) in own or tensor.numel() == 0:
             continue
