@@ -1,7 +1,7 @@
 import { dirname, join } from 'node:path'
 import { formatBytes, hasCode, quote } from '../errors.js'
 import { MAX_TENSORS, tensorBytes } from '../weights/layout.js'
-import { type Contents, isSlice, type StoredTensor } from './checkpoint.js'
+import { type Contents, isSlice, parseStep, type StoredTensor } from './checkpoint.js'
 import { readWeightsFile } from './file.js'
 import { FileSet, type InputFile } from './input-file.js'
 import { decodeText, isRecord, keysInOrder, parseJson } from './json-text.js'
@@ -19,8 +19,23 @@ export function pathInside(folder: string, name: string, what: string): string {
   return join(folder, ...parts)
 }
 
+type IndexFacts = Partial<Pick<Contents, 'model' | 'step' | 'metadata'>>
+
+/** A mirror keeps them there. */
+function factsIn(given: unknown): IndexFacts {
+  if (!isRecord(given)) return {}
+  const texts = Object.entries(isRecord(given.metadata) ? given.metadata : {})
+  return {
+    ...(typeof given.model === 'string' && { model: given.model }),
+    ...(typeof given.step === 'string' && { step: parseStep(given.step) }),
+    metadata: Object.fromEntries(texts.filter((entry): entry is [string, string] => typeof entry[1] === 'string')),
+  }
+}
+
 /** Each tensor's shard, in the index's order, and the size that the index gives for them all. */
-async function readIndex(file: InputFile): Promise<{ map: Map<string, string>; totalBytes: number }> {
+async function readIndex(
+  file: InputFile,
+): Promise<{ map: Map<string, string>; totalBytes: number; facts: IndexFacts }> {
   if (file.size > MAX_INDEX_BYTES) {
     throw refusal(`it is over the limit of ${formatBytes(MAX_INDEX_BYTES)} for an index.`, 'too_large')
   }
@@ -35,10 +50,12 @@ async function readIndex(file: InputFile): Promise<{ map: Map<string, string>; t
   if (names.length > MAX_TENSORS) throw refusal(`it lists over ${MAX_TENSORS} tensors, the limit.`, 'too_large')
   const unplaced = names.find((name) => typeof map[name] !== 'string')
   if (unplaced !== undefined) throw damaged(`it names no shard for tensor ${quote(unplaced)}`)
-  const total = isRecord(index) && isRecord(index.metadata) ? index.metadata.total_size : undefined
+  const { total_size: total, weightsync } =
+    isRecord(index) && isRecord(index.metadata) ? index.metadata : ({} as Record<string, unknown>)
   return {
     map: new Map(names.map((name) => [name, map[name] as string])),
     totalBytes: typeof total === 'number' ? total : 0,
+    facts: factsIn(weightsync),
   }
 }
 
@@ -80,7 +97,7 @@ function checkOneWriter(tensors: StoredTensor[], totalBytes: number): void {
 
 /** The weights of all the shards that an index names. Like Transformers, it also takes what the index forgot. */
 export async function readSharded(index: InputFile, key: string | undefined): Promise<Contents> {
-  const { map, totalBytes } = await readIndex(index)
+  const { map, totalBytes, facts } = await readIndex(index)
   const names = new Set(map.values())
   if (names.size > MAX_SHARDS) throw refusal(`it lists over ${MAX_SHARDS} shards, the limit.`, 'too_large')
   const shards: Contents[] = []
@@ -108,5 +125,11 @@ export async function readSharded(index: InputFile, key: string | undefined): Pr
   const notes = [...new Set(shards.flatMap((shard) => shard.notes))]
   if (unlisted.size > 0) notes.push(`Also took what the index does not list: ${listNames([...unlisted.keys()])}.`)
   const first = shards[0] ?? { format: 'safetensors', metadata: {} }
-  return { ...first, tensors: [...tensors, ...unlisted.values()], notes }
+  return {
+    ...first,
+    ...facts,
+    metadata: { ...first.metadata, ...facts.metadata },
+    tensors: [...tensors, ...unlisted.values()],
+    notes,
+  }
 }

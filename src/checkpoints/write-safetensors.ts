@@ -15,13 +15,23 @@ import { type FolderPlan, isFormOf, type PlacedTensor, planFolder, type WeightsP
 /** Transformers refuses a file whose `format` is anything else. */
 const FRAMEWORKS = ['pt', 'tf', 'flax', 'mlx']
 
-/** Reads each block once, and writes it to every place that it has. */
+/** Says whether it has put a file with this header and these tensors of the source into the folder by other means. */
+export type ReuseFile = (name: string, header: Uint8Array, tensors: readonly string[]) => Promise<boolean>
+
+function headerOf(tensors: PlacedTensor[], facts: HeaderFacts): ReturnType<typeof encodeSafetensorsHeader> {
+  const format = FRAMEWORKS.find((name) => name === facts.metadata?.format) ?? 'pt'
+  return encodeSafetensorsHeader(tensors, { ...facts, metadata: { ...facts.metadata, format } })
+}
+
+/** Reads each span that is wanted once, and writes it to every place that it has. */
 class Places {
   readonly #writers = new Map<string, ((block: Uint8Array, offset: number) => Promise<void>)[]>()
 
-  async addSafetensors(file: StagedFile, tensors: PlacedTensor[], facts: HeaderFacts): Promise<void> {
-    const format = FRAMEWORKS.find((name) => name === facts.metadata?.format) ?? 'pt'
-    const { bytes, offsets } = encodeSafetensorsHeader(tensors, { ...facts, metadata: { ...facts.metadata, format } })
+  async addSafetensors(
+    file: StagedFile,
+    tensors: PlacedTensor[],
+    { bytes, offsets }: ReturnType<typeof headerOf>,
+  ): Promise<void> {
     await file.write(bytes, 0)
     for (const { name, source } of tensors) {
       const start = bytes.length + (offsets.get(name) as number)
@@ -34,9 +44,11 @@ class Places {
   }
 
   async fill(source: TensorSource): Promise<void> {
-    for (const { tensor, offset, length } of source.layout.blocks) {
-      const block = await source.read(tensor.name, offset, length)
-      for (const write of this.#writers.get(tensor.name) ?? []) await write(block, offset)
+    for (const { tensor, offset, length } of source.layout.spans) {
+      const writers = this.#writers.get(tensor.name)
+      if (!writers) continue
+      const span = await source.read(tensor.name, offset, length)
+      for (const write of writers) await write(span, offset)
     }
   }
 
@@ -49,7 +61,7 @@ export function writeSafetensorsFile(path: string, source: TensorSource, facts: 
   const tensors = source.layout.tensors.map((spec) => ({ ...spec, source: spec.tiedTo ?? spec.name }))
   return writeStaged(async (create) => {
     const places = new Places()
-    await places.addSafetensors(await create(path), tensors, facts)
+    await places.addSafetensors(await create(path), tensors, headerOf(tensors, facts))
     await places.fill(source)
   })
 }
@@ -63,10 +75,12 @@ export function writeByteFile(path: string, source: TensorSource): Promise<void>
   })
 }
 
-function indexOf({ shards }: WeightsPlan): Uint8Array {
+function indexOf({ shards }: WeightsPlan, facts: HeaderFacts | undefined): Uint8Array {
   const total = [...shards.values()].flat().reduce((sum, spec) => sum + tensorBytes(spec), 0)
   const map = [...shards].flatMap(([path, tensors]) => tensors.map(({ name }) => [name, posix.basename(path)] as const))
-  return Buffer.from(`{\n  "metadata":{"total_size":${total}},\n  "weight_map":${stringifyInOrder(map, '\n    ')}\n}\n`)
+  const weightsync = facts && { model: facts.model, step: facts.step?.toString(), metadata: facts.metadata }
+  const metadata = JSON.stringify({ total_size: total, weightsync })
+  return Buffer.from(`{\n  "metadata":${metadata},\n  "weight_map":${stringifyInOrder(map, '\n    ')}\n}\n`)
 }
 
 /** Makes the folders on the way to a file. One that is a link could lead outside, so it is refused. */
@@ -97,10 +111,17 @@ async function prepare(folder: string, { paths, weights }: FolderPlan): Promise<
   return stale
 }
 
+interface FolderOptions extends HeaderFacts {
+  files?: Companions
+  maxShardBytes?: number
+  /** With it, the facts of sharded weights go into their index, so that a shard changes only with its tensors. */
+  reuse?: ReuseFile
+}
+
 export function writeFolder(
   folder: string,
   source: TensorSource,
-  { files = new Map(), maxShardBytes, ...facts }: HeaderFacts & { files?: Companions; maxShardBytes?: number },
+  { files = new Map(), maxShardBytes, reuse, ...facts }: FolderOptions,
 ): Promise<void> {
   const plan = planFolder(source.layout, files.keys(), manifestIn(files), maxShardBytes)
   // The files that make the folder loadable come last.
@@ -109,14 +130,26 @@ export function writeFolder(
     const inFolder = (name: string): Promise<StagedFile> => create(join(folder, name))
     for (const [name, bytes] of files) if (name !== MANIFEST_FILE) await (await inFolder(name)).write(bytes, 0)
     const places = new Places()
-    for (const { path, tensor } of plan.bytes) places.addBytes(await inFolder(path), tensor)
-    for (const { file, shards, metadata } of plan.weights) {
-      const header = file === MAIN ? { ...facts, metadata: { ...metadata, ...facts.metadata } } : { metadata }
-      for (const [path, tensors] of shards) await places.addSafetensors(await inFolder(path), tensors, header)
+    for (const { path, tensor } of plan.bytes)
+      if (!(await reuse?.(path, new Uint8Array(0), [tensor.name]))) places.addBytes(await inFolder(path), tensor)
+    const isInIndex = ({ file, index }: WeightsPlan): boolean => file === MAIN && !!index && !!reuse
+    for (const weights of plan.weights) {
+      const { file, shards, metadata } = weights
+      const hasFacts = file === MAIN && !isInIndex(weights)
+      for (const [path, tensors] of shards) {
+        const header = headerOf(
+          tensors,
+          hasFacts ? { ...facts, metadata: { ...metadata, ...facts.metadata } } : { metadata },
+        )
+        const names = tensors.map(({ source: name }) => name)
+        if (!(await reuse?.(path, header.bytes, names)))
+          await places.addSafetensors(await inFolder(path), tensors, header)
+      }
     }
     await places.fill(source)
     for (const weights of plan.weights)
-      if (weights.index) await (await inFolder(weights.index)).write(indexOf(weights), 0)
+      if (weights.index)
+        await (await inFolder(weights.index)).write(indexOf(weights, isInIndex(weights) ? facts : undefined), 0)
     return { stale }
   })
 }

@@ -8,7 +8,7 @@ import { parseStep } from './checkpoint.js'
 import { checkCompanions } from './companions.js'
 import { about, listNames, refusal, unsupported } from './refusals.js'
 import { MANIFEST_FILE, manifestIn } from './tree/manifest.js'
-import { writeByteFile, writeFolder, writeSafetensorsFile } from './write-safetensors.js'
+import { type ReuseFile, writeByteFile, writeFolder, writeSafetensorsFile } from './write-safetensors.js'
 import { writeSpfc } from './write-spfc.js'
 
 export interface WriteOptions {
@@ -24,6 +24,8 @@ export interface WriteOptions {
   maxShardBytes?: number
   /** For a `.spfc` file. The default is 1. */
   spfcVersion?: 1 | 2
+  /** For a folder: is asked about each file of weights before that is written. */
+  reuse?: ReuseFile
   signal?: AbortSignal
   onBytes?(done: number, total: number): void
 }
@@ -65,7 +67,7 @@ function checkOptions({
   checkCompanions([...files].map(([name, bytes]) => [name, bytes.length]))
 }
 
-/** Obeys the signal and reports progress. Each writer reads every block once. */
+/** Obeys the signal and reports progress. Each writer reads each byte at most once. */
 function watched(source: TensorSource, { signal, onBytes }: WriteOptions): TensorSource {
   let done = 0
   return {

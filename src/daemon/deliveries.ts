@@ -6,6 +6,7 @@ import { backOff } from '../node/runtime/back-off.js'
 import { type HookFacts, runHook } from './hook.js'
 import type { Log } from './log.js'
 import { mirrorVersion } from './mirror.js'
+import { MirrorLinks } from './mirror-links.js'
 import { nameVersion } from './node-log.js'
 import type { ProblemLog } from './problem-log.js'
 
@@ -32,6 +33,7 @@ export class Deliveries {
   readonly #running = new Map<string, Promise<void>>()
   /** The mirror follows as any client does, so that `publish --wait` and `/readyz` wait for its folder. */
   readonly #clients = new Map<string, AttachedClient>()
+  readonly #links = new Map<string, MirrorLinks>()
   readonly #onVersion = ({ detail }: CustomEvent<VersionEvent>): void => this.#wake(detail.version.model)
 
   constructor(node: HostedNode, options: DeliveryOptions) {
@@ -84,7 +86,9 @@ export class Deliveries {
     const { signal } = this.#stop
     const lease = await model.open(undefined, { signal })
     const { version } = lease
-    const write = (): Promise<string> => mirrorVersion(mirror, lease, signal)
+    const links = this.#links.get(model.name) ?? new MirrorLinks()
+    this.#links.set(model.name, links)
+    const write = (): Promise<string> => mirrorVersion(mirror, lease, links, signal)
     const path = await write()
       .catch(async (error: unknown) => {
         if (!hasCode(toWeightSyncError(error), 'disk_full')) throw error

@@ -8,6 +8,7 @@ import { escapeName } from '../history/folder/paths.js'
 import type { OpenVersion } from '../node/daemon-api.js'
 import { scanOf } from '../weights/source.js'
 import { factsOf } from './control/weights-body.js'
+import type { MirrorLinks } from './mirror-links.js'
 import { shortId } from './node-log.js'
 
 const VERSIONS = '.versions'
@@ -31,7 +32,12 @@ async function linked(link: string): Promise<string | undefined> {
  * Makes the model's folder in the mirror hold the leased version, and returns its path. The folder that it replaces
  * stays until the next switch begins, for whoever is still loading from it.
  */
-export async function mirrorVersion(mirror: string, lease: OpenVersion, signal: AbortSignal): Promise<string> {
+export async function mirrorVersion(
+  mirror: string,
+  lease: OpenVersion,
+  links: MirrorLinks,
+  signal: AbortSignal,
+): Promise<string> {
   const { version } = lease
   const name = escapeName(version.model)
   const link = join(mirror, name)
@@ -46,9 +52,11 @@ export async function mirrorVersion(mirror: string, lease: OpenVersion, signal: 
   const folder = (await readdir(store)).includes(usual) ? `${usual}-${unique}` : usual
   const staging = join(store, `writing-${unique}`)
   try {
-    const options = { ...factsOf(version), files: await lease.files(), signal }
+    const { reuse, keep } = links.begin(lease.source, staging)
+    const options = { ...factsOf(version), files: await lease.files(), reuse, signal }
     await writeCheckpoint(staging, scanOf(lease.source), options)
     await rename(staging, join(store, folder))
+    await keep(join(store, folder))
   } finally {
     await tryToRemove(staging)
   }

@@ -70,7 +70,12 @@ test.each(['a.safetensors', 'a.spfc', 'a/'])('%s reads each block once, in order
   }
   const path = join(scratch(), target)
   await writeCheckpoint(path, { layout: source.layout, read }, { maxShardBytes: 1000 })
-  expect(reads).toEqual([...source.layout.blocks].map(({ tensor, offset }) => [tensor.name, offset]))
+  expect(reads).toEqual(
+    [...source.layout[target.endsWith('.spfc') ? 'blocks' : 'spans']].map(({ tensor, offset }) => [
+      tensor.name,
+      offset,
+    ]),
+  )
   const loaded = [...(await loadWeights(path)).tensors.values()]
   expect(loaded.map(({ data }) => sha256(data))).toEqual([big, f32(1), big].map(({ data }) => sha256(data)))
 })

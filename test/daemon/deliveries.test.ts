@@ -1,9 +1,19 @@
 import { execFileSync } from 'node:child_process'
-import { existsSync, mkdirSync, readdirSync, readFileSync, rmSync, writeFileSync } from 'node:fs'
+import {
+  appendFileSync,
+  existsSync,
+  mkdirSync,
+  readdirSync,
+  readFileSync,
+  rmSync,
+  statSync,
+  writeFileSync,
+} from 'node:fs'
 import { writeFile } from 'node:fs/promises'
 import { join } from 'node:path'
 import { expect, test } from 'vitest'
 import {
+  cli,
   joinDaemon,
   LOOPBACK,
   loadModel,
@@ -67,4 +77,25 @@ test("a user's own folder in the mirror is left alone, and the mirror goes on on
   rmSync(join(mirror, 'm'), { recursive: true })
   await daemon.line({ event: 'mirror', seq: 1 })
   expect(await loadModel(join(mirror, 'm'))).toEqual(smallModel(1))
+})
+
+test('the mirror links the files that a version leaves alone, unless somebody has written to them', async () => {
+  const mirror = scratch()
+  const daemon = await startDaemon({ flags: [...LOOPBACK, '--mirror', mirror, '--max-memory', '1KiB'] })
+  const [weight, bias] = [1, 2].map((number) => join(mirror, 'm', `model-0000${number}-of-00002.safetensors`))
+  const model = smallModel()
+  async function publish(step) {
+    model.get('layer.bias').data[0] = step
+    const folder = await saveModel(join(scratch(), 'm'), model, { maxShardBytes: 100 })
+    await daemon.json('publish', 'm', folder, '--step', `${step}`, '--metadata', `loss=${step}`, '--wait')
+    expect(await loadModel(join(mirror, 'm'))).toEqual(model)
+    return [weight, bias].map((path) => statSync(path).nlink)
+  }
+  await publish(1)
+  expect(await publish(2)).toEqual([2, 1])
+  expect((await cli('inspect', join(mirror, 'm'), '--json')).json).toMatchObject({ step: 2, metadata: { loss: '2' } })
+  appendFileSync(weight, 'x')
+  expect(await publish(3)).toEqual([1, 1])
+  expect((await daemon.run('status')).stdout).toMatch(/ready +on disk/)
+  expect(await daemon.json('verify', 'm', '--max-memory', '1KiB')).toMatchObject({ ok: true, counts: { rebuilt: 3 } })
 })
