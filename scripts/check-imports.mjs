@@ -5,6 +5,7 @@ import { posix } from 'node:path'
 
 const NODE = [
   'model',
+  'channels',
   'rounds',
   'upkeep',
   'publish',

@@ -52,6 +52,7 @@ const RETRYABLE = {
   queue_full: true,
   // Time and the network
   pending: true,
+  not_serving: true,
   busy: true,
   timeout: true,
   stalled: true,

@@ -1,6 +1,7 @@
 // What must come true, with nobody's help, once the faults have stopped.
 import { withManifest } from '../../src/checkpoints/tree/manifest.js'
 import type { ModelStatus } from '../../src/node/api.js'
+import { CHANNEL } from './fleet.js'
 import type { Member } from './member.js'
 import { plainMember, roomToServe } from './plan.js'
 import { Trainer } from './trainer.js'
@@ -32,6 +33,7 @@ export class Aftermath {
       'no silent drop',
     )
     await this.#unpin()
+    await this.#endChannels()
     await this.#require('members differ', () => this.#behind(true))
     await this.#closeRounds()
     for (const trainer of this.#users.trainers) await this.#publish(trainer)
@@ -83,6 +85,20 @@ export class Aftermath {
     }
   }
 
+  /** What a channel names takes room, as a pin does. */
+  async #endChannels(): Promise<void> {
+    const { operator, trainers } = this.#users
+    await operator.resumeAll(this.#members)
+    await this.#require('a deleted model lives on', () => operator.undeleted(this.#members))
+    await this.#require('a channel is not served', () => operator.offTarget(this.#members))
+    for (const { plan } of trainers) {
+      const writer = this.#writerOf(plan.name)
+      const model = writer?.node?.model(plan.name)
+      if (writer && model?.channels().some(({ version }) => version))
+        await writer.call(`clears the channel of ${plan.name}`, () => model.clearChannel(CHANNEL))
+    }
+  }
+
   /** `excusesLoss`: a flipped bit may have taken the only copy of a head. Its holder must then say so. */
   #behind(excusesLoss: boolean, members = this.#members): string[] {
     const hasFlips = this.#world.members.some(({ flipped }) => flipped.size > 0)
@@ -90,7 +106,7 @@ export class Aftermath {
     return this.#users.trainers.flatMap(({ plan: { name } }) => {
       const holders = statuses
         .filter(({ member }) => member.follows(name))
-        .map(({ member, models }) => ({ member, status: models[name] as ModelStatus | undefined }))
+        .map(({ member, models }) => ({ member, status: ofHead(member, models[name]) }))
       // With nothing older to go back to, a node keeps a former writer's work, which the others refuse.
       const isAlone = ({ member }: { member: Member }): boolean =>
         member.hasOtherRole &&
@@ -241,6 +257,14 @@ export class Aftermath {
   }
 }
 
+/** A node on a channel owes the others its head. */
+function ofHead({ plan }: Member, status: ModelStatus | undefined): ModelStatus | undefined {
+  if (!status || !plan.options.channel) return status
+  const { head, problem } = status
+  const isOwn = problem?.code === 'not_found'
+  return { ...status, id: head?.id ?? null, seq: head?.seq ?? 0, ready: true, lag: 0, problem: isOwn ? null : problem }
+}
+
 function leaksOf({ name, node, plan, machine }: Member): string[] {
   if (!node) return []
   const { memory, disk, models } = node.status()
@@ -249,8 +273,12 @@ function leaksOf({ name, node, plan, machine }: Member): string[] {
   const isAnyOnDisk = Object.values(models).some(({ held }) => held === 'disk')
   const { env, transport } = machine.process ?? {}
   return [
-    ...(memory.used === live ? [] : [`${name} counts ${memory.used - live} bytes of memory beside its weights`]),
-    ...(isAnyOnDisk || machine.disk.scratchCount === 0 ? [] : [`${name} has a working file open`]),
+    ...(memory.used === live || plan.options.channel
+      ? []
+      : [`${name} counts ${memory.used - live} bytes of memory beside its weights`]),
+    ...(isAnyOnDisk || plan.options.channel || machine.disk.scratchCount === 0
+      ? []
+      : [`${name} has a working file open`]),
     ...(disk.reserved === 0 ? [] : [`${name} has ${disk.reserved} bytes reserved`]),
     ...([...(transport?.unanswered.values() ?? [])].some((since) => (env?.now() ?? 0) - since > 1000)
       ? [`${name} has not answered a frame`]

@@ -152,6 +152,8 @@ export class Faults {
     member.note('is restored from a backup')
     member.machine.replaceDisk(backup)
     member.acked.clear()
+    member.heldAt.clear()
+    member.wasRestored = true
     reviewRevocations(this.#world)
     this.#forAWhile(2000, () => void member.start().then(() => member === this.#world.owner && this.#afterRestore()))
   }

@@ -26,6 +26,9 @@ export class Member {
   readonly open = new Set<() => void>()
   /** Files that have had a bit flipped. */
   readonly flipped = new Set<string>()
+  /** For each model that is being held, the version's id once that is sure. */
+  readonly heldAt = new Map<string, string | undefined>()
+  wasRestored = false
   ticket: string | undefined
   hasJoined = false
   /** Its disk has been unreadable or full, so it may rightly miss a piece. */
@@ -106,7 +109,7 @@ export class Member {
       const [head] = log ?? []
       const isKept = head && (head.seq > version.seq || (head.seq === version.seq && head.id <= version.id))
       this.#journal.check(
-        !log || isKept || this.#isCutOff(version.author),
+        !log || isKept || this.#truth.mayBeDeleted.has(version.model) || this.#isCutOff(version.author),
         'durable',
         `${this.name} acked ${shortName(version)}, and has restarted at ${head?.seq ?? 0}`,
       )
@@ -142,7 +145,7 @@ export class Member {
 
   /** Notes a version as one that this node has told somebody it has. */
   acks(version: Version): void {
-    if (this.plan.hasFolder) this.acked.set(version.model, version)
+    if (this.plan.hasFolder && !this.plan.options.channel) this.acked.set(version.model, version)
   }
 
   checkBudgets(): void {
@@ -194,6 +197,10 @@ export class Member {
     })
     node.addEventListener('version', ({ detail: { version, forked } }: NodeEvents['version']) => {
       this.note(`applies ${shortName(version)} of ${version.author}${forked ? ', from another branch' : ''}`)
+      const mayServe =
+        (!this.plan.options.channel || this.#truth.promoted.has(version.id)) &&
+        ((this.heldAt.get(version.model) ?? version.id) === version.id || this.#truth.mayBeDeleted.has(version.model))
+      this.#journal.check(mayServe, 'exact', `${this.name} serves ${shortName(version)}, which is not its target`)
       this.acks(version)
       this.applied.set(version.model, [...(this.applied.get(version.model) ?? []), version])
       node

@@ -32,6 +32,9 @@ export const WORK = [
   'join',
   'role',
   'revoke',
+  'promote',
+  'hold',
+  'delete',
 ] as const
 export type Fault = (typeof FAULTS)[number]
 export type Work = (typeof WORK)[number]
@@ -119,6 +122,7 @@ export function drawMember(random: Random, models: readonly ModelPlan[], isOwner
       models: followed?.map(({ name }) => name),
       maxUploads: random.oneOf(undefined, undefined, 1),
       maxUploadRate: random.chance(0.1) ? 200 * KIB : undefined,
+      channel: !isOwner && !isStarved && Math.floor(1e7 * spare) % 5 === 0 ? 'stable' : undefined,
       lockTimeout: random.oneOf(undefined, 500),
       // Drawn from what is drawn already, so that the seeds which tests name keep their worlds.
       threads: 1 + (Math.floor(1000 * spare) % 3),
@@ -155,7 +159,7 @@ export function drawPlan(random: Random): Plan {
   return {
     ...{ models, members },
     faults: FAULTS.filter(() => random.chance(faultShare)),
-    work: WORK.filter((kind) => kind === 'publish' || random.chance(workShare)),
+    work: WORK.filter((kind) => kind === 'publish' || random.chance(kind === 'delete' ? workShare / 3 : workShare)),
     // A version costs about the square of the members.
     steps: Math.ceil(random.int(30, 110) / members.length),
     stepMs: random.scale(30, 700),

@@ -21,6 +21,9 @@ export class Truth {
   readonly writers = new Set<string>()
   /** Tags of weights that a peer signed although all knew that it was revoked. */
   readonly forbidden = new Set<string>()
+  /** The ids of versions that anybody has tried to promote, and the models that anybody has tried to delete. */
+  readonly promoted = new Set<string>()
+  readonly mayBeDeleted = new Set<string>()
   readonly #journal: Journal
   readonly #byTag = new Map<string, Weights>()
   readonly #byVersion = new Map<string, Weights>()

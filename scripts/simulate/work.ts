@@ -3,6 +3,7 @@ import { withManifest } from '../../src/checkpoints/tree/manifest.js'
 import type { Published, PublishOptions } from '../../src/node/api.js'
 import type { HostedModel } from '../../src/node/daemon-api.js'
 import { encodeCheckpoint } from '../../src/spfc.js'
+import { Operator } from './fleet.js'
 import { Lineages } from './lineages.js'
 import { Random } from './machine/random.js'
 import type { Member } from './member.js'
@@ -20,6 +21,7 @@ type OnModel = (member: Member, model: HostedModel, trainer: Trainer) => Promise
 
 export class Users {
   readonly trainers: Trainer[]
+  readonly operator: Operator
   readonly #world: World
   readonly #plan: Plan
   readonly #lineages: Lineages
@@ -58,11 +60,19 @@ export class Users {
     join: () => this.#join(),
     role: () => this.changeRole(),
     revoke: () => this.#revoke(),
+    promote: () =>
+      this.#on('writer', (member, model) => {
+        const { random } = this.#world
+        return this.operator.promote(member, model, random.oneOf(undefined, this.#recent(model)), random.chance(0.3))
+      }),
+    hold: () => this.#on('any', (member, model) => this.operator.hold(member, model, () => this.#holdOn(member))),
+    delete: () => this.#on('writer', (member, model) => this.operator.delete(member, model)),
   }
 
   constructor(world: World, plan: Plan) {
     this.#world = world
     this.#plan = plan
+    this.operator = new Operator(world)
     this.trainers = plan.models.map((model) => new Trainer(model, world.random.fork()))
     // It draws nothing from the world, so that the seeds which the docs name keep their plans.
     this.#lineages = new Lineages(new Random(plan.models[0].bytes), world.journal)
@@ -131,7 +141,11 @@ export class Users {
     const has = ({ applied }: Member): boolean =>
       applied.get(published.model)?.some(({ seq, id }) => seq >= published.seq && !truth.isApart(id, published)) ===
       true
-    for (const peer of [author.peer, ...published.acks.map((ack) => ack.peer)])
+    const isServedHere =
+      !author.plan.options.channel &&
+      !author.node?.status().models[published.model]?.onHold &&
+      !author.heldAt.has(published.model)
+    for (const peer of [...(isServedHere ? [author.peer] : []), ...published.acks.map((ack) => ack.peer)])
       journal.check(
         members.some((member) => member.peer === peer && has(member)),
         'exact',

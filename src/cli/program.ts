@@ -8,6 +8,7 @@ import { defineFileCommands } from './usage/files.js'
 import { defineHistoryCommands } from './usage/history.js'
 import { defineMeshCommands } from './usage/mesh.js'
 import { definePublishingCommands } from './usage/publishing.js'
+import { defineServingCommands } from './usage/serving.js'
 
 function createProgram(): Command {
   const { version } = JSON.parse(readFileSync(new URL('../../../package.json', import.meta.url), 'utf8'))
@@ -25,6 +26,7 @@ function createProgram(): Command {
   addCommonOptions(program)
   defineMeshCommands(program)
   definePublishingCommands(program)
+  defineServingCommands(program)
   defineHistoryCommands(program)
   defineFileCommands(program)
   program.commandsGroup('Help:').helpCommand('help [COMMAND]', "show a command's options and examples")

@@ -1,7 +1,7 @@
 import { listNames } from '../checkpoints/refusals.js'
 import { nameVersion } from '../daemon/node-log.js'
 import { formatBytes, quote } from '../errors.js'
-import type { Published } from '../node/api.js'
+import type { AckOptions, FollowerAck, Published } from '../node/api.js'
 import type { Context } from './context.js'
 import { count, percent } from './format.js'
 
@@ -19,6 +19,25 @@ function baseLine({ base, seq, modelBytes, changedElements }: Published, isRepea
   return `The base saves nothing: the weights differ too much from it${seq > 1 ? ', or this node cannot open it' : ''}.`
 }
 
+export function waitedLine(acks: FollowerAck[], { wait, waitFor }: HeadOptions): string | false {
+  if (!wait && !waitFor) return false
+  return acks.length > 0 ? `${count(acks.length, 'follower')} applied it.` : 'There was no follower online to wait for.'
+}
+
+/** The exit code is 0 then, which is easily taken for delivery. */
+export function warnIfUnheard(out: Context['out'], acks: FollowerAck[], { wait, waitFor }: HeadOptions): void {
+  if (wait && !waitFor && acks.length === 0)
+    out.note(
+      'warning: No other node has applied it, since none that is to serve it is online. To require one, pass --wait-for 1.',
+    )
+}
+
+/** For a JSON body. */
+export function waitingOf({ wait, waitFor, timeout }: HeadOptions): AckOptions {
+  const number = waitFor?.length === 1 && /^\d+$/.test(waitFor[0]) ? Number(waitFor[0]) : undefined
+  return { wait, waitFor: number ?? waitFor, timeout }
+}
+
 /** `extra` joins the JSON. */
 export function reportPublished(
   { out }: Context,
@@ -32,16 +51,15 @@ export function reportPublished(
     changedElements === undefined
       ? `Followers fetch a whole copy, ${formatBytes(bytes)}.`
       : `${count(changedElements, 'element')} changed. Followers fetch ${formatBytes(bytes)}, ${percent(bytes, modelBytes)} of a copy.`
-  const applied = acks.filter((ack) => ack.applied).length
   const lines = [
     `Published ${quote(model)} ${nameVersion(published)}${what}.`,
     cost,
     options.base !== undefined && baseLine(published, options.watch),
     missing.length > 0 && `Kept ${count(missing.length, 'missing tensor')}: ${listNames(missing)}.`,
     unexpected.length > 0 && `Left out ${count(unexpected.length, 'unexpected tensor')}: ${listNames(unexpected)}.`,
-    (options.wait || options.waitFor) &&
-      (applied > 0 ? `${count(applied, 'follower')} applied it.` : 'There was no follower online to wait for.'),
+    waitedLine(acks, options),
   ]
+  warnIfUnheard(out, acks, options)
   out.result(
     { ...published, ...extra },
     lines.filter((line) => typeof line === 'string'),

@@ -1,7 +1,9 @@
 import { mkdir } from 'node:fs/promises'
+import { hostname } from 'node:os'
 import { quote, WeightSyncError } from '../errors.js'
 import { createHostedNode } from '../node/create-node.js'
 import type { HostedNode } from '../node/daemon-api.js'
+import { isNodeName } from '../node/members/names.js'
 import { defaultThreads } from '../node/runtime/thread-pool.js'
 import { startControl } from './control/server.js'
 import { Deliveries } from './deliveries.js'
@@ -71,6 +73,9 @@ export async function startDaemon(options: DaemonOptions): Promise<Daemon> {
         announce: settings.announce?.length ? settings.announce : undefined,
         mdns: settings.mdns,
         models: settings.model?.length ? settings.model : undefined,
+        name: settings.name ?? [hostname().slice(0, 64)].find(isNodeName),
+        channel: settings.channel,
+        minClients: settings['min-clients'],
         seeds,
         maxMemory: settings['max-memory'],
         maxDisk: settings['max-disk'],

@@ -56,7 +56,7 @@ export class Deliveries {
   #wake(name: string): void {
     const model = this.#node.model(name)
     if (!model.version || this.#running.has(name)) return
-    if (this.#options.mirror && !this.#clients.has(name)) this.#clients.set(name, model.attach())
+    if (this.#options.mirror && !this.#clients.has(name)) this.#clients.set(name, model.attach({ isDaemons: true }))
     this.#running.set(name, this.#catchUp(model))
   }
 

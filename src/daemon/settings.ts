@@ -5,6 +5,7 @@ import { isDeepStrictEqual } from 'node:util'
 import { multiaddr } from '@multiformats/multiaddr'
 import { decodeText, isRecord } from '../checkpoints/json-text.js'
 import { printable, quote, toWeightSyncError, WeightSyncError } from '../errors.js'
+import { checkChannel, checkNodeName } from '../node/members/names.js'
 import { LOG_LEVELS } from './log.js'
 import { parseChoice, parseCount, parseRate, parseSize, parseSwitch, parseTimeout } from './units.js'
 
@@ -90,6 +91,9 @@ const PARSERS = {
   announce: each(parseAddress),
   mdns: one(parseSwitch),
   model: each(parseText),
+  name: one(checkNodeName),
+  channel: one(checkChannel),
+  'min-clients': one(parseCount),
   seed: parseSeeds,
   'max-memory': one(positive(parseSize)),
   'max-disk': one(positive(parseSize)),

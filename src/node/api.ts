@@ -69,11 +69,14 @@ export interface ProgressOptions extends WaitOptions {
 }
 
 export interface AckOptions extends ProgressOptions {
-  /** Waits for the model's followers that were online when the call began. */
+  /** Waits for the model's followers that were online when the call began, each until it is at its own target. */
   wait?: boolean
-  /** Waits for this many followers, or for these peers. */
+  /** Waits for this many followers, or for those with these names or peer ids. */
   waitFor?: number | string[]
-  /** Milliseconds, default 5 minutes. Then fails with `timeout`, and `details` of `{ seq, id, bytes, acks, laggards }`. */
+  /**
+   * Milliseconds, default 5 minutes. Then fails with `timeout`, and `details` of `{ seq, id, bytes, acks, laggards }`.
+   * It fails sooner, with `not_serving`, if an engine or a client that it waits for cannot load the version.
+   */
   timeout?: number
 }
 
@@ -107,6 +110,7 @@ export type FollowerAck = Ack & { peer: string }
 
 export interface Laggard {
   peer: string
+  name: string | null
   seq: number
   code: ErrorCode
   reason: string
@@ -117,6 +121,51 @@ export interface Published extends Version {
   /** After a partial publish: the head's tensors that were not given, and the given ones that the head lacks. */
   missing: string[]
   unexpected: string[]
+}
+
+export interface PromoteOptions extends AckOptions {
+  /** By default the head. */
+  at?: VersionSelector
+}
+
+export interface Promoted extends Version {
+  channel: string
+  /** Where the channel pointed before. */
+  previous: VersionRef | null
+  acks: FollowerAck[]
+}
+
+export interface Promotion {
+  /** `null` where the channel was cleared. */
+  version: VersionRef | null
+  /** The writer's peer id. */
+  by: string
+  /** ISO 8601, by that writer's clock. */
+  time: string
+}
+
+export interface Channel {
+  name: string
+  version: VersionRef | null
+  /** The last 32, newest first. */
+  promotions: Promotion[]
+}
+
+export interface Deleted {
+  model: string
+  /** The head that it had. */
+  last: VersionRef
+  /** This node's pins, whose versions stay. */
+  pins: string[]
+}
+
+export interface LogEntry extends Version {
+  retained: boolean
+  pins: string[]
+  /** The channels that point at it now. */
+  channels: string[]
+  /** When channels were pointed at it, newest first. */
+  promotions: (Omit<Promotion, 'version'> & { channel: string })[]
 }
 
 export interface View {
@@ -193,6 +242,8 @@ export interface ModelEvents {
   version: CustomEvent<VersionEvent>
   /** Versions that this node signed have lost to another branch. */
   superseded: CustomEvent<{ lost: Version[]; head: Version }>
+  /** The model has been deleted, and has no version here any more. */
+  deleted: CustomEvent<{ model: string }>
   /** Bytes of a version that is being fetched. */
   progress: CustomEvent<Progress>
 }
@@ -216,7 +267,18 @@ export interface Model extends TypedEventTarget<ModelEvents> {
   pin(version: VersionSelector, name: string): Promise<Version>
   unpin(name: string): Promise<void>
   /** The current branch, newest first; by default 50 versions. */
-  log(options?: { limit?: number }): Promise<(Version & { retained: boolean; pins: string[] })[]>
+  log(options?: { limit?: number }): Promise<LogEntry[]>
+  /** Points a channel at a version, for the whole mesh. It may go backwards. */
+  promote(channel: string, options?: PromoteOptions): Promise<Promoted>
+  /** Lets a channel's version be reclaimed. Nodes that serve the channel stay where they are. */
+  clearChannel(channel: string, options?: WaitOptions): Promise<void>
+  channels(): Channel[]
+  /** Keeps this node at the version that it serves, across restarts too, until `resume`. */
+  hold(options?: WaitOptions): Promise<Version>
+  /** Says whether it was held. The node then moves on in the background. */
+  resume(options?: WaitOptions): Promise<boolean>
+  /** Retires the model from the whole mesh. Only pinned versions stay. */
+  delete(options?: WaitOptions): Promise<Deleted>
   contribute(tensors: TensorsInput, options: ContributeOptions): Promise<Contribution>
   /** Changes the given fields of the merge policy, for the whole mesh. */
   setPolicy(changes: Partial<RoundPolicy>): Promise<RoundPolicy>
@@ -242,7 +304,12 @@ export interface ModelStatus {
   modelBytes: number
   /** Where the live version is held. */
   held: 'memory' | 'disk' | null
-  /** Versions behind the best head that an online member has. */
+  /** The newest version that is stored here. On a channel or under a hold, it is not the live one. */
+  head: VersionRef | null
+  /** Whether `hold` keeps this node where it is. */
+  onHold: boolean
+  channels: Record<string, VersionRef>
+  /** Versions between the live one and this node's target: its channel's, or the best head that an online member has. */
   lag: number
   /** Whether it has caught up, and every local client that follows the model holds it too. */
   ready: boolean
@@ -255,6 +322,11 @@ export interface ModelStatus {
 
 export interface MemberStatus {
   peer: string
+  /** What it calls itself, and the channel that it serves in place of the head. */
+  name: string | null
+  channel: string | null
+  /** The models that it holds where they are. */
+  holds: string[]
   role: Role
   /** The id of the ticket by which it joined. */
   ticket: string | null
@@ -271,11 +343,13 @@ export interface MemberStatus {
 
 export interface NodeStatus {
   peer: string
+  name: string | null
+  channel: string | null
   /** The owner's peer id. */
   mesh: string
   role: Role
   addresses: string[]
-  /** Whether it holds a model, and every model that it follows is ready. */
+  /** Whether it serves a model, and each that it serves or follows by name is ready. */
   ready: boolean
   models: Record<string, ModelStatus>
   /** The other members. */
@@ -304,6 +378,7 @@ export interface NodeEvents {
   /** A version of any model went live. */
   version: CustomEvent<VersionEvent & { lockMs: number; fetchedBytes: number }>
   superseded: ModelEvents['superseded']
+  deleted: ModelEvents['deleted']
   member: CustomEvent<{ peer: string; role: Role; connected: boolean }>
   /** This node answered a push, or reported on a replicated version. */
   ack: CustomEvent<Ack>
@@ -356,6 +431,10 @@ export interface ServiceOptions {
   join?: string
   /** Milliseconds for a first join to reach a member, default 30 s. */
   joinTimeout?: number
+  /** What other members call this node. */
+  name?: string
+  /** Serves the versions that this channel names, in place of the heads. */
+  channel?: string
   /** Follows only these models. */
   models?: string[]
   /** Bytes. By default three quarters of the machine's memory. */

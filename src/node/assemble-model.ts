@@ -8,14 +8,21 @@ import type { Allocate } from '../weights/arrays.js'
 import type { Codec } from '../weights/codec.js'
 import type { MemoryLedger, MemoryPool } from '../weights/memory.js'
 import type { ServiceOptions } from './api.js'
+import { Controls } from './channels/controls.js'
+import type { Directing } from './channels/directing.js'
+import { Retirement } from './channels/retirement.js'
+import { Steering } from './channels/steering.js'
 import type { Announcements } from './follow/announcements.js'
 import { Applier } from './follow/applier.js'
 import type { Bases } from './follow/bases.js'
 import { Drafts } from './follow/drafts.js'
 import { Follower } from './follow/follower.js'
+import { PastFetch } from './follow/past-fetch.js'
 import type { RecordClient } from './follow/record-client.js'
 import { type Seed, Seeder } from './follow/seeder.js'
+import type { Directives } from './members/directives.js'
 import type { Directory } from './members/directory.js'
+import type { DirectoryFiles } from './members/directory-files.js'
 import type { Identity } from './members/identity.js'
 import type { Links } from './mesh/links.js'
 import type { Neighbours } from './mesh/neighbours.js'
@@ -30,12 +37,15 @@ import { type DraftGrain, DraftSender } from './publish/draft-sender.js'
 import { Publisher } from './publish/publisher.js'
 import { VersionMaker } from './publish/version-maker.js'
 import { AttachedClients } from './replica/attached-clients.js'
+import type { Holder } from './replica/holder.js'
 import { Leases } from './replica/leases.js'
+import { Mover } from './replica/mover.js'
 import { PlacingHolder } from './replica/placing-holder.js'
 import { positionOf } from './replica/position.js'
 import { Readers } from './replica/readers.js'
 import { Replica } from './replica/replica.js'
 import type { Room } from './replica/room.js'
+import { Serving } from './replica/serving.js'
 import { StoredVersions } from './replica/stored-versions.js'
 import type { WorkingFiles } from './replica/working-files.js'
 import { Intake } from './rounds/intake.js'
@@ -70,6 +80,11 @@ interface Shared {
   room: Room
   working: WorkingFiles
   mayMoveToDisk: boolean
+  minClients: number
+  isInService(): boolean
+  directives: Directives
+  directing: Directing
+  rules: Pick<DirectoryFiles, 'flush'>
   snapshotQueue: JobQueue
   signer: Signer
   authority: Authority
@@ -92,7 +107,8 @@ interface Shared {
 export function assembleModel(name: string, shared: Shared, emitModel: EmitModel): ModelServices {
   const { options, env, codec, problems, changes, memory, pools, store, room, snapshotQueue: queue, emitNode } = shared
   const { signer, authority, identity, directory, links, neighbours, presence, requests } = shared
-  const { allocate, working, mayMoveToDisk } = shared
+  const { allocate, working, mayMoveToDisk, directives, directing, rules } = shared
+  const { channel } = identity
   const { suppliers, transfers, records, announcements, policies, bases } = shared
   const { inTransit, records: pool } = pools
   const { pieces } = store
@@ -102,11 +118,15 @@ export function assembleModel(name: string, shared: Shared, emitModel: EmitModel
   const stopped = tasks.signal
   const history = store.history(name)
 
-  const holder = new PlacingHolder({
-    ...{ clock, codec, stopped, memory, allocate, working, mayMoveToDisk },
+  const coding = { clock, codec, signal: stopped }
+  const holding = { clock, codec, stopped, memory, allocate, working, mayMoveToDisk }
+  const holder: Holder = new PlacingHolder({
+    ...holding,
+    isOutOfSight: () => serving.isApart,
     onDamage: () => replica.mendSoon(),
   })
   const readers = new Readers(clock, stopped, options.lockTimeout)
+  const noReaders = new Readers(clock, stopped)
   const stored = new StoredVersions({
     history,
     pieces,
@@ -123,10 +143,28 @@ export function assembleModel(name: string, shared: Shared, emitModel: EmitModel
     history,
     stored,
     holder,
-    readers,
+    readers: () => (serving.isApart ? noReaders : readers),
     isFollowed,
   })
-  const clients = new AttachedClients(replica, pools.clientChanges)
+  const apart = new PlacingHolder({ ...holding, isOutOfSight: () => false, onDamage: () => serving.mendSoon() })
+  const mover = new Mover({ coding, inTransit, replica, stored, holder: apart })
+  const serving: Serving = new Serving({
+    pacing: coding,
+    problems,
+    channel,
+    replica,
+    headHolder: holder,
+    holder: apart,
+    mover,
+    readers,
+  })
+  const clients = new AttachedClients({
+    model: name,
+    problems,
+    serving,
+    pool: pools.clientChanges,
+    least: shared.minClients,
+  })
   const leases = new Leases(stored)
 
   const applier = new Applier({ clock, codec, stopped, identity, inTransit, replica, holder })
@@ -134,11 +172,25 @@ export function assembleModel(name: string, shared: Shared, emitModel: EmitModel
   const catchingUp = { drafts, authority, pieces, room, pool, suppliers, records, transfers, replica, holder, applier }
   const seed = shared.seeds?.get(name)
   const cuttingShort = { codec, stopped, problems, bases, seeder: seed && new Seeder(seed, replica, stopped) }
-  const follower = new Follower({ clock, tasks, changes, announcements, ...catchingUp, ...cuttingShort })
+  const follower = new Follower({ clock, tasks, changes, announcements, directives, ...catchingUp, ...cuttingShort })
+  const past = new PastFetch({
+    pacing: coding,
+    authority,
+    pieces,
+    room,
+    inTransit,
+    suppliers,
+    records,
+    transfers,
+    history,
+  })
+  const steering = new Steering({ tasks, channel, directives, rules, replica, serving, follower, past })
+  const retirement = new Retirement({ tasks, problems, directives, rules, store, replica, serving, steering })
 
   const sender = new DraftSender({ env, tasks, pieces, directory, links, requests, grain: shared.draftGrain })
   const maker = new VersionMaker({
     drafts: sender,
+    directives,
     clock,
     codec,
     tasks,
@@ -150,7 +202,8 @@ export function assembleModel(name: string, shared: Shared, emitModel: EmitModel
     holder,
     readers,
   })
-  const acks = new Acks({ clock, changes, peer, directory, history, clients })
+  const serves = (wanted: string | undefined): boolean => wanted === channel && !serving.isHeld
+  const acks = new Acks({ clock, changes, peer, directory, directives, history, clients, serves })
   const publisher = new Publisher({
     clock,
     changes,
@@ -164,7 +217,8 @@ export function assembleModel(name: string, shared: Shared, emitModel: EmitModel
     maker,
     acks,
   })
-  const position = (): ReturnType<typeof positionOf> => positionOf(replica, clients, authority)
+  const controls = new Controls({ identity, directives, directing, replica, publisher, acks, retirement })
+  const position = (): ReturnType<typeof positionOf> => positionOf({ replica, serving, clients }, authority)
   const announcer = new Announcer({ env, tasks, peer, pieces, directory, links, requests, presence, replica, position })
 
   const snapshots = new Snapshots({
@@ -203,13 +257,26 @@ export function assembleModel(name: string, shared: Shared, emitModel: EmitModel
   })
   const learner = new Learner({ clock, codec, changes, identity, neighbours, room, policies, replica, offers })
 
-  const readiness = new Readiness({ clock, links, neighbours, replica, follower, clients, leases })
-  forwardEvents({ peer, replica, follower, emitModel, emitNode })
+  const readiness = new Readiness({
+    clock,
+    links,
+    neighbours,
+    channel,
+    directives,
+    replica,
+    serving,
+    steering,
+    follower,
+    clients,
+    leases,
+    isInService: shared.isInService(),
+  })
+  forwardEvents({ peer, replica, serving, retirement, follower, emitModel, emitNode })
   const positionChanged = (): void => {
     announcer.soon()
     changes.notify()
   }
-  replica.on('changed', positionChanged)
+  serving.on('changed', positionChanged)
   clients.on('changed', positionChanged)
   snapshots.on('changed', positionChanged)
   signatures.on('changed', positionChanged)
@@ -217,6 +284,7 @@ export function assembleModel(name: string, shared: Shared, emitModel: EmitModel
 
   return {
     ...{ tasks, replica, readers, leases, clients, follower, drafts, publisher, announcer, readiness },
+    ...{ serving, steering, retirement, controls },
     ...{ snapshots, signatures, repair, learner, offers, intake, merger },
   }
 }

@@ -11,11 +11,13 @@ import { MemoryLedger, MemoryPool } from '../weights/memory.js'
 import { allocate as allocateArray } from '../weights/tensors.js'
 import type { ServiceOptions } from './api.js'
 import { assembleModel } from './assemble-model.js'
+import { Directing } from './channels/directing.js'
 import { Announcements } from './follow/announcements.js'
 import { Bases } from './follow/bases.js'
 import { RecordClient } from './follow/record-client.js'
 import type { Host } from './host.js'
 import { Cutoffs } from './members/cutoffs.js'
+import { Directives } from './members/directives.js'
 import { Directory } from './members/directory.js'
 import { DirectoryFiles } from './members/directory-files.js'
 import { Identity } from './members/identity.js'
@@ -64,6 +66,7 @@ export interface Assembled {
   authority: Authority
   identity: Identity
   directory: Directory
+  directives: Directives
   directoryFiles: DirectoryFiles
   owner: Owner
   links: Links
@@ -128,15 +131,19 @@ export async function assemble(
   const changes = new Changes()
 
   const signer = new Signer(host.privateKey, mesh)
-  const identity = new Identity({ peer, credential, models: options.models ?? null }, authority)
+  const identity = new Identity(
+    { peer, credential, models: options.models ?? null, name: options.name, channel: options.channel },
+    authority,
+  )
   const links = new Links(clock)
   const directory = new Directory({ clock, peer, authority, links, pool: pools.notices })
+  const directives = new Directives(directory)
   const rules = new DirectoryFiles({ tasks, problems, peer, authority, directory, store })
 
   const positions = (): Position[] =>
     models
       .followed()
-      .map(({ replica, clients }) => positionOf(replica, clients, authority))
+      .map((services) => positionOf(services, authority))
       .filter(({ head, problem }) => head || problem)
       .slice(0, MAX_MODELS)
   const requests = new Requests({ stopped, links, directory, inTransit })
@@ -151,6 +158,7 @@ export async function assemble(
     transport,
     ephemeral,
     positions,
+    holds: () => models.followed().flatMap(({ replica, serving }) => (serving.isHeld ? replica.model : [])),
   })
   const greeter = new Greeter({ clock, tasks, authority, directory, links, presence, transport })
   const sync = new DirectorySync({ clock, tasks, problems, changes, directory, links, requests, transport })
@@ -195,6 +203,8 @@ export async function assemble(
   const owner = new Owner({ env, tasks, signer, authority, directory, rules, cutoffs, store, addresses })
   const policies = new Policies({ identity, signer, directory, rules, presence })
 
+  const directing = new Directing({ clock, identity, signer, directory, directives, rules, presence })
+
   const snapshotQueue = new JobQueue()
   const room = new StoreRoom({
     stopped,
@@ -204,7 +214,9 @@ export async function assemble(
   })
   const working = new WorkingFiles(files.volume, room)
   const shared = {
-    working,
+    ...{ working, directives, directing, rules },
+    isInService: (): boolean => models.followed().some(({ serving }) => serving.live),
+    minClients: host.minClients ?? 0,
     mayMoveToDisk: host.mayMoveToDisk ?? false,
     ...{
       options,
@@ -226,7 +238,7 @@ export async function assemble(
     ...{ suppliers, transfers, records, announcements, policies, bases, seeds: host.seeds },
   }
   const models: Models = new Models({
-    ...{ problems, identity, directory, store },
+    ...{ problems, identity, directory, directives, store },
     assemble: (name) => assembleModel(name, shared, (type, detail) => handles.emit(name, type, detail)),
   })
   const handles = new ModelHandles({
@@ -235,11 +247,13 @@ export async function assemble(
     changes,
     identity,
     policies,
+    directives,
     models,
+    histories,
     isShared: options.sharedMemory ?? false,
   })
-  const news = new News({ tasks, problems, changes, peer, directory, links, store, announcements, models })
-  new Audit(clock, tasks, () => models.followed().map(({ replica }) => replica))
+  const news = new News({ tasks, problems, changes, peer, directory, directives, links, store, announcements, models })
+  new Audit(clock, tasks, () => models.followed().flatMap(({ replica, serving }) => [replica, serving]))
 
   // The protocol's messages, as docs/protocol.md lists them.
   const handlers: Handlers = {
@@ -282,6 +296,6 @@ export async function assemble(
 
   return {
     ...{ tasks, problems, memory, uploads: pools.uploads, store, snapshotQueue, authority, identity, directory },
-    ...{ directoryFiles: rules, working, owner, links, presence, neighbours, listener, models, handles },
+    ...{ directives, directoryFiles: rules, working, owner, links, presence, neighbours, listener, models, handles },
   }
 }

@@ -22,7 +22,7 @@ async function stopLibp2p(libp2p: Libp2p, { addressManager }: Components): Promi
 
 /** `openFolder` lets tests put a volume of their own under a real node. */
 export async function createHostedNode(
-  options: NodeOptions & Pick<Host, 'seeds'> & { isDaemon?: boolean } = {},
+  options: NodeOptions & Pick<Host, 'seeds' | 'minClients'> & { isDaemon?: boolean } = {},
   openFolder: (dir: string | undefined) => Promise<DataFolder> = (dir) => openDataFolder(dir, systemEnv),
 ): Promise<HostedNode> {
   const { signal, privateKey } = options
@@ -49,6 +49,7 @@ export async function createHostedNode(
         ...threads.host(options.isDaemon),
         mayMoveToDisk: options.isDaemon,
         seeds: options.seeds,
+        minClients: options.minClients,
         transport,
         folder,
         privateKey: components.privateKey,

@@ -1,6 +1,7 @@
 // What the daemon needs of a node beyond the public API. Not exported from the package.
 import type { Ack } from '../framing/ack.js'
 import type { Change, FiledChange } from '../weights/change.js'
+import type { Layout } from '../weights/layout.js'
 import type { TensorSource, VersionSource } from '../weights/source.js'
 import type {
   ContributeOptions,
@@ -10,6 +11,7 @@ import type {
   ProgressOptions,
   Published,
   PublishOptions,
+  Version,
   VersionRef,
   VersionSelector,
   WaitOptions,
@@ -18,7 +20,10 @@ import type {
 
 /** A process that keeps its own copy of a model. Until it is closed, the node is only as far along as it is. */
 export interface AttachedClient {
-  holds(version: VersionRef): void
+  /** `null` if it has lost what it had. */
+  holds(version: VersionRef | null): void
+  /** It could not load this version. The message reaches `status` and whoever waits, until it holds that version. */
+  fails(version: VersionRef, message: string): void
   close(): void
 }
 
@@ -37,14 +42,19 @@ export interface HostedModel extends Model {
   /** As `checkout`, for a model of any size. */
   open(selector?: VersionSelector, options?: ProgressOptions): Promise<OpenVersion>
   /**
-   * The live version's weights with no lease, so that the next version need not copy them. It is for a source that is
-   * published with this id as `expect`. Once another version is live, it fails with `head_moved`.
+   * The head's weights with no lease, so that the next version need not copy them. It is for a source that is
+   * published with this id as `expect`. Once the head has moved, it fails with `head_moved`.
    */
   liveSource(id: string): TensorSource
   /** Reads the source once, in the order of the head's layout. */
   publishFrom(source: TensorSource, options?: PublishOptions): Promise<Published>
   contributeFrom(source: TensorSource, options: ContributeOptions): Promise<Contribution>
-  attach(): AttachedClient
+  /** One that `isDaemons`, such as the mirror, does not count toward `minClients`. */
+  attach(options?: { isDaemons?: boolean }): AttachedClient
+  /** What a publish builds on. On a channel or under a hold, it is not the version that is served. */
+  readonly head: { version: Version; layout: Layout | undefined } | undefined
+  /** The versions that pins and channels name. */
+  readonly named: Record<'pins' | 'channels', ReadonlyMap<string, VersionRef>>
   /**
    * What differs between two recent live versions, by untied tensor; a tensor that is absent is unchanged.
    * Remembered only while a client is attached, and `undefined` when it is not known.
@@ -65,6 +75,8 @@ export interface HostedNode extends WeightSyncNode {
   readonly folderLost: AbortSignal | undefined
   /** Reclaims spare versions until the store's disk has this much free, as far as it can. */
   freeDisk(bytes: number): Promise<void>
+  /** Shows a fault of the daemon's among the node's own problems. */
+  report(error: unknown, about?: { model?: string }): void
   uploadRoom(signal: AbortSignal): UploadRoom
   model(name: string): HostedModel
   /** As `push`, for a payload that is not in memory. */

@@ -16,6 +16,8 @@ export interface Host {
   sharing?: Sharing
   /** Whether no caller needs a model's arrays, as in a daemon, so that one in memory may move to disk. */
   mayMoveToDisk?: boolean
+  /** How many local clients must hold a version before the node counts as having it. */
+  minClients?: number
   /** For hosts whose models are all small. */
   draftGrain?: DraftGrain
   /** By model. */

@@ -11,6 +11,7 @@ import type { Host } from './host.js'
 import { findMesh, start, stop } from './life-cycle.js'
 import { peerOfAddress } from './members/addresses.js'
 import { type Invitation, parseInvitation } from './members/joining.js'
+import { checkChannel, checkNodeName } from './members/names.js'
 import { MAX_THREADS } from './runtime/thread-pool.js'
 import { checkPositive, onAbort } from './runtime/waiting.js'
 import { statusOf } from './status.js'
@@ -45,6 +46,8 @@ export class MeshNode extends TypedEventEmitter<api.NodeEvents> implements Hoste
         'too_large',
         `A node can follow ${MAX_MODELS} models by name. Leave the list out to follow all.`,
       )
+    if (options.name !== undefined) checkNodeName(options.name)
+    if (options.channel !== undefined) checkChannel(options.channel)
     this.#invitation = parseInvitation(options.join)
     this.#options = { ...options, join: undefined }
   }
@@ -153,6 +156,10 @@ export class MeshNode extends TypedEventEmitter<api.NodeEvents> implements Hoste
 
   freeDisk(bytes: number): Promise<void> {
     return this.#node.tasks.call(undefined, () => this.#node.store.freeDisk(bytes))
+  }
+
+  report(error: unknown, about?: { model?: string }): void {
+    this.#node.problems.report(error, about)
   }
 
   uploadRoom(signal: AbortSignal): UploadRoom {

@@ -1,21 +1,26 @@
 import { nameVersion, shortId } from '../../daemon/node-log.js'
 import { formatBytes, quote } from '../../errors.js'
-import type { Model, Published, ReclaimReport, Version } from '../../node/api.js'
+import type { LogEntry, NodeStatus, Published, ReclaimReport, Version } from '../../node/api.js'
 import { call, modelPath } from '../client.js'
 import type { Context } from '../context.js'
 import { count, localTime, significant, table } from '../format.js'
-import { type HeadOptions, reportPublished } from '../published.js'
-
-type LogEntry = Awaited<ReturnType<Model['log']>>[number]
+import { type HeadOptions, reportPublished, waitingOf } from '../published.js'
 
 const shortPeer = (peer: string): string => `…${peer.slice(-6)}`
 
-function remarks({ pins, retained, restores, base, pushedBy, merge }: LogEntry): string {
+/** A member's name, with the end of its id, since two may have one name. */
+function callerOf(status: NodeStatus): (peer: string) => string {
+  const names = new Map([status, ...status.peers].map(({ peer, name }) => [peer, name]))
+  return (peer) => [names.get(peer), shortPeer(peer)].filter(Boolean).join(' ')
+}
+
+function remarks({ pins, channels = [], retained, restores, base, pushedBy, merge }: LogEntry): string {
   const said = [
     restores && `rollback to ${restores.seq}`,
     base && `based on ${quote(base.model)}@${base.seq}`,
     merge && `${merge.strategy} of ${count(merge.contributors.length, 'learner')}`,
     pushedBy && `pushed by ${shortPeer(pushedBy)}`,
+    ...channels.map((name) => `channel ${name}`),
     ...pins.map((name) => `pin ${name}`),
     !retained && 'not retained',
   ]
@@ -31,6 +36,9 @@ function mergeLines({ merge }: LogEntry): string[] {
 
 export async function log(context: Context, model: string, { limit }: { limit?: number }): Promise<void> {
   const reply = await call<{ versions: LogEntry[] }>(context, `GET ${modelPath(model, 'log')}`, { query: { limit } })
+  const called = callerOf(await call<NodeStatus>(context, 'GET status'))
+  const promotionLines = ({ promotions = [] }: LogEntry): string[] =>
+    promotions.map(({ channel, by, time }) => `     promoted to ${channel} by ${called(by)} at ${localTime(time)}`)
   const rows = reply.versions.map((entry) => [
     entry.seq,
     shortId(entry.id),
@@ -38,20 +46,21 @@ export async function log(context: Context, model: string, { limit }: { limit?: 
     String(entry.step ?? '-'),
     formatBytes(entry.bytes),
     entry.changedElements === undefined ? 'all' : count(entry.changedElements),
-    shortPeer(entry.author),
+    called(entry.author),
     remarks(entry),
   ])
   const [heading, ...lines] = table(
     [['SEQ', 'ID', 'TIME', 'STEP', 'BYTES', 'CHANGED', 'AUTHOR', ''], ...rows],
     [0, 3, 4, 5],
   )
-  context.out.result(reply, [heading, ...reply.versions.flatMap((entry, at) => [lines[at], ...mergeLines(entry)])])
+  context.out.result(reply, [
+    heading,
+    ...reply.versions.flatMap((entry, at) => [lines[at], ...promotionLines(entry), ...mergeLines(entry)]),
+  ])
 }
 
 export async function rollback(context: Context, model: string, version: string, options: HeadOptions): Promise<void> {
-  const { expect, wait, waitFor, timeout } = options
-  const number = waitFor?.length === 1 && /^\d+$/.test(waitFor[0]) ? Number(waitFor[0]) : undefined
-  const json = { version, expect, wait, waitFor: number ?? waitFor, timeout }
+  const json = { version, expect: options.expect, ...waitingOf(options) }
   const request = { json, onProgress: context.out.progress }
   reportPublished(context, await call<Published>(context, `POST ${modelPath(model, 'rollback')}`, request), options)
 }

@@ -4,7 +4,7 @@ import { define, notEmpty, option } from './define.js'
 import { OUT_FORMATS, readingOptions, writingOptions } from './files.js'
 import { headOptions } from './publishing.js'
 
-const VERSION = 'VERSION is a seq, the start of an id, or a pin.'
+const VERSION = 'VERSION is a seq, the start of an id, a pin or a channel.'
 
 export function defineHistoryCommands(program: Command): void {
   program.commandsGroup('History:')

@@ -23,10 +23,14 @@ function metadataPair(text: string, previous: Record<string, string> = {}): Reco
   return { ...previous, [text.slice(0, at)]: text.slice(at + 1) }
 }
 
-export const headOptions = (): Option[] => [
+export const waitOptions = (): Option[] => [
   option('--wait', "wait until the model's online followers have it"),
-  option('--wait-for <N|PEER,...>', 'wait for this many followers, or for these peers', commaList),
+  option('--wait-for <N|NAME,...>', 'wait for this many followers, or for these, by name or peer id', commaList),
   option('--timeout <TIME>', 'then name the laggards and exit with 1 (default: 5m)', parseTimeout),
+]
+
+export const headOptions = (): Option[] => [
+  ...waitOptions(),
   option('--expect <VERSION>', "fail unless this is the node's head; 0 expects none", notEmpty),
 ]
 

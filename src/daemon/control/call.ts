@@ -161,3 +161,6 @@ export class Call {
     }
   }
 }
+
+/** Takes the names that stand for the pattern's stars. What it returns is the JSON reply, unless it has sent its own. */
+export type Route = (call: Call, ...names: string[]) => unknown

@@ -3,10 +3,12 @@ import { quote, WeightSyncError } from '../../errors.js'
 import type { Cutoff, CutoffOptions, Version } from '../../node/api.js'
 import type { HostedModel, HostedNode } from '../../node/daemon-api.js'
 import { describeTicket } from '../../node/members/tickets.js'
+import type { Layout } from '../../weights/layout.js'
 import type { TensorSource } from '../../weights/source.js'
 import { formatDuration } from '../units.js'
-import type { Call } from './call.js'
+import type { Call, Route } from './call.js'
 import { sendChanges } from './changes.js'
+import { channelRoutes } from './channel-routes.js'
 import { type Held, sendFile, sendWeights } from './downloads.js'
 import { Clients } from './events.js'
 import { BODIES, QUERIES } from './parameters.js'
@@ -15,20 +17,11 @@ import { StreamSource } from './stream-source.js'
 import { decodeUpload, UPLOAD_QUERIES, type UploadForm } from './upload-forms.js'
 import type { BodyFacts } from './weights-body.js'
 
-/** Takes the names that stand for the pattern's stars. What it returns is the JSON reply, unless it has sent its own. */
-export type Route = (call: Call, ...names: string[]) => unknown
-
 /** The node reads an owner once for each name of its tie that is not tied in the head. */
-async function keepUntied(source: StreamSource, model: HostedModel, signal: AbortSignal): Promise<void> {
-  const tied = source.layout.tensors.filter(({ tiedTo }) => tiedTo !== undefined)
-  if (tied.length === 0 || !model.version) return
-  const compare = ({ source: { layout } }: Held): void => {
-    const group = (name: string): string => layout.get(name)?.tiedTo ?? name
-    for (const { name, tiedTo } of tied) {
-      if (layout.get(name) && group(name) !== group(tiedTo as string)) source.keep(name)
-    }
-  }
-  await model.readSource(compare, { signal })
+function keepUntied(source: StreamSource, head: Layout | undefined): void {
+  const group = (name: string): string => head?.get(name)?.tiedTo ?? name
+  for (const { name, tiedTo } of source.layout.tensors)
+    if (tiedTo !== undefined && head?.get(name) && group(name) !== group(tiedTo)) source.keep(name)
 }
 
 async function withCutoffs(decide: (options: CutoffOptions) => Promise<void>): Promise<{ cutoffs?: Cutoff[] }> {
@@ -44,18 +37,18 @@ export function createRoutes(node: HostedNode, dir: string): Record<string, Rout
   /** A model that has a version. */
   function held(name: string): HostedModel {
     const model = node.model(name)
-    if (model.version) return model
+    if (model.head || model.version || model.named.pins.size > 0) return model
     const others = Object.entries(node.status().models).flatMap(([other, { seq }]) => (seq > 0 ? [other] : []))
     const hint = others.length > 0 ? `It has ${listNames(others)}.` : 'Publish one, or wait for it to arrive.'
     throw new WeightSyncError('not_found', `This node has no version of ${quote(name)}. ${hint}`)
   }
 
-  /** Adds pins to the ways of naming a version. Digits always mean a `seq` or an id. */
+  /** Adds pins and channels to the ways of naming a version. Digits always mean a `seq` or an id. */
   function select<T extends number | string | undefined>(name: string, given: T): T | number | string {
     if (given === '0') return 0
     if (typeof given !== 'string' || /^\d+$/.test(given)) return given
-    const pins = node.status().models[name]?.pins ?? {}
-    return Object.hasOwn(pins, given) ? pins[given].id : given
+    const { pins, channels } = node.model(name).named
+    return (pins.get(given) ?? channels.get(given))?.id ?? given
   }
 
   async function upload<T>(
@@ -68,7 +61,7 @@ export function createRoutes(node: HostedNode, dir: string): Record<string, Rout
     try {
       const { source, ...facts } = await decodeUpload(call, form, { dir, room })
       try {
-        if (source instanceof StreamSource) await keepUntied(source, model, call.signal)
+        if (source instanceof StreamSource) keepUntied(source, model.head?.layout)
         return await use(source, facts)
       } finally {
         await source.close()
@@ -103,6 +96,8 @@ export function createRoutes(node: HostedNode, dir: string): Record<string, Rout
     'GET /v1/models/*/log': async (call, name) => ({ versions: await held(name).log(call.query(QUERIES.log)) }),
     'GET /v1/models/*/layout': async (call, name) => {
       const { at } = call.query(QUERIES.layout)
+      const { head } = held(name)
+      if (at === undefined && head?.layout) return { version: head.version, tensors: head.layout.tensors }
       const describe = ({ version, source }: Held): unknown => ({ version, tensors: source.layout.tensors })
       if (at === undefined) return held(name).readSource(describe, { signal: call.signal })
       const lease = await held(name).open(select(name, at), { signal: call.signal })
@@ -166,7 +161,9 @@ export function createRoutes(node: HostedNode, dir: string): Record<string, Rout
     'POST /v1/gc': async (call) => node.gc(await call.json(BODIES.gc)),
     'POST /v1/rings': (call) => rings.serve(call),
     'PUT /v1/clients/*': async (call, client) => clients.holds(client, await call.json(BODIES.holds)),
-    'GET /v1/models/*': (_, name) => held(name).version,
+    'GET /v1/models/*': (call, name) =>
+      held(name).version ?? held(name).readSource(({ version }) => version, { signal: call.signal }),
+    ...channelRoutes({ node, held, select }),
     'GET /v1/models/*/events': (call, name) => clients.stream(call, node.model(name)),
     'POST /v1/models/*/rollback': async (call, name) => {
       const { version, expect, ...waiting } = await call.json(BODIES.rollback)

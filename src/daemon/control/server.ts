@@ -5,9 +5,10 @@ import { type ErrorCode, quote, toWeightSyncError, WeightSyncError } from '../..
 import type { Problem } from '../../node/api.js'
 import type { HostedNode } from '../../node/daemon-api.js'
 import { STALL_MS } from './byte-reader.js'
+import type { Route } from './call.js'
 import { Call, percentDecode } from './call.js'
 import { openEndpoint } from './endpoint.js'
-import { createRoutes, type Route } from './routes.js'
+import { createRoutes } from './routes.js'
 
 /** How long calls get to send their last reply when the daemon stops. */
 const GRACE_MS = 1000

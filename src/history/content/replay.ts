@@ -14,7 +14,7 @@ import { allocate } from '../../weights/tensors.js'
 import { arrayOf, emptyWeights, sourceOfWeights, type Weights, writeBlock } from '../../weights/weights.js'
 import { nameOf, type SnapshotRecord, type VersionRecord } from '../records/model-records.js'
 import { idOf } from '../records/record.js'
-import type { WholeRoute } from '../records/route.js'
+import type { Route, WholeRoute } from '../records/route.js'
 import type { PieceStore } from '../store/piece-store.js'
 import { eachChange, PatchedSource } from './delta.js'
 import { decodeLayout } from './layout-piece.js'
@@ -155,17 +155,27 @@ export async function replay(
 }
 
 /** What `streamRoute` keeps in memory: a piece of each delta, and two of the whole copy. */
-export function streamingBytes({ base, snapshot, deltas }: WholeRoute): number {
+export function streamingBytes({ base, snapshot, deltas }: Route): number {
   const largest = ({ pieces }: VersionRecord | SnapshotRecord): number =>
     pieces.reduce((most, { size, lists = 0 }) => Math.max(most, size, Math.min(lists, LARGE_PIECE_BYTES)), 0)
-  return deltas.reduce((sum, delta) => sum + largest(delta), 2 * largest(snapshot ?? base))
+  return deltas.reduce((sum, delta) => sum + largest(delta), base ? 2 * largest(snapshot ?? base) : 0)
 }
 
 /** The same weights as `replay` gives, a block at a time, for where there is no room for them. */
 export async function streamRoute(route: WholeRoute, read: PieceReader): Promise<CheckedSource> {
-  let source = wholeSource(route, await readLayout(route.base, read), read)
-  for (const delta of route.deltas) {
-    checkLink(route.base, delta)
+  return streamDeltas(wholeSource(route, await readLayout(route.base, read), read), route.base, route.deltas, read)
+}
+
+/** What the deltas make of `start`, which gives the weights of `base`. */
+export function streamDeltas(
+  start: CheckedSource,
+  base: VersionRecord,
+  deltas: readonly VersionRecord[],
+  read: PieceReader,
+): CheckedSource {
+  let source = start
+  for (const delta of deltas) {
+    checkLink(base, delta)
     const [parent, cursor, blame] = [source, new EntryCursor(delta.pieces, read, false), blaming(delta)]
     const patched = new PatchedSource(parent, cursor)
     const check = (): void => checkChecksum(patched.hashes, delta.checksum, nameOf(delta))

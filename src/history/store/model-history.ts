@@ -31,6 +31,14 @@ interface HeadFile {
   /** The versions whose own pieces are retained, by `seq` and the start of the id. */
   payloads: [number, string][]
   pins: [string, VersionRef][]
+  served?: Served
+}
+
+/** What a node serves in place of the head. */
+export interface Served {
+  version: VersionRef
+  channel: string | null
+  isHeld: boolean
 }
 
 /** A version that was retained, but whose record could not be read when the folder was opened. */
@@ -78,6 +86,7 @@ export class ModelHistory {
   /** How often the head has moved without the records in between, so that nobody here knows what it builds on. */
   leaps = 0
   pins: ReadonlyMap<string, VersionRef> = new Map()
+  served: Served | undefined
   /** From this `seq` up, the log holds every ancestor of the head. */
   #floor = 1
   #lost: Lost[] = []
@@ -238,6 +247,35 @@ export class ModelHistory {
     })
   }
 
+  /** As `commit`, but the head stays where it is. */
+  retain({ records, payloads, snapshot }: Commit): Promise<void> {
+    return this.#queue.run(async () => {
+      await Promise.all([this.#pieces.sync(), this.log.add(records)])
+      if (snapshot) await this.#storeSnapshot(snapshot)
+      // The file may name them even if saving fails.
+      for (const version of payloads) this.#retainPayload(version)
+      await this.#save({})
+    })
+  }
+
+  /** Leaves the model with no head, and with no contributions. Its versions stay retained until they are forgotten. */
+  retire(): Promise<void> {
+    return this.#queue.run(async () => {
+      for (const { record } of this.contributions.all()) await this.contributions.drop(idOf(record))
+      const floor = Math.max(this.#floor, (this.head?.seq ?? 0) + 1)
+      await this.#save({ head: null, floor })
+      this.head = undefined
+      this.#floor = floor
+    })
+  }
+
+  setServed(served: Served | undefined): Promise<void> {
+    return this.#queue.run(async () => {
+      await this.#save({ served })
+      this.served = served
+    })
+  }
+
   /** Adds a snapshot of a version in the log, or replaces the one that it has. The caller claims the pieces. */
   addSnapshot(snapshot: SnapshotRecord): Promise<void> {
     return this.#queue.run(async () => {
@@ -359,7 +397,7 @@ export class ModelHistory {
   /** Drops every record of a version that is not retained, on the branch or off it. */
   squeezeLog(): Promise<void> {
     return this.#queue.run(async () => {
-      const lowest = this.head && this.baseOf(idOf(this.head))?.seq
+      const lowest = this.head ? this.baseOf(idOf(this.head))?.seq : this.#floor
       if (lowest === undefined) return
       if (lowest > this.#floor) await this.#save({ floor: lowest })
       this.#floor = Math.max(this.#floor, lowest)
@@ -390,6 +428,7 @@ export class ModelHistory {
       floor: this.#floor,
       payloads: [...payloads].map(([id, seq]): [number, string] => [seq, id]).sort(([a], [b]) => a - b),
       pins: [...this.pins],
+      served: this.served,
       ...changes,
     }
     await this.#files.writeSealed(`${this.#folder}/head`, file)
@@ -400,6 +439,7 @@ export class ModelHistory {
     this.head = stored.head ?? undefined
     this.#floor = stored.floor
     this.pins = new Map(stored.pins)
+    this.served = stored.served
     const find = async (seq: number, start: string, retain: Lost['retain']): Promise<void> => {
       const found = [this.head, ...(await this.log.at(seq))].find((record) => record && idOf(record).startsWith(start))
       if (found) return retain(found)

@@ -52,6 +52,17 @@ export class Reclaimer {
     }
   }
 
+  /** Of the versions with such ids, whatever that frees. Says whether there was anything. */
+  async dropSpare(history: ModelHistory, isUnwanted: (id: string) => boolean): Promise<boolean> {
+    const items = inventoryOf(history, this.#demand)
+      .versions.flatMap(({ id, delta, snapshot }) => (isUnwanted(id) ? [delta ?? [], snapshot ?? []].flat() : []))
+      .filter(({ needed }) => !needed)
+    if (items.length === 0 && !history.listsForgotten) return false
+    await history.forget(idsOfKind(items, 'payload'), idsOfKind(items, 'snapshot'))
+    await this.#pieces.removeOrphans(items.flatMap(({ hashes }) => hashes))
+    return true
+  }
+
   /** Call it in the tick in which the inventory was taken. */
   async carryOut(plan: Plan, inventory: Inventory): Promise<void> {
     if (plan.steps.length === 0) return

@@ -194,6 +194,19 @@ export class Store {
     })
   }
 
+  /** Reclaims all that is not needed of these versions. Says whether something other than a pin still keeps any. */
+  dropSpare(history: ModelHistory, isUnwanted: (version: VersionRecord) => boolean): Promise<boolean> {
+    const isKept = (id: string): boolean => {
+      const version = history.retained.get(id)?.version
+      return version !== undefined && isUnwanted(version)
+    }
+    return this.#queue.run(async () => {
+      if (await this.#reclaimer.dropSpare(history, isKept)) await history.squeezeLog()
+      const pinned = [...history.pins.values()].map(({ id }) => id)
+      return [...history.protectedIds()].some((id) => isKept(id) && !pinned.includes(id))
+    })
+  }
+
   async idle(): Promise<void> {
     await this.#queue.idle()
     for (const history of this.#histories.values()) await history.idle()

@@ -36,7 +36,7 @@ export class FiledWeights implements TensorSource, VersionSource {
   readonly ranges: TensorSource = this
   readonly checksItself = true
   /** Told of each read that fails with `damaged`. */
-  onDamage: (() => void) | undefined
+  readonly watchers = new Set<() => void>()
   #users = 1
 
   constructor(placement: Placement) {
@@ -172,7 +172,7 @@ export class FiledWeights implements TensorSource, VersionSource {
     )
     done()
     if (fault === undefined) return
-    this.onDamage?.()
+    for (const tell of this.watchers) tell()
     throw new WeightSyncError(
       'damaged',
       `The working copy of tensor ${quote(tensor.name)} cannot be read from disk (${fault}). Try again, and if this goes on, check the disk.`,

@@ -12,6 +12,7 @@ import {
 import { idOf } from '../../history/records/record.js'
 import { endOf, payloadsOf } from '../../history/records/route.js'
 import type { MemoryPool } from '../../weights/memory.js'
+import type { Directives } from '../members/directives.js'
 import type { Holder } from '../replica/holder.js'
 import type { Replica } from '../replica/replica.js'
 import type { Suppliers } from '../transfer/suppliers.js'
@@ -44,6 +45,7 @@ export interface Target {
 
 export interface CatchUpNeeds extends ShortCutsNeeds {
   authority: Authority
+  directives: Pick<Directives, 'isDeleted'>
   /** For records that are not stored yet. */
   pool: MemoryPool
   suppliers: Suppliers
@@ -125,6 +127,7 @@ export class CatchUp {
     } = this.#needs
     const cutOff = head && authority.isPastCutoff(head) ? { fallback: undefined } : undefined
     return (
+      !this.#needs.directives.isDeleted(version) &&
       improves(refOf(version), { head: head && refOf(head), isStranded, cutOff }) &&
       !(cutOff && authority.isPastCutoff(version))
     )
@@ -143,6 +146,10 @@ export class CatchUp {
       all: isStranded,
     })
     const last = this.#last
+    if (this.#needs.directives.isDeleted(last))
+      throw new WeightSyncError('revoked', `Refused ${nameOf(last)}, which has been deleted.`, {
+        details: { isDeleted: true },
+      })
     if (authority.mayBeHead(last) || (!authority.isPastCutoff(last) && (await history.branch.includes(target)))) return
     throw new WeightSyncError('revoked', `Refused ${nameOf(last)}: its author, ${last.author}, is no longer a writer.`)
   }

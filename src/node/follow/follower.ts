@@ -110,7 +110,10 @@ export class Follower extends EventEmitter<{ progress: [done: number, total: num
       const error = toWeightSyncError(cause)
       isRefused = REFUSALS.includes(error.code)
       // The first miss of a member that has just left, or of a route not yet learnt, is no news.
-      const isNews = error.code !== 'pending' && (error.code !== 'unreachable' || this.#failures.has(version.id))
+      const isNews =
+        !error.details.isDeleted &&
+        error.code !== 'pending' &&
+        (error.code !== 'unreachable' || this.#failures.has(version.id))
       if (isNews && !(replica.isStranded && version.id === replica.headRef?.id)) replica.setProblem(error)
     } finally {
       this.#aim = undefined

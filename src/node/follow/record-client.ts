@@ -73,15 +73,15 @@ export class RecordClient {
   }
 
   /** The newest snapshots of a few of these members, as far as a writer vouches for them. */
-  async snapshots(model: string, peers: string[]): Promise<SnapshotRecord[]> {
-    const all = await raceSignal(this.#snapshots(model, peers), this.#needs.stopped)
+  async snapshots(model: string, peers: string[], upTo?: number): Promise<SnapshotRecord[]> {
+    const all = await raceSignal(this.#snapshots(model, peers, upTo), this.#needs.stopped)
     return all.filter((snapshot) => this.#needs.authority.vouchesFor(snapshot))
   }
 
-  async #snapshots(model: string, peers: string[]): Promise<SnapshotRecord[]> {
+  async #snapshots(model: string, peers: string[], upTo?: number): Promise<SnapshotRecord[]> {
     const { authority, requests, suppliers } = this.#needs
     const ask = async (peer: string): Promise<SnapshotRecord[]> => {
-      const { snapshots } = await requests.ask(peer, 'snapshots', { model })
+      const { snapshots } = await requests.ask(peer, 'snapshots', { model, upTo })
       for (const snapshot of snapshots) await authority.authenticate(snapshot)
       return snapshots.filter((snapshot) => snapshot.model === model)
     }

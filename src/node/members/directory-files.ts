@@ -69,6 +69,11 @@ export class DirectoryFiles {
     })
   }
 
+  /** Resolves once what has been heard is stored. */
+  flush(): Promise<void> {
+    return this.#save()
+  }
+
   /** At the node's end. A full disk must not keep it from stopping. */
   async saveLast(): Promise<void> {
     if (this.#needs.directory.others().length > 0) this.#outdated.add('members')

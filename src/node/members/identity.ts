@@ -8,12 +8,20 @@ export class Identity {
   readonly credential: Credential | null
   /** The models that it follows; `null` for all. */
   readonly models: string[] | null
+  readonly name: string | undefined
+  /** The channel that it serves in place of the heads. */
+  readonly channel: string | undefined
   readonly #authority: Authority
 
-  constructor({ peer, credential, models }: Pick<Identity, 'peer' | 'credential' | 'models'>, authority: Authority) {
+  constructor(
+    { peer, credential, models, name, channel }: Pick<Identity, 'peer' | 'credential' | 'models' | 'name' | 'channel'>,
+    authority: Authority,
+  ) {
     this.peer = peer
     this.credential = credential
     this.models = models
+    this.name = name
+    this.channel = channel
     this.#authority = authority
   }
 

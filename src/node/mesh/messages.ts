@@ -62,7 +62,7 @@ export const MESSAGES = {
     reply: z.object({ versions: z.array(versionSchema).max(MAX_VERSIONS) }),
   },
   snapshots: {
-    request: z.object({ model: nameField }),
+    request: z.object({ model: nameField, upTo: countField.optional() }),
     reply: z.object({ snapshots: z.array(snapshotSchema).max(8) }),
   },
   holds: {

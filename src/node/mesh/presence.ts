@@ -40,6 +40,8 @@ interface PresenceNeeds {
   /** Whether the node's key is lost when it stops. */
   ephemeral: boolean
   positions(): Position[]
+  /** The models that this node holds where they are. */
+  holds(): string[]
 }
 
 /** Tells the mesh about this node, in its card and its reports. */
@@ -85,8 +87,9 @@ export class Presence extends EventEmitter<PresenceEvents> {
     const { signer, identity, directory, ephemeral } = this.#needs
     const addresses = this.addresses()
     if (this.#card && String(this.#card.addresses) === String(addresses)) return this.#card
-    const { credential, models } = identity
-    const body = { counter: this.nextCounter(), credential, addresses, ephemeral, models, ext: this.#twins.ext }
+    const { credential, models, name, channel } = identity
+    const ext = { ...this.#twins.ext, ...(name && { name }), ...(channel && { channel }) }
+    const body = { counter: this.nextCounter(), credential, addresses, ephemeral, models, ext }
     const card = await signer.sign<CardRecord>({ type: 'card', ...body })
     this.#card = card
     await directory.issue(card)
@@ -112,13 +115,14 @@ export class Presence extends EventEmitter<PresenceEvents> {
     if (!this.#stopping) this.#reporting.within(heartbeat)
     await this.card()
     this.#reportedAt = env.now()
+    const holds = this.#needs.holds()
     const next = this.#stopping ? 0 : heartbeat
     const body = {
       counter: this.nextCounter(),
       next,
       positions: positions(),
       lost: directory.lost(),
-      ext: this.#twins.ext,
+      ext: { ...this.#twins.ext, ...(holds.length > 0 && { holds }) },
     }
     await directory.issue(await signer.sign<ReportRecord>({ type: 'report', ...body }))
   }

@@ -1,8 +1,10 @@
 import { makeAck } from '../../framing/ack.js'
 import type { ModelEvents, NodeEvents } from '../api.js'
+import type { Retirement } from '../channels/retirement.js'
 import type { Follower } from '../follow/follower.js'
 import { changedBy, toVersion } from '../replica/public-version.js'
 import type { Replica } from '../replica/replica.js'
+import type { Serving } from '../replica/serving.js'
 
 export type EmitNode = <K extends keyof NodeEvents>(type: K, detail: NodeEvents[K]['detail']) => void
 export type EmitModel = <K extends keyof ModelEvents>(type: K, detail: ModelEvents[K]['detail']) => void
@@ -10,13 +12,23 @@ export type EmitModel = <K extends keyof ModelEvents>(type: K, detail: ModelEven
 interface EventsNeeds {
   peer: string
   replica: Replica
+  serving: Serving
+  retirement: Retirement
   follower: Follower
   emitModel: EmitModel
   emitNode: EmitNode
 }
 
 /** Turns what happens to a model into the events that callers listen for. */
-export function forwardEvents({ peer, replica, follower, emitModel, emitNode }: EventsNeeds): void {
+export function forwardEvents({
+  peer,
+  replica,
+  serving,
+  retirement,
+  follower,
+  emitModel,
+  emitNode,
+}: EventsNeeds): void {
   follower.on('progress', (done, total) => emitModel('progress', { phase: 'fetch', done, total }))
 
   replica.on('problem', (problem) => {
@@ -26,16 +38,25 @@ export function forwardEvents({ peer, replica, follower, emitModel, emitNode }: 
     emitNode('ack', makeAck({ from: peer, bytesReceived: 0, validFormat: true, error: problem, version }))
   })
 
-  replica.on('applied', (applied) => {
-    const { live, left, lockMs, fetchedBytes } = applied
+  retirement.on('deleted', () => {
+    emitModel('deleted', { model: replica.model })
+    emitNode('deleted', { model: replica.model })
+  })
+
+  serving.on('applied', (applied) => {
+    const { live, forked, lockMs, fetchedBytes } = applied
     const version = toVersion(live.version)
-    const event = { version, changed: changedBy(applied), forked: left.length > 0 }
+    const event = { version, changed: changedBy(applied), forked }
     emitModel('version', event)
     emitNode('version', { ...event, lockMs, fetchedBytes })
     if (version.author !== peer)
       emitNode('ack', makeAck({ from: version.author, bytesReceived: fetchedBytes, validFormat: true, version }))
+  })
+
+  replica.on('applied', ({ live, left }) => {
     const lost = left.filter(({ author }) => author === peer).map(toVersion)
     if (lost.length === 0) return
+    const version = toVersion(live.version)
     emitModel('superseded', { lost, head: version })
     emitNode('superseded', { lost, head: version })
   })

@@ -4,13 +4,16 @@ import type { Clock } from '../../clock.js'
 import { quote, WeightSyncError } from '../../errors.js'
 import { idOf } from '../../history/records/record.js'
 import { parseSelector } from '../../history/store/branch.js'
+import type { ModelHistory } from '../../history/store/model-history.js'
 import type { Change, FiledChange } from '../../weights/change.js'
 import { copyOut } from '../../weights/copy-out.js'
 import { excludedOwners } from '../../weights/merge.js'
 import { scanOf, type TensorSource } from '../../weights/source.js'
 import { readTensors, sourceOfTensors, type TensorsInput } from '../../weights/tensors.js'
 import type * as api from '../api.js'
+import { channelsOf } from '../channels/controls.js'
 import type { AttachedClient, HostedModel, OpenVersion } from '../daemon-api.js'
+import type { Directives } from '../members/directives.js'
 import type { Identity } from '../members/identity.js'
 import { castTo } from '../publish/call-proposal.js'
 import type { Loaded, Opened } from '../replica/holder.js'
@@ -24,7 +27,7 @@ import { hasReached, listVersions, pinVersion } from './past-versions.js'
 import type { ModelServices } from './services.js'
 import { shareModel } from './shared-model.js'
 
-const EVENTS: (keyof api.ModelEvents)[] = ['version', 'superseded', 'progress']
+const EVENTS: (keyof api.ModelEvents)[] = ['version', 'superseded', 'deleted', 'progress']
 
 export interface MeshModelNeeds {
   clock: Clock
@@ -32,7 +35,9 @@ export interface MeshModelNeeds {
   changes: Changes
   identity: Identity
   policies: Policies
+  directives: Directives
   models: Models
+  histories: ReadonlyMap<string, ModelHistory>
   isShared: boolean
   /** Told whether it has any, each time that one comes or goes. */
   onListeners(any: boolean): void
@@ -54,6 +59,19 @@ export class MeshModel extends TypedEventEmitter<api.ModelEvents> implements Hos
     return live && toVersion(live.version)
   }
 
+  get head(): HostedModel['head'] {
+    const { history, live } = this.#needs.models.find(this.name)?.replica ?? {}
+    return history?.head && { version: toVersion(live?.version ?? history.head), layout: live?.source.layout }
+  }
+
+  get named(): HostedModel['named'] {
+    const pins = this.#needs.histories.get(this.name)?.pins ?? new Map()
+    return {
+      pins,
+      channels: new Map(this.channels().flatMap(({ name, version }) => (version ? [[name, version]] : []))),
+    }
+  }
+
   async publish(tensors: TensorsInput, options: api.PublishOptions = {}): Promise<api.Published> {
     return this.#publish(sourceOfTensors(tensors), options, true)
   }
@@ -72,7 +90,7 @@ export class MeshModel extends TypedEventEmitter<api.ModelEvents> implements Hos
   waitFor(selector: api.VersionSelector, options: api.WaitOptions = {}): Promise<api.Version> {
     const { tasks, changes, identity, models } = this.#needs
     const check = async (): Promise<api.Version | undefined> => {
-      const { live, history } = models.find(this.name)?.replica ?? {}
+      const [live, history] = [this.#live, models.find(this.name)?.replica.history]
       return live && history && (await hasReached(history, live.version, selector))
         ? toVersion(live.version)
         : undefined
@@ -128,9 +146,9 @@ export class MeshModel extends TypedEventEmitter<api.ModelEvents> implements Hos
 
   liveSource(id: string): TensorSource {
     const source = (): TensorSource => {
-      const live = this.#live
+      const live = this.#needs.models.find(this.name)?.replica.live
       if (live && idOf(live.version) === id) return live.source
-      const message = `Version ${id.slice(0, 12)} of ${quote(this.name)} is not the live one. Start from the one that is.`
+      const message = `Version ${id.slice(0, 12)} of ${quote(this.name)} is not the head. Start from the one that is.`
       throw new WeightSyncError('head_moved', message)
     }
     const scan = scanOf(source())
@@ -142,11 +160,38 @@ export class MeshModel extends TypedEventEmitter<api.ModelEvents> implements Hos
   }
 
   unpin(name: string): Promise<void> {
-    return this.#call(undefined, ({ replica }) => replica.history.setPin(String(name), undefined))
+    return this.#call(undefined, async ({ replica, retirement }) => {
+      await replica.history.setPin(String(name), undefined)
+      await retirement.run()
+    })
   }
 
   log({ limit = 50 }: { limit?: number } = {}): ReturnType<api.Model['log']> {
-    return this.#call(undefined, ({ replica }) => listVersions(replica.history, limit))
+    return this.#call(undefined, ({ replica }) => listVersions(replica.history, this.channels(), limit))
+  }
+
+  promote(channel: string, options: api.PromoteOptions = {}): Promise<api.Promoted> {
+    return this.#call(options.signal, ({ controls }, signal) => controls.promote(channel, { ...options, signal }))
+  }
+
+  clearChannel(channel: string, options: api.WaitOptions = {}): Promise<void> {
+    return this.#call(options.signal, ({ controls }, signal) => controls.clear(channel, signal))
+  }
+
+  channels(): api.Channel[] {
+    return channelsOf(this.#needs.directives, this.name)
+  }
+
+  hold(options: api.WaitOptions = {}): Promise<api.Version> {
+    return this.#call(options.signal, ({ steering }, signal) => steering.hold(signal).then(toVersion))
+  }
+
+  resume(options: api.WaitOptions = {}): Promise<boolean> {
+    return this.#call(options.signal, ({ steering }, signal) => steering.resume(signal))
+  }
+
+  delete(options: api.WaitOptions = {}): Promise<api.Deleted> {
+    return this.#call(options.signal, ({ controls }, signal) => controls.delete(signal))
   }
 
   async contribute(tensors: TensorsInput, options: api.ContributeOptions): Promise<api.Contribution> {
@@ -179,11 +224,11 @@ export class MeshModel extends TypedEventEmitter<api.ModelEvents> implements Hos
     )
   }
 
-  attach(): AttachedClient {
+  attach(options?: { isDaemons?: boolean }): AttachedClient {
     const { services, release } = this.#needs.models.acquire(this.name)
-    const { holds, close } = services.clients.attach()
+    const { close, ...client } = services.clients.attach(options)
     return {
-      holds,
+      ...client,
       close: () => {
         close()
         release()
@@ -206,7 +251,7 @@ export class MeshModel extends TypedEventEmitter<api.ModelEvents> implements Hos
   }
 
   get #live(): Loaded | undefined {
-    return this.#needs.models.find(this.name)?.replica.live
+    return this.#needs.models.find(this.name)?.serving.live
   }
 
   #call<T>(
@@ -222,10 +267,10 @@ export class MeshModel extends TypedEventEmitter<api.ModelEvents> implements Hos
     options: api.ProgressOptions & { inMemory?: boolean },
     handOut: (leases: Leases, opened: Opened) => T,
   ): Promise<T> {
-    return this.#call(options.signal, async ({ replica, leases }, signal) => {
+    return this.#call(options.signal, async ({ replica, serving, leases }, signal) => {
       const onBytes = (done: number, total: number): void => options.onProgress?.({ phase: 'rebuild', done, total })
       const version = selector === undefined ? undefined : await replica.history.branch.resolve(selector)
-      return handOut(leases, await replica.open(version, { signal, onBytes, inMemory: options.inMemory }))
+      return handOut(leases, await serving.open(version, { signal, onBytes, inMemory: options.inMemory }))
     })
   }
 
@@ -238,10 +283,10 @@ export class MeshModel extends TypedEventEmitter<api.ModelEvents> implements Hos
 
   /** The callback's own errors pass through as they are, and stopping the node does not wait for it. */
   #locked<T>(callback: (live: Loaded) => T | Promise<T>, signal: AbortSignal | undefined): Promise<T> {
-    return this.#needs.models.use(this.name, async ({ readers, replica }) => {
+    return this.#needs.models.use(this.name, async ({ readers, serving }) => {
       const leave = await readers.enter(signal)
       try {
-        return await callback(replica.requireLive())
+        return await callback(serving.requireLive())
       } finally {
         leave()
       }

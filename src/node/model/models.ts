@@ -1,6 +1,7 @@
 import { quote, WeightSyncError } from '../../errors.js'
 import { MAX_MODELS } from '../../history/records/member-records.js'
 import type { Store } from '../../history/store/store.js'
+import type { Directives } from '../members/directives.js'
 import type { Directory } from '../members/directory.js'
 import type { Identity } from '../members/identity.js'
 import type { Problems } from '../runtime/problems.js'
@@ -13,6 +14,7 @@ interface ModelsNeeds {
   problems: Problems
   identity: Identity
   directory: Directory
+  directives: Directives
   store: Pick<Store, 'histories' | 'dropIfBlank'>
   assemble(name: string): ModelServices
 }
@@ -27,6 +29,8 @@ interface Entry {
 export class Models {
   readonly #needs: ModelsNeeds
   readonly #entries = new Map<string, Entry>()
+  /** The stored rules are read first, and are no news. */
+  #hasStarted = false
 
   constructor(needs: ModelsNeeds) {
     this.#needs = needs
@@ -35,16 +39,31 @@ export class Models {
   /** A head that cannot be loaded is a problem to report, and no reason not to start. */
   async load(): Promise<void> {
     const { problems, identity, store } = this.#needs
+    this.#hasStarted = true
     const names = [...store.histories.keys()].filter((name) => identity.follows(name))
     for (const name of names) {
-      const { replica, repair } = this.#entry(name).services
+      const { replica, repair, retirement, steering } = this.#entry(name).services
+      await retirement.run().catch(() => {})
       repair.reportDamage()
+      await steering.load()
       await replica.inTurn((turn) => turn.load()).catch(() => {})
       repair.soon()
     }
+    for (const name of store.histories.keys()) if (!identity.follows(name)) this.directed(name)
     if (names.length <= MAX_MODELS) return
     const message = `The folder has ${names.length} models, and only ${MAX_MODELS} are offered to other members. Choose them with --model.`
     problems.report(new WeightSyncError('too_large', message))
+  }
+
+  /** Call it when a model's channels or its deletion may have changed. */
+  directed(name: string): void {
+    const { store, directives } = this.#needs
+    if (!this.#hasStarted) return
+    const isStored = directives.deletionOf(name) && store.histories.get(name)?.retained.size
+    const services = isStored ? this.#entry(name).services : this.find(name)
+    services?.retirement.soon()
+    services?.steering.soon()
+    if (this.#needs.identity.follows(name)) services?.follower.retry()
   }
 
   find(name: string): ModelServices | undefined {
@@ -114,7 +133,8 @@ export class Models {
 
   #dropIfUnused(name: string, { services: { tasks, replica }, users }: Entry): void {
     const { identity, directory, store } = this.#needs
-    if (users > 0 || !tasks.isIdle || replica.history.head || replica.isHalted) return
+    if (users > 0 || !tasks.isIdle || replica.history.retained.size > 0 || replica.history.head || replica.isHalted)
+      return
     if (identity.follows(name) && directory.followers(name).some(({ peer }) => directory.positionOf(peer, name)?.head))
       return
     tasks.end()

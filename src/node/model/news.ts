@@ -2,6 +2,7 @@ import { WeightSyncError } from '../../errors.js'
 import { beats, nameOf } from '../../history/records/model-records.js'
 import type { Store } from '../../history/store/store.js'
 import type { Announcements } from '../follow/announcements.js'
+import type { Directives } from '../members/directives.js'
 import type { Directory } from '../members/directory.js'
 import type { Notice } from '../members/notices.js'
 import type { Link } from '../mesh/link.js'
@@ -24,6 +25,7 @@ interface NewsNeeds {
   changes: Changes
   peer: string
   directory: Directory
+  directives: Directives
   links: Links
   store: Pick<Store, 'pieces' | 'missing'>
   announcements: Announcements
@@ -45,6 +47,7 @@ export class News {
       concerned.forEach(lookAtMembers)
     })
     directory.on('notice', (notice) => this.#noticed(notice))
+    needs.directives.on('changed', (model) => models.directed(model))
     links.on('greeted', (link) => this.#greeted(link))
     store.pieces.on('damaged', (hash) => this.#damaged(hash))
     tasks.every(
@@ -89,10 +92,11 @@ export class News {
   }
 
   #greeted(link: Link): void {
-    for (const { announcer, follower, repair, offers } of this.#needs.models.followed()) {
+    for (const { announcer, follower, repair, offers, steering } of this.#needs.models.followed()) {
       announcer.tellAgain(link)
       follower.retry()
       repair.soon()
+      steering.soon()
       offers.offerNow()
     }
   }

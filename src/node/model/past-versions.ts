@@ -5,7 +5,7 @@ import { checkName } from '../../history/records/names.js'
 import { idOf } from '../../history/records/record.js'
 import { parseSelector } from '../../history/store/branch.js'
 import type { ModelHistory } from '../../history/store/model-history.js'
-import type { Model, Version, VersionSelector } from '../api.js'
+import type { Channel, LogEntry, Version, VersionSelector } from '../api.js'
 import { toVersion } from '../replica/public-version.js'
 
 const MAX_PINS = 1024
@@ -42,12 +42,18 @@ export async function pinVersion(history: ModelHistory, selector: VersionSelecto
   return toVersion(version)
 }
 
-export async function listVersions(history: ModelHistory, limit: number): ReturnType<Model['log']> {
-  const entries: Awaited<ReturnType<Model['log']>> = []
+export async function listVersions(history: ModelHistory, all: Channel[], limit: number): Promise<LogEntry[]> {
+  const entries: LogEntry[] = []
+  const moves = all
+    .flatMap(({ name, promotions }) => promotions.map((promotion) => ({ channel: name, ...promotion })))
+    .sort((a, b) => Date.parse(b.time) - Date.parse(a.time))
   for await (const record of history.branch.walk()) {
     if (entries.length >= limit) break
     const pins = [...history.pins].filter(([, { id }]) => id === idOf(record)).map(([name]) => name)
-    entries.push({ ...toVersion(record), retained: history.baseOf(idOf(record)) !== undefined, pins })
+    const channels = all.filter(({ version }) => version?.id === idOf(record)).map(({ name }) => name)
+    const promotions = moves.flatMap(({ version, ...rest }) => (version?.id === idOf(record) ? rest : []))
+    const retained = history.baseOf(idOf(record)) !== undefined
+    entries.push({ ...toVersion(record), retained, pins, channels, promotions })
   }
   return entries
 }

@@ -1,12 +1,16 @@
 import type { Clock } from '../../clock.js'
 import { beats, refOf } from '../../history/records/model-records.js'
 import type { ModelStatus } from '../api.js'
+import type { Steering } from '../channels/steering.js'
 import type { Follower } from '../follow/follower.js'
+import type { Directives } from '../members/directives.js'
 import type { Links } from '../mesh/links.js'
 import type { Neighbours } from '../mesh/neighbours.js'
 import type { AttachedClients } from '../replica/attached-clients.js'
 import type { Leases } from '../replica/leases.js'
+import { problemIn } from '../replica/position.js'
 import type { Replica } from '../replica/replica.js'
+import type { Serving } from '../replica/serving.js'
 
 /** A node that has caught up once stays ready through a lag this short, or readiness would flap at every version. */
 const TOLERATED_LAG_MS = 30_000
@@ -15,40 +19,67 @@ interface ReadinessNeeds {
   clock: Clock
   links: Pick<Links, 'size'>
   neighbours: Pick<Neighbours, 'settled'>
+  channel: string | undefined
   replica: Replica
+  serving: Serving
+  steering: Pick<Steering, 'target'>
+  directives: Directives
   follower: Pick<Follower, 'best' | 'transfer'>
   clients: AttachedClients
   leases: Leases
+  /** Whether the node serves other models already. */
+  isInService: boolean
 }
 
 /** How far a model is behind, and whether it should be served from. */
 export class Readiness {
   readonly #needs: ReadinessNeeds
+  #isLate: boolean
   #hasCaughtUp = false
   #behindSince: number | undefined
 
   constructor(needs: ReadinessNeeds) {
     this.#needs = needs
-    needs.replica.on('applied', () => {
+    this.#isLate = needs.isInService && !needs.replica.history.head
+    const noteServed = (): void => {
+      this.#isLate &&= needs.clients.slowest === null
+    }
+    needs.clients.on('changed', noteServed)
+    needs.serving.on('changed', noteServed)
+    needs.serving.on('applied', () => {
       this.#behindSince = undefined
       this.measureLag()
     })
   }
 
+  /**
+   * Whether the node's own readiness rests on this model, though it does not follow it by name. One that came while the
+   * node was serving others counts only once it has been served, since until then nobody relies on it.
+   */
+  get isOwed(): boolean {
+    return !this.#isLate && (this.#needs.serving.live !== undefined || this.measureLag() > 0)
+  }
+
   /** Call it when members' heads may have changed, so that it knows since when it is behind. */
   measureLag(): number {
-    const { clock, links, replica, follower } = this.#needs
-    const live = replica.live && refOf(replica.live.version)
-    const ahead = [follower.best, replica.headRef].flatMap((head) => (head && beats(head, live) ? head : []))
-    const lag = Math.max(0, ...ahead.map(({ seq }) => Math.max(1, seq - (live?.seq ?? 0))))
+    const { clock, links, channel, replica, serving, steering, follower } = this.#needs
+    const live = serving.live && refOf(serving.live.version)
+    const ahead =
+      channel === undefined && !serving.isHeld
+        ? [follower.best, replica.headRef].flatMap((head) => (head && beats(head, live) ? head : []))
+        : [steering.target ?? []].flat().filter(({ id }) => id !== live?.id)
+    const lag = Math.max(0, ...ahead.map(({ seq }) => Math.max(1, Math.abs(seq - (live?.seq ?? 0)))))
     this.#behindSince = lag === 0 ? undefined : (this.#behindSince ?? clock.now())
     this.#hasCaughtUp ||= lag === 0 && live !== undefined && links.size > 0
     return lag
   }
 
   status(): ModelStatus {
-    const { clock, neighbours, replica, follower, clients, leases } = this.#needs
-    const { live, problem, history } = replica
+    const { clock, neighbours, directives, replica, serving, follower, clients, leases } = this.#needs
+    const [{ live }, { history }, problem] = [serving, replica, problemIn(this.#needs)]
+    const channels = directives
+      .channelsOf(replica.model)
+      .flatMap(({ channel, promotions: [{ version }] }) => (version ? [[channel, { ...version }]] : []))
     const id = live ? refOf(live.version).id : null
     const lag = this.measureLag()
     const isTolerated = this.#hasCaughtUp && !problem && clock.now() - (this.#behindSince ?? 0) < TOLERATED_LAG_MS
@@ -58,6 +89,9 @@ export class Readiness {
       checksum: live?.version.checksum ?? null,
       modelBytes: live?.version.modelBytes ?? 0,
       held: live?.place ?? null,
+      head: replica.headRef ?? null,
+      onHold: serving.isHeld,
+      channels: Object.fromEntries(channels),
       lag,
       ready: clients.slowest?.id === id && neighbours.settled && !replica.isHalted && (lag === 0 || isTolerated),
       problem,

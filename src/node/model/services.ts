@@ -1,3 +1,6 @@
+import type { Controls } from '../channels/controls.js'
+import type { Retirement } from '../channels/retirement.js'
+import type { Steering } from '../channels/steering.js'
 import type { Drafts } from '../follow/drafts.js'
 import type { Follower } from '../follow/follower.js'
 import type { Announcer } from '../publish/announcer.js'
@@ -6,6 +9,7 @@ import type { AttachedClients } from '../replica/attached-clients.js'
 import type { Leases } from '../replica/leases.js'
 import type { Readers } from '../replica/readers.js'
 import type { Replica } from '../replica/replica.js'
+import type { Serving } from '../replica/serving.js'
 import type { Intake } from '../rounds/intake.js'
 import type { Learner } from '../rounds/learner.js'
 import type { Merger } from '../rounds/merger.js'
@@ -20,6 +24,10 @@ import type { Readiness } from './readiness.js'
 export interface ModelServices {
   tasks: TaskGroup
   replica: Replica
+  serving: Serving
+  steering: Steering
+  retirement: Retirement
+  controls: Controls
   readers: Readers
   leases: Leases
   clients: AttachedClients

@@ -1,23 +1,30 @@
 import type { Clock } from '../../clock.js'
 import { type ErrorCode, printable, quote, WeightSyncError } from '../../errors.js'
 import { makeAck } from '../../framing/ack.js'
-import { nameOf, refOf, type VersionRecord } from '../../history/records/model-records.js'
+import { nameOf, refOf, type VersionRecord, type VersionRef } from '../../history/records/model-records.js'
 import type { ModelHistory } from '../../history/store/model-history.js'
 import type { AckOptions, FollowerAck, Laggard } from '../api.js'
-import { parsePeer } from '../members/addresses.js'
+import type { Directives } from '../members/directives.js'
 import type { Directory } from '../members/directory.js'
+import { channelOfMember, labelOf, nameOfMember, peersCalled, targetOf } from '../members/names.js'
 import type { AttachedClients } from '../replica/attached-clients.js'
 import { toVersion } from '../replica/public-version.js'
 import { knownCode } from '../runtime/problems.js'
 import { type Changes, checkPositive, withSignals } from '../runtime/waiting.js'
 
 const DEFAULT_WAIT_MS = 300_000
+/** An engine or a client gets a few more tries before its failure ends the wait. */
+const FAILING_MS = 8000
 const NAMED_LAGGARDS = 10
 
-/** Whom a publish waits for. `peers` is absent when any `count` followers will do. */
+/** Whom a call waits for. `peers` is absent when any `count` followers will do. */
 export interface Audience {
   peers?: string[]
   count: number
+  /** The peers were not named, so one with another target need only be at that. */
+  byOwnTarget?: boolean
+  /** That of a promotion. */
+  channel?: string
 }
 
 interface AcksNeeds {
@@ -25,8 +32,11 @@ interface AcksNeeds {
   changes: Changes
   peer: string
   directory: Directory
+  directives: Directives
   history: ModelHistory
   clients: AttachedClients
+  /** Whether this node is to serve the head, or with a channel, what that names. */
+  serves(channel: string | undefined): boolean
 }
 
 /** Who has a version: followers' reports, read as acks. */
@@ -37,84 +47,164 @@ export class Acks {
     this.#needs = needs
   }
 
-  /** Call it when the publish begins. */
-  audienceOf({ wait, waitFor, timeout }: AckOptions): Audience | undefined {
+  /** Call it when the publish or the promotion begins. */
+  audienceOf({ wait, waitFor, timeout }: AckOptions, channel?: string): Audience | undefined {
+    const { directory, peer: own } = this.#needs
     checkPositive(timeout, 'timeout')
     if (typeof waitFor === 'number') {
-      if (Number.isSafeInteger(waitFor) && waitFor >= 0) return { count: waitFor }
-      throw new WeightSyncError('bad_argument', '`waitFor` must be a whole number of followers, or a list of peer ids.')
+      if (Number.isSafeInteger(waitFor) && waitFor >= 0) return { count: waitFor, channel }
+      throw new WeightSyncError('bad_argument', '`waitFor` must be a whole number of followers, or a list of them.')
     }
     if (!waitFor && !wait) return undefined
-    const named = waitFor?.map((peer) => parsePeer(String(peer))) ?? this.#followers()
-    const peers = [...new Set(named)].filter((peer) => peer !== this.#needs.peer)
-    return { peers, count: peers.length }
+    const named = waitFor?.flatMap((text) => peersCalled(directory, String(text))) ?? this.#followers(channel)
+    const peers = [...new Set(named)].filter((peer) => peer !== own)
+    return { peers, count: peers.length, byOwnTarget: !waitFor, channel }
   }
 
   waitFor(version: VersionRecord, audience: Audience, options: AckOptions): Promise<FollowerAck[]> {
-    const { clock, changes, directory, history, clients } = this.#needs
+    const { clock, changes, directory, history, clients, serves, peer: own } = this.#needs
     const { model, leaps } = history
+    const { channel } = audience
     const ref = refOf(version)
     const acks = new Map<string, FollowerAck>()
-    const ownClientsHaveIt = (): boolean => !options.wait || (clients.slowest?.seq ?? 0) >= ref.seq
-    const check = async (): Promise<FollowerAck[] | undefined> => {
-      const { branch } = history
-      if (ref.seq >= branch.floor && !(await branch.includes(ref))) {
-        const message = `Another writer's branch has replaced ${nameOf(version)}. Publish again to build on it.`
-        throw new WeightSyncError('head_moved', message, { details: ref })
-      }
-      if (ref.seq < branch.floor && history.leaps > leaps) {
-        const message = `This node has skipped ahead to another writer's version, which may not build on ${nameOf(version)}. Publish again to be sure.`
-        throw new WeightSyncError('head_moved', message, { details: ref })
-      }
-      for (const peer of (audience.peers ?? this.#followers()).filter((each) => !acks.has(each))) {
-        const { applied, bytes = 0 } = directory.positionOf(peer, model) ?? {}
-        if (!applied || applied.seq < ref.seq || (applied.id !== ref.id && !(await branch.includes(applied)))) continue
-        const ack = makeAck({
-          from: version.author,
-          bytesReceived: bytes,
-          validFormat: true,
-          version: { model, ...ref },
-        })
-        acks.set(peer, { ...ack, peer })
-      }
-      options.onProgress?.({ phase: 'wait', done: Math.min(acks.size, audience.count), total: audience.count })
-      return acks.size >= audience.count && ownClientsHaveIt() ? [...acks.values()] : undefined
-    }
-    const ms = options.timeout ?? DEFAULT_WAIT_MS
-    const error = (): Error => {
-      const asked =
-        audience.peers ?? directory.others().flatMap(({ peer }) => (directory.follows(peer, model) ? peer : []))
-      const laggards = asked.filter((peer) => !acks.has(peer)).map((peer) => this.#laggard(peer))
-      const reason = "One of this node's own clients has yet to apply it."
-      if (!ownClientsHaveIt()) laggards.push({ peer: this.#needs.peer, seq: ref.seq - 1, code: 'pending', reason })
-      const named = laggards.slice(0, NAMED_LAGGARDS).map(({ peer, reason }) => ` ${peer}: ${reason}`)
+    const excused = new Set<string>()
+    const failingSince = new Map<string, number>()
+    const isOwed = (peer: string): boolean => !acks.has(peer) && !excused.has(peer)
+    const ownClientsHaveIt = (): boolean =>
+      !options.wait ||
+      !serves(channel) ||
+      (channel ? clients.slowest?.id === ref.id : (clients.slowest?.seq ?? 0) >= ref.seq)
+    const failure = (code: ErrorCode, when: string): WeightSyncError => {
+      const asked = audience.peers ?? this.#members(channel)
+      const laggards = asked.filter(isOwed).map((peer) => this.#laggard(peer, channel))
+      if (!ownClientsHaveIt()) laggards.push(this.#ownLaggard(ref))
+      laggards.sort((a, b) => Number(b.code === 'not_serving') - Number(a.code === 'not_serving'))
+      const named = laggards
+        .slice(0, NAMED_LAGGARDS)
+        .map(({ peer, reason }) => ` ${labelOf(directory, peer)}: ${reason}`)
       const more = laggards.length > NAMED_LAGGARDS ? ` And ${laggards.length - NAMED_LAGGARDS} more.` : ''
+      const done = channel ? `Promoted ${nameOf(version)} to ${quote(channel)}` : `Published ${nameOf(version)}`
       return new WeightSyncError(
-        'timeout',
-        `Published ${nameOf(version)}, but after ${ms / 1000} s only ${acks.size} of ${audience.count} followers have it.${named.join('')}${more}`,
+        code,
+        `${done}, but ${when}only ${acks.size} of ${audience.count - excused.size} followers have it.${named.join('')}${more}`,
         { details: { ...ref, bytes: toVersion(version).bytes, acks: [...acks.values()], laggards } },
       )
     }
+    const check = async (): Promise<FollowerAck[] | undefined> => {
+      await this.#requireStillWanted(version, channel, leaps)
+      for (const peer of (audience.peers ?? this.#followers(channel)).filter(isOwed)) {
+        const { applied, bytes = 0 } = directory.positionOf(peer, model) ?? {}
+        const hasIt =
+          applied?.id === ref.id ||
+          (!channel && applied && applied.seq >= ref.seq && (await history.branch.includes(applied)))
+        const facts = { from: version.author, bytesReceived: bytes, validFormat: true, version: { model, ...ref } }
+        if (hasIt) acks.set(peer, { ...makeAck(facts), peer })
+        else if (audience.byOwnTarget && this.#isAtOtherTarget(peer, channel)) excused.add(peer)
+      }
+      const done = acks.size + excused.size
+      options.onProgress?.({ phase: 'wait', done: Math.min(done, audience.count), total: audience.count })
+      if (done >= audience.count && ownClientsHaveIt()) return [...acks.values()]
+      const failing = (audience.peers ?? []).filter((peer) => isOwed(peer) && this.#failsWith(peer, ref))
+      if (!ownClientsHaveIt() && clients.failure) failing.push(own)
+      for (const peer of failingSince.keys()) if (!failing.includes(peer)) failingSince.delete(peer)
+      for (const peer of failing) if (!failingSince.has(peer)) failingSince.set(peer, clock.now())
+      if (clock.now() - Math.min(...failingSince.values()) >= FAILING_MS) throw failure('not_serving', '')
+      return undefined
+    }
+    const ms = options.timeout ?? DEFAULT_WAIT_MS
+    const error = (): Error => failure('timeout', `after ${ms / 1000} s `)
     return withSignals([options.signal], (signal) => changes.until(check, signal), { clock, ms, error })
   }
 
-  #followers(): string[] {
-    return this.#needs.directory.followers(this.#needs.history.model).map(({ peer }) => peer)
+  async #requireStillWanted(version: VersionRecord, channel: string | undefined, leaps: number): Promise<void> {
+    const { directives, history } = this.#needs
+    const { branch } = history
+    const ref = refOf(version)
+    const moved = (message: string): WeightSyncError => new WeightSyncError('head_moved', message, { details: ref })
+    if (directives.isDeleted(version)) throw moved(`The model has been deleted, with ${nameOf(version)}.`)
+    if (channel) {
+      if (directives.versionOn(version.model, channel)?.id === ref.id) return
+      throw moved(`The channel ${quote(channel)} has been moved on from ${nameOf(version)}. \`log\` shows by whom.`)
+    }
+    if (ref.seq >= branch.floor && !(await branch.includes(ref)))
+      throw moved(`Another writer's branch has replaced ${nameOf(version)}. Publish again to build on it.`)
+    if (ref.seq < branch.floor && history.leaps > leaps)
+      throw moved(
+        `This node has skipped ahead to another writer's version, which may not build on ${nameOf(version)}. Publish again to be sure.`,
+      )
   }
 
-  #laggard(peer: string): Laggard {
+  /** All who follow the model, or with a channel, those of them that serve it. */
+  #members(channel: string | undefined): string[] {
+    const { directory, history } = this.#needs
+    return directory
+      .others()
+      .filter(
+        (member) => directory.follows(member.peer, history.model) && (!channel || channelOfMember(member) === channel),
+      )
+      .map(({ peer }) => peer)
+  }
+
+  /** Those of them that are online. */
+  #followers(channel: string | undefined): string[] {
+    const { directory, history } = this.#needs
+    return directory
+      .followers(history.model)
+      .flatMap((member) => (!channel || channelOfMember(member) === channel ? member.peer : []))
+  }
+
+  #targetOf(peer: string): ReturnType<typeof targetOf> {
+    const { directory, directives, history } = this.#needs
+    return targetOf(directory.members.get(peer), history.model, directives)
+  }
+
+  #isAtOtherTarget(peer: string, channel: string | undefined): boolean {
+    const target = this.#targetOf(peer)
+    if (target === 'head' || (channel && target !== 'held')) return false
+    const { applied } = this.#needs.directory.positionOf(peer, this.#needs.history.model) ?? {}
+    return typeof target !== 'object' || applied?.id === target.id
+  }
+
+  /** Whether an engine or a client of its has failed to load what it is to serve now. */
+  #failsWith(peer: string, { seq }: VersionRef): boolean {
+    const { problem, head } = this.#needs.directory.positionOf(peer, this.#needs.history.model) ?? {}
+    return problem?.code === 'not_serving' && (head?.seq ?? 0) >= seq
+  }
+
+  #ownLaggard({ seq }: VersionRef): Laggard {
+    const { peer, directory, clients } = this.#needs
+    const { code, message } = clients.failure ?? {
+      code: 'pending',
+      message: "One of this node's own clients has yet to apply it.",
+    }
+    return { peer, name: nameOfMember(directory.members.get(peer)), seq: seq - 1, code, reason: message }
+  }
+
+  #laggard(peer: string, awaited: string | undefined): Laggard {
     const {
       directory,
       history: { model },
     } = this.#needs
     const member = directory.members.get(peer)
     const position = directory.positionOf(peer, model)
-    const seq = position?.applied?.seq ?? 0
-    const because = (code: ErrorCode, reason: string): Laggard => ({ peer, seq, code, reason })
+    const [seq, channel] = [position?.applied?.seq ?? 0, channelOfMember(member)]
+    const because = (code: ErrorCode, reason: string): Laggard => ({
+      peer,
+      name: nameOfMember(member),
+      seq,
+      code,
+      reason,
+    })
     if (!member) return because('not_a_member', 'It is not a member that this node knows.')
     if (!directory.follows(peer, model)) return because('not_found', `It does not follow ${quote(model)}.`)
     if (!directory.isOnline(member)) return because('unreachable', 'It is offline.')
     if (position?.problem) return because(knownCode(position.problem.code), printable(position.problem.message))
+    if (this.#targetOf(peer) === 'held') return because('pending', `It is held at version ${seq}, until \`resume\`.`)
+    if (channel !== (awaited ?? null))
+      return because(
+        'pending',
+        `It serves ${channel ? `the channel ${quote(channel)}` : 'the head'}, and is at version ${seq}.`,
+      )
     if ((position?.head?.seq ?? 0) > seq)
       return because('pending', 'It has stored a newer version, but it or one of its clients has yet to apply it.')
     return because('timeout', `It is still at version ${seq}, and reports no fault.`)

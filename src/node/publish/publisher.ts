@@ -134,7 +134,7 @@ export class Publisher {
     const { signal, expect, onProgress } = options
     identity.requireRole('writer', 'publish')
     identity.requireFollowed(replica.model)
-    await this.#catchUp(signal)
+    await this.catchUp(signal)
     const audience = acks.audienceOf(options)
     const onBytes = onProgress && ((done: number, total: number): void => onProgress({ phase: 'encode', done, total }))
     const make = (): Promise<VersionRecord> => maker.make(propose, { signal, expect, rereadable, onBytes })
@@ -155,7 +155,7 @@ export class Publisher {
   }
 
   /** A version built on a head that is about to be overtaken would lose. A head that cannot be had is not waited for. */
-  async #catchUp(signal: AbortSignal): Promise<void> {
+  async catchUp(signal: AbortSignal): Promise<void> {
     const { neighbours, replica, follower } = this.#needs
     await this.#wait(SETTLE_MS, () => neighbours.settled, signal)
     const aim = follower.firstAttempt

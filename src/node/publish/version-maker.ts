@@ -1,10 +1,18 @@
 import type { Clock } from '../../clock.js'
-import { hasCode, invariant, quote } from '../../errors.js'
+import { hasCode, invariant, quote, WeightSyncError } from '../../errors.js'
 import { writeDifference } from '../../history/content/difference.js'
 import { encodeLayout } from '../../history/content/layout-piece.js'
 import { checkChecksum } from '../../history/content/payload.js'
 import { storedPieces } from '../../history/content/replay.js'
-import { payloadOf, sizeOf, type VersionRecord, versionSchema } from '../../history/records/model-records.js'
+import { deletionBefore } from '../../history/records/directives.js'
+import {
+  payloadOf,
+  refOf,
+  sizeOf,
+  type VersionRecord,
+  type VersionRef,
+  versionSchema,
+} from '../../history/records/model-records.js'
 import { checkForm, idOf } from '../../history/records/record.js'
 import type { Selector } from '../../history/store/branch.js'
 import type { PieceStore } from '../../history/store/piece-store.js'
@@ -12,6 +20,7 @@ import type { Reservation } from '../../history/store/reservation.js'
 import { checksumOf } from '../../weights/checksum.js'
 import type { Codec } from '../../weights/codec.js'
 import type { Pacing } from '../../weights/pacing.js'
+import type { Directives } from '../members/directives.js'
 import type { Identity } from '../members/identity.js'
 import type { Holder, Staging } from '../replica/holder.js'
 import type { Readers } from '../replica/readers.js'
@@ -38,6 +47,7 @@ interface VersionMakerNeeds {
   codec: Codec
   tasks: Spawner
   identity: Identity
+  directives: Directives
   pieces: PieceStore
   room: Room
   replica: Replica
@@ -92,6 +102,7 @@ export class VersionMaker {
       history: { head },
     } = replica
     const { layout } = proposal.source
+    const { follows, after } = this.#nextPlace()
     const parent = current?.source.layout === layout ? current : undefined
     const purpose = `Publishing a version of ${quote(model)}`
     const incoming = { model, modelBytes: layout.bytes }
@@ -122,10 +133,10 @@ export class VersionMaker {
         !parent || (head && idOf(parent.version) === idOf(head) && checksumOf(parent.source.hashes) === head.checksum),
         'a delta is made against its parent',
       )
-      const version = await this.#sign(proposal, {
+      const version = await this.#sign(proposal, follows, {
         ...content,
         pieces: named,
-        ext,
+        ext: { ...ext, ...(after > 0 && { after }) },
         files,
         modelBytes: layout.bytes,
         checksum: checksumOf(staging.hashes),
@@ -147,6 +158,15 @@ export class VersionMaker {
     }
   }
 
+  /** A model that is published again after its deletion goes on counting, and says that it knows of that. */
+  #nextPlace(): { follows: VersionRef | undefined; after: number } {
+    const { directives, replica } = this.#needs
+    const [{ head }, deletion] = [replica.history, directives.deletionOf(replica.model)]
+    if (!head) return { follows: deletion?.last, after: deletion?.counter ?? 0 }
+    if (!directives.isDeleted(head)) return { follows: refOf(head), after: deletionBefore(head) }
+    throw new WeightSyncError('busy', `Model ${quote(replica.model)} is being deleted. Publish again to start it anew.`)
+  }
+
   /** The upload could be read only once, so the weights now come from their own pieces. */
   async #storeDifference(
     { source: { layout }, base }: Proposal,
@@ -164,6 +184,7 @@ export class VersionMaker {
 
   async #sign(
     proposal: Proposal,
+    follows: VersionRef | undefined,
     content: Content & Pick<VersionRecord, 'ext' | 'files' | 'modelBytes' | 'checksum'>,
   ): Promise<VersionRecord> {
     const { clock, identity, replica } = this.#needs
@@ -176,8 +197,8 @@ export class VersionMaker {
     const version = await replica.sign<VersionRecord>({
       type: 'version',
       model,
-      seq: (head?.seq ?? 0) + 1,
-      parent: head ? idOf(head) : null,
+      seq: (follows?.seq ?? 0) + 1,
+      parent: follows?.id ?? null,
       time: Math.max(0, clock.date()),
       ...content,
       extraBytes: sizeOf([content.layout, ...content.files].filter(({ hash }) => !inherited.has(hash))),

@@ -1,12 +1,15 @@
 import { EventEmitter } from 'node:events'
+import { WeightSyncError } from '../../errors.js'
 import { refOf } from '../../history/records/model-records.js'
 import { idOf } from '../../history/records/record.js'
 import { type Change, type FiledChange, loadChange, unite } from '../../weights/change.js'
 import type { MemoryPool } from '../../weights/memory.js'
-import type { VersionRef } from '../api.js'
+import type { Problem, VersionRef } from '../api.js'
 import type { AttachedClient } from '../daemon-api.js'
+import type { Problems } from '../runtime/problems.js'
 import { changedBy } from './public-version.js'
-import type { Applied, Replica } from './replica.js'
+import type { Applied } from './replica.js'
+import type { Serving } from './serving.js'
 
 /** A client that is further behind than this, or than the pool allows, gets whole tensors. */
 const REMEMBERED_VERSIONS = 16
@@ -22,6 +25,21 @@ interface Step {
   release(): void
 }
 
+interface Client {
+  isDaemons: boolean
+  loaded: VersionRef | null
+  failure?: { id: string; message: string; problem: Problem }
+}
+
+interface AttachedClientsNeeds {
+  model: string
+  problems: Problems
+  serving: Serving
+  pool: MemoryPool
+  /** How many the node needs, beside the daemon's own. */
+  least: number
+}
+
 function uniteLazily(first: Change | FiledChange | undefined, second: Change | FiledChange): Change | FiledChange {
   if (typeof first !== 'function' && typeof second !== 'function') return unite(first, second)
   return first ? async () => unite(await loadChange(first), await loadChange(second)) : second
@@ -29,49 +47,74 @@ function uniteLazily(first: Change | FiledChange | undefined, second: Change | F
 
 /** The processes that keep their own copy of a model, and the recent changes that spare them whole tensors. */
 export class AttachedClients extends EventEmitter<{ changed: [] }> {
-  readonly #replica: Replica
-  readonly #pool: MemoryPool
-  readonly #loaded = new Map<AttachedClient, VersionRef | null>()
+  readonly #needs: AttachedClientsNeeds
+  readonly #clients = new Set<Client>()
   readonly #steps: Step[] = []
   /** Whether the last step was past the pool's spare part. It is then the only one. */
   #isLarge = false
 
-  constructor(replica: Replica, pool: MemoryPool) {
+  constructor(needs: AttachedClientsNeeds) {
     super()
-    this.#replica = replica
-    this.#pool = pool
-    replica.on('applied', (applied) => this.#remember(applied))
+    this.#needs = needs
+    needs.serving.on('applied', (applied) => this.#remember(applied))
   }
 
-  attach(): AttachedClient {
-    const client: AttachedClient = {
-      holds: ({ seq, id }) => {
-        if (!this.#loaded.has(client)) return
-        this.#loaded.set(client, { seq, id })
-        const reached = this.#steps.findIndex(({ to, isCostly }) => isCostly && to === this.slowest?.id)
+  attach({ isDaemons = false } = {}): AttachedClient {
+    const { model, problems } = this.#needs
+    const client: Client = { isDaemons, loaded: null }
+    this.#clients.add(client)
+    this.emit('changed')
+    return {
+      holds: (version) => {
+        if (!this.#clients.has(client)) return
+        client.loaded = version && { seq: version.seq, id: version.id }
+        if (version?.id === client.failure?.id) client.failure = undefined
+        const reached = this.#steps.findIndex(({ to, isCostly }) => isCostly && to === this.#oldest?.id)
         for (const step of this.#steps.splice(0, reached + 1)) step.release()
         this.emit('changed')
       },
+      fails: ({ id }, message) => {
+        if (!this.#clients.has(client) || (client.failure?.id === id && client.failure.message === message)) return
+        if (client.loaded?.id === id) client.loaded = null
+        client.failure = {
+          id,
+          message,
+          problem: problems.report(new WeightSyncError('not_serving', message), { model }),
+        }
+        this.emit('changed')
+      },
       close: () => {
-        if (!this.#loaded.delete(client)) return
-        if (this.#loaded.size === 0) for (const step of this.#steps.splice(0)) step.release()
+        if (!this.#clients.delete(client)) return
+        if (this.#clients.size === 0) for (const step of this.#steps.splice(0)) step.release()
         this.emit('changed')
       },
     }
-    this.#loaded.set(client, null)
-    this.emit('changed')
-    return client
   }
 
-  /** The oldest version that is live in this node or in one of its clients. */
+  /** How many more local clients the node needs. */
+  get lacking(): number {
+    return Math.max(0, this.#needs.least - [...this.#clients].filter(({ isDaemons }) => !isDaemons).length)
+  }
+
+  /** Why one of them does not have the version that is served. */
+  get failure(): Problem | null {
+    const { live } = this.#needs.serving
+    return (
+      [...this.#clients].find(({ failure }) => live && failure?.id === idOf(live.version))?.failure?.problem ?? null
+    )
+  }
+
+  /** What the node counts as having: the version that it serves, once all the clients that it needs have that too. */
   get slowest(): VersionRef | null {
-    const live = this.#replica.live ? refOf(this.#replica.live.version) : null
-    let slowest = live
-    for (const loaded of this.#loaded.values()) {
-      if (!loaded || !slowest) return null
-      if (loaded.seq < slowest.seq || (loaded.id !== live?.id && slowest === live)) slowest = loaded
-    }
-    return slowest
+    return this.lacking > 0 ? null : this.#oldest
+  }
+
+  get #oldest(): VersionRef | null {
+    const { live } = this.#needs.serving
+    const loaded = [...this.#clients].map((client) => client.loaded)
+    if (!live || loaded.includes(null)) return null
+    const others = (loaded as VersionRef[]).filter(({ id }) => id !== idOf(live.version))
+    return others.sort((a, b) => a.seq - b.seq)[0] ?? refOf(live.version)
   }
 
   changesBetween(fromId: string, toId: string): Map<string, Change | FiledChange> | undefined {
@@ -88,14 +131,14 @@ export class AttachedClients extends EventEmitter<{ changed: [] }> {
 
   #remember(applied: Applied): void {
     const { before, live } = applied
-    if (this.#loaded.size === 0 || before?.version.layout.hash !== live.version.layout.hash) return
+    if (this.#clients.size === 0 || before?.version.layout.hash !== live.version.layout.hash) return
     const sparse = applied.sparseChanges()
     const filed = applied.filedChanges?.()
     const most = filed ? REMEMBERED_ON_DISK : REMEMBERED_VERSIONS
     const bytes = [...(sparse?.values() ?? [])]
       .flatMap((change) => (change === 'whole' ? [] : change))
       .reduce((sum, { indices, values }) => sum + (indices?.byteLength ?? 0) + (values?.length ?? 0), 0)
-    const pool = this.#pool
+    const { pool } = this.#needs
     const mustMakeWay = (): boolean => this.#steps.length >= most || bytes > pool.spare || this.#isLarge
     while (this.#steps.length > 0 && mustMakeWay()) this.#steps.shift()?.release()
     // A large model's step may come out of the budget, as long as a whole next version still fits.
@@ -109,7 +152,7 @@ export class AttachedClients extends EventEmitter<{ changed: [] }> {
       to: idOf(live.version),
       changes: new Map(owners.map((name) => [name, changeOf(name)])),
       isCostly: this.#isLarge || filed !== undefined,
-      release: filed?.release ?? this.#pool.take(fits ? bytes : 0, "Remembering a version's changes"),
+      release: filed?.release ?? pool.take(fits ? bytes : 0, "Remembering a version's changes"),
     })
   }
 }

@@ -11,7 +11,7 @@ import { Filing } from '../../history/working/filing.js'
 import type { Change } from '../../weights/change.js'
 import type { Codec, Coding } from '../../weights/codec.js'
 import { elementCount, type Layout } from '../../weights/layout.js'
-import type { Loaded, Lock, Opened, RebuildOptions, Staged, Staging, Switch } from './holder.js'
+import type { DeltaOptions, Loaded, Lock, Opened, RebuildOptions, Staged, Staging, Switch } from './holder.js'
 import type { WorkingFiles } from './working-files.js'
 
 export interface DiskHolderNeeds {
@@ -47,6 +47,7 @@ export class DiskHolder {
   readonly #needs: DiskHolderNeeds
   readonly #coding: Coding
   #live: OnDisk | undefined
+  #leave = (): void => {}
 
   constructor(needs: DiskHolderNeeds) {
     this.#needs = needs
@@ -69,12 +70,15 @@ export class DiskHolder {
     return { ...onDisk(endOf(route), source), release }
   }
 
-  async stageDelta(): Promise<Staging> {
+  async stageDelta({ isJump }: DeltaOptions): Promise<Staging> {
     const base = this.#live
     invariant(base, 'a delta is staged on a live version')
     const staging = this.#staging(new Filing(base.source.placement.file, base.source))
     const commit: Staged['commit'] = async (version, lock) => {
-      invariant(this.#live === base && version.parent === idOf(base.version), 'a delta goes only onto its parent')
+      invariant(
+        this.#live === base && (isJump || version.parent === idOf(base.version)),
+        'a delta goes only onto its parent',
+      )
       const done = await staging.commit(version, lock)
       const { source } = this.#live as OnDisk
       // Indices have 32 bits.
@@ -104,10 +108,26 @@ export class DiskHolder {
     }
   }
 
-  /** Another holder has the live version now. */
+  adopt(loaded: Loaded): void {
+    this.#setLive(loaded as OnDisk)
+  }
+
   vacate(): void {
-    this.#live?.source.release()
+    this.#leave()
     this.#live = undefined
+  }
+
+  #setLive(live: OnDisk): void {
+    const { onLive, onDamage } = this.#needs
+    const release = live.source.use()
+    this.vacate()
+    this.#live = live
+    live.source.watchers.add(onDamage)
+    this.#leave = () => {
+      live.source.watchers.delete(onDamage)
+      release()
+    }
+    onLive()
   }
 
   #opener(purpose: string): Parameters<typeof fileRoute>[3] {
@@ -125,16 +145,14 @@ export class DiskHolder {
   }
 
   async #switchTo(version: VersionRecord, take: () => FiledWeights, lock: Lock): Promise<Switch> {
-    const { clock, onLive, onDamage } = this.#needs
+    const { clock } = this.#needs
     const unlock = await lock()
     const began = clock.now()
     try {
       const before = this.#live && { version: this.#live.version, hashes: this.#live.source.hashes }
       const source = take()
-      source.onDamage = () => this.#live?.source === source && onDamage()
-      this.vacate()
-      this.#live = onDisk(version, source)
-      onLive()
+      this.#setLive(onDisk(version, source))
+      source.release()
       return { before, lockMs: clock.now() - began, sparseChanges: () => undefined }
     } finally {
       unlock()

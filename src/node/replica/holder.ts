@@ -57,6 +57,13 @@ export interface RebuildOptions extends Omit<Pacing, 'clock'> {
   inMemory?: boolean
 }
 
+export interface DeltaOptions {
+  /** The caller does that, if this is refused and the holder `mayOverwrite`. */
+  canOverwrite?: boolean
+  /** The result need not be the live version's child. */
+  isJump?: boolean
+}
+
 /** Whatever it cannot find room for, it refuses with `over_budget`. `purpose` begins that message. */
 export interface Holder {
   readonly live: Loaded | undefined
@@ -72,10 +79,14 @@ export interface Holder {
   open(options?: { brief: boolean }): Opened
   /** Another version, which does not go live. */
   rebuild(route: WholeRoute, read: PieceReader, options: RebuildOptions, purpose: string): Promise<Opened>
-  /** A change to the live version. One who `canOverwrite` does that, if this is refused and the holder `mayOverwrite`. */
-  stageDelta(purpose: string, options?: { canOverwrite: boolean }): Promise<Staging>
+  /** A change to the live version. */
+  stageDelta(purpose: string, options?: DeltaOptions): Promise<Staging>
   stageWhole(layout: Layout, purpose: string): Promise<Staging>
   stageRoute(route: ArrivingRoute, read: PieceReader, purpose: string): Promise<Staged>
   /** For a route that is known to be sound, where nothing can be staged. After a failure there may be no live version. */
   overwrite(route: Route, read: PieceReader, lock: Lock, purpose: string): Promise<Switch>
+  /** Takes another holder's live version for its own. They share its weights until either changes them. */
+  adopt(loaded: Loaded): void
+  /** Leaves no version live. */
+  vacate(): void
 }

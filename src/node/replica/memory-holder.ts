@@ -11,7 +11,7 @@ import type { Layout, TensorSpec } from '../../weights/layout.js'
 import type { Allowance, MemoryLedger } from '../../weights/memory.js'
 import { Update } from '../../weights/update.js'
 import { arrayOf, emptyWeights, sourceOfWeights, tensorsOf, type Weights, writeBlock } from '../../weights/weights.js'
-import type { Holder, Loaded, Lock, Opened, RebuildOptions, Staged, Staging, Switch } from './holder.js'
+import type { DeltaOptions, Holder, Loaded, Lock, Opened, RebuildOptions, Staged, Staging, Switch } from './holder.js'
 
 export interface MemoryHolderNeeds {
   clock: Clock
@@ -95,7 +95,7 @@ export class MemoryHolder implements Holder {
     }
   }
 
-  async stageDelta(purpose: string): Promise<Staging & Pick<Update, 'copySpan'>> {
+  async stageDelta(purpose: string, { isJump }: DeltaOptions = {}): Promise<Staging & Pick<Update, 'copySpan'>> {
     const { memory, allocate } = this.#needs
     const base = this.#live
     invariant(base, 'a delta is staged on a live version')
@@ -109,7 +109,10 @@ export class MemoryHolder implements Holder {
       prepare: () => update.unshare(leased()),
       discard: allowance.release,
       commit: async (version, lock) => {
-        invariant(this.#live === base && version.parent === idOf(base.version), 'a delta goes only onto its parent')
+        invariant(
+          this.#live === base && (isJump || version.parent === idOf(base.version)),
+          'a delta goes only onto its parent',
+        )
         let unlock = await lock()
         // A lease may have been taken meanwhile, and copying is no work for under the lock.
         while (leased().length > 0) {
@@ -174,7 +177,11 @@ export class MemoryHolder implements Holder {
     }
   }
 
-  /** Another holder has the live version now. */
+  adopt(loaded: Loaded): void {
+    this.#replaceLive(loaded as InMemory)
+    this.#needs.onLive()
+  }
+
   vacate(): void {
     this.#replaceLive(undefined)
   }

@@ -5,7 +5,7 @@ import type { Route, WholeRoute } from '../../history/records/route.js'
 import type { Layout } from '../../weights/layout.js'
 import { lacksMemory } from '../../weights/memory.js'
 import { DiskHolder, type DiskHolderNeeds } from './disk-holder.js'
-import type { Holder, Loaded, Lock, Opened, RebuildOptions, Staged, Staging, Switch } from './holder.js'
+import type { DeltaOptions, Holder, Loaded, Lock, Opened, RebuildOptions, Staged, Staging, Switch } from './holder.js'
 import { MemoryHolder, type MemoryHolderNeeds } from './memory-holder.js'
 import { restaged, spilling } from './restage.js'
 
@@ -20,6 +20,8 @@ const SPARSE_SHARE = 1 / 50
 interface PlacingHolderNeeds extends Omit<MemoryHolderNeeds & DiskHolderNeeds, 'onLive'> {
   /** Without it, a model that is in memory stays there, since callers may be reading its arrays. */
   mayMoveToDisk: boolean
+  /** Whether another holder serves the model. This one then leaves room for that, and nobody reads its arrays. */
+  isOutOfSight(): boolean
 }
 
 /** Holds a model in memory while the budget allows, and otherwise on disk. */
@@ -67,18 +69,23 @@ export class PlacingHolder implements Holder {
     )
   }
 
-  async stageDelta(purpose: string, { canOverwrite } = { canOverwrite: false }): Promise<Staging> {
+  async stageDelta(purpose: string, options: DeltaOptions = {}): Promise<Staging> {
     const { clock, stopped } = this.#needs
     const base = this.live as Loaded
     const { layout } = base.source
     if (base.place === 'disk') {
-      const room = this.#sparseSteps >= RETURN.afterSparse ? RETURN.sparseSteps : RETURN.anyStep
-      if (!this.#memory.fitsBeside(room * layout.bytes)) return this.#watched(await this.#disk.stageDelta())
+      const room =
+        this.#sparseSteps >= RETURN.afterSparse && !this.#needs.isOutOfSight() ? RETURN.sparseSteps : RETURN.anyStep
+      if (!this.#memory.fitsBeside(room * layout.bytes)) return this.#watched(await this.#disk.stageDelta(options))
       return this.#watched(restaged(base, await this.#stageWhole(layout, purpose)))
     }
     const elsewhere = (): Promise<Staging> | undefined =>
-      this.#mayUseDisk && !(canOverwrite && this.mayOverwrite) ? this.#disk.stageWhole(layout, purpose) : undefined
-    return this.#watched(spilling(base, await this.#memory.stageDelta(purpose), elsewhere, { clock, signal: stopped }))
+      this.#mayUseDisk && !(options.canOverwrite && this.mayOverwrite)
+        ? this.#disk.stageWhole(layout, purpose)
+        : undefined
+    return this.#watched(
+      spilling(base, await this.#memory.stageDelta(purpose, options), elsewhere, { clock, signal: stopped }),
+    )
   }
 
   async stageWhole(layout: Layout, purpose: string): Promise<Staging> {
@@ -86,6 +93,7 @@ export class PlacingHolder implements Holder {
   }
 
   async stageRoute(route: ArrivingRoute, read: PieceReader, purpose: string): Promise<Staged> {
+    if (this.#givesWay(route.base.modelBytes)) return this.#watched(await this.#disk.stageRoute(route, read, purpose))
     return this.#watched(
       await orElse(this.#memory.stageRoute(route, read, purpose), () =>
         this.#mayUseDisk && !this.#memory.fitsInPlace(route.base.modelBytes)
@@ -99,11 +107,28 @@ export class PlacingHolder implements Holder {
     return this.#memory.overwrite(route, read, lock, purpose)
   }
 
+  adopt(loaded: Loaded): void {
+    if (loaded.place === 'memory') this.#memory.adopt(loaded)
+    else this.#disk.adopt(loaded)
+  }
+
+  vacate(): void {
+    this.#memory.vacate()
+    this.#disk.vacate()
+  }
+
+  #givesWay(bytes: number): boolean {
+    return this.#needs.isOutOfSight() && this.#mayUseDisk && !this.#memory.fitsBeside(2 * bytes)
+  }
+
   get #mayUseDisk(): boolean {
-    return this.#needs.working.arePossible && (this.#needs.mayMoveToDisk || !this.#memory.live)
+    return (
+      this.#needs.working.arePossible && (this.#needs.mayMoveToDisk || this.#needs.isOutOfSight() || !this.#memory.live)
+    )
   }
 
   #stageWhole(layout: Layout, purpose: string): Promise<Staging> {
+    if (this.#givesWay(layout.bytes)) return this.#disk.stageWhole(layout, purpose)
     return orElse(this.#memory.stageWhole(layout, purpose), () =>
       this.#mayUseDisk ? this.#disk.stageWhole(layout, purpose) : undefined,
     )

@@ -3,24 +3,40 @@ import type { Position } from '../../history/records/member-records.js'
 import { refOf } from '../../history/records/model-records.js'
 import { idOf } from '../../history/records/record.js'
 import type { ModelHistory } from '../../history/store/model-history.js'
+import type { Problem } from '../api.js'
 import type { AttachedClients } from './attached-clients.js'
 import type { Replica } from './replica.js'
+import type { Serving } from './serving.js'
 
 /** The `seq` of the newest snapshot that a joiner would accept, or 0. */
 export function newestVouched({ snapshots }: ModelHistory, authority: Authority): number {
   return Math.max(0, ...[...snapshots.values()].map((each) => (authority.vouchesFor(each) ? each.version.seq : 0)))
 }
 
+interface Standing {
+  replica: Replica
+  serving: Serving
+  clients: AttachedClients
+}
+
+/** The one that matters most to those who are served. */
+export function problemIn({ replica, serving, clients }: Standing): Problem | null {
+  return (
+    serving.problem ?? (serving.isApart ? (clients.failure ?? replica.problem) : (replica.problem ?? clients.failure))
+  )
+}
+
 /** Where this node stands with a model, as other members are told. */
-export function positionOf(replica: Replica, clients: AttachedClients, authority: Authority): Position {
-  const { model, history, problem, fetchedBytes, isStranded } = replica
+export function positionOf({ replica, serving, clients }: Standing, authority: Authority): Position {
+  const { model, history, fetchedBytes, isStranded } = replica
+  const problem = problemIn({ replica, serving, clients })
   const { head } = history
   const canSupply = head && (!isStranded || history.route(idOf(head), { intact: true }))
   return {
     model,
     head: canSupply ? refOf(head) : null,
     applied: clients.slowest,
-    bytes: fetchedBytes,
+    bytes: serving.isApart ? 0 : fetchedBytes,
     snapshot: newestVouched(history, authority),
     problem: problem && { code: problem.code, message: problem.message, time: Math.max(0, Date.parse(problem.time)) },
   }

@@ -37,6 +37,8 @@ export interface Applied extends Switch {
   live: Loaded
   /** The versions that were on the branch when the one before was live, and no longer are. */
   left: VersionRecord[]
+  /** Whether the version that was live before is not an ancestor of this one. */
+  forked: boolean
   fetchedBytes: number
 }
 
@@ -48,6 +50,8 @@ export interface Turn {
   load(): Promise<void>
   /** If someone has written to the live tensors, reports that, puts them right, and says so. */
   mend(): Promise<boolean>
+  /** Leaves the model with no head and no live version. */
+  retire(): Promise<void>
 }
 
 interface ReplicaEvents {
@@ -70,7 +74,8 @@ interface ReplicaNeeds {
   history: ModelHistory
   stored: StoredVersions
   holder: Holder
-  readers: Readers
+  /** Those who read the holder's tensors. It changes only within a turn. */
+  readers(): Readers
   isFollowed: boolean
 }
 
@@ -94,6 +99,7 @@ export class Replica extends EventEmitter<ReplicaEvents> {
     advance: (advance) => this.#advance(advance),
     load: () => this.#load(),
     mend: () => this.#mend(),
+    retire: () => this.#retire(),
   }
   /** What the commits since the last switch have to tell. */
   #untold: Pick<Applied, 'left' | 'fetchedBytes'> = { left: [], fetchedBytes: 0 }
@@ -162,7 +168,7 @@ export class Replica extends EventEmitter<ReplicaEvents> {
     if (this.isStranded) this.#reloading.now()
   }
 
-  /** A read of the live version has failed. */
+  /** The live version may have been damaged. */
   mendSoon(): void {
     this.#mending.now()
   }
@@ -188,7 +194,7 @@ export class Replica extends EventEmitter<ReplicaEvents> {
   /** A retained version, by default the live one. It is not reclaimed until it is released. */
   async open(wanted: VersionRecord | undefined, options: RebuildOptions = {}): Promise<Opened> {
     const { holder, readers, stored } = this.#needs
-    while (!holder.isWhole) (await readers.enter(options.signal))()
+    while (!holder.isWhole) (await readers().enter(options.signal))()
     const version = wanted ?? this.requireLive().version
     const unprotect = this.history.protect(idOf(version))
     try {
@@ -220,7 +226,10 @@ export class Replica extends EventEmitter<ReplicaEvents> {
     const remedy = this.#needs.isFollowed
       ? 'Publish one, or wait for the first.'
       : 'This node does not follow it (--model).'
-    throw new WeightSyncError('not_found', `Model ${quote(this.model)} has no version here yet. ${remedy}`)
+    throw new WeightSyncError(
+      'not_found',
+      `Model ${quote(this.model)} has no version here${this.history.log.bytes > 0 ? '' : ' yet'}. ${remedy}`,
+    )
   }
 
   async #advance({ staged, reservation, fetchedBytes, onPending, ...given }: Advance): Promise<void> {
@@ -260,6 +269,20 @@ export class Replica extends EventEmitter<ReplicaEvents> {
     return true
   }
 
+  async #retire(): Promise<void> {
+    const { holder, readers } = this.#needs
+    const unlock = holder.live && (await readers().exclude(holder.live.version, () => {}))
+    await this.history
+      .retire()
+      .then(() => holder.vacate())
+      .finally(unlock)
+    this.#untold = { left: [], fetchedBytes: 0 }
+    this.#failedLoads = 0
+    this.#isAltered = false
+    this.problem = null
+    this.emit('changed')
+  }
+
   async #fromStore(head: VersionRecord, lock: Lock): Promise<Switch> {
     const { holder, stored } = this.#needs
     const atHand = this.live && !this.#isAltered ? idOf(this.live.version) : undefined
@@ -278,7 +301,7 @@ export class Replica extends EventEmitter<ReplicaEvents> {
       this.setProblem(error)
       onPending?.(error)
     }
-    const done = await work(() => this.#needs.readers.exclude(head, pending)).catch((error: unknown) => {
+    const done = await work(() => this.#needs.readers().exclude(head, pending)).catch((error: unknown) => {
       this.#reloading.within(backOff(this.#failedLoads++, RELOAD_MS))
       this.setProblem(error)
       throw error
@@ -292,7 +315,7 @@ export class Replica extends EventEmitter<ReplicaEvents> {
     this.problem = null
     if (!done.before || idOf(done.before.version) !== idOf(head)) {
       this.fetchedBytes = untold.fetchedBytes
-      this.emit('applied', { ...done, ...untold, live })
+      this.emit('applied', { ...done, ...untold, live, forked: untold.left.length > 0 })
     }
     this.emit('changed')
   }

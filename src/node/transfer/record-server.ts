@@ -41,12 +41,12 @@ export class RecordServer {
   }
 
   /** Those of former writers follow, for an owner that has yet to say which of them stay good. */
-  answerSnapshots({ model }: Request<'snapshots'>, from: string): Answer<'snapshots'> {
+  answerSnapshots({ model, upTo }: Request<'snapshots'>, from: string): Answer<'snapshots'> {
     const { authority, histories, served } = this.#needs
     const history = histories.get(model)
     // Those past the head are left from a branch that was cut off, and would crowd out the ones that lead somewhere.
     const all = [...(history?.snapshots.values() ?? [])]
-      .filter(({ version }) => version.seq <= (history?.head?.seq ?? 0))
+      .filter(({ version }) => version.seq <= (upTo ?? history?.head?.seq ?? 0))
       .sort((a, b) => b.version.seq - a.version.seq)
     const newest = (isOfKind: (snapshot: SnapshotRecord) => boolean): SnapshotRecord[] =>
       all.filter(isOfKind).slice(0, SNAPSHOTS_OF_A_KIND)

@@ -1,21 +1,26 @@
 import type { Clock } from '../../clock.js'
 import { timeSlicer } from '../../weights/pacing.js'
+import type { Loaded } from '../replica/holder.js'
 import { isAltered } from '../replica/loading.js'
-import type { Replica } from '../replica/replica.js'
 import type { Tasks } from '../runtime/tasks.js'
 
 const EVERY_MS = 60_000
 /** Over all the node's models, which are gone through in turn. */
 const BYTES_EACH_TIME = 256 * 2 ** 20
 
+interface Audited {
+  readonly current: Loaded | undefined
+  mendSoon(): void
+}
+
 /** Looks for live tensors that somebody has written to, a part each minute, and holds up nothing meanwhile. */
 export class Audit {
   readonly #clock: Clock
   readonly #tasks: Tasks
-  readonly #replicas: () => Replica[]
+  readonly #replicas: () => Audited[]
   #next = { model: 0, block: 0 }
 
-  constructor(clock: Clock, tasks: Tasks, replicas: () => Replica[]) {
+  constructor(clock: Clock, tasks: Tasks, replicas: () => Audited[]) {
     this.#clock = clock
     this.#tasks = tasks
     this.#replicas = replicas
@@ -35,7 +40,7 @@ export class Audit {
       const block = current?.source.layout.blocks.at(this.#next.block++)
       const isSuspect = current && block && (await isAltered(current, block))
       // A version that went live just now looks the same, so mending looks again before it acts.
-      if (isSuspect && replica.current === current) this.#tasks.spawn(replica.inTurn((turn) => turn.mend()))
+      if (isSuspect && replica.current === current) replica.mendSoon()
       if (!block || isSuspect) this.#next = { model: this.#next.model + 1, block: 0 }
       left -= block?.length ?? 0
     }

@@ -1,0 +1,84 @@
+import { EventEmitter } from 'node:events'
+import type { Store } from '../../history/store/store.js'
+import type { Directives } from '../members/directives.js'
+import type { DirectoryFiles } from '../members/directory-files.js'
+import type { Replica } from '../replica/replica.js'
+import type { Serving } from '../replica/serving.js'
+import type { Problems } from '../runtime/problems.js'
+import type { BackgroundJob, Spawner } from '../runtime/tasks.js'
+import type { Steering } from './steering.js'
+
+const AGAIN_MS = 2000
+
+interface RetirementNeeds {
+  tasks: Spawner
+  problems: Problems
+  directives: Directives
+  rules: Pick<DirectoryFiles, 'flush'>
+  store: Pick<Store, 'dropSpare'>
+  replica: Replica
+  serving: Serving
+  steering: Steering
+}
+
+/** Carries out a model's deletion on this node. Only what its pins need stays. */
+export class Retirement extends EventEmitter<{ deleted: [] }> {
+  readonly #needs: RetirementNeeds
+  readonly #retiring: BackgroundJob
+  #hasFailed = false
+
+  constructor(needs: RetirementNeeds) {
+    super()
+    this.#needs = needs
+    this.#retiring = needs.tasks.job(() => this.run().catch(() => {}))
+    needs.replica.on('stored', (head) => needs.directives.isDeleted(head) && this.soon())
+  }
+
+  /** Call it when there may be something to delete. */
+  soon(): void {
+    if (this.#needs.directives.deletionOf(this.#needs.replica.model)) this.#retiring.now()
+  }
+
+  /** After a failure it is tried again. */
+  async run(): Promise<void> {
+    const { problems, directives, store, replica } = this.#needs
+    const { model, history } = replica
+    if (!directives.deletionOf(model)) return
+    try {
+      if (this.#holdsDeleted) await replica.inTurn((turn) => this.#retire(turn.retire))
+      const isInUse = await store.dropSpare(history, (version) => directives.isDeleted(version))
+      if (isInUse) this.#retiring.within(AGAIN_MS)
+      this.#hasFailed = false
+    } catch (error) {
+      if (!this.#hasFailed) problems.report(error, { model })
+      this.#hasFailed = true
+      this.#retiring.within(AGAIN_MS)
+      throw error
+    }
+  }
+
+  get #holdsDeleted(): boolean {
+    const { directives, replica, serving } = this.#needs
+    const { head, served, retained } = replica.history
+    const versions = [
+      head,
+      replica.live?.version,
+      serving.live?.version,
+      retained.get(served?.version.id ?? '')?.version,
+    ]
+    return versions.some((version) => version && directives.isDeleted(version))
+  }
+
+  async #retire(retireHead: () => Promise<void>): Promise<void> {
+    const { directives, rules, replica, serving, steering } = this.#needs
+    const { history } = replica
+    if (!this.#holdsDeleted) return
+    // A node that had lost the deletion in a crash would fetch the model again.
+    await rules.flush()
+    await history.setServed(undefined)
+    await serving.vacate()
+    if (!history.head || directives.isDeleted(history.head)) await retireHead()
+    steering.soon()
+    this.emit('deleted')
+  }
+}

@@ -1,0 +1,155 @@
+import { hasCode, quote, WeightSyncError } from '../../errors.js'
+import { refOf, type VersionRecord, type VersionRef } from '../../history/records/model-records.js'
+import type { Follower } from '../follow/follower.js'
+import type { PastFetch } from '../follow/past-fetch.js'
+import type { Directives } from '../members/directives.js'
+import type { DirectoryFiles } from '../members/directory-files.js'
+import type { Replica, Turn } from '../replica/replica.js'
+import type { Serving } from '../replica/serving.js'
+import { backOff } from '../runtime/back-off.js'
+import type { BackgroundJob, Spawner } from '../runtime/tasks.js'
+
+const RETRY_MS = { first: 200, most: 10_000 }
+
+interface SteeringNeeds {
+  tasks: Spawner
+  channel: string | undefined
+  directives: Directives
+  rules: Pick<DirectoryFiles, 'flush'>
+  replica: Replica
+  serving: Serving
+  follower: Pick<Follower, 'isMovingOn'>
+  past: PastFetch
+}
+
+/** Brings what a node serves of a model to its target: where it is held, where its channel points, or the head. */
+export class Steering {
+  readonly #needs: SteeringNeeds
+  readonly #steering: BackgroundJob
+  #unprotect: (() => void)[] = []
+  #failures = 0
+
+  constructor(needs: SteeringNeeds) {
+    this.#needs = needs
+    this.#steering = needs.tasks.job(() => this.#steer({ mayFetch: true }))
+    this.#protect()
+    needs.replica.on('stored', () => needs.serving.isApart && this.#steering.now())
+    needs.serving.on('suspect', () => this.#steering.now())
+  }
+
+  /** Nothing for a node that serves the head, or whose channel has no version. */
+  get target(): VersionRef | undefined {
+    const { channel, directives, replica } = this.#needs
+    const { served } = replica.history
+    if (served?.isHeld) return served.version
+    if (channel === undefined) return undefined
+    // A channel is lost with the writer that last moved it. The node then stays where it was.
+    return directives.versionOn(replica.model, channel) ?? (served?.channel === channel ? served.version : undefined)
+  }
+
+  /** At the node's start, from what it has stored. */
+  async load(): Promise<void> {
+    await this.#steer({ mayFetch: false })
+    if (this.#needs.serving.isApart) this.#steering.now()
+  }
+
+  /** Call it when the model's channels have changed, or a member that may have their versions has come. */
+  soon(): void {
+    this.#protect()
+    this.#failures = 0
+    if (this.#needs.serving.isApart) this.#steering.now()
+  }
+
+  hold(signal: AbortSignal): Promise<VersionRecord> {
+    const { channel = null, replica, serving } = this.#needs
+    const work = async (): Promise<VersionRecord> => {
+      const { version } = serving.requireLive()
+      await replica.history.setServed({ version: refOf(version), channel, isHeld: true })
+      serving.setApart()
+      this.#changed()
+      return version
+    }
+    return replica.inTurn(work, signal)
+  }
+
+  /** Says whether it was held. The node then moves on in the background. */
+  resume(signal: AbortSignal): Promise<boolean> {
+    const { replica } = this.#needs
+    const work = async (): Promise<boolean> => {
+      const { served } = replica.history
+      if (!served?.isHeld) return false
+      await replica.history.setServed(served.channel === null ? undefined : { ...served, isHeld: false })
+      this.#changed()
+      return true
+    }
+    return replica.inTurn(work, signal)
+  }
+
+  #changed(): void {
+    this.soon()
+    this.#needs.serving.emit('changed')
+  }
+
+  /** What any channel names is kept, so that every node can supply it, and so is what this node serves. */
+  #protect(): void {
+    const { directives, replica, serving } = this.#needs
+    const named = directives.channelsOf(replica.model).map(({ promotions: [{ version }] }) => version)
+    const live = serving.isApart && serving.live ? refOf(serving.live.version) : undefined
+    const before = this.#unprotect
+    this.#unprotect = [...named, this.target, live].flatMap((ref) => (ref ? replica.history.protect(ref.id) : []))
+    for (const letGo of before) letGo()
+  }
+
+  async #steer({ mayFetch }: { mayFetch: boolean }): Promise<void> {
+    const { tasks, channel, directives, replica, serving, follower, past } = this.#needs
+    const { model, history } = replica
+    const { target } = this
+    if (!serving.isApart || replica.isHalted) return
+    try {
+      if (target && !serving.isAt(target) && !history.baseOf(target.id)) {
+        // A promotion may come just ahead of its version.
+        if (!mayFetch || (follower.isMovingOn && target.seq > (history.head?.seq ?? 0))) return this.#later()
+        await past.fetch(target, channel && directives.channel(model, channel)?.promotions[0].by)
+      }
+      if (target ? !serving.isAt(target) : channel === undefined) await replica.inTurn((turn) => this.#move(turn))
+      serving.setProblem(this.#lack())
+      this.#failures = 0
+    } catch (error) {
+      if (tasks.signal.aborted) return
+      // The members' heads may not be known yet.
+      if (this.#failures > 1 || !hasCode(error, 'unavailable', 'unreachable')) serving.setProblem(error)
+      if (hasCode(error, 'broken_invariant')) replica.setProblem(error)
+      this.#later()
+    } finally {
+      this.#protect()
+    }
+  }
+
+  #later(): void {
+    this.#steering.within(backOff(this.#failures++, RETRY_MS))
+  }
+
+  async #move(turn: Turn): Promise<void> {
+    const { channel, directives, rules, replica, serving } = this.#needs
+    const { history } = replica
+    const { target } = this
+    if (!serving.isApart) return
+    if (!target) return channel === undefined ? serving.rejoin(turn) : undefined
+    const version = history.retained.get(target.id)?.version
+    if (!version || directives.isDeleted(version)) return
+    if (channel !== undefined && !serving.isHeld && history.served?.version.id !== target.id) {
+      // What goes live must be the target after a crash too.
+      await rules.flush()
+      await history.setServed({ version: target, channel, isHeld: false })
+    }
+    await serving.moveTo(version)
+  }
+
+  #lack(): WeightSyncError | undefined {
+    const { channel, directives, replica, serving } = this.#needs
+    if (channel === undefined || serving.isHeld || !replica.history.head) return undefined
+    if (directives.versionOn(replica.model, channel)) return undefined
+    const message = `The channel ${quote(channel)} of ${quote(replica.model)} names no version.`
+    return new WeightSyncError('not_found', `${message} A writer gives it one with \`weightsync promote\`.`)
+  }
+}

@@ -1,0 +1,106 @@
+import { hasCode, WeightSyncError } from '../../errors.js'
+import { falseRecordOf, streamingBytes, streamRoute } from '../../history/content/replay.js'
+import type { Authority } from '../../history/records/authority.js'
+import { describe, nameOf, parentOf, type VersionRecord, type VersionRef } from '../../history/records/model-records.js'
+import { payloadsOf, type WholeRoute } from '../../history/records/route.js'
+import type { ModelHistory } from '../../history/store/model-history.js'
+import type { PieceStore } from '../../history/store/piece-store.js'
+import type { MemoryPool } from '../../weights/memory.js'
+import { eachBlock, type Pacing } from '../../weights/pacing.js'
+import type { Room } from '../replica/room.js'
+import type { Suppliers } from '../transfer/suppliers.js'
+import type { Transfers } from '../transfer/transfers.js'
+import { type FetchPlan, fetchPlans } from './fetch-plan.js'
+import type { RecordClient } from './record-client.js'
+
+/** More than lie between two snapshots. */
+const ANCESTORS = 256
+const MAX_DETOURS = 8
+
+interface PastFetchNeeds {
+  pacing: Pacing & { signal: AbortSignal }
+  authority: Authority
+  pieces: PieceStore
+  room: Room
+  inTransit: MemoryPool
+  suppliers: Suppliers
+  records: RecordClient
+  transfers: Transfers
+  history: ModelHistory
+}
+
+/** Fetches a version that this node has skipped or reclaimed, and retains it. The head stays where it is. */
+export class PastFetch {
+  readonly #needs: PastFetchNeeds
+
+  constructor(needs: PastFetchNeeds) {
+    this.#needs = needs
+  }
+
+  /** `first` is a member that is likely to retain it. The caller protects the version. */
+  async fetch(target: VersionRef, first: string | undefined): Promise<void> {
+    const { authority, pieces, suppliers, records, history } = this.#needs
+    const peers = (): string[] => suppliers.of(history.model).sort((a, b) => Number(b === first) - Number(a === first))
+    const lineage = await this.#lineage(target, peers())
+    const version = lineage[lineage.length - 1]
+    if (authority.isPastCutoff(version))
+      throw new WeightSyncError(
+        'revoked',
+        `Refused ${nameOf(version)}: its author, ${version.author}, is no longer a writer.`,
+      )
+    const snapshots = [...history.snapshots.values(), ...(await records.snapshots(history.model, peers(), target.seq))]
+    const gone = new Set<string>()
+    for (let detours = 0; ; detours++) {
+      const [plan] = fetchPlans({ lineage, live: undefined, snapshots, missing: (some) => pieces.missing(some), gone })
+      if (!plan?.base || detours > MAX_DETOURS) throw unavailable(history.model, target)
+      try {
+        return await this.#carryOut(plan, version, peers)
+      } catch (error) {
+        if (!hasCode(error, 'gone', 'unavailable') && !falseRecordOf(error)) throw error
+        gone.add(falseRecordOf(error) ?? String((error as WeightSyncError).details.hash))
+      }
+    }
+  }
+
+  /** Oldest first. */
+  async #lineage(target: VersionRef, peers: string[]): Promise<VersionRecord[]> {
+    const { records, history } = this.#needs
+    const found: VersionRecord[] = []
+    for (let next: VersionRef | undefined = target; next && found.length < ANCESTORS; ) {
+      const own: VersionRecord | undefined = await history.record(next)
+      const batch: VersionRecord[] = own
+        ? [own]
+        : await records.versions(history.model, next, ANCESTORS - found.length, peers)
+      found.push(...batch)
+      next = batch.length > 0 && batch.every(({ delta }) => delta) ? parentOf(batch[batch.length - 1]) : undefined
+    }
+    if (found.length === 0) throw unavailable(history.model, target)
+    return found.reverse()
+  }
+
+  #carryOut(plan: FetchPlan & WholeRoute, version: VersionRecord, suppliers: () => string[]): Promise<void> {
+    const { pacing, room, inTransit, transfers, history } = this.#needs
+    const { model, modelBytes } = version
+    const purpose = `Fetching ${nameOf(version)}`
+    const reservation = room.reservation({ purpose, incoming: { model, modelBytes }, needsSnapshot: true })
+    const raw = new Set((plan.snapshot ?? plan.base).pieces.map(({ hash }) => hash))
+    const commit = { records: [plan.base, ...plan.deltas], payloads: payloadsOf(plan), snapshot: plan.snapshot }
+    return transfers.run(
+      { model, pieces: plan.pieces, suppliers, raw, direct: true },
+      reservation,
+      async (transfer) => {
+        await transfer.stored(plan.pieces)
+        const source = await streamRoute(plan, transfer.read)
+        const giveBack = await inTransit.takeInTurn(streamingBytes(plan), purpose, pacing.signal)
+        await eachBlock(source.layout, pacing, source.readBlock).then(source.finish).finally(giveBack)
+        await transfer.stored(plan.pieces)
+        await reservation.forRecords(history.bytesToCommit(commit), () => history.retain(commit))
+      },
+    )
+  }
+}
+
+function unavailable(model: string, target: VersionRef): WeightSyncError {
+  const remedy = 'Start the writer that promoted it, or promote another.'
+  return new WeightSyncError('unavailable', `No member that is online retains ${describe(model, target)}. ${remedy}`)
+}
