@@ -1,5 +1,5 @@
 // What a seed draws before its world starts.
-import type { Role } from '../../src/node/api.js'
+import type { Role, ServiceOptions } from '../../src/node/api.js'
 import type { MachinePlan } from './machine/machine.js'
 import type { Random } from './machine/random.js'
 
@@ -113,16 +113,19 @@ export function drawMember(random: Random, models: readonly ModelPlan[], isOwner
   const shortOfMemory = [largest / 3, 1.1 * largest, 2.2 * largest][Math.floor(100_000 * spare) % 9]
   const usesDisk = hasFolder && !isStarved && shortOfMemory !== undefined
   const onDisk = { maxMemory: Math.ceil(shortOfMemory), maxDisk: tight.maxDisk && tight.maxDisk + 4 * all }
+  const { maxMemory, maxDisk }: ServiceOptions = isStarved ? starved : usesDisk ? onDisk : tight
+  const channel = !isOwner && !isStarved && Math.floor(1e7 * spare) % 5 === 0 ? 'stable' : undefined
   return {
     ...{ role, isStarved, hasFolder, mayMoveToDisk: usesDisk },
     // The same for all members of a world.
     lists: models[0].bytes % 20 === 0,
     options: {
-      ...(isStarved ? starved : usesDisk ? onDisk : tight),
+      ...{ maxMemory, channel },
+      // What it serves stays retained, and may have a working file of its own.
+      maxDisk: maxDisk && channel ? maxDisk + 6 * all + records : maxDisk,
       models: followed?.map(({ name }) => name),
       maxUploads: random.oneOf(undefined, undefined, 1),
       maxUploadRate: random.chance(0.1) ? 200 * KIB : undefined,
-      channel: !isOwner && !isStarved && Math.floor(1e7 * spare) % 5 === 0 ? 'stable' : undefined,
       lockTimeout: random.oneOf(undefined, 500),
       // Drawn from what is drawn already, so that the seeds which tests name keep their worlds.
       threads: 1 + (Math.floor(1000 * spare) % 3),

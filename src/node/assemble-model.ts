@@ -122,7 +122,7 @@ export function assembleModel(name: string, shared: Shared, emitModel: EmitModel
   const holding = { clock, codec, stopped, memory, allocate, working, mayMoveToDisk }
   const holder: Holder = new PlacingHolder({
     ...holding,
-    isOutOfSight: () => serving.isApart,
+    servedBy: () => (serving.isApart ? apart : undefined),
     onDamage: () => replica.mendSoon(),
   })
   const readers = new Readers(clock, stopped, options.lockTimeout)
@@ -146,7 +146,7 @@ export function assembleModel(name: string, shared: Shared, emitModel: EmitModel
     readers: () => (serving.isApart ? noReaders : readers),
     isFollowed,
   })
-  const apart = new PlacingHolder({ ...holding, isOutOfSight: () => false, onDamage: () => serving.mendSoon() })
+  const apart = new PlacingHolder({ ...holding, servedBy: () => undefined, onDamage: () => serving.mendSoon() })
   const mover = new Mover({ coding, inTransit, replica, stored, holder: apart })
   const serving: Serving = new Serving({
     pacing: coding,
@@ -279,6 +279,7 @@ export function assembleModel(name: string, shared: Shared, emitModel: EmitModel
   serving.on('changed', positionChanged)
   clients.on('changed', positionChanged)
   snapshots.on('changed', positionChanged)
+  snapshots.on('changed', () => retirement.soon())
   signatures.on('changed', positionChanged)
   replica.on('applied', () => signatures.seek())
 

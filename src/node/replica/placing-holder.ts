@@ -20,8 +20,8 @@ const SPARSE_SHARE = 1 / 50
 interface PlacingHolderNeeds extends Omit<MemoryHolderNeeds & DiskHolderNeeds, 'onLive'> {
   /** Without it, a model that is in memory stays there, since callers may be reading its arrays. */
   mayMoveToDisk: boolean
-  /** Whether another holder serves the model. This one then leaves room for that, and nobody reads its arrays. */
-  isOutOfSight(): boolean
+  /** The holder that serves the model in this one's place, if any. Nobody reads this one's arrays then. */
+  servedBy(): Pick<Holder, 'live'> | undefined
 }
 
 /** Holds a model in memory while the budget allows, and otherwise on disk. */
@@ -75,7 +75,7 @@ export class PlacingHolder implements Holder {
     const { layout } = base.source
     if (base.place === 'disk') {
       const room =
-        this.#sparseSteps >= RETURN.afterSparse && !this.#needs.isOutOfSight() ? RETURN.sparseSteps : RETURN.anyStep
+        this.#sparseSteps >= RETURN.afterSparse && !this.#needs.servedBy() ? RETURN.sparseSteps : RETURN.anyStep
       if (!this.#memory.fitsBeside(room * layout.bytes)) return this.#watched(await this.#disk.stageDelta(options))
       return this.#watched(restaged(base, await this.#stageWhole(layout, purpose)))
     }
@@ -117,13 +117,15 @@ export class PlacingHolder implements Holder {
     this.#disk.vacate()
   }
 
+  /** What is served has the first claim on memory. */
   #givesWay(bytes: number): boolean {
-    return this.#needs.isOutOfSight() && this.#mayUseDisk && !this.#memory.fitsBeside(2 * bytes)
+    const served = this.#needs.servedBy()
+    return served !== undefined && !served.live && this.#mayUseDisk && !this.#memory.fitsBeside(2 * bytes)
   }
 
   get #mayUseDisk(): boolean {
     return (
-      this.#needs.working.arePossible && (this.#needs.mayMoveToDisk || this.#needs.isOutOfSight() || !this.#memory.live)
+      this.#needs.working.arePossible && (this.#needs.mayMoveToDisk || !!this.#needs.servedBy() || !this.#memory.live)
     )
   }
 

@@ -21,9 +21,10 @@ interface Standing {
 
 /** The one that matters most to those who are served. */
 export function problemIn({ replica, serving, clients }: Standing): Problem | null {
-  return (
-    serving.problem ?? (serving.isApart ? (clients.failure ?? replica.problem) : (replica.problem ?? clients.failure))
-  )
+  if (!serving.isApart) return replica.problem ?? clients.failure
+  // A channel that names nothing is a mere notice beside any fault.
+  const fault = serving.problem?.code === 'not_found' ? null : serving.problem
+  return fault ?? clients.failure ?? replica.problem ?? serving.problem
 }
 
 /** Where this node stands with a model, as other members are told. */
