@@ -36,6 +36,8 @@ const LAYERS = [
   'src/weights/',
   'src/job-queue.',
   'src/match-schema.',
+  'src/nearest.',
+  'src/web-types.',
   'src/clock.',
   'src/errors.',
 ]

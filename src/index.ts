@@ -1,39 +1,25 @@
-export { loadWeights, saveWeights } from './checkpoints/weights-file.js'
+import './web-types.js'
+
+export {
+  type FileProgress,
+  type LoadedWeights,
+  type LoadOptions,
+  loadWeights,
+  type SaveOptions,
+  saveWeights,
+} from './checkpoints/weights-file.js'
 export { type ErrorCode, WeightSyncError } from './errors.js'
 export type { Ack } from './framing/ack.js'
-export type {
-  AckOptions,
-  Channel,
-  ContributeOptions,
-  Contribution,
-  Cutoff,
-  CutoffOptions,
-  Deleted,
-  Lease,
-  LogEntry,
-  Model,
-  NodeOptions,
-  NodeStatus,
-  Problem,
-  Progress,
-  Promoted,
-  PromoteOptions,
-  Promotion,
-  Published,
-  PublishOptions,
-  Role,
-  Round,
-  RoundPolicy,
-  ServiceOptions,
-  Version,
-  VersionEvent,
-  VersionRef,
-  View,
-  WeightSync,
-  WeightSyncNode,
-} from './node/api.js'
+export type * from './node/api.js'
 export { createNode, weightsync } from './node/create-node.js'
+export type { Components } from './node/libp2p/start.js'
 export { openSharedModel, type SharedModel } from './node/model/shared-model.js'
-export type { DType } from './weights/dtypes.js'
-export { type MergeOptions, type MergeResult, type MergeStrategy, merge } from './weights/merge.js'
-export type { Tensor, Tensors, TensorsInput } from './weights/tensors.js'
+export type { ArrayOf, DType, TypedArray } from './weights/dtypes.js'
+export {
+  type MergeContribution,
+  type MergeOptions,
+  type MergeResult,
+  type MergeStrategy,
+  merge,
+} from './weights/merge.js'
+export type { Tensor, TensorInput, Tensors, TensorsInput, TypedTensor, TypedTensors } from './weights/tensors.js'

@@ -9,6 +9,6 @@ export {
   encodeCheckpoint,
   encodeDelta,
 } from './framing/spfc-codec.js'
-export type { DType } from './weights/dtypes.js'
+export type { ArrayOf, DType, TypedArray } from './weights/dtypes.js'
 export { applyDelta, computeDelta, type TensorDelta } from './weights/numeric-delta.js'
-export type { Tensor, Tensors, TensorsInput } from './weights/tensors.js'
+export type { Tensor, TensorInput, Tensors, TensorsInput, TypedTensor, TypedTensors } from './weights/tensors.js'

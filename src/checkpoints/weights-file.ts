@@ -1,6 +1,6 @@
 import { toWeightSyncError, WeightSyncError } from '../errors.js'
 import { castSource, parseCastDType } from '../weights/cast.js'
-import { readTensors, sourceOfTensors, type Tensors, type TensorsInput } from '../weights/tensors.js'
+import { readTensors, sourceOfTensors, type TensorsInput, type TypedTensors } from '../weights/tensors.js'
 import type { Checkpoint } from './checkpoint.js'
 import { type OpenOptions, openCheckpoint } from './open.js'
 import { castConfigs } from './tree/config-dtype.js'
@@ -23,12 +23,12 @@ export interface LoadOptions extends OpenOptions {
 }
 
 export interface LoadedWeights extends Pick<Checkpoint, 'epoch' | 'metadata' | 'model' | 'files' | 'format' | 'notes'> {
-  tensors: Tensors
+  tensors: TypedTensors
   /** A bigint only where a number cannot hold it. */
   step?: number | bigint
 }
 
-export interface SaveOptions extends Omit<WriteOptions, 'step' | 'onBytes'> {
+export interface SaveOptions extends Omit<WriteOptions, 'step' | 'onBytes' | 'reuse'> {
   step?: number | bigint
   onProgress?(progress: FileProgress): void
 }

@@ -16,8 +16,9 @@ import {
 } from '../daemon/settings.js'
 import { parseSwitch, parseTimeout } from '../daemon/units.js'
 import { quote, toWeightSyncError, WeightSyncError } from '../errors.js'
+import { nearest } from '../nearest.js'
 import { absolutePath } from './context.js'
-import { checkVariables, nearest, variableOf } from './variables.js'
+import { checkVariables, variableOf } from './variables.js'
 
 const MAX_TICKET_FILE_BYTES = 64 * 1024
 const FLAG_SETTINGS = SETTING_NAMES.filter((name) => name !== 'port')

@@ -4,7 +4,7 @@ import { decodeBlock, encodeBlock, UNCHANGED } from '../weights/block-codec.js'
 import { checkTensors, matchTensors } from '../weights/checked-tensors.js'
 import { checksumOf, hashBlock } from '../weights/checksum.js'
 import type { Block, Layout } from '../weights/layout.js'
-import { allocate, assemble, bytesOf, type Tensor, type Tensors, type TensorsInput } from '../weights/tensors.js'
+import { allocate, assemble, bytesOf, type Tensor, type TensorsInput, type TypedTensors } from '../weights/tensors.js'
 import type { SpfcHeader, SpfcLabels } from './spfc-fields.js'
 import { parseBytes, parseIndex } from './spfc-read.js'
 import { checkResult, encodeEntryHeader, encodeTrailer, parseDelta } from './spfc-v2-body.js'
@@ -27,7 +27,7 @@ export interface Checkpoint {
   step: number | bigint | undefined
   metadata: Record<string, string>
   /** New arrays, which share nothing with the input. */
-  tensors: Tensors
+  tensors: TypedTensors
 }
 
 function allocateOutput(size: number): Uint8Array {
@@ -40,7 +40,7 @@ function indexOf(bytes: Uint8Array) {
   throw new WeightSyncError('bad_argument', 'SPFC data must be given as a Uint8Array or a Buffer.')
 }
 
-function fillTensors(layout: Layout, bytesFor: (block: Block) => Uint8Array): Tensors {
+function fillTensors(layout: Layout, bytesFor: (block: Block) => Uint8Array): TypedTensors {
   const tensors = assemble(layout, (owner) => allocate(owner))
   for (const block of layout.blocks) {
     bytesOf((tensors.get(block.tensor.name) as Tensor).data, block.offset, block.length).set(bytesFor(block))
@@ -48,7 +48,10 @@ function fillTensors(layout: Layout, bytesFor: (block: Block) => Uint8Array): Te
   return tensors
 }
 
-function checkpointOf({ format, model, step, metadata }: SpfcHeader & { format: 1 | 2 }, tensors: Tensors): Checkpoint {
+function checkpointOf(
+  { format, model, step, metadata }: SpfcHeader & { format: 1 | 2 },
+  tensors: TypedTensors,
+): Checkpoint {
   const safe = step !== undefined && step <= Number.MAX_SAFE_INTEGER
   return { format, model, step: safe ? Number(step) : step, metadata, tensors }
 }

@@ -1,10 +1,11 @@
-// The contract of a node. Everything here that src/index.ts exports is supported in every later release.
+// The contract of a node. All of it is exported, and supported in every later release.
+/// <reference lib="esnext.disposable" preserve="true" />
 import type { MessagePort } from 'node:worker_threads'
 import type { PrivateKey, TypedEventTarget } from '@libp2p/interface'
-import type { ErrorCode } from '../errors.js'
+import type { ErrorCode, WeightSyncError } from '../errors.js'
 import type { Ack } from '../framing/ack.js'
 import type { MergeStrategy } from '../weights/merge.js'
-import type { Tensors, TensorsInput } from '../weights/tensors.js'
+import type { TensorsInput, TypedTensors } from '../weights/tensors.js'
 
 export type Role = 'reader' | 'learner' | 'writer'
 
@@ -169,14 +170,43 @@ export interface LogEntry extends Version {
 }
 
 export interface View {
-  tensors: Tensors
+  tensors: TypedTensors
   version: Version
 }
 
 /** An immutable version. After `release()`, every member but `version` and `release` throws `released`. */
-export interface Lease extends Readonly<View> {
+export interface Lease extends Readonly<View>, Disposable {
   files(): Promise<Map<string, Uint8Array>>
   release(): void
+}
+
+export interface FollowOptions extends WaitOptions {
+  /** Runs after each update, once the lock is free. The node acks the version when it has settled. */
+  onVersion?: (version: Version) => unknown
+  /** Takes the names that both sides have. */
+  partial?: boolean
+  /** Skips what the round policy excludes. */
+  keepLocal?: boolean
+}
+
+/** Keeps the caller's own arrays at the live version. Until it is closed, the node is only as far along as it is. */
+export interface Follower extends Disposable {
+  /** What the arrays hold. */
+  readonly version: Version | undefined
+  /** Why it is not keeping up. */
+  readonly error: WeightSyncError | undefined
+  /** Keeps updates out until the callback's promise settles. It waits for the first version. */
+  read<T>(callback: (version: Version) => T | Promise<T>, options?: WaitOptions): Promise<T>
+  /** As the model's. It rejects with `error` if the arrays cannot take that version. */
+  waitFor(version: VersionSelector, options?: WaitOptions): Promise<Version>
+  /** The arrays keep their version. */
+  close(): void
+}
+
+export interface Update {
+  version: Version
+  /** Copies of the tensors that differ from the last update's, each whole. At first, all of them. */
+  changed: TypedTensors
 }
 
 export interface ContributeOptions extends ProgressOptions, Pick<PublishOptions, 'dtype' | 'keepDtype' | 'partial'> {
@@ -260,6 +290,10 @@ export interface Model extends TypedEventTarget<ModelEvents> {
   read<T>(callback: (view: View) => T | Promise<T>, options?: WaitOptions): Promise<T>
   /** Fills the caller's arrays, widening to f32 if they are. `keepLocal` skips what the round policy excludes. */
   copyTo(tensors: TensorsInput, options?: WaitOptions & { keepLocal?: boolean }): Promise<Version>
+  /** Writes each version into the caller's arrays, as `copyTo` would. If there is one already, they hold it by then. */
+  follow(tensors: TensorsInput, options?: FollowOptions): Promise<Follower>
+  /** A version counts as held once the loop asks for the next. It skips to the newest, and ends when the node stops. */
+  updates(options?: WaitOptions): AsyncIterableIterator<Update>
   /** A copy to train on. */
   draft(options?: WaitOptions): Promise<View>
   /** Leases a retained version; by default the live one. */
@@ -419,7 +453,7 @@ export interface WeightSync extends TypedEventTarget<NodeEvents> {
   gc(options?: { dryRun?: boolean; target?: number }): Promise<ReclaimReport>
 }
 
-export interface WeightSyncNode extends WeightSync {
+export interface WeightSyncNode extends WeightSync, AsyncDisposable {
   /** Leaves no handle open. */
   stop(): Promise<void>
 }

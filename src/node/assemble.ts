@@ -35,6 +35,7 @@ import type { EmitNode } from './model/events.js'
 import { ModelHandles } from './model/handles.js'
 import { Models } from './model/models.js'
 import { News } from './model/news.js'
+import { OptionCheck } from './model/options.js'
 import { takePush } from './model/pushes.js'
 import { DRAFT_GRAIN } from './publish/draft-sender.js'
 import { positionOf } from './replica/position.js'
@@ -75,6 +76,7 @@ export interface Assembled {
   listener: TransportListener
   models: Models
   handles: ModelHandles
+  optionCheck: OptionCheck
 }
 
 /** Opens the store. Nothing is loaded or heard yet, but timers run until `tasks.stop()`. */
@@ -241,6 +243,7 @@ export async function assemble(
     ...{ problems, identity, directory, directives, store },
     assemble: (name) => assembleModel(name, shared, (type, detail) => handles.emit(name, type, detail)),
   })
+  const optionCheck = new OptionCheck(problems)
   const handles = new ModelHandles({
     clock,
     tasks,
@@ -250,6 +253,7 @@ export async function assemble(
     directives,
     models,
     histories,
+    optionCheck,
     isShared: options.sharedMemory ?? false,
   })
   const news = new News({ tasks, problems, changes, peer, directory, directives, links, store, announcements, models })
@@ -296,6 +300,18 @@ export async function assemble(
 
   return {
     ...{ tasks, problems, memory, uploads: pools.uploads, store, snapshotQueue, authority, identity, directory },
-    ...{ directives, directoryFiles: rules, working, owner, links, presence, neighbours, listener, models, handles },
+    ...{
+      directives,
+      directoryFiles: rules,
+      working,
+      owner,
+      links,
+      presence,
+      neighbours,
+      listener,
+      models,
+      handles,
+      optionCheck,
+    },
   }
 }

@@ -25,9 +25,10 @@ export async function createHostedNode(
   options: NodeOptions & Pick<Host, 'seeds' | 'minClients'> & { isDaemon?: boolean } = {},
   openFolder: (dir: string | undefined) => Promise<DataFolder> = (dir) => openDataFolder(dir, systemEnv),
 ): Promise<HostedNode> {
-  const { signal, privateKey } = options
+  const { isDaemon, seeds, minClients, ...own } = options
+  const { signal, privateKey } = own
   signal?.throwIfAborted()
-  const node = new MeshNode(options)
+  const node = new MeshNode(own)
   const folder = await openFolder(options.dir)
   try {
     const start = async (): ReturnType<typeof startLibp2p> =>
@@ -46,10 +47,10 @@ export async function createHostedNode(
     await node.open(
       {
         env: systemEnv,
-        ...threads.host(options.isDaemon),
-        mayMoveToDisk: options.isDaemon,
-        seeds: options.seeds,
-        minClients: options.minClients,
+        ...threads.host(isDaemon),
+        mayMoveToDisk: isDaemon,
+        seeds,
+        minClients,
         transport,
         folder,
         privateKey: components.privateKey,

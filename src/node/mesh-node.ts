@@ -66,6 +66,7 @@ export class MeshNode extends TypedEventEmitter<api.NodeEvents> implements Hoste
       const { lost } = host.folder
       if (lost) onAbort(lost, () => this.#abandon(lost.reason))
       await start(host, node, joining, options)
+      this.#tellLate(node.optionCheck.check('createNode', this.#options))
     } catch (error) {
       await (this.#running ? this.stop() : host.close())
       throw signal?.aborted ? signal.reason : toWeightSyncError(error)
@@ -101,6 +102,7 @@ export class MeshNode extends TypedEventEmitter<api.NodeEvents> implements Hoste
   }
 
   async invite(options: { role?: api.Role; expires?: number | 'never' } = {}): Promise<string> {
+    this.#node.optionCheck.check('invite', options)
     return this.#node.tasks.call(undefined, () => this.#node.owner.invite(options))
   }
 
@@ -137,8 +139,10 @@ export class MeshNode extends TypedEventEmitter<api.NodeEvents> implements Hoste
     return statusOf({ ...this.#node, addresses: this.addresses })
   }
 
-  async gc({ dryRun = false, target }: { dryRun?: boolean; target?: number } = {}): Promise<api.ReclaimReport> {
-    const { tasks, store } = this.#node
+  async gc(options: { dryRun?: boolean; target?: number } = {}): Promise<api.ReclaimReport> {
+    const { tasks, store, optionCheck } = this.#node
+    const { dryRun = false, target } = options
+    optionCheck.check('gc', options)
     if (target !== undefined && !(target >= 0))
       throw new WeightSyncError('bad_argument', '`target` must be a number of bytes.')
     const { freed, steps } = await tasks.call(undefined, () => store.collect(target, dryRun))
@@ -183,9 +187,23 @@ export class MeshNode extends TypedEventEmitter<api.NodeEvents> implements Hoste
     return this.#stopping
   }
 
+  [Symbol.asyncDispose](): Promise<void> {
+    return this.stop()
+  }
+
   get #node(): Assembled & { host: Host } {
     if (this.#running) return this.#running
     throw new WeightSyncError('stopped', 'The node has not started. Start its libp2p node first.')
+  }
+
+  /** Those who call `createNode` can listen only once it has resolved. */
+  #tellLate(problems: api.Problem[]): void {
+    if (problems.length === 0 || this.listenerCount('problem') > 0) return
+    this.#node.tasks
+      .job(() => {
+        for (const detail of problems) this.safeDispatchEvent('problem', { detail })
+      })
+      .within(1)
   }
 
   /** Whoever calls `stop` later hears how that went. */

@@ -1,27 +1,25 @@
 import { quote, WeightSyncError } from '../errors.js'
 import { widenToF32 } from './cast.js'
-import { parseDType, unitBytes } from './dtypes.js'
+import { parseDType, type TypedArray, unitBytes } from './dtypes.js'
 import { isFloat } from './floats.js'
-import { BLOCK_BYTES, formatShape, type TensorSpec, tensorBytes } from './layout.js'
+import { BLOCK_BYTES, formatShape, type Layout, type TensorSpec, tensorBytes } from './layout.js'
 import { matchByName } from './match.js'
 import { type Pacing, timeSlicer } from './pacing.js'
 import type { TensorSource } from './source.js'
 import { bytesOf, checkData, type TensorsInput, tensorEntries } from './tensors.js'
 
-/** Fills the caller's arrays, which may be any of the model's tensors. All are checked before any is written. */
-export async function copyOut(
-  source: TensorSource,
+/** Throws unless each of the caller's arrays can take the tensor of its name exactly. */
+export function checkCopy(
+  layout: Layout,
   targets: TensorsInput,
-  skipped: ReadonlySet<string>,
-  pacing: Pacing,
-): Promise<void> {
+): { spec: TensorSpec; data: TypedArray; widens: boolean }[] {
   const given = tensorEntries(targets).map(([name, { dtype, shape, data }]) => ({
     name,
     dtype: parseDType(dtype),
     shape,
     data,
   }))
-  const { unexpected, otherShape } = matchByName(source.layout, given)
+  const { unexpected, otherShape } = matchByName(layout, given)
   for (const name of unexpected) {
     throw new WeightSyncError('layout_mismatch', `The model has no tensor ${quote(name)}. Leave it out.`)
   }
@@ -34,8 +32,8 @@ export async function copyOut(
       `Tensor ${quote(name)} has shape ${formatShape(expected.shape)}, not ${formatShape(shape)}.`,
     )
   }
-  const jobs = given.map(({ name, dtype, shape, data }) => {
-    const spec = source.layout.get(name) as TensorSpec
+  return given.map(({ name, dtype, shape, data }) => {
+    const spec = layout.get(name) as TensorSpec
     const widens = dtype === 'F32' && data instanceof Float32Array && isFloat(spec.dtype) && unitBytes(spec.dtype) < 4
     if (dtype !== spec.dtype && !widens) {
       throw new WeightSyncError(
@@ -46,6 +44,16 @@ export async function copyOut(
     checkData({ name, dtype, shape }, data)
     return { spec, data, widens }
   })
+}
+
+/** Fills the caller's arrays, which may be any of the model's tensors. All are checked before any is written. */
+export async function copyOut(
+  source: TensorSource,
+  targets: TensorsInput,
+  skipped: ReadonlySet<string>,
+  pacing: Pacing,
+): Promise<void> {
+  const jobs = checkCopy(source.layout, targets)
   const breathe = timeSlicer(pacing)
   for (const { spec, data, widens } of jobs.filter((job) => !skipped.has(job.spec.tiedTo ?? job.spec.name))) {
     const width = unitBytes(spec.dtype)

@@ -56,6 +56,24 @@ export const DTYPES = {
 
 export type DType = keyof typeof DTYPES
 
+interface WideArrays {
+  I8: Int8Array
+  I16: Int16Array
+  U16: Uint16Array
+  F16: Uint16Array
+  BF16: Uint16Array
+  I32: Int32Array
+  U32: Uint32Array
+  F32: Float32Array
+  C64: Float32Array
+  F64: Float64Array
+  I64: BigInt64Array
+  U64: BigUint64Array
+}
+
+/** What holds a dtype in JavaScript. */
+export type ArrayOf<D extends DType> = D extends keyof WideArrays ? WideArrays[D] : Uint8Array
+
 /** Takes either letter case. */
 export function parseDType(name: unknown): DType {
   const upper = String(name).toUpperCase()

@@ -3,7 +3,7 @@ import { addsNonFinite } from './block-codec.js'
 import { checkTensors, matchTensors } from './checked-tensors.js'
 import type { Layout } from './layout.js'
 import { checkMergeRule, type MergeStrategy, mergeBlock, type Vote } from './merge-block.js'
-import { allocate, assemble, bytesOf, type Tensor, type Tensors, type TensorsInput } from './tensors.js'
+import { allocate, assemble, bytesOf, type Tensor, type TensorsInput, type TypedTensors } from './tensors.js'
 
 export { blockMovement, MERGE_STRATEGIES, type MergeStrategy, mergeBlock, type Vote } from './merge-block.js'
 
@@ -24,7 +24,7 @@ export interface MergeOptions {
 }
 
 export interface MergeResult {
-  tensors: Tensors
+  tensors: TypedTensors
   /** How many elements some contribution touched. */
   mergedElements: number
   /** How many contributions were handed in, counting those that their weight left out. */

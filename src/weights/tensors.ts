@@ -1,5 +1,5 @@
 import { quote, WeightSyncError } from '../errors.js'
-import { DTYPES, type DType, type TypedArray } from './dtypes.js'
+import { type ArrayOf, DTYPES, type DType, type TypedArray } from './dtypes.js'
 import { formatShape, Layout, type TensorSpec, tensorBytes } from './layout.js'
 import { eachBlock, type Pacing, realPacing } from './pacing.js'
 import type { TensorSource } from './source.js'
@@ -14,6 +14,13 @@ export interface Tensor {
 }
 
 export type Tensors = Map<string, Tensor>
+
+/** A tensor as weightsync hands it out: a test of `dtype` tells the type of `data`. */
+export type TypedTensor<D extends DType = DType> = {
+  [Each in D]: Omit<Tensor, 'dtype' | 'data'> & { dtype: Each; data: ArrayOf<Each> }
+}[D]
+
+export type TypedTensors = Map<string, TypedTensor>
 
 export type TensorInput = Omit<Tensor, 'dtype' | 'shape'> & {
   dtype: DType | Lowercase<DType>
@@ -34,12 +41,12 @@ export function allocate(spec: Pick<TensorSpec, 'dtype' | 'shape'>, shared = fal
 }
 
 /** Names the arrays of a layout's owners. Tied tensors get their owner's array. */
-export function assemble(layout: Layout, arrayOf: (owner: TensorSpec) => TypedArray): Tensors {
+export function assemble(layout: Layout, arrayOf: (owner: TensorSpec) => TypedArray): TypedTensors {
   const arrays = new Map(layout.owners.map((owner) => [owner.name, arrayOf(owner)]))
   return new Map(
     layout.tensors.map(({ name, shape, ...rest }) => [
       name,
-      { ...rest, shape: [...shape], data: arrays.get(rest.tiedTo ?? name) as TypedArray },
+      { ...rest, shape: [...shape], data: arrays.get(rest.tiedTo ?? name) as TypedArray } as TypedTensor,
     ]),
   )
 }
@@ -85,7 +92,7 @@ export function sourceOfTensors(tensors: TensorsInput): TensorSource {
 }
 
 /** Copies a whole source into new arrays. */
-export async function readTensors(source: TensorSource, pacing: Partial<Pacing> = {}): Promise<Tensors> {
+export async function readTensors(source: TensorSource, pacing: Partial<Pacing> = {}): Promise<TypedTensors> {
   const tensors = assemble(source.layout, (owner) => allocate(owner))
   await eachBlock(source.layout, { ...realPacing(), ...pacing }, async ({ tensor, offset, length }) => {
     const bytes = await source.read(tensor.name, offset, length)

@@ -5,7 +5,7 @@ import { type TypedArray, unitBytes } from './dtypes.js'
 import { BLOCK_BYTES, type Block, type Layout } from './layout.js'
 import { type Pacing, timeSlicer } from './pacing.js'
 import type { TensorSource, VersionSource } from './source.js'
-import { assemble, bytesOf, type Tensors } from './tensors.js'
+import { assemble, bytesOf, type TypedTensors } from './tensors.js'
 
 /** One version's values in memory. */
 export interface Weights {
@@ -36,7 +36,7 @@ export function blockOf(weights: Weights, block: Block): Uint8Array {
   return bytesOf(arrayOf(weights, block.tensor.name), block.offset, block.length)
 }
 
-export function tensorsOf(weights: Weights): Tensors {
+export function tensorsOf(weights: Weights): TypedTensors {
   return assemble(weights.layout, (owner) => arrayOf(weights, owner.name))
 }
 

@@ -7,6 +7,7 @@ import { parseSelector } from '../../history/store/branch.js'
 import type { ModelHistory } from '../../history/store/model-history.js'
 import type { Change, FiledChange } from '../../weights/change.js'
 import { copyOut } from '../../weights/copy-out.js'
+import type { Layout } from '../../weights/layout.js'
 import { excludedOwners } from '../../weights/merge.js'
 import { scanOf, type TensorSource } from '../../weights/source.js'
 import { readTensors, sourceOfTensors, type TensorsInput } from '../../weights/tensors.js'
@@ -22,10 +23,13 @@ import { toVersion } from '../replica/public-version.js'
 import type { Policies } from '../rounds/policies.js'
 import type { Tasks } from '../runtime/tasks.js'
 import type { Changes } from '../runtime/waiting.js'
+import { ArrayFollower } from './array-follower.js'
 import type { Models } from './models.js'
+import type { OptionCheck } from './options.js'
 import { hasReached, listVersions, pinVersion } from './past-versions.js'
 import type { ModelServices } from './services.js'
 import { shareModel } from './shared-model.js'
+import { type Feed, updatesOf } from './updates.js'
 
 const EVENTS: (keyof api.ModelEvents)[] = ['version', 'superseded', 'deleted', 'progress']
 
@@ -38,6 +42,7 @@ export interface MeshModelNeeds {
   directives: Directives
   models: Models
   histories: ReadonlyMap<string, ModelHistory>
+  optionCheck: OptionCheck
   isShared: boolean
   /** Told whether it has any, each time that one comes or goes. */
   onListeners(any: boolean): void
@@ -73,6 +78,7 @@ export class MeshModel extends TypedEventEmitter<api.ModelEvents> implements Hos
   }
 
   async publish(tensors: TensorsInput, options: api.PublishOptions = {}): Promise<api.Published> {
+    this.#needs.optionCheck.check('publish', options)
     return this.#publish(sourceOfTensors(tensors), options, true)
   }
 
@@ -84,11 +90,13 @@ export class MeshModel extends TypedEventEmitter<api.ModelEvents> implements Hos
     selector: api.VersionSelector,
     options: api.AckOptions & Pick<api.PublishOptions, 'expect'> = {},
   ): Promise<api.Published> {
+    this.#needs.optionCheck.check('rollback', options)
     return this.#call(options.signal, ({ publisher }, signal) => publisher.rollback(selector, { ...options, signal }))
   }
 
   waitFor(selector: api.VersionSelector, options: api.WaitOptions = {}): Promise<api.Version> {
     const { tasks, changes, identity, models } = this.#needs
+    this.#needs.optionCheck.check('waitFor', options)
     const check = async (): Promise<api.Version | undefined> => {
       const [live, history] = [this.#live, models.find(this.name)?.replica.history]
       return live && history && (await hasReached(history, live.version, selector))
@@ -113,16 +121,33 @@ export class MeshModel extends TypedEventEmitter<api.ModelEvents> implements Hos
     return this.#locked(({ version, source }) => callback({ source, version: toVersion(version) }), signal)
   }
 
-  copyTo(
-    tensors: TensorsInput,
-    { signal, keepLocal }: api.WaitOptions & { keepLocal?: boolean } = {},
-  ): Promise<api.Version> {
-    const { clock, policies } = this.#needs
+  copyTo(tensors: TensorsInput, options: api.WaitOptions & { keepLocal?: boolean } = {}): Promise<api.Version> {
+    const { clock, optionCheck } = this.#needs
+    const { signal, keepLocal } = options
+    optionCheck.check('copyTo', options)
     return this.#locked(async ({ version, source }) => {
-      const local = excludedOwners(source.layout, keepLocal ? policies.of(this.name).exclude : [])
+      const local = keepLocal ? this.#local(source.layout) : new Set<string>()
       await copyOut(scanOf(source), tensors, local, { clock })
       return toVersion(version)
     }, signal)
+  }
+
+  async follow(tensors: TensorsInput, options: api.FollowOptions = {}): Promise<api.Follower> {
+    const { clock, tasks, optionCheck } = this.#needs
+    optionCheck.check('follow', options)
+    const needs = {
+      ...this.#feed(),
+      model: this,
+      clock,
+      stopped: tasks.signal,
+      local: (layout: Layout) => this.#local(layout),
+    }
+    return ArrayFollower.start(needs, tensors, options)
+  }
+
+  updates(options: api.WaitOptions = {}): AsyncIterableIterator<api.Update> {
+    this.#needs.optionCheck.check('updates', options)
+    return updatesOf(this.#feed(), options.signal)
   }
 
   draft({ signal }: api.WaitOptions = {}): Promise<api.View> {
@@ -137,6 +162,7 @@ export class MeshModel extends TypedEventEmitter<api.ModelEvents> implements Hos
   }
 
   checkout(selector?: api.VersionSelector, options: api.ProgressOptions = {}): Promise<api.Lease> {
+    this.#needs.optionCheck.check('checkout', options)
     return this.#open(selector, { ...options, inMemory: true }, (leases, opened) => leases.grant(opened))
   }
 
@@ -166,11 +192,14 @@ export class MeshModel extends TypedEventEmitter<api.ModelEvents> implements Hos
     })
   }
 
-  log({ limit = 50 }: { limit?: number } = {}): ReturnType<api.Model['log']> {
+  log(options: { limit?: number } = {}): Promise<api.LogEntry[]> {
+    const { limit = 50 } = options
+    this.#needs.optionCheck.check('log', options)
     return this.#call(undefined, ({ replica }) => listVersions(replica.history, this.channels(), limit))
   }
 
   promote(channel: string, options: api.PromoteOptions = {}): Promise<api.Promoted> {
+    this.#needs.optionCheck.check('promote', options)
     return this.#call(options.signal, ({ controls }, signal) => controls.promote(channel, { ...options, signal }))
   }
 
@@ -195,6 +224,7 @@ export class MeshModel extends TypedEventEmitter<api.ModelEvents> implements Hos
   }
 
   async contribute(tensors: TensorsInput, options: api.ContributeOptions): Promise<api.Contribution> {
+    this.#needs.optionCheck.check('contribute', options)
     return this.contributeFrom(sourceOfTensors(tensors), options)
   }
 
@@ -252,6 +282,22 @@ export class MeshModel extends TypedEventEmitter<api.ModelEvents> implements Hos
 
   get #live(): Loaded | undefined {
     return this.#needs.models.find(this.name)?.serving.live
+  }
+
+  #local(layout: Layout): ReadonlySet<string> {
+    return excludedOwners(layout, this.#needs.policies.of(this.name).exclude)
+  }
+
+  #feed(): Feed {
+    const { clock, tasks, changes, identity } = this.#needs
+    identity.requireFollowed(this.name)
+    const isOther = (held: api.Version | undefined): true | undefined =>
+      (this.#live && idOf(this.#live.version) !== held?.id) || undefined
+    return {
+      model: this,
+      clock,
+      next: (held, callers) => tasks.call(callers, (signal) => changes.until(() => isOther(held), signal)),
+    }
   }
 
   #call<T>(

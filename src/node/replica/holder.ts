@@ -8,7 +8,7 @@ import type { Change } from '../../weights/change.js'
 import type { Block, Layout } from '../../weights/layout.js'
 import type { Pacing } from '../../weights/pacing.js'
 import type { TensorSource, VersionSource } from '../../weights/source.js'
-import type { Tensors } from '../../weights/tensors.js'
+import type { TypedTensors } from '../../weights/tensors.js'
 
 /** A version whose weights are at hand. */
 export interface Loaded {
@@ -17,7 +17,7 @@ export interface Loaded {
   /** May be read in any order, and by many at once. */
   readonly source: TensorSource & VersionSource
   /** Fails with `not_in_memory` for a version on disk. */
-  tensors(): Tensors
+  tensors(): TypedTensors
 }
 
 /** Its weights do not change until it is released. */

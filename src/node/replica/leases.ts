@@ -18,6 +18,7 @@ export class Leases {
   grant(opened: Opened): Lease {
     if (opened.place === 'disk') opened.release()
     const { weights, ...handle } = this.#handle(opened.version, { weights: opened.tensors(), release: opened.release })
+    Object.assign(handle, { [Symbol.dispose]: handle.release })
     return Object.defineProperty(handle, 'tensors', { get: weights, enumerable: true }) as Lease
   }
 
@@ -30,7 +31,7 @@ export class Leases {
   #handle<T>(
     version: VersionRecord,
     open: { weights: T; release(): void } | undefined,
-  ): Omit<Lease, 'tensors'> & { weights(): T } {
+  ): Omit<OpenVersion, 'source'> & { weights(): T } {
     const weights = (): T => {
       if (open) return open.weights
       throw new WeightSyncError('released', `The lease on ${nameOf(version)} has been released. Check it out again.`)

@@ -1,0 +1,187 @@
+import type { Clock } from '../../clock.js'
+import { quote, toWeightSyncError, WeightSyncError } from '../../errors.js'
+import { type Change, loadChange } from '../../weights/change.js'
+import { checkCopy, copyOut } from '../../weights/copy-out.js'
+import { parseDType, unitBytes } from '../../weights/dtypes.js'
+import type { Layout } from '../../weights/layout.js'
+import { ReadWriteLock } from '../../weights/lock.js'
+import { matchByName } from '../../weights/match.js'
+import { scanOf } from '../../weights/source.js'
+import { bytesOf, type TensorInput, type TensorsInput, tensorEntries } from '../../weights/tensors.js'
+import { applyPatch } from '../../weights/weights.js'
+import type { Follower, FollowOptions, Version, VersionSelector, WaitOptions } from '../api.js'
+import type { AttachedClient, HostedModel, OpenVersion } from '../daemon-api.js'
+import { backOff } from '../runtime/back-off.js'
+import { Changes, withSignals } from '../runtime/waiting.js'
+import type { Feed } from './updates.js'
+
+const RETRY_MS = { first: 1000, most: 30_000 }
+
+interface ArrayFollowerNeeds extends Feed {
+  model: Feed['model'] & Pick<HostedModel, 'version' | 'waitFor'>
+  clock: Clock
+  stopped: AbortSignal
+  /** The untied tensors that are never written. */
+  local(layout: Layout): ReadonlySet<string>
+}
+
+/** Says whether it could write the change, which it can if that has the new values and the array has their dtype. */
+function patch({ dtype, data }: TensorInput, change: Change): boolean {
+  if (change === 'whole' || !change.every(({ values }) => values)) return false
+  const width = unitBytes(parseDType(dtype))
+  if (data.byteOffset % width !== 0 || data.byteLength > 2 ** 31) return false
+  for (const { first, indices, values } of change) {
+    if (indices) applyPatch(bytesOf(data, first * width), width, { indices, values: values as Uint8Array })
+    else bytesOf(data, first * width).set(values as Uint8Array)
+  }
+  return true
+}
+
+/** Keeps a caller's own arrays at the version that the node serves. */
+export class ArrayFollower implements Follower {
+  version: Version | undefined
+  error: WeightSyncError | undefined
+  readonly #needs: ArrayFollowerNeeds
+  readonly #targets: Map<string, TensorInput>
+  readonly #options: FollowOptions
+  readonly #client: AttachedClient
+  readonly #lock = new ReadWriteLock()
+  readonly #changes = new Changes()
+  readonly #closed = new AbortController()
+  /** Whether `onVersion` has returned for the version held. */
+  #isAcked = false
+  /** The id of the version that `error` is about. */
+  #failedWith: string | undefined
+
+  private constructor(needs: ArrayFollowerNeeds, tensors: TensorsInput, options: FollowOptions) {
+    this.#needs = needs
+    this.#targets = new Map(tensorEntries(tensors))
+    this.#options = options
+    this.#client = needs.model.attach()
+  }
+
+  /** If the model has a version, the arrays hold it by then. */
+  static async start(needs: ArrayFollowerNeeds, tensors: TensorsInput, options: FollowOptions): Promise<Follower> {
+    const follower = new ArrayFollower(needs, tensors, options)
+    try {
+      if (needs.model.version) await follower.#update(options.signal ?? needs.stopped)
+    } catch (error) {
+      follower.close()
+      throw error
+    }
+    void withSignals([needs.stopped, follower.#closed.signal, options.signal], (signal) => follower.#run(signal)).catch(
+      () => follower.close(),
+    )
+    return follower
+  }
+
+  async read<T>(callback: (version: Version) => T | Promise<T>, { signal }: WaitOptions = {}): Promise<T> {
+    for (;;) {
+      await this.#until(() => this.version, signal)
+      const leave = await (signal ? withSignals([signal], (waiting) => this.#lock.read(waiting)) : this.#lock.read())
+      try {
+        if (this.version) return await callback(this.version)
+      } finally {
+        leave()
+      }
+    }
+  }
+
+  async waitFor(selector: VersionSelector, options: WaitOptions = {}): Promise<Version> {
+    const { model } = this.#needs
+    const reached = await model.waitFor(selector, options)
+    const hasIt = ({ id, seq }: Version): boolean =>
+      id === reached.id || (id === model.version?.id && seq > reached.seq)
+    return this.#until(
+      () => (this.version && this.#isAcked && hasIt(this.version) ? this.version : undefined),
+      options.signal,
+    )
+  }
+
+  close(): void {
+    this.#closed.abort(
+      new WeightSyncError('stopped', `This follower of ${quote(this.#needs.model.name)} has been closed.`),
+    )
+    this.#client.close()
+  }
+
+  [Symbol.dispose](): void {
+    this.close()
+  }
+
+  async #until<T>(find: () => T | undefined, signal: AbortSignal | undefined): Promise<T> {
+    const check = (): T | undefined => {
+      const found = find()
+      if (found === undefined && this.error && this.#failedWith === this.#needs.model.version?.id) throw this.error
+      return found
+    }
+    return check() ?? withSignals([this.#closed.signal, signal], (waiting) => this.#changes.until(check, waiting))
+  }
+
+  async #run(signal: AbortSignal): Promise<never> {
+    const { model, clock, next } = this.#needs
+    for (let failures = 0; ; ) {
+      if (!this.error) await next(this.version, signal)
+      const { version } = model
+      try {
+        await this.#update(signal)
+        failures = 0
+      } catch (cause) {
+        signal.throwIfAborted()
+        this.error = toWeightSyncError(cause, 'not_serving')
+        this.#failedWith = version?.id
+        if (version)
+          this.#client.fails(
+            version,
+            `A follower in this process cannot take version ${version.seq}: ${this.error.message}`,
+          )
+        this.#changes.notify()
+        const rest = { clock, ms: backOff(failures++, RETRY_MS), error: () => new Error('Trying again.') }
+        await withSignals([signal], (waiting) => next(version, waiting), rest).catch(() => signal.throwIfAborted())
+      }
+    }
+  }
+
+  async #update(signal: AbortSignal): Promise<void> {
+    const unlock = await withSignals([signal], (waiting) => this.#lock.write(waiting))
+    const version = await this.#needs.model.readSource((live) => this.#write(live), { signal }).finally(unlock)
+    this.#changes.notify()
+    await this.#options.onVersion?.(version)
+    this.#isAcked = true
+    this.error = undefined
+    this.#client.holds(version)
+    this.#changes.notify()
+  }
+
+  async #write({ version, source }: Pick<OpenVersion, 'version' | 'source'>): Promise<Version> {
+    const { model, clock, local } = this.#needs
+    const { layout } = source
+    const changes = this.version && model.changesBetween(this.version.id, version.id)
+    const targets = this.#targetsIn(layout)
+    checkCopy(layout, targets)
+    const skipped = this.#options.keepLocal ? local(layout) : new Set<string>()
+    this.version = undefined
+    this.#isAcked = false
+    const whole = new Map<string, TensorInput>()
+    for (const [name, target] of targets) {
+      const { dtype, tiedTo: owner = name } = layout.get(name) as { dtype: string; tiedTo?: string }
+      const change = changes ? changes.get(owner) : 'whole'
+      if (!change || skipped.has(owner)) continue
+      if (parseDType(target.dtype) !== dtype || !patch(target, await loadChange(change))) whole.set(name, target)
+    }
+    await copyOut(scanOf(source), whole, skipped, { clock })
+    this.version = version
+    return version
+  }
+
+  #targetsIn(layout: Layout): Map<string, TensorInput> {
+    if (this.#options.partial) return new Map([...this.#targets].filter(([name]) => layout.get(name)))
+    const given = [...this.#targets].map(([name, { dtype, shape }]) => ({ name, dtype: parseDType(dtype), shape }))
+    const [lacking] = matchByName(layout, given).missing
+    if (lacking === undefined) return this.#targets
+    throw new WeightSyncError(
+      'layout_mismatch',
+      `There is no array for tensor ${quote(lacking)}. Give one, or pass \`partial\`.`,
+    )
+  }
+}
