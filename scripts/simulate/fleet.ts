@@ -33,6 +33,7 @@ export class Operator {
   async hold(member: Member, model: HostedModel, until: () => Promise<void>): Promise<void> {
     if (member.heldAt.has(model.name)) return
     member.heldAt.set(model.name, undefined)
+    member.wasEverHeld = true
     const version = await member.call(`holds ${model.name}`, () => model.hold())
     if (version && member.heldAt.has(model.name)) member.heldAt.set(model.name, version.id)
     await until()

@@ -29,6 +29,7 @@ export class Member {
   /** For each model that is being held, the version's id once that is sure. */
   readonly heldAt = new Map<string, string | undefined>()
   wasRestored = false
+  wasEverHeld = false
   ticket: string | undefined
   hasJoined = false
   /** Its disk has been unreadable or full, so it may rightly miss a piece. */

@@ -141,10 +141,7 @@ export class Users {
     const has = ({ applied }: Member): boolean =>
       applied.get(published.model)?.some(({ seq, id }) => seq >= published.seq && !truth.isApart(id, published)) ===
       true
-    const isServedHere =
-      !author.plan.options.channel &&
-      !author.node?.status().models[published.model]?.onHold &&
-      !author.heldAt.has(published.model)
+    const isServedHere = !author.plan.options.channel && !author.wasEverHeld
     for (const peer of [...(isServedHere ? [author.peer] : []), ...published.acks.map((ack) => ack.peer)])
       journal.check(
         members.some((member) => member.peer === peer && has(member)),

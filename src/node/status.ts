@@ -54,9 +54,9 @@ export function statusOf(sources: Sources & { addresses: string[] }): NodeStatus
       newest.set(model, Math.max(newest.get(model) ?? 0, position.head?.seq ?? 0))
   }
   // Some member may still report a model that has been deleted.
-  const shown = followed.filter(({ replica: { model, history }, follower }) =>
+  const shown = followed.filter(({ replica: { model, history, problem }, follower }) =>
     directives.deletionOf(model)
-      ? history.head || history.pins.size > 0 || follower.transfer
+      ? history.head || history.pins.size > 0 || follower.transfer || (problem && follower.best)
       : (newest.get(model) ?? 0) > 0,
   )
   const models = shown.map(({ replica, readiness }) => [replica.model, readiness.status()] as const)

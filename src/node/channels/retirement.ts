@@ -46,6 +46,8 @@ export class Retirement extends EventEmitter<{ deleted: [] }> {
     if (!directives.deletionOf(model)) return
     try {
       if (this.#holdsDeleted) await replica.inTurn((turn) => this.#retire(turn.retire))
+      // Why it could not be fetched is of no interest any more.
+      if (!history.head) replica.setProblem(undefined)
       const isInUse = await store.dropSpare(history, (version) => directives.isDeleted(version))
       if (isInUse) this.#retiring.within(AGAIN_MS)
       this.#hasFailed = false
