@@ -202,3 +202,22 @@ test('a folder that the release published takes its next version from the same c
       .sort(),
   )
 })
+
+test('a released node passes on a promotion and a deletion, and follows the model when it starts anew', async () => {
+  const relay = await startDaemon(released)
+  // Neither listens, so all that they hear comes through the released node.
+  const writer = await joinDaemon(current, relay, 'writer', { flags: ['--no-listen'] })
+  const stable = await joinDaemon(current, relay, 'reader', {
+    flags: ['--no-listen', '--channel', 'stable'],
+    tolerated: ['not_found'],
+  })
+  const first = await writer.publish(sampleModel(0))
+  await expectHeld([relay], await writer.publish(sampleModel(1)), sampleModel(1))
+  await writer.cli('promote', 'policy', 'stable', '--at', '1', '--wait-for', stable.peer)
+  await expectHeld([stable], first, sampleModel(0))
+
+  await writer.cli('delete', 'policy', '--yes')
+  await eventually(async () => expect((await stable.status()).models).toEqual({}))
+  const anew = await writer.publish(sampleModel(2))
+  await expectHeld([relay], anew, sampleModel(2))
+})
