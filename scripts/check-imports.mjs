@@ -28,7 +28,8 @@ const LAYERS = [
   'src/node/',
   ...NODE.map((folder) => `src/node/${folder}/`),
   'src/node/daemon-api.',
-  'src/node/api.',
+  // api.ts and api-status.ts are one contract.
+  'src/node/api',
   'src/streams/',
   ...HISTORY.map((folder) => `src/history/${folder}/`),
   'src/checkpoints/',
