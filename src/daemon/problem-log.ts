@@ -15,12 +15,13 @@ export class ProblemLog {
     this.#log = log
   }
 
-  add({ code, message, model, peer }: Omit<Problem, 'time'>): void {
+  /** `name` is that of `peer`. */
+  add({ code, message, model, peer, name }: Omit<Problem, 'time'> & { name?: string }): void {
     const count = (this.#counts.get(code) ?? 0) + 1
     this.#counts.set(code, count)
     this.#timer ??= setTimeout(() => this.flush(), WINDOW_MS).unref()
     if (count > LINES_PER_WINDOW) return
-    this.#log(code === 'internal' ? 'error' : 'warn', 'problem', `${message} [${code}]`, { code, model, peer })
+    this.#log(code === 'internal' ? 'error' : 'warn', 'problem', `${message} [${code}]`, { code, model, peer, name })
   }
 
   /** Ends the window, saying how many were left out. */

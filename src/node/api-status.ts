@@ -26,13 +26,51 @@ export interface ModelStatus {
   channels: Record<string, VersionRef>
   /** Versions between the live one and this node's target: its channel's, or the best head that an online member has. */
   lag: number
+  /** ISO 8601. Since when `lag` has been above 0 with no version going live. */
+  behindSince: string | null
   /** Whether it has caught up, and every local client that follows the model holds it too. */
   ready: boolean
+  /** Whether the node's own `ready` rests on it. A model that is only on its way here does not count. */
+  required: boolean
+  /** The local clients, engines and mirror that follow the model. */
+  clients: {
+    /** How many more the node needs. */
+    lacking: number
+    /** Whether one of them does not have the live version. */
+    behind: boolean
+    /** Why one could not load it. */
+    failure: Problem | null
+  }
   /** Why it is behind. */
   problem: Problem | null
   transfer: { seq: number; done: number; total: number } | null
   pins: Record<string, VersionRef>
   leases: number
+}
+
+export interface Absence {
+  /** ISO 8601. The last sign of it. */
+  since: string
+  /**
+   * `stopped`: it said goodbye. `disconnected`: its connection broke with no goodbye. `silent`: it stopped answering.
+   * `unknown`: it went while this node was not running, or before this node joined.
+   */
+  cause: 'stopped' | 'disconnected' | 'silent' | 'unknown'
+  /** What it served then. Across a restart of this node, up to 32 models are remembered. */
+  models: Record<string, VersionRef>
+}
+
+/** A model that a member follows, and of which it does not serve its target. */
+export interface MemberLag {
+  model: string
+  /** The `seq` that it serves, or 0, and the one that it should. */
+  seq: number
+  target: number
+  lag: number
+  /** Whether its store has reached the target, so that what is left is to load it. */
+  isStored: boolean
+  /** ISO 8601. Since when this node has known it to be behind with no progress. */
+  since: string
 }
 
 export interface MemberStatus {
@@ -48,8 +86,14 @@ export interface MemberStatus {
   online: boolean
   /** Whether this node has a connection of its own to it. */
   connected: boolean
+  /** `null` while it is online, and for a peer that has been allowed and never seen. */
+  absence: Absence | null
   addresses: string[]
   models: Record<string, VersionRef & { lag: number }>
+  /** While it is online. It includes models of which it has no version. */
+  behind: MemberLag[]
+  /** The problems that stood in its last report, one for each model. */
+  faults: Problem[]
   /** What it last reported about itself, or what this node last held against it as a source. */
   lastError: Problem | null
   /** The models whose folders its release cannot rebuild. Only there if it follows any, and this node holds them. */
@@ -66,6 +110,12 @@ export interface NodeStatus {
   addresses: string[]
   /** Whether it serves a model, and each that it serves or follows by name is ready. */
   ready: boolean
+  /** Whether it has yet to hear from a member, or to try in vain. */
+  contacting: boolean
+  /** Why the mesh turns this node away, as after `revoke`. It stays ready with what it has. */
+  shutOut: Problem | null
+  /** The models that it follows by name. `null` for all. */
+  follows: string[] | null
   models: Record<string, ModelStatus>
   /** The other members. */
   peers: MemberStatus[]

@@ -1,3 +1,4 @@
+import { labelPeer, namesOf } from '../../daemon/peer-names.js'
 import { holdsTicket } from '../../daemon/redact.js'
 import { hasCode, quote } from '../../errors.js'
 import type { Cutoff, NodeStatus, Role } from '../../node/api.js'
@@ -37,19 +38,25 @@ function describeCutoff({ model, kept, cut }: Cutoff): string {
   return `${quote(model)} ${stays}. What it signed of ${versions} is cut off.`
 }
 
+const labelOf = async (context: Context, peer: string): Promise<string> =>
+  labelPeer(peer, namesOf(await call<NodeStatus>(context, 'GET status')))
+
 export async function allow(context: Context, peer: string, { role = 'reader' }: { role?: Role }): Promise<void> {
+  const label = await labelOf(context, peer)
   const { cutoffs } = await call<{ cutoffs?: Cutoff[] }>(context, 'POST allow', { json: { peer, role } })
-  context.out.result({ peer, role, cutoffs }, `${peer} is now a ${role}.`)
+  context.out.result({ peer, role, cutoffs }, `${label} is now a ${role}.`)
   context.out.note(...(cutoffs ?? []).map(describeCutoff))
 }
 
 export async function revoke(context: Context, given: string): Promise<void> {
   const target = given.trim()
+  // Afterwards the node no longer knows its name.
+  const label = await labelOf(context, target)
   const { cutoffs } = await call<{ cutoffs?: Cutoff[] }>(context, 'POST revoke', { json: { target } })
   const revoked = holdsTicket(target)
     ? (await import('../../node/members/tickets.js')).describeTicket(target).id
     : target
-  context.out.result({ revoked, cutoffs }, `Revoked ${revoked}.`)
+  context.out.result({ revoked, cutoffs }, `Revoked ${revoked === target ? label : revoked}.`)
   context.out.note(...(cutoffs ?? []).map(describeCutoff))
 }
 

@@ -1,9 +1,10 @@
 import { once } from 'node:events'
 import { steadyHeap } from '../../daemon/heap.js'
 import { createLog, type Log, type LogLevel } from '../../daemon/log.js'
+import { labelPeer, namesOf } from '../../daemon/peer-names.js'
 import type { TypedSettings } from '../../daemon/settings.js'
 import { quote, toWeightSyncError } from '../../errors.js'
-import type { WeightSync } from '../../node/api.js'
+import type { NodeStatus } from '../../node/api.js'
 import type { Context } from '../context.js'
 import { table } from '../format.js'
 import { exitCodeOf } from '../output.js'
@@ -26,11 +27,13 @@ function asFlags(settings: TypedSettings): string {
   return flags.join(' ')
 }
 
-function banner(node: WeightSync, dir: string, http: string | undefined): string[] {
+function banner(node: NodeStatus, dir: string, http: string | undefined): string[] {
   const addresses = node.addresses.map((address) => address.replace(/\/p2p\/\w+$/, ''))
   const listed = addresses.length > 0 ? addresses : ['none: this node only dials out']
   return table([
+    ...(node.name ? [['Name', node.name]] : []),
     ['Peer', node.peer],
+    ...(node.channel ? [['Channel', node.channel]] : []),
     ['Folder', dir],
     ...listed.map((address, at) => [at === 0 ? 'Addresses' : '', address]),
     ...(http ? [['Status page', http]] : []),
@@ -60,11 +63,13 @@ export async function run({ dir, out, signal }: Context, flags: RunFlags): Promi
   })
   if (daemon) {
     const { node, http } = daemon
-    const { peer, addresses, mesh, role } = node
-    const place = peer === mesh ? 'the owner of its mesh' : `a ${role} in the mesh of ${mesh}`
-    const fields = { peer, addresses, mesh, role, dir, http, pid: process.pid }
+    const status = node.status()
+    const { peer, name, channel, addresses, mesh, role } = status
+    const place =
+      peer === mesh ? 'the owner of its mesh' : `a ${role} in the mesh of ${labelPeer(mesh, namesOf(status))}`
+    const fields = { peer, name, channel, addresses, mesh, role, dir, http, pid: process.pid }
     logTo(process.stdout, 'info', json)('info', 'ready', `Ready, as ${place}.`, fields)
-    if (!json && process.stdout.isTTY) out.result(undefined, banner(node, dir, http))
+    if (!json && process.stdout.isTTY) out.result(undefined, banner(status, dir, http))
     write = logTo(process.stdout, level, json)
 
     // A node that only dials out may have no handle open between its attempts.

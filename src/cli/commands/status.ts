@@ -1,21 +1,41 @@
-import { listNames } from '../../checkpoints/refusals.js'
+import { whyApart } from '../../daemon/explain-readiness.js'
 import { shortId } from '../../daemon/node-log.js'
+import { namesOf, withNames } from '../../daemon/peer-names.js'
+import { stateOfMember, type Trouble, troublesOf } from '../../daemon/troubles.js'
 import { formatBytes } from '../../errors.js'
 import type { MemberStatus, ModelStatus, NodeStatus, Problem } from '../../node/api.js'
 import { call } from '../client.js'
 import type { Context } from '../context.js'
 import { count, percent, relativeTime, table } from '../format.js'
 
-const PROBLEMS_SHOWN = 5
+const SHOWN = { problems: 5, troubles: 50 }
+
+/** A daemon that has been running since before an upgrade leaves out the later fields. */
+function complete(node: NodeStatus): NodeStatus {
+  const clients = { lacking: 0, behind: false, failure: null }
+  const model = { head: null, onHold: false, channels: {}, behindSince: null, required: true, clients }
+  const member = { name: null, channel: null, holds: [], absence: null, behind: [], faults: [] }
+  const filled = <T extends object>(defaults: Partial<T>, given: T): T => ({ ...defaults, ...given })
+  return {
+    ...filled<NodeStatus>({ name: null, channel: null, contacting: false, shutOut: null, follows: null }, node),
+    models: Object.fromEntries(
+      Object.entries(node.models).map(([name, each]) => [name, filled<ModelStatus>(model, each)]),
+    ),
+    peers: node.peers.map((each) => filled<MemberStatus>(member, each)),
+  }
+}
 
 const describe = ({ time, message, code }: Problem): string => `${relativeTime(time)}: ${message} [${code}]`
 
-function summary({ peer, mesh, role, addresses, memory, disk, traffic }: NodeStatus): string[] {
+function summary({ peer, name, channel, mesh, role, ready, addresses, memory, disk, traffic }: NodeStatus): string[] {
   const listed = addresses.length > 0 ? addresses : ['none: this node only dials out']
   const reserved = disk.reserved > 0 ? `, and ${formatBytes(disk.reserved)} reserved` : ''
   return table([
+    ...(name ? [['Name', name]] : []),
     ['Peer', `${peer} (${peer === mesh ? 'owner' : role})`],
     ['Mesh', mesh],
+    ['State', ready ? 'ready' : 'not ready'],
+    ...(channel ? [['Channel', channel]] : []),
     ...listed.map((address, at) => [at === 0 ? 'Address' : '', address]),
     ['Memory', `${formatBytes(memory.used)} of ${formatBytes(memory.budget)}`],
     ['Disk', `${formatBytes(disk.used)} of ${formatBytes(disk.budget)}${reserved}`],
@@ -23,19 +43,32 @@ function summary({ peer, mesh, role, addresses, memory, disk, traffic }: NodeSta
   ])
 }
 
-function stateOf({ ready, lag, transfer, leases, pins }: ModelStatus): string {
+function troubleLines(troubles: Trouble[]): string[] {
+  const lines = troubles
+    .slice(0, SHOWN.troubles)
+    .flatMap(({ what, since, why }) => [
+      `  ${what}${since ? ` Since ${relativeTime(since)}.` : ''}`,
+      ...(why ? [`    ${why}`] : []),
+    ])
+  const more = troubles.length - SHOWN.troubles
+  return [...lines, ...(more > 0 ? [`  And ${count(more)} more.`] : [])]
+}
+
+function stateOf({ ready, lag, transfer, leases, pins, onHold, channels, head, id }: ModelStatus): string {
   const states = [
     lag > 0 ? `${lag} behind` : ready ? 'ready' : 'not ready',
+    onHold && 'on hold',
+    head && head.id !== id && `head at ${head.seq}`,
     transfer && `fetching version ${transfer.seq} (${percent(transfer.done, transfer.total)})`,
     leases > 0 && count(leases, 'lease'),
+    ...Object.entries(channels).map(([name, { seq }]) => `channel ${name} at ${seq}`),
     ...Object.entries(pins).map(([name, { seq }]) => `pin ${name} at ${seq}`),
   ]
   return states.filter(Boolean).join(', ')
 }
 
-function modelLines(models: [string, ModelStatus][]): string[] {
-  if (models.length === 0) return ['No models yet. A writer adds one with "weightsync publish MODEL PATH".']
-  const rows = models.map(([name, model]) => {
+function modelLines(node: NodeStatus): string[] {
+  const rows = Object.entries(node.models).map(([name, model]) => {
     const { seq, id, checksum, modelBytes, held } = model
     return [
       name,
@@ -47,41 +80,58 @@ function modelLines(models: [string, ModelStatus][]): string[] {
       held ? { memory: 'in memory', disk: 'on disk' }[held] : '-',
     ]
   })
-  const [heading, ...lines] = table([['MODEL', 'VERSION', 'ID', 'CHECKSUM', 'SIZE', 'STATE', 'HELD'], ...rows], [1, 4])
+  if (rows.length === 0) return ['No models yet. A writer adds one with "weightsync publish MODEL PATH".']
   return [
-    heading,
-    ...models.flatMap(([, { problem }], at) => [lines[at], ...(problem ? [`  ${describe(problem)}`] : [])]),
+    ...table([['MODEL', 'VERSION', 'ID', 'CHECKSUM', 'SIZE', 'STATE', 'HELD'], ...rows], [1, 4]),
+    ...whyApart(node).map((line) => `  ${line}`),
   ]
 }
 
-function memberLines(members: MemberStatus[]): string[] {
-  if (members.length === 0) return ['No other members yet. The owner adds them with "weightsync invite".']
-  const rows = members.map(({ peer, role, online, connected, models }) => {
-    const versions = Object.entries(models).map(
-      ([name, { seq, lag }]) => `${name}@${seq}${lag > 0 ? ` (${lag} behind)` : ''}`,
-    )
-    return [peer, role, online || connected ? 'online' : 'offline', versions.join(', ') || '-']
+function versionsOf({ online, absence, models, behind, holds, channel }: MemberStatus): string {
+  const served = Object.entries(models).map(([name, { seq, lag }]) => {
+    const notes = [lag > 0 && `${lag} behind`, holds.includes(name) && 'on hold'].filter(Boolean)
+    return `${name}@${seq}${notes.length > 0 ? ` (${notes.join(', ')})` : ''}`
   })
-  const [heading, ...lines] = table([['MEMBER', 'ROLE', 'STATE', 'VERSIONS'], ...rows])
+  const lacking = behind.flatMap(({ model, seq }) => (seq === 0 ? `${model} (no version)` : []))
+  const last = Object.entries(absence?.models ?? models).map(([name, { seq }]) => `${name}@${seq}`)
+  const versions = online ? [...served, ...lacking].join(', ') : last.length > 0 && `last had ${last.join(', ')}`
+  return `${versions || '-'}${channel ? `, on channel ${channel}` : ''}`
+}
+
+function memberLines(members: MemberStatus[], say: (line: string) => string): string[] {
+  if (members.length === 0) return ['No other members yet. The owner adds them with "weightsync invite".']
+  const rows = members.map((member) => {
+    const { name, peer, role, online, connected, absence } = member
+    const away = absence ? `offline (${stateOfMember(member)}, ${relativeTime(absence.since)})` : 'offline'
+    return [name ?? '-', peer, role, online || connected ? 'online' : away, versionsOf(member)]
+  })
+  const [heading, ...lines] = table([['NAME', 'MEMBER', 'ROLE', 'STATE', 'VERSIONS'], ...rows])
   return [
     heading,
-    ...members.flatMap(({ lastError, tooOldFor }, at) => [
+    ...members.flatMap(({ lastError, online, faults }, at) => [
       lines[at],
-      ...(lastError ? [`  ${describe(lastError)}`] : []),
-      ...(tooOldFor ? [`  Too old to mirror or export the folder of ${listNames(tooOldFor)}. Upgrade it.`] : []),
+      // A fault that stands is among the troubles.
+      ...(lastError && !(online && faults.length > 0) ? [say(`  ${describe(lastError)}`)] : []),
     ]),
   ]
 }
 
 export async function status(context: Context): Promise<void> {
-  const node = await call<NodeStatus>(context, 'GET status')
-  const problems = node.problems.slice(0, PROBLEMS_SHOWN).map((problem) => `  ${describe(problem)}`)
-  context.out.result(node, [
+  const given = await call<NodeStatus>(context, 'GET status')
+  const node = complete(given)
+  const names = namesOf(node)
+  const say = (line: string): string => withNames(line, names, { isShort: true })
+  const section = (heading: string, lines: string[]): string[] =>
+    lines.length > 0 ? ['', heading, ...lines.map(say)] : []
+  const byName = node.peers.toSorted((a, b) => (a.name ?? '').localeCompare(b.name ?? '', 'en', { numeric: true }))
+  const problems = node.problems.slice(0, SHOWN.problems).map((problem) => `  ${describe(problem)}`)
+  context.out.result(given, [
     ...summary(node),
+    ...section('Needs attention:', troubleLines(troublesOf(node))),
     '',
-    ...modelLines(Object.entries(node.models)),
+    ...modelLines(node),
     '',
-    ...memberLines(node.peers),
-    ...(problems.length > 0 ? ['', 'Recent problems:', ...problems] : []),
+    ...memberLines(byName, say),
+    ...section('Recent problems:', problems),
   ])
 }

@@ -1,11 +1,12 @@
 // Prometheus metrics. Every label has a bounded set of values: none lists members or versions.
 import { Counter, collectDefaultMetrics, Gauge, Histogram, Registry } from 'prom-client'
-import { printable } from '../../errors.js'
+import { ERROR_CODES, printable } from '../../errors.js'
 import type { ModelStatus, NodeEvents, NodeStatus, WeightSync } from '../../node/api.js'
 import { openRound } from './open-round.js'
 
 /** Models past this many count only in `weightsync_models`, and in counters under the empty name, which no model has. */
 export const MAX_MODEL_LABELS = 100
+const MAX_CHANNEL_LABELS = 16
 
 type Sample = [labels: Record<string, string>, value: number | undefined]
 type Reading<T> = [name: string, help: string, read: (from: T) => number | undefined]
@@ -13,13 +14,16 @@ type Reading<T> = [name: string, help: string, read: (from: T) => number | undef
 interface ModelFacts extends ModelStatus {
   time: string | undefined
   step: number | bigint | undefined
+  /** Of the other online members that are behind. */
   followerLags: number[]
+  followersNotServing: number
   contributions: number | undefined
   quorum: number | undefined
 }
 
 const NODE_GAUGES: Reading<NodeStatus>[] = [
   ['ready', '1 when /readyz succeeds.', ({ ready }) => Number(ready)],
+  ['shut_out', '1 when the mesh turns this node away, as after a revocation.', ({ shutOut }) => Number(!!shutOut)],
   ['models', 'Models that this node follows.', ({ models }) => Object.keys(models).length],
   ['store_used_bytes', 'Bytes in the store.', ({ disk }) => disk.used],
   ['store_reserved_bytes', 'Bytes set aside for writes under way.', ({ disk }) => disk.reserved],
@@ -39,11 +43,26 @@ const MODEL_GAUGES: Reading<ModelFacts>[] = [
   ['model_bytes', 'The size of the live weights.', ({ modelBytes }) => modelBytes],
   ['model_on_disk', 'Whether the live weights are held on disk.', ({ held }) => Number(held === 'disk')],
   ['model_ready', '1 when the model has caught up.', ({ ready }) => Number(ready)],
+  ['model_head_seq', 'The seq of the newest version that is stored here.', ({ head }) => head?.seq ?? 0],
+  ['model_on_hold', '1 while a hold keeps this node where it is.', ({ onHold }) => Number(onHold)],
+  ['model_faulty', '1 while a problem stands with the model.', ({ problem }) => Number(!!problem)],
+  [
+    'model_not_serving',
+    '1 while a local engine, client or mirror fails to load the live version.',
+    ({ clients }) => Number(!!clients.failure),
+  ],
+  ['model_clients_lacking', 'Local clients that --min-clients still asks for.', ({ clients }) => clients.lacking],
   ['model_lag_versions', 'Versions that this node is behind.', ({ lag }) => lag],
   [
     'model_member_lag_versions',
     'Versions that the slowest other online member is behind.',
     ({ followerLags }) => followerLags.reduce((most, lag) => Math.max(most, lag), 0),
+  ],
+  ['model_members_behind', 'Other online members that are behind.', ({ followerLags }) => followerLags.length],
+  [
+    'model_members_not_serving',
+    'Other online members whose engine, client or mirror fails.',
+    ({ followersNotServing }) => followersNotServing,
   ],
   ['round_contributions', 'Contributions in the open round. Only on writers.', ({ contributions }) => contributions],
   ['round_quorum', 'Learners that close the open round. Only on writers.', ({ quorum }) => quorum],
@@ -69,6 +88,8 @@ export class Metrics {
   readonly #process = processMetrics()
   readonly #events = new Registry()
   readonly #labelled = new Set<string>()
+  /** Starts the series of a model's label. One that starts at 1 hides its first event from `rate`. */
+  readonly #startAtZero: (model: string) => void
   readonly #removers: (() => void)[] = []
 
   /** Counts events from now until `close`. */
@@ -93,13 +114,15 @@ export class Metrics {
       buckets: [0.0001, 0.0005, 0.001, 0.005, 0.01, 0.05, 0.1, 0.5, 1, 5],
       registers,
     })
-    acks.inc({ code: 'applied' }, 0)
-    // A series that starts at 1 hides its first event from `rate`.
-    for (const name of Object.keys(node.status().models)) {
-      const model = this.#label(name)
-      versions.inc({ model, kind: 'publish' }, 0)
+    for (const code of ['applied', ...ERROR_CODES]) acks.inc({ code }, 0)
+    for (const code of ERROR_CODES) problems.inc({ code }, 0)
+    this.#startAtZero = (model) => {
+      for (const kind of ['publish', 'merge', 'rollback']) versions.inc({ model, kind }, 0)
       for (const each of [forks, deltaBytes, wholeBytes, fetched, rounds, merged]) each.inc({ model }, 0)
+      lock.zero({ model })
     }
+    const { models, follows } = node.status()
+    for (const name of [...Object.keys(models), ...(follows ?? [])]) this.#label(name)
 
     this.#on('version', ({ detail: { version, forked, lockMs, fetchedBytes } }) => {
       const model = this.#label(version.model)
@@ -130,7 +153,11 @@ export class Metrics {
   }
 
   #label(model: string): string {
-    if (this.#labelled.size < MAX_MODEL_LABELS) this.#labelled.add(model)
+    if (this.#labelled.size < MAX_MODEL_LABELS && !this.#labelled.has(model)) {
+      this.#labelled.add(model)
+      this.#startAtZero(printable(model))
+      if (this.#labelled.size === MAX_MODEL_LABELS) this.#startAtZero('')
+    }
     return this.#labelled.has(model) ? printable(model) : ''
   }
 
@@ -148,11 +175,20 @@ export class Metrics {
     const models = await Promise.all(labelled.map(async (name) => [name, await this.#facts(status, name)] as const))
 
     add(Gauge, 'info', "This node's mesh and role.", [[{ mesh: status.mesh, role: status.role }, 1]])
+    add(Gauge, 'node_info', "This node's name, and the channel that it serves.", [
+      [{ name: printable(status.name ?? ''), channel: status.channel ?? '' }, 1],
+    ])
     for (const [name, help, read] of NODE_GAUGES) add(Gauge, name, help, [[{}, read(status)]])
     for (const [name, help, read] of MODEL_GAUGES) {
       const samples = models.map(([model, facts]): Sample => [{ model: this.#label(model) }, read(facts)])
       add(Gauge, name, help, samples)
     }
+    const channels = models.flatMap(([model, facts]) =>
+      Object.entries(facts.channels)
+        .slice(0, MAX_CHANNEL_LABELS)
+        .map(([channel, { seq }]): Sample => [{ model: this.#label(model), channel }, seq]),
+    )
+    add(Gauge, 'model_channel_seq', 'The seq that a channel names.', channels)
     const members = ['reader', 'learner', 'writer'].flatMap((role) =>
       [true, false].map((online): Sample => {
         const matching = peers.filter((peer) => peer.role === role && peer.online === online)
@@ -169,13 +205,16 @@ export class Metrics {
 
   async #facts(status: NodeStatus, name: string): Promise<ModelFacts> {
     const { time, step } = this.#node.model(name).version ?? {}
-    const followers = status.peers.filter(({ online, models }) => online && Object.hasOwn(models, name))
+    const followers = status.peers.filter(({ online }) => online)
     const round = await openRound(this.#node, status, name)
     return {
       ...status.models[name],
       time,
       step,
-      followerLags: followers.map(({ models }) => models[name].lag),
+      followerLags: followers.flatMap(({ behind }) => behind.find(({ model }) => model === name)?.lag ?? []),
+      followersNotServing: followers.filter(({ faults }) =>
+        faults.some(({ model, code }) => model === name && code === 'not_serving'),
+      ).length,
       contributions: round?.contributions.length ?? (status.role === 'writer' ? 0 : undefined),
       quorum: round?.quorum,
     }

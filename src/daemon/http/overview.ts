@@ -1,57 +1,65 @@
 // Gathers what the status page shows.
-import type { ModelStatus, NodeStatus, Round, Version, WeightSync } from '../../node/api.js'
+import { LRUCache } from 'lru-cache'
+import type { Channel, ModelStatus, NodeStatus, Round, Version, WeightSync } from '../../node/api.js'
 import { openRound } from './open-round.js'
+import { byName } from './page/parts.js'
 
-const SHOWN = { models: 20, versions: 48 }
+const SHOWN = { models: 4, versions: 48 }
+const CACHED_MODELS = 32
 
 export interface ModelOverview {
   name: string
   status: ModelStatus
-  /** Newest first. */
+  /** From the head back. */
   history: Version[]
+  channels: Channel[]
   round: Round | undefined
 }
 
 export interface Overview {
   status: NodeStatus
-  /** The first of `status.models`, by name. */
+  /** The model that was asked for. */
+  chosen: string | undefined
+  /** That one, if the node has it; or with none asked for, the first few by name. */
   models: ModelOverview[]
 }
 
 export class Overviews {
   readonly #node: WeightSync
   /** So that an open page reads a model's log only when the model has changed. */
-  #histories = new Map<string, Version[]>()
+  readonly #histories = new LRUCache<string, Version[]>({ max: CACHED_MODELS })
 
   constructor(node: WeightSync) {
     this.#node = node
   }
 
-  async take(): Promise<Overview> {
+  async take(chosen?: string): Promise<Overview> {
     const status = this.#node.status()
     const shown = Object.entries(status.models)
-      .sort(([a], [b]) => (a < b ? -1 : 1))
+      .filter(([name]) => chosen === undefined || name === chosen)
+      .sort(([a], [b]) => byName(a, b))
       .slice(0, SHOWN.models)
     const models = await Promise.all(
       shown.map(async ([name, model]) => ({
         name,
         status: model,
         history: await this.#history(name, model),
+        channels: this.#node.model(name).channels(),
         round: await openRound(this.#node, status, name),
       })),
     )
-    this.#histories = new Map(models.map(({ name, history }) => [name, history]))
-    return { status, models }
+    return { status, chosen, models }
   }
 
-  /** Up to the live version. A log that cannot be read must not hide the rest of the page. */
-  async #history(name: string, { id, seq }: ModelStatus): Promise<Version[]> {
+  /** A log that cannot be read must not hide the rest of the page. */
+  async #history(name: string, { head }: ModelStatus): Promise<Version[]> {
     const known = this.#histories.get(name)
-    if (known && known[0]?.id === id && known.length === Math.min(seq, SHOWN.versions)) return known
+    if (known && known[0]?.id === head?.id && known.length === Math.min(head?.seq ?? 0, SHOWN.versions)) return known
     const log = await this.#node
       .model(name)
       .log({ limit: SHOWN.versions })
       .catch(() => [])
-    return log.filter((version) => version.seq <= seq)
+    this.#histories.set(name, log)
+    return log
   }
 }

@@ -4,13 +4,14 @@ import { createServer, type IncomingMessage } from 'node:http'
 import { type AddressInfo, BlockList, isIP, isIPv6 } from 'node:net'
 import { printable, quote, toWeightSyncError, WeightSyncError } from '../../errors.js'
 import type { WeightSync } from '../../node/api.js'
+import { whyApart, whyNotReady } from '../explain-readiness.js'
+import { namesOf, withNames } from '../peer-names.js'
 import { redactTickets } from '../redact.js'
 import { Metrics } from './metrics.js'
 import { Overviews } from './overview.js'
 import { renderPage } from './page/page.js'
 import { SCRIPT } from './page/script.js'
 import { ICON, STYLE } from './page/style.js'
-import { whyNotReady } from './readiness.js'
 
 interface Reply {
   status?: number
@@ -44,14 +45,25 @@ function namesThisMachine(header: string, ownName: string): boolean {
   return name === 'localhost' || name === ownName.toLowerCase() || isLoopback(name)
 }
 
-function routesOf(node: WeightSync, metrics: Metrics): Map<string, () => Reply | Promise<Reply>> {
+type Route = (query: URLSearchParams) => Reply | Promise<Reply>
+
+function routesOf(node: WeightSync, metrics: Metrics): Map<string, Route> {
   const overviews = new Overviews(node)
   const readiness = (): Reply => {
-    const reasons = whyNotReady(node.status())
-    return reasons.length === 0 ? { body: 'ready\n' } : { status: 503, body: `not ready\n${reasons.join('\n')}\n` }
+    const status = node.status()
+    const names = namesOf(status)
+    const lines = [...whyNotReady(status), ...whyApart(status)].map((line) => withNames(line, names))
+    return {
+      status: status.ready ? 200 : 503,
+      body: `${[status.ready ? 'ready' : 'not ready', ...lines].join('\n')}\n`,
+    }
   }
-  return new Map<string, () => Reply | Promise<Reply>>([
-    ['/', async () => ({ type: 'text/html; charset=utf-8', body: renderPage(await overviews.take()) })],
+  const page: Route = async (query) => ({
+    type: 'text/html; charset=utf-8',
+    body: renderPage(await overviews.take(query.get('model') ?? undefined)),
+  })
+  return new Map<string, Route>([
+    ['/', page],
     ['/page.js', () => ({ type: 'text/javascript; charset=utf-8', body: SCRIPT })],
     ['/page.css', () => ({ type: 'text/css; charset=utf-8', body: STYLE })],
     ['/icon.svg', () => ({ type: 'image/svg+xml', body: ICON })],
@@ -85,8 +97,11 @@ export async function startHttp(
     if (isLoopback(bound.address) && headers.host !== undefined && !namesThisMachine(headers.host, host))
       return { status: 403, body: 'On loopback, the Host header must be localhost or a loopback address.\n' }
     if (method !== 'GET' && method !== 'HEAD') return { status: 405, body: 'This server is read-only.\n' }
-    const route = routes.get(url.split('?')[0])
-    return route ? route() : { status: 404, body: 'Not found. Try /, /healthz, /readyz or /metrics.\n' }
+    const [path] = url.split('?')
+    const route = routes.get(path)
+    return route
+      ? route(new URLSearchParams(url.slice(path.length)))
+      : { status: 404, body: 'Not found. Try /, /healthz, /readyz or /metrics.\n' }
   }
   const failure = (cause: unknown): Reply => {
     const { code, message, retryable } = toWeightSyncError(cause)

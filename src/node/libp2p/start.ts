@@ -10,6 +10,7 @@ import { printable, WeightSyncError } from '../../errors.js'
 import { leanNoise } from '../../streams/noise.js'
 import type { NodeOptions } from '../api.js'
 import { parseAddress } from '../members/addresses.js'
+import { requireCipher } from './cipher.js'
 
 /** What weightsync uses of a libp2p node, be it our own or an application's. */
 export interface Components extends GossipSubComponents {
@@ -22,6 +23,7 @@ export async function startLibp2p(
   privateKey: PrivateKey,
   { listen = ['/ip4/127.0.0.1/tcp/0'], announce = [], mdns }: Pick<NodeOptions, 'listen' | 'announce' | 'mdns'>,
 ): Promise<{ libp2p: Libp2p; components: Components }> {
+  requireCipher()
   for (const address of [...listen, ...announce]) parseAddress(address)
   let components: Components | undefined
   const libp2p = await createLibp2p({

@@ -8,11 +8,13 @@ import { backOff } from '../runtime/back-off.js'
 import type { Problems } from '../runtime/problems.js'
 import type { BackgroundJob, Tasks } from '../runtime/tasks.js'
 import type { Directory } from './directory.js'
+import type { LastSeen, Member } from './member.js'
 
 const RETRY_MS = { first: 1000, most: 60_000 }
+const REMEMBERED_MODELS = 32
 
 /** The file `members`. */
-type StoredMembers = { card: CardRecord; absentMs: number }[]
+type StoredMembers = { card: CardRecord; absentMs: number; last?: LastSeen }[]
 
 type FileName = 'rules' | 'members'
 
@@ -25,7 +27,7 @@ interface DirectoryFilesNeeds {
   store: Pick<Store, 'files' | 'writeSealed'>
 }
 
-/** Keeps the directory's lasting part in the data folder: the rules, and the members' cards. */
+/** Keeps the directory's lasting part in the data folder: the rules, and the members' cards and last known state. */
 export class DirectoryFiles {
   readonly #needs: DirectoryFilesNeeds
   readonly #queue = new JobQueue()
@@ -46,7 +48,11 @@ export class DirectoryFiles {
     const members = await store.files.readSealed<StoredMembers>('members').catch((error) => void problems.report(error))
     try {
       for (const policy of rules?.policies ?? []) directory.keep(policy)
-      for (const { card, absentMs } of members ?? []) directory.keep(card, { age: absentMs })
+      for (const { card, absentMs, last } of members ?? []) {
+        directory.keep(card, { age: absentMs })
+        const member = directory.members.get(card.author)
+        if (member) member.remembered = last
+      }
     } catch (error) {
       problems.report(error)
     }
@@ -54,7 +60,7 @@ export class DirectoryFiles {
       if (type === 'roster' || type === 'policy') this.#saveWithin('rules', 0)
       if (type === 'card' && author !== peer) this.#saveWithin('members', 50)
     })
-    directory.on('forgot', () => this.#saveWithin('members', 1000))
+    for (const event of ['forgot', 'lost'] as const) directory.on(event, () => this.#saveWithin('members', 1000))
   }
 
   /** This node's own decision takes effect only once it is stored. If that fails, nothing has changed. */
@@ -122,11 +128,15 @@ export class DirectoryFiles {
   async #writeMembers(): Promise<void> {
     const { directory, store } = this.#needs
     if (!store.files.volume.durable) return
+    const lastOf = (member: Member): LastSeen => {
+      const last = directory.lastSeenOf(member)
+      return { ...last, versions: last.versions.slice(0, REMEMBERED_MODELS) }
+    }
     // The file has no reports, so one that has left for good would look as if it had only vanished.
     const members: StoredMembers = directory
       .others()
       .filter(({ card, report }) => !card.ephemeral || report?.next !== 0)
-      .map((member) => ({ card: member.card, absentMs: Math.round(directory.absenceOf(member)) }))
+      .map((member) => ({ card: member.card, absentMs: Math.round(directory.absenceOf(member)), last: lastOf(member) }))
     await store.writeSealed('members', members, "Storing the members' addresses")
   }
 }

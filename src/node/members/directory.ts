@@ -13,7 +13,8 @@ import {
 } from '../../history/records/member-records.js'
 import { checkSignature, idOf } from '../../history/records/record.js'
 import type { MemoryPool } from '../../weights/memory.js'
-import { isReportFresh, type Member, newMember, noteDoubt, seemsOnline } from './member.js'
+import { lastSeenOf } from './absence.js'
+import { isReportFresh, type LastSeen, type Member, newMember, noteDoubt, noteLoss, seemsOnline } from './member.js'
 import { checkNotice, keyOf, type Notice, NoticeTable, type Novelty } from './notices.js'
 
 const MAX_MEMBERS = 2048
@@ -32,6 +33,8 @@ interface DirectoryEvents {
   /** This node has signed one, for the others to hear of. */
   issued: [Notice]
   forgot: [peer: string]
+  /** The link to a neighbour has broken. */
+  lost: [peer: string]
 }
 
 interface DirectoryNeeds {
@@ -99,6 +102,23 @@ export class Directory extends EventEmitter<DirectoryEvents> {
     return this.#needs.links.has(peer) || peer === this.#needs.peer ? 0 : this.#needs.clock.now() - seenAt
   }
 
+  /** For the next run, which cannot know why one that is online now will have gone. */
+  lastSeenOf(member: Member): LastSeen {
+    const { clock } = this.#needs
+    const last = lastSeenOf(member, clock)
+    return this.isOnline(member) ? { ...last, date: Math.max(0, clock.date()), cause: 'unknown' } : last
+  }
+
+  /** One that is `parting` has only ended the link, and is still there. */
+  unlinked({ peer, parting, lastHeard }: { peer: string; parting: boolean; lastHeard: number }): void {
+    const member = this.members.get(peer)
+    if (!member) return
+    member.seenAt = this.#needs.clock.now()
+    if (parting) return
+    noteLoss(member, lastHeard, member.seenAt)
+    this.emit('lost', peer)
+  }
+
   /** Checks a notice, and keeps it if it is news. */
   async post(value: unknown, arrival: Arrival = {}): Promise<Novelty> {
     const notice = checkNotice(value)
@@ -125,7 +145,7 @@ export class Directory extends EventEmitter<DirectoryEvents> {
     if (notice.type === 'policy') this.policies.set(notice.model, notice)
     else if (notice.type === 'report') this.#takeReport(member as Member, notice, at, via)
     else if (member) Object.assign(member, { card: notice, seenAt: Math.max(at, member.seenAt) })
-    else this.members.set(notice.author, newMember(notice, at))
+    else this.members.set(notice.author, newMember(notice, at, at + age))
     this.emit('notice', notice)
     return 'news'
   }
@@ -133,8 +153,10 @@ export class Directory extends EventEmitter<DirectoryEvents> {
   /** A position can come in a report, or straight from a neighbour. Both count by one counter. */
   place(member: Member, position: Position, counter: number): void {
     const known = member.positions.get(position.model)
-    if (known ? counter > known.counter : member.positions.size < MAX_MODELS)
-      member.positions.set(position.model, { counter, position })
+    if (known ? counter <= known.counter : member.positions.size >= MAX_MODELS) return
+    const hasMoved = known?.position.applied?.id !== position.applied?.id
+    const movedAt = hasMoved ? this.#needs.clock.now() : (known?.movedAt ?? member.knownAt)
+    member.positions.set(position.model, { counter, position, movedAt })
   }
 
   changedSince(cursor: number): ReturnType<NoticeTable['changedSince']> {
@@ -193,7 +215,9 @@ export class Directory extends EventEmitter<DirectoryEvents> {
 
   #takeReport(member: Member, report: ReportRecord, at: number, via: string | undefined): void {
     Object.assign(member, { report, reportedAt: at, seenAt: Math.max(at, member.seenAt), via })
-    for (const [model, { counter }] of member.positions) if (counter < report.counter) member.positions.delete(model)
+    const named = new Set(report.positions.map(({ model }) => model))
+    for (const [model, { counter }] of member.positions)
+      if (counter < report.counter && !named.has(model)) member.positions.delete(model)
     for (const position of report.positions) this.place(member, position, report.counter)
     for (const lost of report.lost) {
       const doubted = this.members.get(lost.peer)

@@ -1,10 +1,19 @@
 // Another member as this node sees it, and how to tell whether one that is no neighbour is still there.
 import type { CardRecord, Position, ReportRecord } from '../../history/records/member-records.js'
-import type { Problem } from '../api.js'
+import type { Absence, Problem, VersionRef } from '../api.js'
 
 const MISSED_REPORTS = 3
+/** A link that is dropped for its silence has had at least this much. */
+const SILENT_MS = 10_000
 /** A member that a neighbour has lost gets this long to report again: reports are slower in a large mesh. */
 const DOUBT_MS = { least: 3000, perMember: 100 }
+
+/** It outlasts this node's run, so its time is a date. That is only shown. */
+export interface LastSeen {
+  date: number
+  cause: Absence['cause']
+  versions: (VersionRef & { model: string })[]
+}
 
 /** Times are by this node's monotonic clock, so that no two clocks are ever compared. */
 export interface Member {
@@ -12,21 +21,28 @@ export interface Member {
   card: CardRecord
   report?: ReportRecord
   reportedAt: number
+  /** When this run learnt of it. */
+  readonly knownAt: number
   /** The last sign of it, of any kind. */
   seenAt: number
   /** When this node's own link to it broke. */
   lostAt: number
+  /** The last sign of it on that link, and whether it had stopped answering by then. */
+  dropped?: { at: number; isSilent: boolean }
+  /** From this node's last run. */
+  remembered?: LastSeen
   /** A neighbour of its own has lost it, and had this report of it then. */
   doubt?: { counter: number; at: number }
   /** The neighbour that brought its newest report. */
   via?: string
-  readonly positions: Map<string, { counter: number; position: Position }>
+  /** `movedAt` is when the version that it serves last changed. */
+  readonly positions: Map<string, { counter: number; position: Position; movedAt: number }>
   /** What this node last held against it. */
   blame?: Problem
 }
 
-export function newMember(card: CardRecord, seenAt: number): Member {
-  return { peer: card.author, card, seenAt, reportedAt: -Infinity, lostAt: -Infinity, positions: new Map() }
+export function newMember(card: CardRecord, seenAt: number, knownAt: number): Member {
+  return { peer: card.author, card, knownAt, seenAt, reportedAt: -Infinity, lostAt: -Infinity, positions: new Map() }
 }
 
 export function isDoubted({ doubt, report }: Member): boolean {
@@ -41,6 +57,14 @@ export function noteDoubt(member: Member, counter: number, at: number): void {
 /** Whether its last report has yet to run out. */
 export function isReportFresh({ report, reportedAt }: Member, now: number): boolean {
   return report !== undefined && now - reportedAt < MISSED_REPORTS * report.next
+}
+
+/** For a link that ended with no word of parting. */
+export function noteLoss(member: Member, lastHeard: number, now: number): void {
+  const { report, reportedAt } = member
+  const isSilent = now - lastHeard > SILENT_MS && now - reportedAt > (report?.next ?? 0)
+  member.lostAt = now
+  member.dropped = { at: isSilent ? lastHeard : now, isSilent }
 }
 
 export function seemsOnline(member: Member, meshSize: number, now: number): boolean {

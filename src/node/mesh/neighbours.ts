@@ -1,10 +1,11 @@
-import { toWeightSyncError } from '../../errors.js'
+import { hasCode, toWeightSyncError, type WeightSyncError } from '../../errors.js'
 import type { Authority } from '../../history/records/authority.js'
+import type { Problem } from '../api.js'
 import { peerOfAddress } from '../members/addresses.js'
 import type { Directory } from '../members/directory.js'
 import { backOff } from '../runtime/back-off.js'
 import type { Env } from '../runtime/env.js'
-import type { Problems } from '../runtime/problems.js'
+import { type Problems, problemOf } from '../runtime/problems.js'
 import type { BackgroundJob, Tasks } from '../runtime/tasks.js'
 import { briefly, type Changes, onAbort } from '../runtime/waiting.js'
 import type { DirectorySync } from './directory-sync.js'
@@ -44,6 +45,8 @@ interface NeighboursNeeds {
 export class Neighbours {
   /** Whether this node has heard from a neighbour, or tried its first choices in vain. */
   settled = false
+  /** Why a member has said that this node is none, until another link is made. */
+  shutOut: Problem | null = null
   readonly #needs: NeighboursNeeds
   readonly #contacts = new Map<string, string[]>()
   readonly #dialling = new Map<string, Promise<void>>()
@@ -56,7 +59,7 @@ export class Neighbours {
 
   constructor(needs: NeighboursNeeds) {
     this.#needs = needs
-    const { env, tasks, changes, directory, links, sync } = needs
+    const { tasks, changes, directory, links, sync } = needs
     this.#tending = tasks.job(() => this.#tend())
     for (const address of needs.contacts) {
       const peer = peerOfAddress(address)
@@ -65,13 +68,13 @@ export class Neighbours {
     directory.on('notice', ({ type, author }) => type === 'card' && this.rediscovered(author))
     links.on('greeted', (link) => {
       this.#retries.delete(link.peer)
+      this.shutOut = null
       void sync.compare(link).then(() => this.#settle())
       this.#tendSoon()
       changes.notify()
     })
-    links.on('unlinked', ({ peer, parting }) => {
-      const member = directory.members.get(peer)
-      if (member) Object.assign(member, { seenAt: env.now(), lostAt: parting ? member.lostAt : env.now() })
+    links.on('unlinked', (link) => {
+      directory.unlinked(link)
       this.#tendSoon()
       changes.notify()
     })
@@ -203,12 +206,22 @@ export class Neighbours {
         refusal: error.retryable ? undefined : error.code,
       })
       if (!error.retryable && error.code !== refusal) problems.report(error, { peer })
+      // The same codes are this node's own, when it is the other that is no member.
+      if (hasCode(error, 'revoked', 'not_a_member', 'ticket_expired') && error.message.includes(this.#needs.peer))
+        this.#noteRefusal(error, peer)
     }
     tasks.spawn(
       this.connect(peer)
         .catch(failed)
         .then(() => this.#tendSoon()),
     )
+  }
+
+  /** One member that has yet to hear of this node's admission does not shut it out. */
+  #noteRefusal({ code, message }: WeightSyncError, peer: string): void {
+    const { env, links } = this.#needs
+    if ((code === 'revoked' || links.size === 0) && this.shutOut?.code !== code)
+      this.shutOut = problemOf(code, message, env.date(), { peer })
   }
 
   async #part(link: Link): Promise<void> {

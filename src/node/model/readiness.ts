@@ -3,6 +3,7 @@ import { beats, refOf } from '../../history/records/model-records.js'
 import type { ModelStatus } from '../api.js'
 import type { Steering } from '../channels/steering.js'
 import type { Follower } from '../follow/follower.js'
+import { dateOf } from '../members/absence.js'
 import type { Directives } from '../members/directives.js'
 import type { Links } from '../mesh/links.js'
 import type { Neighbours } from '../mesh/neighbours.js'
@@ -14,6 +15,7 @@ import type { Serving } from '../replica/serving.js'
 
 /** A node that has caught up once stays ready through a lag this short, or readiness would flap at every version. */
 const TOLERATED_LAG_MS = 30_000
+const REMEMBERED_HEADS = 128
 
 interface ReadinessNeeds {
   clock: Clock
@@ -37,6 +39,11 @@ export class Readiness {
   #isLate: boolean
   #hasCaughtUp = false
   #behindSince: number | undefined
+  /** When the mesh's head was first known to have each `seq`, rising. */
+  readonly #heads: { seq: number; at: number }[] = []
+  #forgottenSeq = 0
+  /** When each channel was first known to name its version. */
+  readonly #promotions = new Map<string, { id: string | undefined; at: number }>()
 
   constructor(needs: ReadinessNeeds) {
     this.#needs = needs
@@ -63,10 +70,12 @@ export class Readiness {
   /** Call it when members' heads may have changed, so that it knows since when it is behind. */
   measureLag(): number {
     const { clock, links, channel, replica, serving, steering, follower } = this.#needs
+    const heads = [follower.best, replica.headRef]
+    this.#noteTargets(Math.max(...heads.map((head) => head?.seq ?? 0)))
     const live = serving.live && refOf(serving.live.version)
     const ahead =
       channel === undefined && !serving.isHeld
-        ? [follower.best, replica.headRef].flatMap((head) => (head && beats(head, live) ? head : []))
+        ? heads.flatMap((head) => (head && beats(head, live) ? head : []))
         : [steering.target ?? []].flat().filter(({ id }) => id !== live?.id)
     const lag = Math.max(0, ...ahead.map(({ seq }) => Math.max(1, Math.abs(seq - (live?.seq ?? 0)))))
     this.#behindSince = lag === 0 ? undefined : (this.#behindSince ?? clock.now())
@@ -74,7 +83,13 @@ export class Readiness {
     return lag
   }
 
-  status(): ModelStatus {
+  /** Since when a member that serves this `seq`, or this channel, has had another target. Nothing, if that is too long ago. */
+  dueSince(seq: number, channel: string | undefined): number | undefined {
+    if (channel !== undefined) return this.#promotions.get(channel)?.at
+    return seq < this.#forgottenSeq ? undefined : this.#heads.find((head) => head.seq > seq)?.at
+  }
+
+  status(): Omit<ModelStatus, 'required'> {
     const { clock, neighbours, directives, replica, serving, follower, clients, leases } = this.#needs
     const [{ live }, { history }, problem] = [serving, replica, problemIn(this.#needs)]
     const channels = directives
@@ -93,11 +108,31 @@ export class Readiness {
       onHold: serving.isHeld,
       channels: Object.fromEntries(channels),
       lag,
+      behindSince: this.#behindSince === undefined ? null : new Date(dateOf(clock, this.#behindSince)).toISOString(),
       ready: clients.slowest?.id === id && neighbours.settled && !replica.isHalted && (lag === 0 || isTolerated),
+      clients: {
+        lacking: clients.lacking,
+        behind: id !== null && clients.lacking === 0 && clients.slowest?.id !== id,
+        failure: clients.failure,
+      },
       problem,
       transfer: follower.transfer,
       pins: Object.fromEntries([...history.pins].map(([name, version]) => [name, { ...version }])),
       leases: leases.count,
+    }
+  }
+
+  #noteTargets(seq: number): void {
+    const { clock, directives, replica } = this.#needs
+    const [heads, at] = [this.#heads, clock.now()]
+    // A deletion or a revocation takes the head back.
+    while ((heads.at(-1)?.seq ?? 0) > seq) heads.pop()
+    if (seq < this.#forgottenSeq) this.#forgottenSeq = 0
+    if (seq > (heads.at(-1)?.seq ?? 0)) heads.push({ seq, at })
+    if (heads.length > REMEMBERED_HEADS) this.#forgottenSeq = heads.shift()?.seq ?? 0
+    for (const { channel, promotions } of directives.channelsOf(replica.model)) {
+      const id = promotions[0].version?.id
+      if (this.#promotions.get(channel)?.id !== id) this.#promotions.set(channel, { id, at })
     }
   }
 }

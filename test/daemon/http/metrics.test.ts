@@ -80,5 +80,5 @@ test('labels are escaped, and bounded in number', async () => {
     'model_seq{model="__proto__"}': 1,
     'versions_total{model="",kind="publish"}': 2,
   })
-  expect((await http.get('/')).text).toContain('And 82 more')
+  expect((await http.get('/')).text.match(/href="\?model=/g)).toHaveLength(names.length)
 })

@@ -4,6 +4,7 @@ import { chromium } from 'playwright-core'
 import { afterAll, beforeAll, describe, expect, onTestFinished, test } from 'vitest'
 import { LOOPBACK, saveModel, scratch, smallModel, startDaemon } from '../../support/daemon.js'
 import { f32, joinNode, nudge, randomModel, startNode } from '../../support/nodes.js'
+import { ENGINE_FAILURE, memberOf, SOON, servingFleet } from './fleet.js'
 import { ODD_NAME, ODD_NAME_SHOWN, serve } from './serve.js'
 
 const onPath = (process.env.PATH ?? '').split(delimiter).map((folder) => join(folder, 'chromium'))
@@ -34,7 +35,7 @@ describe.skipIf(!executablePath && process.env.REQUIRE_CHROMIUM !== '1')('in Chr
   test('the page follows the mesh without a reload', async () => {
     const owner = await startNode()
     const { page, faults } = await open((await serve(owner)).url)
-    expect(await page.innerText('#reasons')).toBe('This node holds no model yet.')
+    expect(await page.innerText('#reasons .what')).toBe('This node holds no model yet.')
     await page.evaluate(() => getSelection().selectAllChildren(document.querySelector('#node code')))
 
     const follower = await joinNode(owner, 'writer')
@@ -45,8 +46,8 @@ describe.skipIf(!executablePath && process.env.REQUIRE_CHROMIUM !== '1')('in Chr
 
     expect(await page.title()).toMatch(/: ready$/)
     expect(await page.innerText('#reasons')).toBe('')
-    expect(await page.innerText(`#members tr:has([title="${follower.peer}"])`)).toMatch(
-      /writer\s+connected\s+policy v3/,
+    expect(await page.innerText(`#members tr:has-text("${follower.peer}")`)).toMatch(
+      /writer\s+connected\s+head\s+policy v3/,
     )
     const { id, changedElements } = owner.model('policy').version
     expect(await page.innerText('.model tbody tr')).toMatch(new RegExp(`v3 ${id.slice(0, 12)}.*\t${changedElements}\t`))
@@ -59,7 +60,8 @@ describe.skipIf(!executablePath && process.env.REQUIRE_CHROMIUM !== '1')('in Chr
 
   test('names stay text, both as first sent and as updated', async () => {
     const owner = await startNode()
-    const writer = await joinNode(owner, 'writer')
+    const name = '<img/src=x/onerror="window.ran=1">`&amp;`'
+    const writer = await joinNode(owner, 'writer', { name })
     const { url } = await serve(owner)
     const updated = await open(url)
     await writer.model(ODD_NAME).publish(randomModel(), { wait: true })
@@ -68,7 +70,9 @@ describe.skipIf(!executablePath && process.env.REQUIRE_CHROMIUM !== '1')('in Chr
     for (const { page, faults } of [updated, await open(url)]) {
       expect(await page.textContent('.model h2')).toBe(ODD_NAME_SHOWN)
       expect(await page.textContent('.model td .pill')).toBe(ODD_NAME_SHOWN)
-      expect(await page.textContent('#members bdi')).toBe(ODD_NAME_SHOWN)
+      expect(await page.textContent('#members .pill bdi')).toBe(ODD_NAME_SHOWN)
+      expect(await page.textContent('#members b bdi')).toBe(name)
+      expect(await page.textContent('.model td bdi')).toBe(name)
       expect(await page.locator('img').count()).toBe(1)
       expect(faults).toEqual([])
     }
@@ -102,6 +106,94 @@ describe.skipIf(!executablePath && process.env.REQUIRE_CHROMIUM !== '1')('in Chr
     expect(await page.evaluate(() => document.documentElement.scrollWidth)).toBe(360)
     expect(await page.innerHTML('.charts')).not.toMatch(/NaN|Infinity|undefined/)
     expect(faults).toEqual([])
+  })
+
+  const PHONE = { viewport: { width: 390, height: 844 } }
+  /** Elements that reach past the side of the screen. */
+  const offScreen = (page) =>
+    page.$$eval('main *', (all) =>
+      all.filter((each) => each.getBoundingClientRect().right > innerWidth).map((each) => each.outerHTML.slice(0, 80)),
+    )
+
+  test('O7, O11: it leads with who fails or is gone, and shows channels, holds and an old rollback', async () => {
+    const { trainer, stable } = await servingFleet()
+    const { page, faults } = await open((await serve(trainer)).url, PHONE)
+    expect(await page.innerText('#node')).toMatch(/trainer\s+ready, 1 to look at/)
+    expect(await page.innerText('#reasons li')).toMatch(
+      new RegExp(`canary-1 …\\w{8} is at version 1 of "policy", .* names version 12.*${ENGINE_FAILURE}`, 's'),
+    )
+    expect(await page.innerText('#reasons .when')).toMatch(/since /)
+    expect(await page.locator('.channel').allInnerTexts()).toEqual([
+      expect.stringMatching(/canary is at v12, promoted by trainer .* Live on no machine/),
+      expect.stringMatching(/stable is at v8, moved back from v9 by trainer .* Live on serve-1/),
+    ])
+    expect(await page.innerText('.hold')).toContain('eval-1')
+    expect(await page.innerText('.rollback')).toMatch(/v5 restored the weights of v3, by trainer/)
+
+    await stable.stop()
+    expect(await page.innerText('#reasons li:has-text("serve-1")')).toMatch(/is gone.*shut down/s)
+    expect(await page.innerText('#members tr:has-text("serve-1")')).toMatch(/stopped.*last had\s+policy v8/s)
+    await page.click('summary')
+    expect(await offScreen(page)).toEqual([])
+    expect(faults).toEqual([])
+  })
+
+  test('O9: a node that is revoked, or whose peers are gone, is not green', async () => {
+    const owner = await startNode()
+    const [revoked, left] = [await joinNode(owner), await joinNode(owner)]
+    await owner.model('policy').publish(randomModel(), { wait: true })
+    const http = await serve(revoked)
+    const [first, second] = [await open(http.url), await open((await serve(left)).url)]
+    await owner.revoke(revoked.peer)
+    await first.page.waitForSelector('#node .pill.bad:text-is("revoked")')
+    expect(await http.metrics()).toMatchObject({ shut_out: 1, ready: 1 })
+    await expect.poll(() => memberOf(left, revoked), SOON).toBeUndefined()
+    await owner.stop()
+    await second.page.waitForSelector('#node .pill.bad:text-is("cut off")')
+    for (const { page } of [first, second]) expect(await page.innerText('.model .pill')).toBe('may be out of date')
+  })
+
+  test('O10: the keyboard reaches the last of 30 models, and keeps its place as the page updates', async () => {
+    const owner = await startNode()
+    const follower = await joinNode(owner, 'reader', { name: 'gpu-1' })
+    for (let at = 1; at <= 30; at++) await owner.model(`model-${at}`).publish(randomModel(20))
+    const last = owner.model('model-30')
+    const tensors = randomModel(20)
+    for (let step = 2; step <= 7; step++) await last.publish(nudge(tensors, step))
+    const version = await follower.model('model-30').waitFor(7)
+    const { page, faults } = await open((await serve(owner)).url, PHONE)
+    const focused = () => page.evaluate(() => document.activeElement.textContent)
+    const tabTo = async (text) => {
+      for (let presses = 0; presses < 80 && (await focused()) !== text; presses++) await page.keyboard.press('Tab')
+      expect(await focused()).toBe(text)
+    }
+    await tabTo('model-30')
+    follower.model('model-30').attach().fails(version, ENGINE_FAILURE)
+    expect(await page.innerText('#reasons li:has-text("not_serving")')).toMatch(/gpu-1 .*"model-30"/)
+    expect(await page.innerText('#members .pill.bad')).toBe('model-30 no version · not_serving')
+    expect(await offScreen(page)).toEqual([])
+
+    await page.keyboard.press('Enter')
+    await page.waitForSelector('.model h2:has-text("model-30")')
+    await tabTo('Earlier versions')
+    await page.keyboard.press('Enter')
+    await last.publish(nudge(tensors, 8))
+    await page.waitForSelector('.model header:has-text("v8")')
+    expect(await page.innerText('details tbody tr:last-child')).toMatch(/^v1 /)
+    expect(await page.isVisible('details table')).toBe(true)
+    expect(await focused()).toBe('Earlier versions')
+    expect(faults).toEqual([])
+  })
+
+  test('O11: it names who has contributed to a round, and who has not', async () => {
+    const owner = await startNode()
+    const [early] = await Promise.all(['early', 'late'].map((name) => joinNode(owner, 'learner', { name })))
+    const base = await owner.model('policy').publish(randomModel(), { wait: true })
+    await owner.model('policy').setPolicy({ deadline: 600_000 })
+    await early.model('policy').contribute(nudge(randomModel(), 1), { base, samples: 1200 })
+    const { page } = await open((await serve(owner)).url)
+    expect(await page.innerText('.round')).toMatch(/1 of 2 learners.*Waiting for late …\w{8}\.$/s)
+    expect(await page.innerText('.contributions tbody tr')).toMatch(/^open\s+early …\w{8}\s+1,200/)
   })
 
   test('the built daemon serves a page that is live too', async () => {

@@ -22,7 +22,7 @@ test('readiness waits for every model that was asked for, and for local clients'
   expect(await http.get('readyz')).toMatchObject({ status: 503, text: expect.stringContaining('--model') })
   await node.model('critic').publish(randomModel())
   const client = node.model('policy').attach()
-  expect((await http.get('readyz')).text).toMatch(/"policy" is at version 1, but .* local client/)
+  expect((await http.get('readyz')).text).toMatch(/"policy" is at version 1\. A local client/)
   client.holds(version)
   expect((await http.get('readyz')).status).toBe(200)
 })

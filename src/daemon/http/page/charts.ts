@@ -25,15 +25,15 @@ function chart(title: string, summary: Content, axis: string[], versions: Versio
 
 export function bytesChart(versions: Version[]): Html {
   const width = Math.min(0.72, versions.length / 16)
-  const bars = versions.map(({ seq, bytes, modelBytes }, at) => {
+  const bars = versions.map(({ seq, bytes, modelBytes, restores }, at) => {
     const sent = Math.min(1, bytes / Math.max(1, modelBytes))
     const height = Math.max(1, sent * HEIGHT)
     const x = (at + (1 - width) / 2).toFixed(3)
     return html`<g><title>v${seq}: sent ${formatBytes(bytes)} of ${formatBytes(modelBytes)}, saving ${share(1 - sent)}</title>
-<rect class="saved" x="${x}" width="${width}" height="${HEIGHT}"/>
+<rect class="saved${restores && ' restores'}" x="${x}" width="${width}" height="${HEIGHT}"/>
 <rect class="sent" x="${x}" y="${(HEIGHT - height).toFixed(2)}" width="${width}" height="${height.toFixed(2)}"/></g>`
   })
-  const legend = html`<i class="key sent"></i>sent <i class="key saved"></i>saved`
+  const legend = html`<i class="key sent"></i>sent <i class="key saved"></i>saved${versions.some(({ restores }) => restores) && html` <i class="key restores"></i>rollback`}`
   return chart('Bytes against a full copy', legend, ['100%', '50%', '0'], versions, bars)
 }
 

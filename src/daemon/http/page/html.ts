@@ -25,7 +25,7 @@ function markupOf(content: Content): string {
   return printable(String(content)).replace(/[&<>"']/g, (character) => `&#${character.charCodeAt(0)};`)
 }
 
-/** Safe for elements' content and for quoted attributes that are not URLs. */
+/** Safe for elements' content and for quoted attributes. In a URL, it is safe only after the `?`. */
 export function html(parts: TemplateStringsArray, ...contents: Content[]): Html {
   return new Html(parts.map((part, at) => part + markupOf(contents[at])).join(''))
 }

@@ -1,17 +1,40 @@
 // The whole status page, as the server sends it. The page's script only fetches it again.
-import { formatBytes } from '../../../errors.js'
-import type { MemberStatus, NodeStatus, Problem } from '../../../node/api.js'
+import { formatBytes, quote } from '../../../errors.js'
+import type { NodeStatus, Problem } from '../../../node/api.js'
+import { namesOf, type PeerNames, shortPeer } from '../../peer-names.js'
+import { aloneSince, type Trouble, troublesOf } from '../../troubles.js'
 import type { Overview } from '../overview.js'
-import { whyNotReady } from '../readiness.js'
 import { type Content, type Html, html } from './html.js'
+import { membersSection } from './members-section.js'
+import { modelList } from './model-list.js'
 import { modelSection } from './model-section.js'
-import { age, omitted, peerName, pill, sentence, table, whole } from './parts.js'
+import { age, folded, modelLink, omitted, pill, sentence, type Tone, table, whole } from './parts.js'
 
-const SHOWN = { members: 200, problems: 10 }
+const SHOWN = { troubles: 8, foldedTroubles: 200, problems: 10 }
 
-type Member = Pick<MemberStatus, 'peer' | 'role' | 'online' | 'lastError'> & {
-  models: Record<string, { seq: number; id: string | null; lag: number }>
-  state: string
+/** Green only when nothing is wrong, here or on any member. */
+function verdictOf(status: NodeStatus, troubles: Trouble[]): { tone: Tone; text: string } {
+  const { ready, shutOut } = status
+  const tone = troubles.some(({ isFault }) => isFault) ? 'bad' : 'warn'
+  if (shutOut) return { tone, text: shutOut.code === 'revoked' ? 'revoked' : 'shut out' }
+  if (!ready) return { tone, text: 'not ready' }
+  if (aloneSince(status)) return { tone, text: 'cut off' }
+  if (troubles.length === 0) return { tone: 'good', text: 'ready' }
+  return { tone, text: `ready, ${whole(troubles.length)} to look at` }
+}
+
+function troubleList(troubles: Trouble[], { models }: NodeStatus, names: PeerNames): Content {
+  const items = troubles.slice(0, SHOWN.foldedTroubles).map(({ isFault, what, since, why, model }) => {
+    const link = model !== undefined && Object.hasOwn(models, model) && modelLink(model)
+    return html`<li class="${isFault ? 'bad' : 'warn'}"><p class="what">${sentence(what, names)}</p>
+<p class="when">${link} ${since && html`<span>since ${age(since)}</span>`}</p>${why && html`<p class="why">${sentence(why, names)}</p>`}</li>`
+  })
+  const rest = html`<ul>${items.slice(SHOWN.troubles)}</ul>${omitted(troubles.length - items.length)}`
+  return (
+    items.length > 0 &&
+    html`<section class="card"><header><h2>Needs attention</h2></header><ul>${items.slice(0, SHOWN.troubles)}</ul>
+${items.length > SHOWN.troubles && folded(`${whole(troubles.length - SHOWN.troubles)} more`, rest)}</section>`
+  )
 }
 
 const tile = (label: string, value: Content, detail: Content): Html =>
@@ -31,61 +54,38 @@ ${tile('Sent', formatBytes(traffic.sent), ` received ${formatBytes(traffic.recei
 ${use('Store', disk)}${use('Memory', memory)}</dl>`
 }
 
-function memberRow(
-  { peer, role, online, state, models, lastError }: Member,
-  { status, models: shown }: Overview,
-): Content[] {
-  const versions = shown.map(({ name, status: here }) => {
-    if (!Object.hasOwn(models, name) || models[name].id === null) return false
-    const { seq, id, lag } = models[name]
-    const fault = lag > 0 ? `${whole(lag)} behind` : seq === here.seq && id !== here.id && 'another branch'
-    const text = html`<bdi>${name}</bdi> <b>v${seq}</b>${fault && ` · ${fault}`}`
-    return html`${pill(online ? (fault ? 'warn' : 'good') : 'idle', text)} `
-  })
-  return [
-    peerName(peer),
-    peer === status.mesh ? 'owner' : role,
-    html`<span class="state ${online ? 'good' : 'idle'}">${state}</span>`,
-    html`<div class="wrap">${versions}</div>`,
-    lastError && html`<span title="${lastError.message}">${pill('bad', lastError.code)}</span>`,
-  ]
-}
-
-function members(overview: Overview): Html {
-  const { status } = overview
-  const others = status.peers
-    .map((peer) => ({ ...peer, state: peer.connected ? 'connected' : peer.online ? 'online' : 'offline' }))
-    .sort((a, b) => Number(b.online) - Number(a.online) || (a.peer < b.peer ? -1 : 1))
-  const all: Member[] = [{ ...status, online: true, state: 'this node', lastError: null }, ...others]
-  const rows = all.slice(0, SHOWN.members).map((member) => memberRow(member, overview))
-  return html`<section class="card" id="members"><header><h2>Members</h2></header>
-${table(['Peer', 'Role', 'State', 'Versions', 'Last error'], rows)}${omitted(all.length - rows.length)}</section>`
-}
-
-function problems(all: Problem[]): Html {
+function problems(all: Problem[], names: PeerNames): Html {
   const rows = all
     .slice(0, SHOWN.problems)
     .map(({ time, code, model, message }) => [
       age(time),
       pill('bad', code),
-      html`<div class="wrap">${model !== undefined && html`<b><bdi>${model}</bdi></b> `}${sentence(message)}</div>`,
+      html`<div class="wrap">${model !== undefined && html`<b><bdi>${model}</bdi></b> `}${sentence(message, names)}</div>`,
     ])
   return html`<section class="card" id="problems"><header><h2>Recent refusals and faults</h2></header>
 ${rows.length > 0 ? table(['When', 'Code', 'Cause'], rows) : html`<p class="note">None since this node started.</p>`}</section>`
 }
 
+function modelSections({ status, chosen, models }: Overview, names: PeerNames): Content {
+  if (models.length > 0) return models.map((model) => modelSection(model, status, names))
+  if (chosen !== undefined) return html`<p class="card note">This node has no model ${quote(chosen)}.</p>`
+  return html`<p class="card note">On a writer, <code>weightsync publish MODEL PATH</code> makes a model's first version.</p>`
+}
+
 export function renderPage(overview: Overview): string {
-  const { status, models } = overview
-  const state = status.ready ? 'ready' : 'not ready'
-  const reasons = whyNotReady(status).slice(0, SHOWN.problems)
-  const count = Object.keys(status.models).length
-  const hint = html`<p class="card note">On a writer, <code>weightsync publish MODEL PATH</code> makes a model's first version.</p>`
+  const { status, chosen } = overview
+  const [names, troubles] = [namesOf(status), troublesOf(status)]
+  const { tone, text } = verdictOf(status, troubles)
+  const details = html`<div id="models">${modelSections(overview, names)}</div>`
+  const members = membersSection(status, troubles, names, chosen)
+  const list = html`<div>${modelList(status)}</div>`
+  const back = html`<p class="back"><a href="./">All models</a></p>`
   return html`<!doctype html>
 <html lang="en">
 <head>
 <meta charset="utf-8">
 <meta name="viewport" content="width=device-width, initial-scale=1">
-<title>weightsync …${status.peer.slice(-8)}: ${state}</title>
+<title>weightsync ${status.name ?? shortPeer(status.peer)}: ${text}</title>
 <link rel="icon" href="icon.svg">
 <link rel="stylesheet" href="page.css">
 <script type="module" src="page.js"></script>
@@ -93,15 +93,13 @@ export function renderPage(overview: Overview): string {
 <body>
 <p id="lost" class="banner" role="alert" hidden>The node is not answering. This is the last that it said.</p>
 <main>
-<header id="node"><img src="icon.svg" alt="" width="28" height="28"><h1>weightsync</h1>${pill(status.ready ? 'good' : 'warn', state)}
+<header id="node"><img src="icon.svg" alt="" width="28" height="28"><h1><bdi>${status.name ?? 'weightsync'}</bdi></h1>${pill(tone, text)}${status.channel && pill('info', `channel ${status.channel}`)}
 <p class="aside">${status.role} <code>${status.peer}</code></p></header>
-<div id="reasons">${reasons.map((reason) => html`<p class="banner">${reason}</p>`)}</div>
-${tiles(status)}
-<div id="models">${count > 0 ? models.map(modelSection) : hint}${omitted(count - models.length)}</div>
-${members(overview)}
-${problems(status.problems)}
+<div id="reasons">${troubleList(troubles, status, names)}</div>
+${chosen === undefined ? [tiles(status), members, list, details] : [back, details, members]}
+${problems(status.problems, names)}
 <footer><span class="wrap">${status.addresses.slice(0, 1).map((address) => html`<code>${address}</code>`)}</span>
-<nav><a href="metrics">metrics</a><a href="readyz">readyz</a><a href="healthz">healthz</a></nav></footer>
+<nav aria-label="Endpoints"><a href="metrics">metrics</a><a href="readyz">readyz</a><a href="healthz">healthz</a></nav></footer>
 </main>
 </body>
 </html>

@@ -1,8 +1,13 @@
 // The small pieces that the page's sections share.
+import { type PeerNames, partsOfMessage, shortPeer } from '../../peer-names.js'
 import { formatDuration } from '../../units.js'
 import { type Content, type Html, html } from './html.js'
 
-export type Tone = 'good' | 'warn' | 'bad' | 'idle'
+export type Tone = 'good' | 'warn' | 'bad' | 'info' | 'idle'
+
+const LISTED_PEERS = 12
+
+export const byName = new Intl.Collator('en', { numeric: true }).compare
 
 export const whole = (number: number | bigint): string => number.toLocaleString('en')
 
@@ -16,14 +21,26 @@ export const share = (fraction: number): string => `${Math.floor(1000 * Math.max
 
 export const pill = (tone: Tone, text: Content): Html => html`<span class="pill ${tone}">${text}</span>`
 
-/** Peer ids start alike, so the end names them. */
-export const peerName = (peer: string): Html => html`<code title="${peer}">…${peer.slice(-8)}</code>`
+export function peerName(peer: string, names: PeerNames): Html {
+  const name = names.get(peer)
+  if (name === undefined) return html`<code class="id">${shortPeer(peer)}</code>`
+  return html`<bdi>${name}</bdi> <code class="id quiet">${shortPeer(peer)}</code>`
+}
 
-/** An error's message, with commands as code, and peers outside them named as in the rest of the page. */
-export function sentence(message: string): Content {
-  return message.split(/(`[^`]+`|\b12D3KooW\w{44}\b)/).map((part, at) => {
-    if (at % 2 === 0) return part
-    return part.startsWith('`') ? html`<code>${part.slice(1, -1)}</code>` : peerName(part)
+export function peerList(peers: string[], names: PeerNames): Content {
+  const sorted = peers.toSorted((a, b) => byName(names.get(a) ?? a, names.get(b) ?? b))
+  const more = peers.length - LISTED_PEERS
+  return [
+    sorted.slice(0, LISTED_PEERS).map((peer, at) => [at > 0 && ', ', peerName(peer, names)]),
+    more > 0 && ` and ${whole(more)} more`,
+  ]
+}
+
+/** A message, with commands as code, and peers outside them named as in the rest of the page. */
+export function sentence(message: string, names: PeerNames): Content {
+  return partsOfMessage(message, names).map(({ kind, text }) => {
+    if (kind === 'text') return text
+    return kind === 'command' ? html`<code>${text.slice(1, -1)}</code>` : peerName(text, names)
   })
 }
 
@@ -33,13 +50,24 @@ export function age(time: string): Html {
   return html`<time datetime="${time}" title="${time}">${text}</time>`
 }
 
-/** A heading that starts with `>` marks a column of numbers. */
+/** A heading that starts with `>` marks a column of numbers. On a phone, each cell stands by its own label. */
 export function table(headings: string[], rows: Content[][]): Html {
   const kind = (column: number): string => (headings[column].startsWith('>') ? 'number' : 'text')
-  const head = headings.map((heading, at) => html`<th scope="col" class="${kind(at)}">${heading.replace('>', '')}</th>`)
-  const body = rows.map((row) => html`<tr>${row.map((cell, at) => html`<td class="${kind(at)}">${cell}</td>`)}</tr>`)
-  return html`<div class="scroll"><table><thead><tr>${head}</tr></thead><tbody>${body}</tbody></table></div>`
+  const label = (column: number): string => headings[column].replace('>', '')
+  const head = headings.map((_, at) => html`<th scope="col" class="${kind(at)}">${label(at)}</th>`)
+  const body = rows.map(
+    (row) =>
+      html`<tr>${row.map((cell, at) => html`<td class="${kind(at)}" data-label="${label(at)}">${cell}</td>`)}</tr>`,
+  )
+  return html`<table><thead><tr>${head}</tr></thead><tbody>${body}</tbody></table>`
 }
 
-export const omitted = (count: number): Content =>
-  count > 0 && html`<p class="note">And ${whole(count)} more: <code>weightsync status</code> lists them all.</p>`
+export const omitted = (count: number, command = 'status'): Content =>
+  count > 0 && html`<p class="note">And ${whole(count)} more: <code>weightsync ${command}</code> lists them all.</p>`
+
+/** A `details` stays open while the page updates. */
+export const folded = (summary: string, content: Content): Html =>
+  html`<details><summary>${summary}</summary>${content}</details>`
+
+export const modelLink = (name: string): Html =>
+  html`<a href="?${new URLSearchParams({ model: name }).toString()}"><bdi>${name}</bdi></a>`

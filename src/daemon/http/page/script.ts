@@ -27,7 +27,7 @@ declare const DOMParser: new () => { parseFromString(text: string, type: 'text/h
 
 /** The browser runs this function's source, so it must use nothing else of this module. */
 async function keepCurrent(): Promise<void> {
-  /** Touches only what differs, so that a selection, a tooltip and the scroll position survive. */
+  /** Touches only what differs, so that the focus, a selection, what is unfolded and the scroll position survive. */
   function patch(old: PageNode, fresh: PageNode): void {
     if (old.isEqualNode(fresh)) return
     if (old.nodeName !== fresh.nodeName) {
@@ -35,7 +35,8 @@ async function keepCurrent(): Promise<void> {
       return
     }
     old.nodeValue = fresh.nodeValue
-    for (const { name } of [...(old.attributes ?? [])]) if (!fresh.hasAttribute(name)) old.removeAttribute(name)
+    for (const { name } of [...(old.attributes ?? [])])
+      if (name !== 'open' && !fresh.hasAttribute(name)) old.removeAttribute(name)
     for (const { name, value } of fresh.attributes ?? []) old.setAttribute(name, value)
     const wanted = [...fresh.childNodes]
     const present = [...old.childNodes]

@@ -10,25 +10,31 @@ export const STYLE = `
   color-scheme: light dark;
   --page: #f5f6f9; --card: #fff; --rule: #e3e6ed; --text: #1a1f2c; --quiet: #626b7f;
   --accent: #4263eb; --pale: #dde4fd; --line: #0b8f8a;
-  --good: #17753f; --warn: #935700; --bad: #c02b35;
+  --good: #17753f; --warn: #935700; --bad: #c02b35; --info: #3552cc;
 }
 @media (prefers-color-scheme: dark) {
   :root {
     --page: #0e1117; --card: #171b24; --rule: #282e3b; --text: #e5e8ef; --quiet: #939cb0;
     --accent: #7c96ff; --pale: #273052; --line: #3fd0c9;
-    --good: #5bd18b; --warn: #efb454; --bad: #ff8b90;
+    --good: #5bd18b; --warn: #efb454; --bad: #ff8b90; --info: #9db0ff;
   }
 }
 * { box-sizing: border-box; margin: 0 }
 body { background: var(--page); color: var(--text); font: 14px/1.45 system-ui, sans-serif; font-variant-numeric: tabular-nums }
-main { max-width: 1160px; margin: auto; padding: 22px 20px }
+main { max-width: 1160px; margin: auto; padding: 22px 20px; overflow-wrap: anywhere }
 code { font: 12.5px ui-monospace, "SF Mono", Menlo, Consolas, monospace }
 b, h1, h2 { font-weight: 600 }
 h1 { font-size: 20px; letter-spacing: -.01em }
 h2 { font-size: 16px }
-a { color: var(--accent) }
+a, summary { color: var(--info) }
+ul { padding: 0; list-style: none }
+:focus-visible { outline: 2px solid var(--accent); outline-offset: 2px; border-radius: 3px }
+summary { padding: 9px 18px; border-top: 1px solid var(--rule); cursor: pointer }
+.id, time, .state { white-space: nowrap }
+.id { font-size: 11.5px }
+.peer { display: block; font-size: 11px }
 header { display: flex; flex-wrap: wrap; align-items: center; gap: 4px 12px; overflow-wrap: anywhere }
-footer, nav { display: flex; flex-wrap: wrap; justify-content: space-between; gap: 4px 16px }
+footer, footer nav { display: flex; flex-wrap: wrap; justify-content: space-between; gap: 4px 16px }
 footer { margin-top: 14px; color: var(--quiet); font-size: 13px }
 #node { margin-bottom: 16px }
 .quiet, .aside, .note, dt, dd, th, time { color: var(--quiet) }
@@ -40,7 +46,7 @@ footer { margin-top: 14px; color: var(--quiet); font-size: 13px }
 
 .card { margin-top: 14px; background: var(--card); border: 1px solid var(--rule); border-radius: 10px }
 .card > header { padding: 14px 18px 10px }
-.tiles { display: grid; grid-template-columns: repeat(4, 1fr); gap: 14px }
+.tiles { margin-top: 14px; display: grid; grid-template-columns: repeat(4, 1fr); gap: 14px }
 .tile { margin: 0; padding: 12px 18px }
 .tile b { margin-right: 4px; font-size: 22px; white-space: nowrap }
 .tile progress { display: block; width: 100%; height: 4px; margin-top: 4px }
@@ -55,6 +61,7 @@ progress::-moz-progress-bar { background: var(--accent) }
 .good { --tone: var(--good) }
 .warn, .banner { --tone: var(--warn) }
 .bad, #lost { --tone: var(--bad) }
+.info { --tone: var(--info) }
 .idle { --tone: var(--quiet) }
 .pill, .banner { color: var(--tone); background: color-mix(in srgb, var(--tone) 12%, var(--card)) }
 .pill { display: inline-block; padding: 1px 9px; border-radius: 10px; font-size: 12.5px }
@@ -63,14 +70,28 @@ progress::-moz-progress-bar { background: var(--accent) }
 #lost:not([hidden]) + main { opacity: .55 }
 .state::before { content: ""; display: inline-block; width: 8px; height: 8px; margin-right: 7px; border-radius: 50%; background: var(--tone) }
 
-.scroll { overflow-x: auto }
-table { width: 100%; border-collapse: collapse; white-space: nowrap }
+#reasons li { display: grid; grid-template-columns: minmax(0, 1fr) fit-content(40%); gap: 1px 16px; padding: 9px 18px; border-top: 1px solid var(--rule); box-shadow: inset 4px 0 var(--tone) }
+#reasons .card { overflow: hidden }
+.what { font-weight: 600; color: var(--tone) }
+.what code { font-weight: 400 }
+.when { color: var(--quiet); text-align: right }
+.when a { margin-right: 8px }
+.why { grid-column: 1 / -1 }
+.contributions td:last-child { width: 45% }
+.back { margin-top: 14px }
+#model-list ul { display: grid; grid-template-columns: repeat(auto-fill, minmax(min(330px, 100%), 1fr)); gap: 8px 18px; padding: 0 18px 14px }
+#members td:last-child { width: 34% }
+#members .pill { margin: 1px 0 }
+.history:not(:empty) { padding-top: 10px; border-top: 1px solid var(--rule) }
+
+table { width: 100%; border-collapse: collapse }
+th, .number, #members td:nth-child(2), #problems .pill { white-space: nowrap }
+.model td:nth-child(2), #members td:nth-child(4) { overflow-wrap: break-word }
 th, td { padding: 6px 10px; text-align: left; vertical-align: baseline }
 td { border-top: 1px solid var(--rule) }
 tr > :first-child { padding-left: 18px }
 tr > :last-child { padding-right: 18px }
 .number { text-align: right }
-td .wrap { min-width: 220px }
 #problems td:last-child { width: 100% }
 
 .charts { display: grid; grid-template-columns: 1fr 1fr; gap: 12px 36px; padding: 4px 18px 10px }
@@ -87,10 +108,21 @@ svg .grid { stroke: var(--rule) }
 .target { fill: transparent }
 .sent { fill: var(--accent); background: var(--accent) }
 .saved { fill: var(--pale); background: var(--pale) }
+.restores { fill: var(--warn); background: var(--warn); opacity: .45 }
 .key { display: inline-block; width: 9px; height: 9px; margin: 0 5px 0 8px; border-radius: 2px }
 g:hover .dot { stroke-width: 9 }
 g:hover .saved { opacity: .55 }
 
+@media (max-width: 900px) {
+  thead { display: none }
+  table, tbody { display: block }
+  tr { display: flex; flex-wrap: wrap; gap: 3px 14px; padding: 9px 18px; border-top: 1px solid var(--rule) }
+  tr > td, tr > td:first-child, tr > td:last-child { min-width: 0; padding: 0; border: 0 }
+  .contributions td:last-child { width: auto }
+  td:empty { display: none }
+  .history:not(.contributions) td:first-child, #members td:first-child, #members td:last-child { width: 100% }
+  .model td + td::before, #members td:nth-child(4)::before { content: attr(data-label) " "; color: var(--quiet); font-size: 12px }
+}
 @media (max-width: 760px) {
   main { padding: 14px 10px }
   .tiles { grid-template-columns: 1fr 1fr }
@@ -98,8 +130,8 @@ g:hover .saved { opacity: .55 }
   .charts { grid-template-columns: 1fr }
   .aside { margin-left: 0 }
   #node code { font-size: 11px }
-  #problems thead { display: none }
-  #problems tr { display: flex; flex-wrap: wrap; gap: 4px 10px; padding: 8px 18px; border-top: 1px solid var(--rule) }
-  #problems td { padding: 0; border: 0 }
+  .peer { font-size: 10.5px }
+  #reasons li { display: flex; flex-direction: column }
+  .when { order: 1; text-align: left }
 }
 `

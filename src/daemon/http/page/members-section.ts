@@ -1,0 +1,94 @@
+import type { MemberStatus, NodeStatus } from '../../../node/api.js'
+import type { PeerNames } from '../../peer-names.js'
+import { stateOfMember, type Trouble } from '../../troubles.js'
+import { type Content, type Html, html } from './html.js'
+import { age, byName, omitted, pill, sentence, type Tone, table, whole } from './parts.js'
+
+const SHOWN = { members: 200, quietModels: 4, models: 12 }
+
+type Member = Omit<MemberStatus, 'ticket' | 'addresses' | 'models'> & {
+  models: Record<string, { seq: number; id: string | null; lag: number }>
+}
+
+interface Standing {
+  model: string
+  seq: number
+  tone: Tone
+  note?: string
+}
+
+function ownRow(status: NodeStatus): Member {
+  const models = Object.entries(status.models)
+  const faults = models.flatMap(([model, { problem }]) => (problem ? { ...problem, model } : []))
+  const holds = models.flatMap(([model, { onHold }]) => (onHold ? model : []))
+  return { ...status, online: true, connected: true, absence: null, behind: [], holds, faults, lastError: null }
+}
+
+function standingsOf({ online, absence, models, behind, holds, faults }: Member, status: NodeStatus): Standing[] {
+  if (!online) return Object.entries(absence?.models ?? {}).map(([model, { seq }]) => ({ model, seq, tone: 'idle' }))
+  const lacking = behind.flatMap(({ model, seq, lag }) => (seq === 0 ? [[model, { seq, id: null, lag }] as const] : []))
+  const codes = new Map(faults.map(({ model, code }) => [model, code]))
+  return [...Object.entries(models), ...lacking].map(([model, { seq, id, lag }]): Standing => {
+    const here = Object.hasOwn(status.models, model) ? status.models[model] : undefined
+    const isForked = seq === here?.seq && id !== here.id
+    if (codes.has(model)) return { model, seq, tone: 'bad', note: codes.get(model) }
+    if (lag > 0 || isForked)
+      return { model, seq, tone: 'warn', note: lag > 0 ? `${whole(lag)} behind` : 'another branch' }
+    if (holds.includes(model)) return { model, seq, tone: 'info', note: 'on hold' }
+    return { model, seq, tone: status.shutOut || seq === 0 ? 'idle' : 'good' }
+  })
+}
+
+/** Those with something to say come first, and the rest are counted if they are many. */
+function versionsOf(member: Member, status: NodeStatus, only: string | undefined): Content {
+  const all = standingsOf(member, status).filter(({ model }) => only === undefined || model === only)
+  const [notable, quiet] = [all.filter(({ note }) => note), all.filter(({ note }) => !note)]
+  const isBrief = quiet.length > SHOWN.quietModels
+  const pills = [...notable.slice(0, SHOWN.models), ...(isBrief ? [] : quiet)].map(({ model, seq, tone, note }) => {
+    const text = html`<bdi>${model}</bdi> <b>${seq > 0 ? `v${seq}` : 'no version'}</b>${note && ` · ${note}`}`
+    return html`${pill(tone, text)} `
+  })
+  const more = notable.length - SHOWN.models
+  return (
+    all.length > 0 && [
+      !member.online && html`<span class="quiet">last had </span>`,
+      pills,
+      more > 0 && html`${pill('warn', `${whole(more)} more like that`)} `,
+      isBrief && pill(quiet[0].tone, `${whole(quiet.length)} ${member.online ? 'at their target' : 'models'}`),
+    ]
+  )
+}
+
+function stateOf(member: Member, status: NodeStatus, isTroubled: boolean): Html {
+  const { peer, online, connected, absence } = member
+  const own = peer === status.peer && 'this node'
+  const text = own || (online && connected ? 'connected' : stateOfMember(member))
+  const tone = isTroubled ? (online ? 'warn' : 'bad') : online ? 'good' : 'idle'
+  return html`<span class="state ${tone}">${text}</span>${absence && html` ${age(absence.since)}`}`
+}
+
+/** `only` leaves out every other model. */
+export function membersSection(status: NodeStatus, troubles: Trouble[], names: PeerNames, only?: string): Html {
+  const troubled = new Set(troubles.map(({ peer = status.peer }) => peer))
+  const others = status.peers.toSorted(
+    (a, b) => Number(troubled.has(b.peer)) - Number(troubled.has(a.peer)) || byName(a.name ?? a.peer, b.name ?? b.peer),
+  )
+  const all: Member[] = [ownRow(status), ...others]
+  const rows = all.slice(0, SHOWN.members).map((member): Content[] => {
+    const { peer, name, role, channel, lastError, online, faults } = member
+    // A fault that stands is at the top of the page.
+    const past = !(online && faults.length > 0) && lastError
+    return [
+      html`${name && html`<b><bdi>${name}</bdi></b>`}<code class="peer quiet">${peer}</code>`,
+      peer === status.mesh ? 'owner' : role,
+      stateOf(member, status, troubled.has(peer)),
+      channel === null ? 'head' : html`<bdi>${channel}</bdi>`,
+      [
+        versionsOf(member, status, only),
+        past && html`<p class="quiet">${age(past.time)}: ${past.code}: ${sentence(past.message, names)}</p>`,
+      ],
+    ]
+  })
+  return html`<section class="card" id="members"><header><h2>Members</h2></header>
+${table(['Machine', 'Role', 'State', 'Serves', 'Versions'], rows)}${omitted(all.length - rows.length)}</section>`
+}

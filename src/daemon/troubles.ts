@@ -1,0 +1,125 @@
+// What is wrong in the mesh now, as one node sees it. The page and `status` lead with this.
+import { quote } from '../errors.js'
+import type { Absence, MemberLag, MemberStatus, NodeStatus } from '../node/api.js'
+import { explainAbsent, explainModel, plural, stateProblem } from './explain-readiness.js'
+
+/** Being behind for less than this, with no fault, is an ordinary update. */
+export const ORDINARY_LAG_MS = 5000
+
+/** Peers stand in the texts by their ids. */
+export interface Trouble {
+  /** A fault needs somebody to act. Anything else may pass by itself. */
+  isFault: boolean
+  what: string
+  /** ISO 8601. */
+  since: string | null
+  why?: string
+  peer?: string
+  model?: string
+}
+
+export const ABSENCES: Record<Absence['cause'], { state: string; why: string }> = {
+  stopped: { state: 'stopped', why: 'It was shut down, and said goodbye.' },
+  disconnected: {
+    state: 'disconnected',
+    why: 'Its connection broke with no goodbye: it was killed, or the network failed.',
+  },
+  silent: { state: 'not answering', why: 'It stopped answering: it is paused, hung or cut off.' },
+  unknown: { state: 'not heard from', why: 'This node has had no word of it since starting.' },
+}
+
+export function stateOfMember({ online, absence }: Pick<MemberStatus, 'online' | 'absence'>): string {
+  return online ? 'online' : absence ? ABSENCES[absence.cause].state : 'never seen'
+}
+
+/** Since when every other member has been away, if there are any. */
+export function aloneSince({ peers, contacting }: NodeStatus): string | undefined {
+  if (contacting || peers.some(({ online }) => online)) return undefined
+  return peers
+    .flatMap(({ absence }) => absence?.since ?? [])
+    .sort()
+    .at(-1)
+}
+
+const hasLasted = (since: string | null, now: number): boolean =>
+  since !== null && now - Date.parse(since) >= ORDINARY_LAG_MS
+
+function ofNode(status: NodeStatus): Trouble[] {
+  const { shutOut } = status
+  const [alone, stale] = [aloneSince(status), 'It keeps what it has, and gets no new versions.']
+  if (shutOut) {
+    const what = shutOut.code === 'revoked' ? 'This node has been revoked.' : 'The mesh turns this node away.'
+    return [{ isFault: true, what, since: shutOut.time, why: `${stale} ${stateProblem(shutOut)}` }]
+  }
+  if (alone === undefined) return []
+  const why = 'It hears of no new versions, and nobody gets its own.'
+  return [{ isFault: true, what: 'This node is cut off: no other member is online.', since: alone, why }]
+}
+
+function ofModels(status: NodeStatus, now: number): Trouble[] {
+  return Object.entries(status.models).flatMap(([model, { ready, required, lag, problem, behindSince, clients }]) => {
+    const isWrong = problem || clients.lacking > 0 || (required && !ready) || (lag > 0 && hasLasted(behindSince, now))
+    if (!isWrong) return []
+    const since = behindSince ?? problem?.time ?? null
+    return { isFault: problem !== null, what: explainModel(model, status), since, model }
+  })
+}
+
+function describeLag({ model, seq, target, lag }: MemberLag, channel: string | null): string {
+  if (seq === 0) return `serves no version of ${quote(model)}, and should be at version ${target}`
+  if (channel === null) return `is ${plural(lag, 'version')} behind on ${quote(model)}, at version ${seq}`
+  return `is at version ${seq} of ${quote(model)}, and its channel ${quote(channel)} names version ${target}`
+}
+
+function ofMember(member: MemberStatus, status: NodeStatus, now: number): Trouble[] {
+  const { peer, channel, absence, behind, faults, tooOldFor } = member
+  if (absence) {
+    // A node that is shut out hears of nobody, and that says nothing about them.
+    if (status.shutOut || status.contacting) return []
+    const { since, cause } = absence
+    const isFault = cause === 'disconnected' || cause === 'silent'
+    return [{ isFault, what: `${peer} is gone.`, since, why: ABSENCES[cause].why, peer }]
+  }
+  const faultOf = new Map(faults.map((fault) => [fault.model, fault]))
+  const lagging = behind.flatMap((lag): Trouble[] => {
+    const { model, since, isStored } = lag
+    const fault = faultOf.get(model)
+    faultOf.delete(model)
+    if (!fault && !hasLasted(since, now)) return []
+    const waiting = isStored
+      ? 'It has fetched that version, and is loading it or waiting for a local client, engine or mirror.'
+      : 'It reports no fault, and may still be fetching.'
+    const why = fault ? stateProblem(fault) : waiting
+    return [{ isFault: fault !== undefined, what: `${peer} ${describeLag(lag, channel)}.`, since, why, peer, model }]
+  })
+  const failing = [...faultOf].map(([model, fault]): Trouble => {
+    const what = `${peer} has a fault with ${quote(model ?? '')}.`
+    return { isFault: true, what, since: fault.time, why: stateProblem(fault), peer, model }
+  })
+  const tooOld = (tooOldFor ?? []).map((model): Trouble => {
+    const what = `${peer} runs a release that is too old for ${quote(model)}.`
+    return {
+      isFault: false,
+      what,
+      since: null,
+      why: "It cannot do all that the model's folder or rounds need. Upgrade it.",
+      peer,
+      model,
+    }
+  })
+  return [...lagging, ...failing, ...tooOld]
+}
+
+/** This node's own come first, and then the members' faults. */
+export function troublesOf(status: NodeStatus, now = Date.now()): Trouble[] {
+  const isEmpty = status.follows === null && Object.keys(status.models).length === 0
+  const absent = isEmpty ? ['This node holds no model yet.'] : explainAbsent(status)
+  return [
+    ...ofNode(status),
+    ...absent.map((what) => ({ isFault: false, what, since: null })),
+    ...ofModels(status, now),
+    ...status.peers
+      .flatMap((member) => ofMember(member, status, now))
+      .sort((a, b) => Number(b.isFault) - Number(a.isFault)),
+  ]
+}
