@@ -1,6 +1,7 @@
 // What is wrong in the mesh now, as one node sees it. The page and `status` lead with this.
+import { listNames } from '../checkpoints/refusals.js'
 import { quote } from '../errors.js'
-import type { Absence, MemberLag, MemberStatus, NodeStatus } from '../node/api.js'
+import type { Absence, MemberLag, MemberStatus, NodeStatus, Problem } from '../node/api.js'
 import { explainAbsent, explainModel, plural, stateProblem } from './explain-readiness.js'
 
 /** Being behind for less than this, with no fault, is an ordinary update. */
@@ -16,6 +17,10 @@ export interface Trouble {
   why?: string
   peer?: string
   model?: string
+  /** The code of the problem behind it. */
+  code?: string
+  /** Further models with which the same machine has the same trouble. */
+  alike?: string[]
 }
 
 export const ABSENCES: Record<Absence['cause'], { state: string; why: string }> = {
@@ -44,6 +49,26 @@ export function aloneSince({ peers, contacting }: NodeStatus): string | undefine
 const hasLasted = (since: string | null, now: number): boolean =>
   since !== null && now - Date.parse(since) >= ORDINARY_LAG_MS
 
+/** A channel that names no version of some model may well be meant so. */
+const gravityOf = (problem: Problem | null | undefined): Pick<Trouble, 'isFault' | 'code'> =>
+  problem ? { isFault: problem.code !== 'not_found', code: problem.code } : { isFault: false }
+
+/** So that one machine with many models does not crowd out the others. */
+function gather(troubles: Trouble[]): Trouble[] {
+  const firsts = new Map<string, string[]>()
+  return troubles.flatMap((trouble) => {
+    const { peer, code, model } = trouble
+    if (model === undefined) return trouble
+    const key = `${peer} ${code}`
+    if (firsts.get(key)?.push(model)) return []
+    firsts.set(key, [])
+    return { ...trouble, alike: firsts.get(key) }
+  })
+}
+
+export const describeAlike = ({ alike = [] }: Trouble): string | false =>
+  alike.length > 0 && `Likewise with ${listNames(alike)}.`
+
 function ofNode(status: NodeStatus): Trouble[] {
   const { shutOut } = status
   const [alone, stale] = [aloneSince(status), 'It keeps what it has, and gets no new versions.']
@@ -61,7 +86,7 @@ function ofModels(status: NodeStatus, now: number): Trouble[] {
     const isWrong = problem || clients.lacking > 0 || (required && !ready) || (lag > 0 && hasLasted(behindSince, now))
     if (!isWrong) return []
     const since = behindSince ?? problem?.time ?? null
-    return { isFault: problem !== null, what: explainModel(model, status), since, model }
+    return { ...gravityOf(problem), what: explainModel(model, status), since, model }
   })
 }
 
@@ -90,11 +115,11 @@ function ofMember(member: MemberStatus, status: NodeStatus, now: number): Troubl
       ? 'It has fetched that version, and is loading it or waiting for a local client, engine or mirror.'
       : 'It reports no fault, and may still be fetching.'
     const why = fault ? stateProblem(fault) : waiting
-    return [{ isFault: fault !== undefined, what: `${peer} ${describeLag(lag, channel)}.`, since, why, peer, model }]
+    return [{ ...gravityOf(fault), what: `${peer} ${describeLag(lag, channel)}.`, since, why, peer, model }]
   })
   const failing = [...faultOf].map(([model, fault]): Trouble => {
-    const what = `${peer} has a fault with ${quote(model ?? '')}.`
-    return { isFault: true, what, since: fault.time, why: stateProblem(fault), peer, model }
+    const what = `${peer} has a problem with ${quote(model ?? '')}.`
+    return { ...gravityOf(fault), what, since: fault.time, why: stateProblem(fault), peer, model }
   })
   const tooOld = (tooOldFor ?? []).map((model): Trouble => {
     const what = `${peer} runs a release that is too old for ${quote(model)}.`
@@ -102,6 +127,7 @@ function ofMember(member: MemberStatus, status: NodeStatus, now: number): Troubl
       isFault: false,
       what,
       since: null,
+      code: 'unsupported_version',
       why: "It cannot do all that the model's folder or rounds need. Upgrade it.",
       peer,
       model,
@@ -110,11 +136,11 @@ function ofMember(member: MemberStatus, status: NodeStatus, now: number): Troubl
   return [...lagging, ...failing, ...tooOld]
 }
 
-/** This node's own come first, and then the members' faults. */
-export function troublesOf(status: NodeStatus, now = Date.now()): Trouble[] {
+/** This node's own come first, and then the members' faults. `only` leaves out those with other models. */
+export function troublesOf(status: NodeStatus, now = Date.now(), only?: string): Trouble[] {
   const isEmpty = status.follows === null && Object.keys(status.models).length === 0
   const absent = isEmpty ? ['This node holds no model yet.'] : explainAbsent(status)
-  return [
+  const all: Trouble[] = [
     ...ofNode(status),
     ...absent.map((what) => ({ isFault: false, what, since: null })),
     ...ofModels(status, now),
@@ -122,4 +148,5 @@ export function troublesOf(status: NodeStatus, now = Date.now()): Trouble[] {
       .flatMap((member) => ofMember(member, status, now))
       .sort((a, b) => Number(b.isFault) - Number(a.isFault)),
   ]
+  return gather(all.filter(({ model = only }) => only === undefined || model === only))
 }

@@ -39,7 +39,7 @@ test('O6, O7: machines have names, and one that is gone has a time, a cause and 
     expect(Math.abs(Date.parse(remembered[name].since) - Date.parse(since))).toBeLessThanOrEqual(1000)
   }
   const text = async () => (await again.run('status')).stdout
-  await expect.poll(text, SOON).toMatch(/This node is cut off.*gpu-1 \(…\w{8}\) is gone\. Since .* ago\.\n.*killed/s)
+  await expect.poll(text, SOON).toMatch(/This node is cut off.*gpu-1 \(…\w{8}\) is gone\. It began .* ago\.\n.*killed/s)
   expect(await text()).toMatch(/gpu-2 +\w+ +reader +offline \(stopped, .* ago\) +last had policy@2/)
   expect((await again.run('revoke', killed.ready.peer)).stdout).toBe(`Revoked gpu-1 (${killed.ready.peer}).\n`)
 })

@@ -1,7 +1,7 @@
 import { whyApart } from '../../daemon/explain-readiness.js'
 import { shortId } from '../../daemon/node-log.js'
 import { namesOf, withNames } from '../../daemon/peer-names.js'
-import { stateOfMember, type Trouble, troublesOf } from '../../daemon/troubles.js'
+import { describeAlike, stateOfMember, type Trouble, troublesOf } from '../../daemon/troubles.js'
 import { formatBytes } from '../../errors.js'
 import type { MemberStatus, ModelStatus, NodeStatus, Problem } from '../../node/api.js'
 import { call } from '../client.js'
@@ -44,12 +44,11 @@ function summary({ peer, name, channel, mesh, role, ready, addresses, memory, di
 }
 
 function troubleLines(troubles: Trouble[]): string[] {
-  const lines = troubles
-    .slice(0, SHOWN.troubles)
-    .flatMap(({ what, since, why }) => [
-      `  ${what}${since ? ` Since ${relativeTime(since)}.` : ''}`,
-      ...(why ? [`    ${why}`] : []),
-    ])
+  const lines = troubles.slice(0, SHOWN.troubles).flatMap((trouble) => {
+    const { what, since, why } = trouble
+    const details = [why, describeAlike(trouble)].flatMap((detail) => (detail ? `    ${detail}` : []))
+    return [`  ${what}${since ? ` It began ${relativeTime(since)}.` : ''}`, ...details]
+  })
   const more = troubles.length - SHOWN.troubles
   return [...lines, ...(more > 0 ? [`  And ${count(more)} more.`] : [])]
 }

@@ -113,3 +113,16 @@ test('O5: a follower is ready all through the transfer of an unrelated model, an
   follower.model('other').attach().fails(version, ENGINE_FAILURE)
   expect(follower.status().ready).toBe(false)
 })
+
+test('one trouble with many models is told once, and each model can be asked about alone', async () => {
+  const owner = await startNode()
+  const member = await joinNode(owner, 'reader', { channel: 'stable' })
+  for (const name of ['a', 'b', 'c']) await owner.model(name).publish(randomModel(20))
+  await expect.poll(() => memberOf(owner, member).faults.length, SOON).toBe(3)
+  expect(troublesOf(owner.status())).toMatchObject([
+    { code: 'not_found', alike: [expect.any(String), expect.any(String)] },
+  ])
+  expect(troublesOf(owner.status(), Date.now(), 'c')).toMatchObject([{ peer: member.peer, model: 'c' }])
+  const { text } = await (await serve(owner)).get('/?model=<b>')
+  expect(text).toContain('This node has no model &#34;&#60;b&#62;&#34;.')
+})

@@ -122,7 +122,7 @@ describe.skipIf(!executablePath && process.env.REQUIRE_CHROMIUM !== '1')('in Chr
     expect(await page.innerText('#reasons li')).toMatch(
       new RegExp(`canary-1 …\\w{8} is at version 1 of "policy", .* names version 12.*${ENGINE_FAILURE}`, 's'),
     )
-    expect(await page.innerText('#reasons .when')).toMatch(/since /)
+    expect(await page.innerText('#reasons .when')).toMatch(/for \d+[sm]/)
     expect(await page.locator('.channel').allInnerTexts()).toEqual([
       expect.stringMatching(/canary is at v12, promoted by trainer .* Live on no machine/),
       expect.stringMatching(/stable is at v8, moved back from v9 by trainer .* Live on serve-1/),

@@ -4,7 +4,7 @@ import { stateOfMember, type Trouble } from '../../troubles.js'
 import { type Content, type Html, html } from './html.js'
 import { age, byName, omitted, pill, sentence, type Tone, table, whole } from './parts.js'
 
-const SHOWN = { members: 200, quietModels: 4, models: 12 }
+const SHOWN = { members: 200, quietModels: 4, models: 4 }
 
 type Member = Omit<MemberStatus, 'ticket' | 'addresses' | 'models'> & {
   models: Record<string, { seq: number; id: string | null; lag: number }>
@@ -26,12 +26,16 @@ function ownRow(status: NodeStatus): Member {
 
 function standingsOf({ online, absence, models, behind, holds, faults }: Member, status: NodeStatus): Standing[] {
   if (!online) return Object.entries(absence?.models ?? {}).map(([model, { seq }]) => ({ model, seq, tone: 'idle' }))
-  const lacking = behind.flatMap(({ model, seq, lag }) => (seq === 0 ? [[model, { seq, id: null, lag }] as const] : []))
-  const codes = new Map(faults.map(({ model, code }) => [model, code]))
+  const codes = new Map(faults.map(({ model = '', code }) => [model, code]))
+  const lags = new Map(behind.map(({ model, lag }) => [model, lag]))
+  const lacking = [...new Set([...lags.keys(), ...codes.keys()])]
+    .filter((model) => !Object.hasOwn(models, model))
+    .map((model) => [model, { seq: 0, id: null, lag: lags.get(model) ?? 0 }] as const)
   return [...Object.entries(models), ...lacking].map(([model, { seq, id, lag }]): Standing => {
     const here = Object.hasOwn(status.models, model) ? status.models[model] : undefined
     const isForked = seq === here?.seq && id !== here.id
-    if (codes.has(model)) return { model, seq, tone: 'bad', note: codes.get(model) }
+    if (codes.has(model))
+      return { model, seq, tone: codes.get(model) === 'not_found' ? 'warn' : 'bad', note: codes.get(model) }
     if (lag > 0 || isForked)
       return { model, seq, tone: 'warn', note: lag > 0 ? `${whole(lag)} behind` : 'another branch' }
     if (holds.includes(model)) return { model, seq, tone: 'info', note: 'on hold' }
@@ -39,10 +43,12 @@ function standingsOf({ online, absence, models, behind, holds, faults }: Member,
   })
 }
 
+const faultsFirst = (a: Standing, b: Standing): number => Number(b.tone === 'bad') - Number(a.tone === 'bad')
+
 /** Those with something to say come first, and the rest are counted if they are many. */
 function versionsOf(member: Member, status: NodeStatus, only: string | undefined): Content {
   const all = standingsOf(member, status).filter(({ model }) => only === undefined || model === only)
-  const [notable, quiet] = [all.filter(({ note }) => note), all.filter(({ note }) => !note)]
+  const [notable, quiet] = [all.filter(({ note }) => note).sort(faultsFirst), all.filter(({ note }) => !note)]
   const isBrief = quiet.length > SHOWN.quietModels
   const pills = [...notable.slice(0, SHOWN.models), ...(isBrief ? [] : quiet)].map(({ model, seq, tone, note }) => {
     const text = html`<bdi>${model}</bdi> <b>${seq > 0 ? `v${seq}` : 'no version'}</b>${note && ` · ${note}`}`
@@ -53,23 +59,24 @@ function versionsOf(member: Member, status: NodeStatus, only: string | undefined
     all.length > 0 && [
       !member.online && html`<span class="quiet">last had </span>`,
       pills,
-      more > 0 && html`${pill('warn', `${whole(more)} more like that`)} `,
+      more > 0 && html`${pill('warn', `${whole(more)} more`)} `,
       isBrief && pill(quiet[0].tone, `${whole(quiet.length)} ${member.online ? 'at their target' : 'models'}`),
     ]
   )
 }
 
-function stateOf(member: Member, status: NodeStatus, isTroubled: boolean): Html {
+function stateOf(member: Member, status: NodeStatus, isFault: boolean | undefined): Html {
   const { peer, online, connected, absence } = member
   const own = peer === status.peer && 'this node'
   const text = own || (online && connected ? 'connected' : stateOfMember(member))
-  const tone = isTroubled ? (online ? 'warn' : 'bad') : online ? 'good' : 'idle'
+  const tone = isFault === undefined ? (online ? 'good' : 'idle') : isFault ? 'bad' : 'warn'
   return html`<span class="state ${tone}">${text}</span>${absence && html` ${age(absence.since)}`}`
 }
 
 /** `only` leaves out every other model. */
 export function membersSection(status: NodeStatus, troubles: Trouble[], names: PeerNames, only?: string): Html {
-  const troubled = new Set(troubles.map(({ peer = status.peer }) => peer))
+  const troubled = new Map<string, boolean>()
+  for (const { peer = status.peer, isFault } of troubles) troubled.set(peer, isFault || (troubled.get(peer) ?? false))
   const others = status.peers.toSorted(
     (a, b) => Number(troubled.has(b.peer)) - Number(troubled.has(a.peer)) || byName(a.name ?? a.peer, b.name ?? b.peer),
   )
@@ -81,7 +88,7 @@ export function membersSection(status: NodeStatus, troubles: Trouble[], names: P
     return [
       html`${name && html`<b><bdi>${name}</bdi></b>`}<code class="peer quiet">${peer}</code>`,
       peer === status.mesh ? 'owner' : role,
-      stateOf(member, status, troubled.has(peer)),
+      stateOf(member, status, troubled.get(peer)),
       channel === null ? 'head' : html`<bdi>${channel}</bdi>`,
       [
         versionsOf(member, status, only),

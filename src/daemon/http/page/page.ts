@@ -2,13 +2,13 @@
 import { formatBytes, quote } from '../../../errors.js'
 import type { NodeStatus, Problem } from '../../../node/api.js'
 import { namesOf, type PeerNames, shortPeer } from '../../peer-names.js'
-import { aloneSince, type Trouble, troublesOf } from '../../troubles.js'
+import { aloneSince, describeAlike, type Trouble, troublesOf } from '../../troubles.js'
 import type { Overview } from '../overview.js'
 import { type Content, type Html, html } from './html.js'
 import { membersSection } from './members-section.js'
 import { modelList } from './model-list.js'
 import { modelSection } from './model-section.js'
-import { age, folded, modelLink, omitted, pill, sentence, type Tone, table, whole } from './parts.js'
+import { age, folded, lasting, modelLink, omitted, pill, sentence, type Tone, table, whole } from './parts.js'
 
 const SHOWN = { troubles: 8, foldedTroubles: 200, problems: 10 }
 
@@ -24,10 +24,12 @@ function verdictOf(status: NodeStatus, troubles: Trouble[]): { tone: Tone; text:
 }
 
 function troubleList(troubles: Trouble[], { models }: NodeStatus, names: PeerNames): Content {
-  const items = troubles.slice(0, SHOWN.foldedTroubles).map(({ isFault, what, since, why, model }) => {
+  const items = troubles.slice(0, SHOWN.foldedTroubles).map((trouble) => {
+    const { isFault, what, since, model } = trouble
+    const why = [trouble.why, describeAlike(trouble)].filter(Boolean).join(' ')
     const link = model !== undefined && Object.hasOwn(models, model) && modelLink(model)
     return html`<li class="${isFault ? 'bad' : 'warn'}"><p class="what">${sentence(what, names)}</p>
-<p class="when">${link} ${since && html`<span>since ${age(since)}</span>`}</p>${why && html`<p class="why">${sentence(why, names)}</p>`}</li>`
+<p class="when">${link} ${since && lasting(since)}</p>${why && html`<p class="why">${sentence(why, names)}</p>`}</li>`
   })
   const rest = html`<ul>${items.slice(SHOWN.troubles)}</ul>${omitted(troubles.length - items.length)}`
   return (
@@ -50,7 +52,7 @@ function tiles({ peers, traffic, disk, memory }: NodeStatus): Html {
     )
   return html`<dl class="tiles">
 ${tile('Members online', whole(online), ` of ${whole(peers.length + 1)}`)}
-${tile('Sent', formatBytes(traffic.sent), ` received ${formatBytes(traffic.received)}`)}
+${tile('Sent', formatBytes(traffic.sent), html` <span class="unbroken">received ${formatBytes(traffic.received)}</span>`)}
 ${use('Store', disk)}${use('Memory', memory)}</dl>`
 }
 
@@ -74,8 +76,8 @@ function modelSections({ status, chosen, models }: Overview, names: PeerNames): 
 
 export function renderPage(overview: Overview): string {
   const { status, chosen } = overview
-  const [names, troubles] = [namesOf(status), troublesOf(status)]
-  const { tone, text } = verdictOf(status, troubles)
+  const [names, troubles] = [namesOf(status), troublesOf(status, Date.now(), chosen)]
+  const { tone, text } = verdictOf(status, chosen === undefined ? troubles : troublesOf(status))
   const details = html`<div id="models">${modelSections(overview, names)}</div>`
   const members = membersSection(status, troubles, names, chosen)
   const list = html`<div>${modelList(status)}</div>`

@@ -50,6 +50,11 @@ export function age(time: string): Html {
   return html`<time datetime="${time}" title="${time}">${text}</time>`
 }
 
+export function lasting(since: string): Html {
+  const seconds = Math.max(1, Math.floor((Date.now() - Date.parse(since)) / 1000))
+  return html`<time datetime="${since}" title="${since}">for ${formatDuration(seconds * 1000)}</time>`
+}
+
 /** A heading that starts with `>` marks a column of numbers. On a phone, each cell stands by its own label. */
 export function table(headings: string[], rows: Content[][]): Html {
   const kind = (column: number): string => (headings[column].startsWith('>') ? 'number' : 'text')

@@ -47,6 +47,7 @@ export function contributionTable(round: Round | undefined, history: Version[], 
   const earlier = [table(HEADINGS, rows.slice(SHOWN.rows)), omitted(all.length - rows.length, 'log')]
   return (
     rows.length > 0 && [
+      html`<h3>Contributions</h3>`,
       table(HEADINGS, rows.slice(0, SHOWN.rows)),
       rows.length > SHOWN.rows && folded('Earlier contributions', earlier),
     ]

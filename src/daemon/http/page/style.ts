@@ -26,13 +26,14 @@ code { font: 12.5px ui-monospace, "SF Mono", Menlo, Consolas, monospace }
 b, h1, h2 { font-weight: 600 }
 h1 { font-size: 20px; letter-spacing: -.01em }
 h2 { font-size: 16px }
+h3 { padding: 0 18px 4px; font-size: 13px; font-weight: 500 }
 a, summary { color: var(--info) }
 ul { padding: 0; list-style: none }
 :focus-visible { outline: 2px solid var(--accent); outline-offset: 2px; border-radius: 3px }
 summary { padding: 9px 18px; border-top: 1px solid var(--rule); cursor: pointer }
-.id, time, .state { white-space: nowrap }
+.id, time, .state, .unbroken { white-space: nowrap }
 .id { font-size: 11.5px }
-.peer { display: block; font-size: 11px }
+.peer { display: block; font-size: 11px; white-space: nowrap }
 header { display: flex; flex-wrap: wrap; align-items: center; gap: 4px 12px; overflow-wrap: anywhere }
 footer, footer nav { display: flex; flex-wrap: wrap; justify-content: space-between; gap: 4px 16px }
 footer { margin-top: 14px; color: var(--quiet); font-size: 13px }
@@ -80,13 +81,13 @@ progress::-moz-progress-bar { background: var(--accent) }
 .contributions td:last-child { width: 45% }
 .back { margin-top: 14px }
 #model-list ul { display: grid; grid-template-columns: repeat(auto-fill, minmax(min(330px, 100%), 1fr)); gap: 8px 18px; padding: 0 18px 14px }
-#members td:last-child { width: 34% }
+#members td:first-child { width: 1% }
 #members .pill { margin: 1px 0 }
 .history:not(:empty) { padding-top: 10px; border-top: 1px solid var(--rule) }
 
 table { width: 100%; border-collapse: collapse }
 th, .number, #members td:nth-child(2), #problems .pill { white-space: nowrap }
-.model td:nth-child(2), #members td:nth-child(4) { overflow-wrap: break-word }
+.model td:nth-child(2), #members td:nth-child(3), #members td:nth-child(4) { overflow-wrap: break-word }
 th, td { padding: 6px 10px; text-align: left; vertical-align: baseline }
 td { border-top: 1px solid var(--rule) }
 tr > :first-child { padding-left: 18px }
@@ -130,7 +131,7 @@ g:hover .saved { opacity: .55 }
   .charts { grid-template-columns: 1fr }
   .aside { margin-left: 0 }
   #node code { font-size: 11px }
-  .peer { font-size: 10.5px }
+  .peer { font-size: 10.5px; white-space: normal }
   #reasons li { display: flex; flex-direction: column }
   .when { order: 1; text-align: left }
 }

@@ -1,0 +1,40 @@
+// What a node says of members that are away or behind, over minutes of its time.
+import { expect, test, vi } from 'vitest'
+import { PieceServer } from '../../src/node/transfer/piece-server.js'
+import { inWorld } from './story.js'
+
+const secondsBetween = (from, to) => (Date.parse(to) - Date.parse(from)) / 1000
+
+test('O7: a member that falls silent is gone since its last word, until it is back', () =>
+  inWorld({}, async ({ world, join, publish, sleep }) => {
+    const [owner, reader] = [await join('writer'), await join('reader')]
+    await publish(owner)
+    await sleep(1)
+    const { time } = owner.node.model('m').version
+    world.network.cut(owner.machine.port, reader.machine.port)
+    world.network.cut(reader.machine.port, owner.machine.port)
+    await sleep(120)
+    const { absence } = owner.node.status().peers[0]
+    expect(absence).toMatchObject({ cause: 'silent', models: { m: { seq: 1 } } })
+    expect(Math.abs(secondsBetween(time, absence.since))).toBeLessThan(3)
+    world.network.mend()
+    await sleep(60)
+    expect(owner.node.status().peers[0]).toMatchObject({ online: true, absence: null })
+  }))
+
+test('a member is behind since the first version that it missed', () =>
+  inWorld({ bytes: 2 ** 20, density: 1 }, async ({ join, publish, sleep }) => {
+    const [owner] = [await join('writer'), await join('reader')]
+    await publish(owner)
+    await sleep(100)
+    const busy = vi.spyOn(PieceServer.prototype, 'answerPiece').mockResolvedValue({ answer: 'busy' })
+    await publish(owner)
+    const { time } = owner.node.model('m').version
+    await sleep(100)
+    await publish(owner)
+    await sleep(5)
+    const { behind } = owner.node.status().peers[0]
+    busy.mockRestore()
+    expect(behind).toMatchObject([{ model: 'm', seq: 1, target: 3, lag: 2, isStored: false }])
+    expect(Math.abs(secondsBetween(time, behind[0].since))).toBeLessThan(2)
+  }))
