@@ -1,4 +1,6 @@
 import { expect, onTestFinished, test } from 'vitest'
+import { html } from '../../../src/daemon/http/page/html.js'
+import { contributionTable } from '../../../src/daemon/http/page/rounds.js'
 import { ORDINARY_LAG_MS, troublesOf } from '../../../src/daemon/troubles.js'
 import { ERROR_CODES } from '../../../src/errors.js'
 import { createHostedNode } from '../../../src/node/create-node.js'
@@ -125,4 +127,13 @@ test('one trouble with many models is told once, and each model can be asked abo
   expect(troublesOf(owner.status(), Date.now(), 'c')).toMatchObject([{ peer: member.peer, model: 'c' }])
   const { text } = await (await serve(owner)).get('/?model=<b>')
   expect(text).toContain('This node has no model &#34;&#60;b&#62;&#34;.')
+})
+
+test('contributions are listed by round with their staleness and metrics, whose names stay text', () => {
+  const given = (learner, rest = {}) => ({ id: learner, learner, samples: 10, ...rest })
+  const round = { contributions: [given('a', { staleness: 2, metrics: { loss: 0.1234, '<i>': 7 } })] }
+  const history = [{ seq: 4, merge: { contributors: [given('b')] } }, { seq: 3 }]
+  const markup = String(html`${contributionTable(round, history, new Map([['a', 'lab-a']]))}`)
+  const rows = markup.split('<tr>').map((row) => row.replace(/(<[^>]+>| )+/g, ' ').trim())
+  expect(rows.slice(2)).toEqual(['open lab-a …a 10 2 loss 0.123 , &#60;i&#62; 7', 'v4 …b 10 –'])
 })
