@@ -47,10 +47,26 @@ export interface Version extends VersionRef {
   base?: VersionRef & { model: string; bytes: number }
   merge?: {
     strategy: MergeStrategy
-    contributors: { id: string; learner: string; samples: number }[]
+    contributors: Contributor[]
     mergedElements: number
     norm: number
+    /** The outer optimiser's step, unless the round was a plain one. */
+    outer?: { lr: number; momentum: number }
+    /** Whether its momentum and remainders went on from the merge before. Absent if it has none. */
+    state?: 'carried' | 'afresh'
   }
+}
+
+/** A contribution, as a round or a merge lists it. */
+export interface Contributor {
+  id: string
+  learner: string
+  samples: number
+  /** How many versions with other weights came after its base. A writer of the first release does not say. */
+  staleness?: number
+  metrics?: Record<string, number>
+  /** Only its largest changes were sent. */
+  lossy?: true
 }
 
 export interface Progress {
@@ -134,6 +150,8 @@ export interface ContributeOptions extends ProgressOptions, Pick<PublishOptions,
   base: VersionSelector
   /** Default 1. */
   samples?: number
+  /** Up to 16 finite numbers, such as its loss, which the round and the log show. */
+  metrics?: Record<string, number>
   /** Resolves once merged, and rejects with the writer's reason if refused. */
   wait?: boolean
   /** Milliseconds to wait for a writer's ack (default 1 minute), or with `wait` for the merge (default: the round's deadline and 5 minutes). */
@@ -147,10 +165,12 @@ export interface Contribution {
   status: 'queued' | 'received' | 'merged'
   /** The version that lists it, once merged. */
   version?: VersionRef
+  /** Only its largest changes were sent, as the policy's `topK` asks. */
+  lossy?: true
 }
 
 export interface RoundPolicy {
-  /** Distinct learners that close a round. `null` is every learner that is online. */
+  /** Distinct learners that close a round. `null` is every learner that has been online since it opened. */
   quorum: number | null
   /** Milliseconds from a round's first contribution to its close. */
   deadline: number
@@ -165,6 +185,23 @@ export interface RoundPolicy {
   writers: string[]
   /** Milliseconds that each writer waits longer than the one before. */
   takeover: number
+  /** With fewer learners nothing is merged, even at the deadline. */
+  minimum: number
+  /** Milliseconds that a round which has its quorum waits for the other learners that are online. */
+  grace: number
+  /** A contribution's weight is multiplied by this for each version that it is behind. */
+  staleWeight: number
+  /** Lossy: learners send only this share of their changes, and carry the rest forward. */
+  topK: number | null
+  /** What is carried forward is multiplied by this in each round. */
+  topKDecay: number
+  /** The rate and Nesterov momentum of the outer optimiser. 1 and 0 give the plain result. */
+  outerLr: number
+  outerMomentum: number
+  /** The plain rounds that come first, after weights are published. */
+  outerWarmup: number
+  /** Names of tensors that are no parameters, which `topK` and the outer optimiser leave alone. */
+  buffers: string[]
 }
 
 export interface Round {
@@ -173,8 +210,8 @@ export interface Round {
   writer: string | null
   base: VersionRef | null
   quorum: number
-  contributions: { id: string; learner: string; samples: number }[]
-  /** Learners that are online and have not contributed. */
+  contributions: Contributor[]
+  /** The learners that it waits for. */
   missing: string[]
   /** ISO 8601. `null` before the first contribution. */
   closesAt: string | null
@@ -265,7 +302,7 @@ export interface MemberStatus {
   models: Record<string, VersionRef & { lag: number }>
   /** What it last reported about itself, or what this node last held against it as a source. */
   lastError: Problem | null
-  /** The models whose folders its release cannot rebuild. Only there if it follows any, and this node holds them. */
+  /** The models whose folders its release cannot rebuild, or whose rounds it cannot keep to. Only there if it follows any, and this node holds them. */
   tooOldFor?: string[]
 }
 

@@ -2,6 +2,7 @@ import { quote, WeightSyncError } from '../errors.js'
 import { type DType, unitBytes } from './dtypes.js'
 import { type FloatDType, floatWriter, isFloat, largestFinite, readFloats } from './floats.js'
 import { BLOCK_BYTES } from './layout.js'
+import { type Carry, settler } from './merge-carry.js'
 import { clamp, meanTally, orderTally, type Tally } from './merge-tally.js'
 
 export const MERGE_STRATEGIES = ['contributor-mean', 'fedavg', 'median', 'trimmed-mean'] as const
@@ -21,7 +22,12 @@ export interface Vote {
   weight: number
   /** What a stale vote started from. Its difference from that is applied to the head. */
   base?: Uint8Array
+  /** In place of `values`, for floats: the values before they were rounded, or how far each is from the base's. */
+  wide?: Float32Array
+  steps?: Float32Array
 }
+
+type CountedVote = Vote & { base: Uint8Array }
 
 export interface MergedBlock {
   /** A new array. */
@@ -45,7 +51,7 @@ export function checkMergeRule({ strategy, trim }: MergeRule): void {
 }
 
 /** Complex numbers are averaged as their two parts. F8_E8M0 is not: it scales packed values, which are chosen whole. */
-function averagedAs(dtype: DType): FloatDType | undefined {
+export function averagedAs(dtype: DType): FloatDType | undefined {
   if (dtype === 'C64') return 'F32'
   return isFloat(dtype) && dtype !== 'F8_E8M0' ? dtype : undefined
 }
@@ -71,13 +77,14 @@ function checkLength(bytes: Uint8Array, head: Uint8Array): void {
   throw new WeightSyncError('shape_mismatch', `A vote has ${bytes.length} bytes for a block of ${head.length}.`)
 }
 
-function* countedVotes(votes: Iterable<Vote>, head: Uint8Array): Iterable<Required<Vote>> {
-  for (const { values, weight, base = head } of votes) {
+function* countedVotes(votes: Iterable<Vote>, head: Uint8Array): Iterable<CountedVote> {
+  for (const vote of votes) {
+    const { values, weight, base = head } = vote
     if (!(weight > 0)) continue
     if (!Number.isFinite(weight)) throw new WeightSyncError('bad_samples', 'A sample count must be a finite number.')
     checkLength(values, head)
     checkLength(base, head)
-    yield { values, weight, base }
+    yield { ...vote, base }
   }
 }
 
@@ -87,7 +94,7 @@ function unitDiffers(a: Uint8Array, b: Uint8Array, index: number, unit: number):
 }
 
 /** The heaviest vote that touched a unit gives it its value, stale or not, and the earliest wins a tie. */
-function chooseBlock(unit: number, head: Uint8Array, votes: Iterable<Required<Vote>>): MergedBlock {
+function chooseBlock(unit: number, head: Uint8Array, votes: Iterable<CountedVote>): MergedBlock {
   return withScratch(head.length / unit, (take) => {
     const bytes = new Uint8Array(head)
     const heaviest = take().fill(0)
@@ -122,8 +129,9 @@ function tallyFor(dtype: FloatDType, { strategy, trim }: MergeRule, take: () => 
 function averageBlock(
   dtype: FloatDType,
   head: Uint8Array,
-  votes: Iterable<Required<Vote>>,
+  votes: Iterable<CountedVote>,
   rule: MergeRule,
+  carry: Carry,
 ): { bytes: Uint8Array; merged: Uint8Array } {
   const unit = unitBytes(dtype)
   const count = head.length / unit
@@ -135,16 +143,25 @@ function averageBlock(
     readFloats(dtype, head, heads)
 
     for (const vote of votes) {
-      if (rule.strategy === 'contributor-mean' && Buffer.compare(vote.values, vote.base) === 0) continue
+      const { wide, steps } = vote
+      if (rule.strategy === 'contributor-mean' && !wide && !steps && Buffer.compare(vote.values, vote.base) === 0)
+        continue
       const stale = vote.base !== head
       if (stale) readFloats(dtype, vote.base, bases)
       const starts = stale ? bases : heads
-      readFloats(dtype, vote.values, values)
-      for (let i = 0; i < count; i++) {
+      if (wide) values.set(wide)
+      else if (!steps) readFloats(dtype, vote.values, values)
+      for (let i = 0; steps && i < count; i++) {
+        touched[i] = steps[i] !== 0 && Number.isFinite(heads[i]) ? 1 : 0
+        merged[i] |= touched[i]
+        values[i] = heads[i] + steps[i]
+      }
+      for (let i = 0; !steps && i < count; i++) {
         const value = values[i]
+        let differs = value !== starts[i]
         // Numbers tell whether bits differ, except among zeros and among NaNs.
-        const ambiguous = value === 0 || Number.isNaN(value)
-        const differs = ambiguous ? unitDiffers(vote.values, vote.base, i, unit) : value !== starts[i]
+        if (value === 0 || Number.isNaN(value))
+          differs = wide ? !Object.is(value, starts[i]) : unitDiffers(vote.values, vote.base, i, unit)
         touched[i] = differs ? 1 : 0
         merged[i] |= touched[i]
         if (stale) values[i] = differs ? rebase(heads[i], value, starts[i]) : heads[i]
@@ -155,9 +172,11 @@ function averageBlock(
     const bytes = new Uint8Array(head)
     const write = floatWriter(dtype, bytes)
     const largest = largestFinite(dtype)
+    const settle = carry.outer || carry.rounding ? settler(carry, largest) : undefined
     for (let i = 0; i < count; i++) {
-      if (merged[i] === 0) continue
-      const value = tally.result(i)
+      let value = merged[i] === 0 ? undefined : tally.result(i)
+      if (settle && Number.isFinite(heads[i]) && Number.isFinite(value ?? 0)) value = settle(i, heads[i], value)
+      if (value === undefined) continue
       write(i, Number.isFinite(value) ? clamp(value, -largest, largest) : value)
     }
     return { bytes, merged }
@@ -165,14 +184,21 @@ function averageBlock(
 }
 
 /**
- * Merges votes, in the order given, into the head's block `base`. An element that nobody touched keeps its bits, and
- * finite votes give finite results. The mean strategies hold one vote at a time; the others hold each as f64.
+ * Merges votes, in the order given, into the head's block `base`. An element that nobody touched keeps its bits,
+ * unless `carry` has momentum for it, and finite votes give finite results. The mean strategies hold one vote at a
+ * time; the others hold each as f64.
  */
-export function mergeBlock(dtype: DType, base: Uint8Array, votes: Iterable<Vote>, rule: MergeRule): MergedBlock {
+export function mergeBlock(
+  dtype: DType,
+  base: Uint8Array,
+  votes: Iterable<Vote>,
+  rule: MergeRule,
+  carry: Carry = {},
+): MergedBlock {
   checkMergeRule(rule)
   const float = averagedAs(dtype)
   if (!float) return chooseBlock(unitBytes(dtype), base, countedVotes(votes, base))
-  const { bytes, merged } = averageBlock(float, base, countedVotes(votes, base), rule)
+  const { bytes, merged } = averageBlock(float, base, countedVotes(votes, base), rule, carry)
   const parts = unitBytes(dtype) / unitBytes(float)
   let mergedElements = 0
   for (let i = 0; i < merged.length; i += parts) mergedElements += merged[i] | merged[i + parts - 1]

@@ -87,6 +87,40 @@ describe('a round', () => {
     expect(await valuesOf(learners[0])).toEqual([11, 20, 3, 4])
   })
 
+  test('weighs stale work less, and shows its staleness and metrics', async () => {
+    const { writer, learners, base } = await federation(2, { maxStaleness: 1, staleWeight: 0.5 })
+    await writer.publish(weights([10, 2, 3, 4]), { wait: true, metadata: { run: '7' } })
+    await learners[0].contribute(weights([7, 2, 3, 4]), { base, metrics: { loss: 1.5 } })
+    expect((await learners[1].round()).contributions).toMatchObject([{ staleness: 1, metrics: { loss: 1.5 } }])
+    for (const metrics of [{ loss: Number.NaN }, { '\u001b': 1 }, [1]])
+      await expect(learners[1].contribute(weights([1, 2, 3, 4]), { base: 2, metrics })).rejects.toThrow(/Metrics/)
+    await learners[1].contribute(weights([13, 2, 3, 4]), { base: 2, wait: true })
+    expect(await valuesOf(learners[1])).toEqual([14, 2, 3, 4])
+    const [{ merge, metadata }] = await learners[1].log()
+    expect(metadata).toEqual({ run: '7' })
+    expect(merge.contributors.map(({ staleness, metrics }) => [staleness, metrics]).sort()).toEqual([
+      [0, undefined],
+      [1, { loss: 1.5 }],
+    ])
+  })
+
+  test('is not made stale by equal weights, nor larger by a learner that arrives', async () => {
+    const { owner, writer, learners, base } = await federation(2)
+    await learners[0].contribute(weights([3, 2, 3, 4]), { base })
+    await joinNode(owner, 'learner')
+    await writer.publish(weights([1, 2, 3, 4]), { wait: true })
+    const { version } = await learners[1].contribute(weights([5, 2, 3, 4]), { base, wait: true })
+    expect([version.seq, await valuesOf(learners[1])]).toEqual([3, [4, 2, 3, 4]])
+  })
+
+  test('merges nothing below its minimum, and then at once', async () => {
+    const { writer, learners, base } = await federation(3, { minimum: 2, deadline: 1 })
+    await learners[0].contribute(weights([3, 2, 3, 4]), { base })
+    await learners[1].contribute(weights([5, 2, 3, 4]), { base, wait: true })
+    expect(await valuesOf(learners[1])).toEqual([4, 2, 3, 4])
+    await expect(writer.setPolicy({ quorum: 1 })).rejects.toThrow(/minimum/)
+  })
+
   test('leaves excluded tensors local', async () => {
     const { learners, base } = await federation(1, { exclude: ['own.*'] })
     const mine = weights([2, 2, 3, 4], 9)
@@ -165,5 +199,14 @@ describe('the rules', () => {
     expect(tally(state, policy, 150).closed).toBe(true)
     expect(tally(state, { ...policy, quorum: 2 }, 70).closed).toBe(true)
     expect(tally({ queued: [], expected: [] }, policy, 1e9).closed).toBe(false)
+  })
+
+  test('give the others a grace period after the quorum, but not past the deadline', () => {
+    const state = { queued: [{ learner: 'a', queuedAt: 50 }], expected: ['a', 'b'] }
+    const policy = { ...DEFAULT_POLICY, deadline: 100, quorum: 1, grace: 20 }
+    expect(tally(state, policy, 69)).toMatchObject({ closesAt: 70, closed: false })
+    expect(tally(state, policy, 70).closed).toBe(true)
+    expect(tally(state, { ...policy, grace: 500 }, 150).closed).toBe(true)
+    expect(tally({ ...state, expected: ['a'] }, policy, 50).closed).toBe(true)
   })
 })

@@ -9,6 +9,7 @@ import { type ReadingOptions, uploadOf } from '../weights-input.js'
 interface ContributeOptions extends ReadingOptions {
   base: string
   samples?: number
+  metric?: string[]
   wait?: boolean
   timeout?: number
   partial?: boolean
@@ -21,12 +22,17 @@ function fate({ status, version }: Contribution): string {
 }
 
 export function contribute(context: Context, model: string, path: string, options: ContributeOptions): Promise<void> {
-  const { base, samples, wait, timeout, partial } = options
-  return withCheckpointFor(context, model, path, options, async (checkpoint) => {
+  const { base, samples, metric: metrics, wait, timeout, partial } = options
+  // The node casts, since it must see the steps that casting would round away.
+  const { dtype, keepDtype, ...uncast } = options
+  return withCheckpointFor(context, model, path, dtype ? uncast : options, async (checkpoint) => {
     context.out.note(...checkpoint.notes)
     const upload = uploadOf(context, checkpoint, {})
-    const request = { query: { base, samples, wait, timeout, partial }, ...upload }
+    const request = { query: { base, samples, metrics, wait, timeout, partial, dtype, keepDtype }, ...upload }
     const sent = await call<Contribution>(context, `POST ${modelPath(model, 'contributions')}`, request)
-    context.out.result(sent, `Contribution ${shortId(sent.id)} (${formatBytes(sent.bytes)}) ${fate(sent)}.`)
+    context.out.result(
+      sent,
+      `Contribution ${shortId(sent.id)} (${formatBytes(sent.bytes)}${sent.lossy ? ', lossy' : ''}) ${fate(sent)}.`,
+    )
   })
 }

@@ -1,6 +1,6 @@
 import { nameVersion, shortId } from '../../daemon/node-log.js'
 import { formatBytes, quote } from '../../errors.js'
-import type { Model, Published, ReclaimReport, Version } from '../../node/api.js'
+import type { Contributor, Model, Published, ReclaimReport, Version } from '../../node/api.js'
 import { call, modelPath } from '../client.js'
 import type { Context } from '../context.js'
 import { count, localTime, significant, table } from '../format.js'
@@ -15,6 +15,8 @@ function remarks({ pins, retained, restores, base, pushedBy, merge }: LogEntry):
     restores && `rollback to ${restores.seq}`,
     base && `based on ${quote(base.model)}@${base.seq}`,
     merge && `${merge.strategy} of ${count(merge.contributors.length, 'learner')}`,
+    merge?.outer && `outer rate ${merge.outer.lr} and momentum ${merge.outer.momentum}`,
+    merge?.state === 'afresh' && 'state began afresh',
     pushedBy && `pushed by ${shortPeer(pushedBy)}`,
     ...pins.map((name) => `pin ${name}`),
     !retained && 'not retained',
@@ -22,9 +24,19 @@ function remarks({ pins, retained, restores, base, pushedBy, merge }: LogEntry):
   return said.filter(Boolean).join(', ')
 }
 
+export function remarksOn({ staleness, lossy, metrics = {} }: Contributor): string {
+  const figures = Object.entries(metrics).map(([name, value]) => `${name} ${significant(value)}`)
+  return [staleness && `${staleness} behind`, lossy && 'lossy', ...figures].filter(Boolean).join(', ')
+}
+
 function mergeLines({ merge }: LogEntry): string[] {
   if (!merge) return []
-  const rows = merge.contributors.map(({ id, learner, samples }) => [shortId(id), learner, count(samples, 'sample')])
+  const rows = merge.contributors.map((each) => [
+    shortId(each.id),
+    each.learner,
+    count(each.samples, 'sample'),
+    remarksOn(each),
+  ])
   const total = `${count(merge.mergedElements, 'element')} merged, norm ${significant(merge.norm)}`
   return [...table(rows), total].map((line) => `     ${line}`)
 }

@@ -4,19 +4,31 @@ import type { Round, RoundPolicy } from '../../node/api.js'
 import { call, modelPath } from '../client.js'
 import type { Context } from '../context.js'
 import { count, relativeTime, table } from '../format.js'
+import { remarksOn } from './history.js'
 
-type RoundOptions = Partial<Omit<RoundPolicy, 'quorum' | 'maxNorm'>> & {
+type RoundOptions = Partial<Omit<RoundPolicy, 'quorum' | 'maxNorm' | 'topK'>> & {
+  topK?: number | 'none'
   quorum?: number | 'all'
   maxNorm?: number | 'none'
 }
 
 function policyRows(policy: RoundPolicy): string[][] {
   const { strategy, trim, quorum, deadline, maxStaleness, maxNorm, exclude, writers, takeover } = policy
+  const { minimum, grace, staleWeight, topK, topKDecay, outerLr, outerMomentum, outerWarmup, buffers } = policy
+  const outer = `rate ${outerLr}, momentum ${outerMomentum}, after ${count(outerWarmup, 'plain round')}`
   return [
     ['Strategy', strategy === 'trimmed-mean' ? `${strategy}, cutting ${trim} from each end` : strategy],
     ['Quorum', quorum === null ? 'every learner that is online' : count(quorum, 'learner')],
     ['Deadline', `${formatDuration(deadline)} after the first contribution`],
-    ['Max staleness', count(maxStaleness, 'version')],
+    ['Minimum', count(minimum, 'learner')],
+    ['Grace', grace > 0 ? `${formatDuration(grace)} after the quorum` : 'none'],
+    [
+      'Max staleness',
+      `${count(maxStaleness, 'version')}${staleWeight < 1 ? `, each weighing it by ${staleWeight}` : ''}`,
+    ],
+    ['Uploads', topK === null ? 'exact' : `lossy: the largest ${topK} of the changes; the rest decay by ${topKDecay}`],
+    ['Outer optimiser', outerLr === 1 && outerMomentum === 0 ? 'none' : outer],
+    ['Buffers', buffers.join(', ') || 'none'],
     ['Max norm', String(maxNorm ?? 'none')],
     ['Exclude', exclude.join(', ') || 'none'],
     [
@@ -29,8 +41,8 @@ function policyRows(policy: RoundPolicy): string[][] {
 function roundLines({ policy, writer, base, quorum, contributions, missing, closesAt }: Round): string[] {
   const progress = `${contributions.length} of ${count(quorum, 'contribution')}`
   const learners = [
-    ...contributions.map(({ learner, samples, id }) => [learner, count(samples), shortId(id)]),
-    ...missing.map((learner) => [learner, '-', 'missing']),
+    ...contributions.map((each) => [each.learner, count(each.samples), shortId(each.id), remarksOn(each)]),
+    ...missing.map((learner) => [learner, '-', 'missing', '']),
   ]
   return [
     ...table([
@@ -39,7 +51,7 @@ function roundLines({ policy, writer, base, quorum, contributions, missing, clos
       ['Merged by', writer ?? 'nobody: no writer is online'],
       ...policyRows(policy),
     ]),
-    ...(learners.length > 0 ? ['', ...table([['LEARNER', 'SAMPLES', 'CONTRIBUTION'], ...learners], [1])] : []),
+    ...(learners.length > 0 ? ['', ...table([['LEARNER', 'SAMPLES', 'CONTRIBUTION', ''], ...learners], [1])] : []),
   ]
 }
 
@@ -47,7 +59,12 @@ export async function round(context: Context, model: string, options: RoundOptio
   const { deadline, strategy, trim, maxStaleness, exclude, writers, takeover } = options
   const quorum = options.quorum === 'all' ? null : options.quorum
   const maxNorm = options.maxNorm === 'none' ? null : options.maxNorm
-  const json = { quorum, deadline, strategy, trim, maxStaleness, maxNorm, exclude, writers, takeover }
+  const { minimum, grace, staleWeight, topKDecay, outerLr, outerMomentum, outerWarmup, buffers } = options
+  const topK = options.topK === 'none' ? null : options.topK
+  const json = {
+    ...{ quorum, deadline, strategy, trim, maxStaleness, maxNorm, exclude, writers, takeover },
+    ...{ minimum, grace, staleWeight, topK, topKDecay, outerLr, outerMomentum, outerWarmup, buffers },
+  }
   if (Object.values(json).some((value) => value !== undefined)) {
     const policy = await call<RoundPolicy>(context, `PATCH ${modelPath(model, 'policy')}`, { json })
     context.out.result({ policy }, table(policyRows(policy)))

@@ -23,6 +23,11 @@ function metadataPair(text: string, previous: Record<string, string> = {}): Reco
   return { ...previous, [text.slice(0, at)]: text.slice(at + 1) }
 }
 
+function metricPair(text: string, previous: string[] = []): string[] {
+  if (/^[^=]+=[+-]?(\d+\.?\d*|\.\d+)(e[+-]?\d+)?$/i.test(text)) return [...previous, text]
+  throw new InvalidArgumentError('It must be NAME=NUMBER, such as loss=1.83.')
+}
+
 export const headOptions = (): Option[] => [
   option('--wait', "wait until the model's online followers have it"),
   option('--wait-for <N|PEER,...>', 'wait for this many followers, or for these peers', commaList),
@@ -78,6 +83,7 @@ export function definePublishingCommands(program: Command): void {
     options: [
       option('--base <VERSION>', 'required: the version that training began from', notEmpty).makeOptionMandatory(),
       option('--samples <N>', 'its weight in the merge (default: 1)', decimal),
+      option('--metric <NAME=NUMBER>', 'a figure for the log, such as its loss; repeatable', metricPair),
       option('--wait', 'wait until it is merged or refused'),
       option('--timeout <TIME>', "how long to wait for a writer's ack, or for the merge", parseTimeout),
       ...readingOptions(),
@@ -109,10 +115,23 @@ export function definePublishingCommands(program: Command): void {
       option('--exclude <NAME,...>', 'tensors that stay local (* matches anything), or none', policyList),
       option('--writers <PEER,...>', 'the order in which writers merge, or none', policyList),
       option('--takeover <TIME>', 'how much longer each writer waits than the one before', parseDuration),
+      option('--minimum <N>', 'merge nothing with fewer learners, even at the deadline', (text) => parseCount(text)),
+      option('--grace <TIME>', 'after the quorum, wait this long for the others', parseDuration),
+      option('--stale-weight <X>', 'multiplies a weight for each version behind, such as 0.5', decimal),
+      option('--top-k <SHARE>', 'lossy: send only the largest changes, such as 0.03, or none', (text) =>
+        text === 'none' ? text : decimal(text),
+      ),
+      option('--top-k-decay <X>', 'multiplies what is left unsent in each round, such as 0.85', decimal),
+      option('--outer-lr <X>', "the outer optimiser's rate; 1 is a plain merge", decimal),
+      option('--outer-momentum <X>', 'its Nesterov momentum, such as 0.9', decimal),
+      option('--outer-warmup <N>', 'the plain rounds that come first', (text) => parseCount(text, 0)),
+      option('--buffers <NAME,...>', 'tensors that --top-k and --outer-lr leave alone, or none', policyList),
     ],
     examples: [
       ['round policy', 'who is still missing?'],
       ['round policy --quorum 3 --deadline 5m --strategy median'],
+      ['round policy --top-k 0.03', 'about a hundredth of the bytes'],
+      ['round policy --outer-lr 0.7 --outer-momentum 0.9 --outer-warmup 4', 'DiLoCo'],
       ["round policy --exclude '*.running_mean,*.running_var'"],
     ],
     load: async () => (await import('../commands/round.js')).round,

@@ -24,6 +24,11 @@ const step = z
   .transform(parseStep)
   .pipe(z.bigint({ error: 'it must be a whole number below 2^64' }))
 const waitFor = list.transform((items) => (items.length === 1 && /^\d+$/.test(items[0]) ? Number(items[0]) : items))
+/** Each is NAME=NUMBER. */
+const metrics = list
+  .transform((pairs) => pairs.map((pair) => [pair.replace(/=[^=]*$/, ''), /=([^=]+)$/.exec(pair)?.[1]]))
+  .pipe(z.array(z.tuple([z.string(), z.string({ error: 'it must be NAME=NUMBER' }).transform(Number)])))
+  .transform((pairs) => Object.fromEntries(pairs))
 const waiting = { wait: flag, timeout: number.pipe(timeout).optional() }
 
 export const QUERIES = {
@@ -53,6 +58,7 @@ export const QUERIES = {
     ...waiting,
     base: version,
     samples: z.string().transform(Number).optional(),
+    metrics: metrics.optional(),
     dtype,
     keepDtype: list.optional(),
     partial: flag,
@@ -84,6 +90,15 @@ export const BODIES = {
       exclude: z.array(z.string()),
       writers: z.array(z.string()),
       takeover: z.number(),
+      minimum: z.number(),
+      grace: z.number(),
+      staleWeight: z.number(),
+      topK: z.number().nullable(),
+      topKDecay: z.number(),
+      outerLr: z.number(),
+      outerMomentum: z.number(),
+      outerWarmup: z.number(),
+      buffers: z.array(z.string()),
     })
     .partial(),
 }

@@ -92,7 +92,7 @@ export const reportSchema = z.strictObject({
 })
 
 /** Timers hold 2^31 ms, and a writer waits for the deadline and several takeovers. */
-const durationField = countField.max(14 * 86_400_000)
+export const durationField = countField.max(14 * 86_400_000)
 
 export const policyFields = z.strictObject({
   quorum: z.int().positive().nullable(),

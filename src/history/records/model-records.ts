@@ -23,7 +23,7 @@ export const MAX_MODEL_BYTES = 2 ** 42
 
 export const pieceField = z.strictObject({ hash: hashField, size: countField.max(MAX_PIECE_BYTES) })
 /** With `lists`, the piece is a list of others, which have so many bytes together. */
-const weightsField = z.array(pieceField.extend({ lists: countField.max(2 * MAX_MODEL_BYTES).optional() }))
+export const weightsField = z.array(pieceField.extend({ lists: countField.max(2 * MAX_MODEL_BYTES).optional() }))
 export const checksumField = z.string().regex(/^[0-9a-f]{16}$/)
 export const stepField = z.string().refine((text) => /^(0|[1-9]\d{0,19})$/.test(text) && BigInt(text) < 2n ** 64n)
 const samplesField = z.number().positive()
@@ -101,7 +101,7 @@ export const contributionSchema = z.strictObject({
   model: nameField,
   base: versionRefField,
   samples: samplesField,
-  /** Of the learner's weights, which are the base patched by `pieces`. */
+  /** Of the base patched by `pieces`, but for their entries in the codecs that only contributions have. */
   checksum: checksumField,
   pieces: weightsField,
   credential: credentialSchema.nullable(),

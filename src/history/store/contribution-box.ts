@@ -2,6 +2,7 @@ import { JobQueue } from '../../job-queue.js'
 import { type Files, footprint, sealedBytes } from '../folder/files.js'
 import type { ContributionRecord } from '../records/model-records.js'
 import { idOf } from '../records/record.js'
+import { CarryBox } from './carry-box.js'
 import type { PieceStore } from './piece-store.js'
 
 /** Why a contribution is kept. A node that is learner and writer can have several reasons at once. */
@@ -20,8 +21,9 @@ export interface KeptContribution extends Keeping {
 
 const UNKEPT: Keeping = { outgoing: false, queuedAt: null, mergedInto: null }
 
-/** A model's contributions on this node. */
+/** A model's contributions on this node, and what is carried between its rounds. */
 export class ContributionBox {
+  readonly carried: CarryBox
   readonly #files: Files
   readonly #pieces: PieceStore
   readonly #folder: string
@@ -32,6 +34,7 @@ export class ContributionBox {
     this.#files = files
     this.#pieces = pieces
     this.#folder = `${modelFolder}/contributions`
+    this.carried = new CarryBox(files, pieces, modelFolder)
   }
 
   async load(onDamage: (error: unknown) => void): Promise<void> {
@@ -39,6 +42,7 @@ export class ContributionBox {
       const kept = await this.#files.readSealed<KeptContribution>(path).catch(onDamage)
       if (kept) this.#kept.set(idOf(kept.record), { ...kept, release: this.#pieces.claim(kept.record.pieces) })
     }
+    await this.carried.load(onDamage)
   }
 
   get(id: string): KeptContribution | undefined {

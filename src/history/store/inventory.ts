@@ -1,6 +1,7 @@
 import { type PieceRef, payloadOf, type SnapshotRecord } from '../records/model-records.js'
 import { idOf } from '../records/record.js'
 import type { WholeRoute } from '../records/route.js'
+import { keyOfState } from './carry-box.js'
 import type { ModelHistory } from './model-history.js'
 import type { Item, StoredVersion } from './retention.js'
 
@@ -11,7 +12,7 @@ export interface Demand {
   isVouched: (snapshot: SnapshotRecord) => boolean
 }
 
-type Kind = 'payload' | 'snapshot' | 'contribution'
+type Kind = 'payload' | 'snapshot' | 'contribution' | 'state'
 
 const keyOf = (kind: Kind, id: string): string => `${kind}/${id}`
 
@@ -70,5 +71,10 @@ export function inventoryOf(
     .map(({ record, mergedInto }) =>
       item(keyOf('contribution', idOf(record)), 'contribution', mergedInto ?? 0, record.pieces),
     )
-  return { versions, contributions }
+  const { carried } = history.contributions
+  const states = carried
+    .states()
+    .filter(({ seq }) => seq < Math.min(carried.neededFrom, history.head?.seq ?? 0))
+    .map((state) => item(keyOf('state', keyOfState(state)), 'contribution', state.seq, state.pieces))
+  return { versions, contributions: [...contributions, ...states] }
 }

@@ -66,6 +66,7 @@ export class Reclaimer {
         return [
           history.forget(idsOfKind(own, 'payload'), idsOfKind(own, 'snapshot')),
           ...idsOfKind(own, 'contribution').map((id) => history.contributions.drop(id)),
+          ...idsOfKind(own, 'state').map((key) => history.contributions.carried.drop(key)),
         ].map((forgetting) =>
           forgetting.catch((error: unknown) => {
             unlessDiskFull(error)

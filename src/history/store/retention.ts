@@ -27,7 +27,7 @@ export interface StoredVersion {
 export interface Inventory {
   /** Parents before children. */
   readonly versions: readonly StoredVersion[]
-  /** Contributions that were merged, and serve only to check the merge. */
+  /** Contributions that were merged and states that were replaced, which serve only to check a merge. */
   readonly contributions: readonly Item[]
   /** The space that each stored piece takes, and how many claim it: items, and work in progress. */
   readonly pieces: ReadonlyMap<string, { bytes: number; claims: number }>

@@ -18,6 +18,7 @@ import {
   versionSchema,
 } from '../records/model-records.js'
 import { checkForm, idOf } from '../records/record.js'
+import { requireMergeFacts } from '../records/round-facts.js'
 import type { ModelHistory } from '../store/model-history.js'
 import { SEGMENT_VERSIONS } from '../store/version-log.js'
 import type { Rebuilt, Workspace } from './workspace.js'
@@ -102,7 +103,7 @@ export class VersionChecker {
     })
   }
 
-  /** Reads the kept contributions, which a merge that cannot be repeated, or none yet, has left unread. */
+  /** Reads the kept contributions and states, which a merge that cannot be repeated, or none yet, has left unread. */
   async checkContributions(first: number, last: number): Promise<void> {
     for (const { record } of this.#history.contributions.all()) {
       if (record.base.seq < first || record.base.seq > last) continue
@@ -113,6 +114,12 @@ export class VersionChecker {
         const message = `In a contribution to ${describe(record.model, record.base)}: ${toWeightSyncError(error).message}`
         this.problems.push({ seq: record.base.seq, message })
       }
+    }
+    try {
+      if (last === Infinity) await readAll(this.#history.contributions.carried.needed(), this.#read)
+    } catch (error) {
+      const message = `In what ${quote(this.#history.model)} carries between rounds: ${toWeightSyncError(error).message}`
+      if (!hasCode(error, 'gone')) this.problems.push({ seq: null, message })
     }
   }
 
@@ -156,7 +163,7 @@ export class VersionChecker {
     }
   }
 
-  /** The SHA-256 of the recomputed weights, if the contributions and their bases are retained. */
+  /** The SHA-256 of the recomputed weights, if the contributions, their bases and the state before are retained. */
   async #mergeAgain(
     version: VersionRecord,
     merge: NonNullable<VersionRecord['merge']>,
@@ -166,7 +173,9 @@ export class VersionChecker {
     const head = parent.source
     const bases = new Map<string, VersionSource | undefined>([[version.parent ?? '', head]])
     const contributions: BasedContribution[] = []
-    for (const { id, learner, samples } of merge.contributors) {
+    const facts = requireMergeFacts(version)
+    for (const [at, { id, learner, samples }] of merge.contributors.entries()) {
+      const staleness = facts?.contributors[at].staleness
       const record = this.#history.contributions.get(id)?.record
       if (!record) continue
       await this.#authority.authenticate(checkForm(contributionSchema, record, 'A contribution'))
@@ -177,18 +186,24 @@ export class VersionChecker {
           `It lists contribution ${id.slice(0, 12)} with another learner or sample count.`,
         )
       }
+      if (staleness === 0) bases.set(record.base.id, head)
       if (!bases.has(record.base.id)) {
         const weights = await this.take(record.base.id)
         if (weights) older.push(weights)
         bases.set(record.base.id, weights?.source)
       }
       const base = bases.get(record.base.id)
-      if (base) contributions.push({ record, base })
+      if (base) contributions.push({ record, base, staleness })
     }
     if (contributions.length < merge.contributors.length) return undefined
-    const source = mergeSource(head, contributions, merge, this.#read)
+    const from = facts?.from ? this.#history.contributions.carried.state(facts.from)?.pieces : []
+    if (!from) return undefined
+    const carrying = facts && { staleWeight: facts.staleWeight, outer: facts.outer, from }
+    const source = mergeSource(head, contributions, merge, this.#read, carrying)
     const merged = await this.#sha256Of(source)
-    const { mergedElements, norm } = source.totals()
+    const { mergedElements, norm, state } = source.totals()
+    if (state !== facts?.state?.hash)
+      throw new WeightSyncError('bad_record', 'Merging its contributions leaves another state than it records.')
     if (mergedElements !== merge.mergedElements || norm !== merge.norm) {
       throw new WeightSyncError('bad_record', 'Merging its contributions gives another norm or count than it records.')
     }

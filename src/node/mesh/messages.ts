@@ -17,6 +17,7 @@ import {
   timeField,
   versionRefField,
 } from '../../history/records/record.js'
+import { metricsField } from '../../history/records/round-facts.js'
 
 export const MAX_HOPS = 48
 export const MAX_KEYS = 256
@@ -83,7 +84,16 @@ export const MESSAGES = {
     reply: z.object({
       base: versionRefField.nullable(),
       quorum: countField,
-      contributions: z.array(z.object({ id: hashField, learner: peerField, samples: z.number() })),
+      contributions: z.array(
+        z.object({
+          id: hashField,
+          learner: peerField,
+          samples: z.number(),
+          staleness: countField.optional(),
+          metrics: metricsField.optional(),
+          lossy: z.literal(true).optional(),
+        }),
+      ),
       missing: z.array(peerField),
       closesAt: timeField.nullable(),
     }),

@@ -9,6 +9,10 @@ export interface Proposal {
   source: BlockSource
   /** Asked for once the source has been read. */
   facts(): Partial<Pick<VersionRecord, 'kind' | 'step' | 'metadata' | 'push' | 'restores' | 'merge'>>
+  /** Called once the source has been read. It stores what else the version names, and may give a shorter delta. */
+  complete?(): Promise<Pick<VersionRecord, 'ext'> & Partial<Pick<VersionRecord, 'pieces'>>>
+  /** Whether `complete` gives a delta, so that the pieces which are made first must not be sent as a draft. */
+  recodes?: boolean
   /** New companion files, or stored ones. By default the head's. */
   files?: ReadonlyMap<string, Uint8Array> | VersionRecord['files']
   /** Stored ones, beside new ones. */

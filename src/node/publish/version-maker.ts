@@ -97,7 +97,8 @@ export class VersionMaker {
     const incoming = { model, modelBytes: layout.bytes }
     const reservation = room.reservation({ purpose, incoming, needsSnapshot: !!parent && !proposal.freesRoom })
     // A follower could not tell from lists that the version has the pieces of its draft.
-    const draft = parent && !reservation.mayList(layout.bytes) ? drafts.begin(parent.version) : undefined
+    const draft =
+      parent && !reservation.mayList(layout.bytes) && !proposal.recodes ? drafts.begin(parent.version) : undefined
     let staging: Staging | undefined
     try {
       checkSize(layout)
@@ -116,6 +117,7 @@ export class VersionMaker {
       const named = await reservation.listed(content.pieces, layout.bytes)
       await reservation.flush()
       const ext = await this.#storeDifference(proposal, content, reservation, signal)
+      const completion = await proposal.complete?.()
       signal.throwIfAborted()
       invariant(replica.history.head === head, 'the head stays where it is during a turn')
       invariant(
@@ -124,8 +126,8 @@ export class VersionMaker {
       )
       const version = await this.#sign(proposal, {
         ...content,
-        pieces: named,
-        ext,
+        pieces: completion?.pieces ?? named,
+        ext: { ...ext, ...completion?.ext },
         files,
         modelBytes: layout.bytes,
         checksum: checksumOf(staging.hashes),

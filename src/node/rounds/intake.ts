@@ -1,6 +1,6 @@
 import type { Clock } from '../../clock.js'
 import { hasCode, toWeightSyncError, WeightSyncError } from '../../errors.js'
-import { measureContribution } from '../../history/content/merge-source.js'
+import { measureContribution } from '../../history/content/contribution.js'
 import type { Authority } from '../../history/records/authority.js'
 import {
   type ContributionRecord,
@@ -20,7 +20,7 @@ import type { Transfers } from '../transfer/transfers.js'
 import { mergeOf } from './merge-of.js'
 import type { Merger } from './merger.js'
 import type { OpenRound } from './open-round.js'
-import type { Policies } from './policies.js'
+import { type Policies, REFUSE_ALL } from './policies.js'
 import type { Receipts } from './receipts.js'
 
 /** Contributions are taken in two at a time, so that memory does not grow with the number of learners. */
@@ -98,7 +98,7 @@ export class Intake {
         'A learner counts once a round, and it has contributed to this one. Wait for the merge.',
       )
     }
-    if (base && sizeOf(record.pieces) > 2 * base.modelBytes + 2 ** 21)
+    if (base && sizeOf(record.pieces) > 2.01 * base.modelBytes + 2 ** 24)
       throw new WeightSyncError('too_large', 'It is larger than the model.')
     return base
   }
@@ -110,7 +110,8 @@ export class Intake {
     } catch (cause) {
       const error = toWeightSyncError(cause)
       // The learner will offer again, when it is in reach or this node's own trouble has passed.
-      if (tasks.signal.aborted || hasCode(error, 'unavailable', 'gone', 'unreachable', 'stalled', 'busy')) return
+      if (tasks.signal.aborted || hasCode(error, 'unavailable', 'gone', 'unreachable', 'stalled', 'busy', 'damaged'))
+        return
       if (!hasCode(error, 'stale_base', 'already_contributed')) round.excused.add(record.author)
       await receipts.send(record, attempt, error)
     }
@@ -154,6 +155,13 @@ export class Intake {
     )
     const { maxNorm } = policies.of(replica.model)
     if (maxNorm === null || norm <= maxNorm) return
+    if (maxNorm === REFUSE_ALL) {
+      const message = 'The policy was last set by a writer of another release, and part of it is lost.'
+      throw new WeightSyncError(
+        'unsupported_version',
+        `${message} Set it again from an up-to-date writer, with --max-norm.`,
+      )
+    }
     throw new WeightSyncError(
       'norm_exceeded',
       `It moves the weights by ${norm.toPrecision(4)}, and --max-norm is ${maxNorm}.`,

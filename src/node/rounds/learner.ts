@@ -1,13 +1,16 @@
 import type { Clock } from '../../clock.js'
 import { hasCode, quote, WeightSyncError } from '../../errors.js'
+import { type WrittenContribution, writeContribution } from '../../history/content/contribution.js'
 import { writeDelta } from '../../history/content/write-payload.js'
 import { type ContributionRecord, describe, refOf, sizeOf } from '../../history/records/model-records.js'
-import { idOf } from '../../history/records/record.js'
+import { canonicalBytes, idOf, sha256 } from '../../history/records/record.js'
+import { factsOf, MAX_METRICS, metricsField } from '../../history/records/round-facts.js'
+import type { Reservation } from '../../history/store/reservation.js'
+import { JobQueue } from '../../job-queue.js'
+import { matchSchema } from '../../match-schema.js'
 import { checksumOf } from '../../weights/checksum.js'
 import type { Codec } from '../../weights/codec.js'
-import { fileOf, isByteFile } from '../../weights/file-names.js'
-import { fitByName } from '../../weights/fit.js'
-import { excludedOwners } from '../../weights/merge.js'
+import type { Pacing } from '../../weights/pacing.js'
 import { blocksOf, type TensorSource } from '../../weights/source.js'
 import type { ContributeOptions, Contribution } from '../api.js'
 import type { Identity } from '../members/identity.js'
@@ -19,6 +22,8 @@ import { type Changes, checkPositive, withSignals } from '../runtime/waiting.js'
 import { mergeOf } from './merge-of.js'
 import type { Offers } from './offers.js'
 import type { Policies } from './policies.js'
+import { sharedWeights } from './shared-weights.js'
+import type { UnsentChanges } from './unsent-changes.js'
 
 const MAX_OUTGOING = 64
 const ACK_MS = 60_000
@@ -43,11 +48,14 @@ interface LearnerNeeds {
   policies: Policies
   replica: Replica
   offers: Offers
+  unsent: UnsentChanges
 }
 
 /** The `contribute` call: stores a learner's change against its base, and waits to hear what becomes of it. */
 export class Learner {
   readonly #needs: LearnerNeeds
+  /** Each contribution starts from what the one before left unsent. */
+  readonly #storing = new JobQueue()
   readonly #fates = new Set<Fate>()
 
   constructor(needs: LearnerNeeds) {
@@ -71,6 +79,12 @@ export class Learner {
         `The sample count from ${identity.peer} is ${quote(String(samples))}. Give a positive, finite number.`,
       )
     }
+    if (matchSchema(metricsField.optional(), options.metrics).issue) {
+      throw new WeightSyncError(
+        'bad_argument',
+        `Metrics are at most ${MAX_METRICS} finite numbers. A name has up to 64 letters, digits, spaces and "_./@-", and begins with a letter or digit.`,
+      )
+    }
     if (offers.outgoing().length >= MAX_OUTGOING) {
       throw new WeightSyncError(
         'queue_full',
@@ -78,7 +92,8 @@ export class Learner {
       )
     }
     const base = await this.#openBase(options)
-    const record = await this.#store(given, base, { ...options, samples })
+    const record = await this.#storing
+      .run(() => this.#store(given, base, { ...options, samples }), signal)
       .finally(base.release)
       .catch(async (error: unknown) => {
         if (hasCode(error, 'checksum_mismatch')) await replica.inTurn((turn) => turn.mend(), signal)
@@ -86,7 +101,7 @@ export class Learner {
       })
     const fate = { id: idOf(record), received: false }
     this.#fates.add(fate)
-    offers.offerNow()
+    offers.offerAnew(fate.id)
     return this.#await(record, fate, options).finally(() => this.#fates.delete(fate))
   }
 
@@ -104,49 +119,41 @@ export class Learner {
   async #store(given: TensorSource, base: Opened, options: Options & { samples: number }): Promise<ContributionRecord> {
     const {
       clock,
-      codec,
       identity: { peer, credential },
       room,
       policies,
       replica,
+      unsent,
     } = this.#needs
     const {
       model,
       history: { contributions },
     } = replica
-    const { signal, onProgress, partial, samples } = options
-    const { layout } = base.source
-    const remedy = `A contribution from ${peer} must have its base's names, shapes and dtypes.`
-    const { source } = fitByName(base.source, given, { partial, remedy })
-    // What is excluded stays local: it never leaves this node.
-    const local = excludedOwners(layout, policies.of(model).exclude)
-    const shared = blocksOf({
-      layout,
-      async read(name, ...range) {
-        const bytes = await (local.has(name) ? base.source : source).read(name, ...range)
-        if (!isByteFile(name) || Buffer.from(bytes).equals(await base.source.read(name, ...range))) return bytes
-        const message = `${quote(fileOf(name))} has changed, but it travels byte for byte and cannot be merged.`
-        throw new WeightSyncError(
-          'layout_mismatch',
-          `${message} Save it as safetensors, or leave it out with --exclude.`,
-        )
-      },
-    })
-    const hashes = base.source.hashes.slice()
+    const { signal, onProgress, samples, metrics = {} } = options
+    const policy = policies.of(model)
+    const firstReleases = policies.firstReleases(model)
+    const roundsFirst = policy.topK === null && policies.writers(model).some((each) => firstReleases.includes(each))
+    const shared = sharedWeights(base.source, given, { ...options, peer, exclude: policy.exclude, roundsFirst })
     const onBytes = (done: number, total: number): void => onProgress?.({ phase: 'encode', done, total })
+    const pacing = { clock, signal, onBytes }
+    const feedback = await unsent.open(base, policy)
     const reservation = room.reservation({ purpose: `A contribution to ${quote(model)}`, needsSnapshot: true })
     try {
-      const written = await writeDelta(
-        base.source,
-        shared,
-        reservation,
-        { clock, codec, signal, onBytes },
-        { change: (run, made) => hashes.set(made, run.index) },
-      )
-      const pieces = await reservation.listed(written, layout.bytes)
+      const { pieces, checksum, left } =
+        feedback || shared.layout !== base.source.layout
+          ? await writeContribution(base.source, shared, reservation, { ...pacing, sparsity: feedback?.sparsity })
+          : await this.#writeDelta(base, shared, reservation, pacing)
       await reservation.flush()
-      const body = { model, base: refOf(base.version), samples, checksum: checksumOf(hashes), pieces, credential }
-      const record = await replica.sign<ContributionRecord>({ type: 'contribution', ...body })
+      const ext = {
+        ...(Object.keys(metrics).length > 0 && { metrics: { ...metrics } }),
+        ...(feedback && { lossy: true }),
+      }
+      const body = { model, base: refOf(base.version), samples, checksum, pieces, credential, ext }
+      let record = await replica.sign<ContributionRecord>({ type: 'contribution', ...body })
+      if (feedback && left) {
+        const work = sha256(canonicalBytes([body.base, samples, ext, left.digest]))
+        record = await feedback.keep({ record, work }, left.unsent, reservation)
+      }
       await reservation.forRecords(contributions.bytesOf(record), () => contributions.keep(record, { outgoing: true }))
       return record
     } finally {
@@ -154,10 +161,27 @@ export class Learner {
     }
   }
 
+  async #writeDelta(
+    base: Opened,
+    shared: TensorSource,
+    reservation: Reservation,
+    pacing: Pacing,
+  ): Promise<WrittenContribution> {
+    const hashes = base.source.hashes.slice()
+    const written = await writeDelta(
+      base.source,
+      blocksOf(shared),
+      reservation,
+      { ...pacing, codec: this.#needs.codec },
+      { change: (run, made) => hashes.set(made, run.index) },
+    )
+    return { pieces: await reservation.listed(written, shared.layout.bytes), checksum: checksumOf(hashes) }
+  }
+
   async #await(record: ContributionRecord, fate: Fate, { wait, timeout, signal }: Options): Promise<Contribution> {
     const { clock, changes, neighbours, policies, replica } = this.#needs
     const { model, history } = replica
-    const facts = { id: fate.id, bytes: sizeOf(record.pieces) }
+    const facts = { id: fate.id, bytes: sizeOf(record.pieces), ...(factsOf(record).lossy && { lossy: true as const }) }
     const check = async (): Promise<Contribution | undefined> => {
       const merge = await mergeOf(history, record)
       if (merge && (replica.live?.version.seq ?? 0) >= merge.seq)

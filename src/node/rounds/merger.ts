@@ -1,25 +1,19 @@
 import { raceSignal } from 'race-signal'
 import type { Clock } from '../../clock.js'
-import { hasCode, quote, WeightSyncError } from '../../errors.js'
-import { type BasedContribution, mergeSource } from '../../history/content/merge-source.js'
-import { storedPieces } from '../../history/content/replay.js'
-import { idOf, sortBy } from '../../history/records/record.js'
-import type { PieceStore } from '../../history/store/piece-store.js'
+import { hasCode } from '../../errors.js'
+import { idOf } from '../../history/records/record.js'
+import { factsOf } from '../../history/records/round-facts.js'
 import type { Round } from '../api.js'
 import type { Answer } from '../mesh/messages.js'
 import type { Requests } from '../mesh/requests.js'
-import type { Propose } from '../publish/proposal.js'
-import type { VersionMaker } from '../publish/version-maker.js'
-import type { Opened } from '../replica/holder.js'
 import type { Replica } from '../replica/replica.js'
 import type { Problems } from '../runtime/problems.js'
 import type { BackgroundJob, Spawner } from '../runtime/tasks.js'
+import type { MergeMaker } from './merge-maker.js'
 import type { OpenRound } from './open-round.js'
 import type { Policies } from './policies.js'
 import { tally } from './rules.js'
 
-/** After a restart, learners get this long to be seen online before a quorum is counted. */
-const GRACE_MS = 3000
 const RETRY_MS = 3000
 
 interface MergerNeeds {
@@ -27,11 +21,10 @@ interface MergerNeeds {
   tasks: Spawner
   problems: Problems
   peer: string
-  pieces: PieceStore
   requests: Requests
   policies: Policies
   replica: Replica
-  maker: VersionMaker
+  maker: MergeMaker
   round: OpenRound
 }
 
@@ -43,9 +36,9 @@ export class Merger {
 
   constructor(needs: MergerNeeds) {
     this.#needs = needs
-    const { clock, tasks, replica, round } = needs
+    const { tasks, replica, round } = needs
     this.#closing = tasks.job(() => round.queue.run(() => this.#close()))
-    this.#notBefore = round.queued().length > 0 ? clock.now() + GRACE_MS : -Infinity
+    this.#notBefore = round.resumesAt
     replica.on('applied', () => this.closeIfDue())
   }
 
@@ -61,9 +54,13 @@ export class Merger {
     return {
       base: replica.headRef ?? null,
       quorum,
-      contributions: round
-        .queued()
-        .map((record) => ({ id: idOf(record), learner: record.author, samples: record.samples })),
+      contributions: round.queued().map((record) => ({
+        id: idOf(record),
+        learner: record.author,
+        samples: record.samples,
+        staleness: round.knownStalenessOf(record),
+        ...factsOf(record),
+      })),
       missing,
       closesAt: closesAt === null ? null : Math.max(0, Math.round(clock.date() + closesAt - now)),
     }
@@ -105,13 +102,14 @@ export class Merger {
     const turn = policies.writers(model).indexOf(peer)
     if (closesAt === null || turn < 0 || !replica.live) return
     round.closedAt = closed ? (round.closedAt ?? now) : undefined
+    if (round.queued().length < policy.minimum) return
     const mergeAt = Math.max(
       this.#notBefore,
       round.closedAt === undefined ? closesAt : round.closedAt + turn * policy.takeover,
     )
     if (mergeAt > now) return this.#closing.within(mergeAt - now)
     try {
-      await this.#merge(round.sweptAt as string)
+      await this.#needs.maker.make(round.sweptAt as string)
     } catch (error) {
       if (!hasCode(error, 'head_moved')) {
         problems.report(error, { model })
@@ -120,45 +118,5 @@ export class Merger {
       this.#closing.within(RETRY_MS)
     }
     await round.sweep()
-  }
-
-  async #merge(expect: string): Promise<void> {
-    const {
-      tasks: { signal },
-      pieces,
-      policies,
-      replica,
-      maker,
-      round,
-    } = this.#needs
-    const { model, history } = replica
-    const { strategy, trim, exclude } = policies.of(model)
-    const records = sortBy(round.queued(), idOf)
-    const older = new Map<string, Opened>()
-    const propose: Propose = async (head) => {
-      if (!head) throw new WeightSyncError('damaged', `Model ${quote(model)} has no live weights to merge into.`)
-      const based: BasedContribution[] = []
-      for (const record of records) {
-        const { id } = record.base
-        if (id !== idOf(head.version) && !older.has(id))
-          older.set(id, await replica.open(await history.branch.resolve(record.base), { signal }))
-        based.push({ record, base: (older.get(id) ?? head).source })
-      }
-      const source = mergeSource(head.source, based, { strategy, trim, exclude }, storedPieces(pieces))
-      const contributors = records.map((record) => ({
-        id: idOf(record),
-        learner: record.author,
-        samples: record.samples,
-      }))
-      return {
-        source,
-        allowNonFinite: true,
-        freesRoom: true,
-        facts: () => ({ kind: 'merge', merge: { strategy, trim, exclude, contributors, ...source.totals() } }),
-      }
-    }
-    await maker.make(propose, { signal, expect, rereadable: true }).finally(() => {
-      for (const opened of older.values()) opened.release()
-    })
   }
 }

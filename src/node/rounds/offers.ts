@@ -18,10 +18,11 @@ import type { Intake } from './intake.js'
 import { mergeOf } from './merge-of.js'
 import type { Policies } from './policies.js'
 import type { Receipts } from './receipts.js'
+import { needsLaterWriter, WRITERS_OFFERED } from './rules.js'
 
-/** The writers after the first keep the round too, so that they can take over. */
-const WRITERS_OFFERED = 3
 const OFFER_EVERY_MS = 2000
+/** For a writer that has it. A record is a good part of a sparse upload, and a round may last for minutes. */
+const REMIND_EVERY_MS = 30_000
 
 interface OfferEvents {
   received: [id: string]
@@ -48,6 +49,8 @@ export class Offers extends EventEmitter<OfferEvents> {
   readonly #needs: OffersNeeds
   readonly #attempts = new Map<string, number>()
   readonly #inFlight = new Set<string>()
+  /** By contribution and writer: when it last said that it has it, and how things stood then. */
+  readonly #received = new Map<string, Map<string, { at: number; setting: string }>>()
   readonly #offering: BackgroundJob
   /** Versions that have left the branch. At first it is not known whether any did before a crash. */
   #undone: VersionRecord[] | undefined = []
@@ -68,9 +71,15 @@ export class Offers extends EventEmitter<OfferEvents> {
     return this.#needs.replica.history.contributions.all().flatMap(({ outgoing, record }) => (outgoing ? record : []))
   }
 
-  /** Call it when there is a new one, or the writers may have changed. */
+  /** Call it when the writers may have changed. */
   offerNow(): void {
     if (this.#undone || this.outgoing().length > 0) this.#offering.now()
+  }
+
+  /** For a call that waits to hear of it, even if the writers have answered before. */
+  offerAnew(id: string): void {
+    this.#received.delete(id)
+    this.offerNow()
   }
 
   /** Only the writer whose turn is first can refuse: one that is further back may see another head. */
@@ -89,19 +98,38 @@ export class Offers extends EventEmitter<OfferEvents> {
       throw new WeightSyncError('forbidden', `${author} is no writer, so its receipt counts for nothing.`)
     if (!refusal) this.emit('received', id)
     const kept = history.contributions.get(id)
+    if (refusal) this.#received.get(id)?.delete(author)
+    else this.#received.get(id)?.set(author, { at: this.#needs.env.now(), setting: this.#settingOf(author) })
     if (!kept?.outgoing || ![null, this.#attempts.get(id)].includes(attempt) || author !== policies.writers(model)[0])
       return
     // No round can still take it, so the writer knows of its merge, which this node's log has skipped.
     const isLongMerged = !refusal && history.branch.floor > kept.record.base.seq + MAX_STALENESS
     if (!refusal && !isLongMerged) return
     await history.contributions.keep(kept.record, { outgoing: false })
-    this.#attempts.delete(id)
+    this.#forget(id)
     if (!refusal) return
-    const error = new WeightSyncError(knownCode(refusal.code), printable(refusal.message), {
-      details: { id, head: refusal.head },
-    })
+    const details = { id, head: refusal.head }
+    const isTooOld = needsLaterWriter(policies.of(model)) && policies.firstReleases(model).includes(author)
+    const tooOld = `Writer ${author} is too old for this model's merge policy. Upgrade it, or put another first with --writers.`
+    const error = isTooOld
+      ? new WeightSyncError('unsupported_version', tooOld, { details })
+      : new WeightSyncError(knownCode(refusal.code), printable(refusal.message), { details })
     this.emit('refused', id, error)
     if (author !== peer) problems.report(error, { model })
+  }
+
+  /** If any of this changes, a writer may have let a contribution go, or come to be the one that can refuse it. */
+  #settingOf(writer: string): string {
+    const { directory, policies, replica } = this.#needs
+    const { model, headRef } = replica
+    const theirs = directory.positionOf(writer, model)?.head
+    const counters = [directory.members.get(writer)?.card.counter, directory.policies.get(model)?.counter]
+    return String([headRef?.id, theirs?.id, policies.writers(model)[0], ...counters])
+  }
+
+  #forget(id: string): void {
+    this.#attempts.delete(id)
+    this.#received.delete(id)
   }
 
   /** Contributions whose merge has lost a fork are on offer again. */
@@ -139,7 +167,7 @@ export class Offers extends EventEmitter<OfferEvents> {
       const merge = await mergeOf(history, record)
       if (merge) {
         await history.contributions.keep(record, { outgoing: false, mergedInto: merge.seq })
-        this.#attempts.delete(idOf(record))
+        this.#forget(idOf(record))
       } else
         for (const writer of policies.writers(model).slice(0, WRITERS_OFFERED)) tasks.spawn(this.#offer(writer, record))
     }
@@ -149,7 +177,13 @@ export class Offers extends EventEmitter<OfferEvents> {
     const { env, peer, requests, intake } = this.#needs
     const id = idOf(contribution)
     const key = `${writer}/${id}`
-    if (this.#inFlight.has(key)) return
+    if (!this.#received.has(id)) this.#received.set(id, new Map())
+    const known = this.#received.get(id)?.get(writer)
+    if (
+      this.#inFlight.has(key) ||
+      (known?.setting === this.#settingOf(writer) && env.now() < known.at + REMIND_EVERY_MS)
+    )
+      return
     this.#inFlight.add(key)
     const attempt = this.#attempts.get(id) ?? env.randomBytes(6).readUIntBE(0, 6)
     this.#attempts.set(id, attempt)

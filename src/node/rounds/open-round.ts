@@ -1,8 +1,10 @@
 import type { Clock } from '../../clock.js'
 import { toWeightSyncError, WeightSyncError } from '../../errors.js'
 import { type Authority, atLeast } from '../../history/records/authority.js'
+import { MAX_STALENESS } from '../../history/records/member-records.js'
 import { type ContributionRecord, describe, refOf, type VersionRecord } from '../../history/records/model-records.js'
 import { idOf } from '../../history/records/record.js'
+import { keepsWeights } from '../../history/records/round-facts.js'
 import type { ModelHistory } from '../../history/store/model-history.js'
 import type { PieceStore } from '../../history/store/piece-store.js'
 import { JobQueue } from '../../job-queue.js'
@@ -12,7 +14,9 @@ import type { Policies } from './policies.js'
 import type { Receipts } from './receipts.js'
 import type { RoundState } from './rules.js'
 
-const MAX_KEPT_MERGED = 512
+export const MAX_KEPT_MERGED = 512
+/** After a restart, learners get this long to be seen online before a quorum is counted. */
+const RESUME_MS = 3000
 
 interface OpenRoundNeeds {
   clock: Clock
@@ -33,6 +37,11 @@ export class OpenRound {
   /** The head that the round builds on. */
   sweptAt: string | undefined
   closedAt: number | undefined
+  /** Until then a round that has outlived a restart is not merged. */
+  readonly resumesAt: number
+  /** The learners that were online when the round opened. */
+  #present = new Set<string>()
+  readonly #stalenesses = new Map<string, number>()
   readonly #needs: OpenRoundNeeds
   readonly #arrivals = new Map<string, number>()
 
@@ -42,6 +51,7 @@ export class OpenRound {
     // Only the date outlives a restart. If it has gone back, the deadline starts afresh.
     for (const { record, queuedAt } of history.contributions.all())
       if (queuedAt !== null) this.#arrivals.set(idOf(record), clock.now() - Math.max(0, clock.date() - queuedAt))
+    this.resumesAt = this.#arrivals.size > 0 ? clock.now() + RESUME_MS : -Infinity
   }
 
   queued(): ContributionRecord[] {
@@ -50,20 +60,44 @@ export class OpenRound {
 
   async add(record: ContributionRecord): Promise<void> {
     const { clock, history } = this.#needs
+    if (this.queued().length === 0) this.#present = new Set(this.#learners())
+    this.#stalenesses.set(idOf(record), await this.stalenessOf(record))
     this.#arrivals.set(idOf(record), clock.now())
     await history.contributions.keep(record, { queuedAt: clock.date() })
   }
 
   state(): RoundState {
-    const { directory, history } = this.#needs
-    const online = directory.followers(history.model).map(({ peer }) => peer)
+    const online = this.#learners()
+    if (this.#needs.clock.now() <= this.resumesAt) for (const peer of online) this.#present.add(peer)
+    const expected = online.filter((peer) => !this.excused.has(peer))
     return {
       queued: this.queued().map((record) => ({
         learner: record.author,
         queuedAt: this.#arrivals.get(idOf(record)) ?? 0,
       })),
-      expected: online.filter((peer) => directory.roleOf(peer) === 'learner' && !this.excused.has(peer)),
+      expected,
+      late: this.queued().length > 0 ? expected.filter((peer) => !this.#present.has(peer)) : [],
     }
+  }
+
+  /** How many versions with other weights have come after its base. */
+  async stalenessOf({ base }: ContributionRecord): Promise<number> {
+    let staleness = 0
+    for await (const version of this.#needs.history.branch.walk()) {
+      if (version.seq <= base.seq) break
+      if (!keepsWeights(version)) staleness++
+    }
+    return staleness
+  }
+
+  /** As of the last sweep. */
+  knownStalenessOf(record: ContributionRecord): number | undefined {
+    return this.#stalenesses.get(idOf(record))
+  }
+
+  #learners(): string[] {
+    const { directory, history } = this.#needs
+    return directory.followers(history.model).flatMap(({ peer }) => (directory.roleOf(peer) === 'learner' ? peer : []))
   }
 
   /** Its base, if it may be merged into the head. Nothing, if this node is behind the learner and cannot tell. */
@@ -75,7 +109,8 @@ export class OpenRound {
     if (!head || record.base.seq > head.seq || (record.base.seq === head.seq && record.base.id < idOf(head)))
       return undefined
     const base = await history.branch.at(record.base.seq)
-    const isFresh = base && idOf(base) === record.base.id && head.seq - base.seq <= policies.of(model).maxStaleness
+    const isNear = base && idOf(base) === record.base.id && head.seq - base.seq <= MAX_STALENESS
+    const isFresh = isNear && (await this.stalenessOf(record)) <= policies.of(model).maxStaleness
     if (!isFresh || !history.baseOf(record.base.id)) {
       const start = `Its base is version ${record.base.seq} (${record.base.id.slice(0, 12)}), and the head is ${describe(model, refOf(head))}.`
       throw new WeightSyncError('stale_base', `${start} Start again from the head, or raise --max-staleness.`)
@@ -101,9 +136,13 @@ export class OpenRound {
       if (fault?.code === 'io_error') throw fault
       // With a piece lost, or a head that has stepped back below its base, it is dropped unanswered, and
       // the learner's next offer brings it back.
-      if (base && !fault && pieces.hasAll(record.pieces)) continue
+      if (base && !fault && pieces.hasAll(record.pieces)) {
+        this.#stalenesses.set(idOf(record), await this.stalenessOf(record))
+        continue
+      }
       await history.contributions.keep(record, { queuedAt: null, mergedInto: merge?.seq ?? null })
       this.#arrivals.delete(idOf(record))
+      this.#stalenesses.delete(idOf(record))
       if (fault) await receipts.send(record, null, fault)
     }
     const merged = history.contributions

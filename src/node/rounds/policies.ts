@@ -1,6 +1,7 @@
 import { printable, WeightSyncError } from '../../errors.js'
 import { MAX_MODELS, type PolicyRecord, policyFields } from '../../history/records/member-records.js'
 import type { Signer } from '../../history/records/record.js'
+import { isFirstRelease, laterPolicyFields } from '../../history/records/round-facts.js'
 import { JobQueue } from '../../job-queue.js'
 import { matchSchema } from '../../match-schema.js'
 import type { RoundPolicy } from '../api.js'
@@ -9,7 +10,33 @@ import type { Directory } from '../members/directory.js'
 import type { DirectoryFiles } from '../members/directory-files.js'
 import type { Identity } from '../members/identity.js'
 import type { Presence } from '../mesh/presence.js'
-import { DEFAULT_POLICY, orderWriters } from './rules.js'
+import { DEFAULT_POLICY, needsLaterWriter, orderWriters } from './rules.js'
+
+/**
+ * A writer of the first release ignores `ext`. Where that matters it is given this as `maxNorm`, and so refuses every
+ * contribution. The true limit is then in `ext`.
+ */
+export const REFUSE_ALL = Number.MIN_VALUE
+
+const allFields = policyFields.extend(laterPolicyFields.shape)
+const extFields = laterPolicyFields.extend({ maxNorm: policyFields.shape.maxNorm })
+const policies = new WeakMap<PolicyRecord, RoundPolicy>()
+
+function policyOf(record: PolicyRecord): RoundPolicy {
+  const { policy, ext } = record
+  const known = policies.get(record) ?? { ...DEFAULT_POLICY, ...policy, ...matchSchema(extFields, ext.policy).data }
+  policies.set(record, known)
+  return known
+}
+
+function bodyOf(whole: RoundPolicy): Pick<PolicyRecord, 'policy' | 'ext'> {
+  const { quorum, deadline, strategy, trim, maxStaleness, maxNorm, exclude, writers, takeover, ...later } = whole
+  const limit = needsLaterWriter(whole) ? REFUSE_ALL : maxNorm
+  return {
+    policy: { quorum, deadline, strategy, trim, maxStaleness, maxNorm: limit, exclude, writers, takeover },
+    ext: { policy: { ...later, maxNorm } },
+  }
+}
 
 interface PoliciesNeeds {
   identity: Identity
@@ -29,7 +56,22 @@ export class Policies {
   }
 
   of(model: string): RoundPolicy {
-    return this.#needs.directory.policies.get(model)?.policy ?? DEFAULT_POLICY
+    const record = this.#needs.directory.policies.get(model)
+    return record ? policyOf(record) : DEFAULT_POLICY
+  }
+
+  /** The members of the first release that follow the model, online or not. */
+  firstReleases(model: string): string[] {
+    const { directory } = this.#needs
+    return directory
+      .others()
+      .flatMap(({ peer, card }) => (isFirstRelease(card) && directory.follows(peer, model) ? peer : []))
+  }
+
+  /** Whether a member of the first release cannot do its part in the model's rounds. */
+  isBeyondFirstRelease(model: string, peer: string): boolean {
+    const policy = this.of(model)
+    return policy.topK !== null || (needsLaterWriter(policy) && this.#needs.directory.roleOf(peer) === 'writer')
   }
 
   /** The writers that are online and follow the model, this node too, in the order in which they merge. */
@@ -59,7 +101,13 @@ export class Policies {
         )
       const counter = Math.max((kept?.counter ?? 0) + 1, presence.nextCounter())
       await rules.enact(
-        await signer.sign<PolicyRecord>({ type: 'policy', counter, model, policy, credential: identity.credential }),
+        await signer.sign<PolicyRecord>({
+          type: 'policy',
+          counter,
+          model,
+          ...bodyOf(policy),
+          credential: identity.credential,
+        }),
       )
       return structuredClone(policy)
     })
@@ -67,11 +115,15 @@ export class Policies {
 
   #changed(model: string, changes: Partial<RoundPolicy>): RoundPolicy {
     const given = Object.fromEntries(Object.entries(changes ?? {}).filter(([, value]) => value !== undefined))
-    const { data: policy, issue } = matchSchema(policyFields, {
+    const { data: policy, issue } = matchSchema(allFields, {
       ...this.of(model),
       ...given,
       ...(Array.isArray(changes?.writers) && { writers: changes.writers.map((peer) => parsePeer(String(peer))) }),
     })
+    if (policy?.quorum && policy.quorum < policy.minimum) {
+      const message = `The merge policy cannot have a quorum of ${policy.quorum} and a minimum of ${policy.minimum}.`
+      throw new WeightSyncError('bad_argument', `${message} Raise the quorum, or lower the minimum.`)
+    }
     if (!issue) return policy
     const { path, message } = issue
     throw new WeightSyncError(

@@ -1,6 +1,9 @@
 // When a round closes and who merges it, as pure functions.
 import type { RoundPolicy } from '../api.js'
 
+/** The writers after the first keep the round too, so that they can take over. */
+export const WRITERS_OFFERED = 3
+
 export const DEFAULT_POLICY: RoundPolicy = {
   quorum: null,
   deadline: 600_000,
@@ -11,6 +14,23 @@ export const DEFAULT_POLICY: RoundPolicy = {
   exclude: [],
   writers: [],
   takeover: 30_000,
+  minimum: 1,
+  grace: 0,
+  staleWeight: 1,
+  topK: null,
+  topKDecay: 0.85,
+  outerLr: 1,
+  outerMomentum: 0,
+  outerWarmup: 0,
+  buffers: ['*running_mean', '*running_var', '*moving_mean', '*moving_variance'],
+}
+
+export const hasOuterStep = ({ outerLr, outerMomentum }: RoundPolicy): boolean => outerLr !== 1 || outerMomentum > 0
+
+/** Whether a writer of the first release would merge otherwise than it asks. */
+export function needsLaterWriter(policy: RoundPolicy): boolean {
+  const { minimum, grace, staleWeight, topK } = policy
+  return minimum > 1 || grace > 0 || staleWeight < 1 || topK !== null || hasOuterStep(policy)
 }
 
 /** Those that the policy names come first, then the owner, then the rest by peer id. */
@@ -25,15 +45,23 @@ export interface RoundState {
   queued: readonly { learner: string; queuedAt: number }[]
   /** The learners that are online, but for those whose work for this round was refused. */
   expected: readonly string[]
+  /** Those of them that came online after the round had opened. */
+  late?: readonly string[]
 }
 
 export function tally(
-  { queued, expected }: RoundState,
+  { queued, expected, late = [] }: RoundState,
   policy: RoundPolicy,
   now: number,
 ): { missing: string[]; quorum: number; closesAt: number | null; closed: boolean } {
-  const missing = expected.filter((peer) => !queued.some(({ learner }) => learner === peer))
-  const quorum = policy.quorum ?? Math.max(1, queued.length + missing.length)
-  const closesAt = queued.length === 0 ? null : Math.min(...queued.map(({ queuedAt }) => queuedAt)) + policy.deadline
-  return { missing, quorum, closesAt, closed: closesAt !== null && (queued.length >= quorum || now >= closesAt) }
+  const absent = expected.filter((peer) => !queued.some(({ learner }) => learner === peer))
+  const counted = absent.filter((peer) => !late.includes(peer))
+  const quorum = Math.max(policy.minimum, policy.quorum ?? queued.length + counted.length)
+  const missing = queued.length < quorum && policy.quorum === null && counted.length > 0 ? counted : absent
+  if (queued.length === 0) return { missing, quorum, closesAt: null, closed: false }
+  const times = queued.map(({ queuedAt }) => queuedAt).sort((a, b) => a - b)
+  const deadline = times[0] + policy.deadline
+  const graceEnds = queued.length < quorum ? Infinity : times[quorum - 1] + (absent.length > 0 ? policy.grace : 0)
+  const closesAt = Math.min(deadline, graceEnds)
+  return { missing, quorum, closesAt, closed: queued.length >= policy.minimum && now >= closesAt }
 }

@@ -1,0 +1,117 @@
+import { quote, WeightSyncError } from '../../errors.js'
+import { EntryWriter } from '../../history/content/entry-writer.js'
+import { type BasedContribution, mergeSource } from '../../history/content/merge-source.js'
+import { storedPieces } from '../../history/content/replay.js'
+import { idOf, sortBy } from '../../history/records/record.js'
+import { factsOf, type MergeFacts } from '../../history/records/round-facts.js'
+import { keyOfState } from '../../history/store/carry-box.js'
+import type { PieceStore } from '../../history/store/piece-store.js'
+import type { Reservation } from '../../history/store/reservation.js'
+import type { Proposal } from '../publish/proposal.js'
+import type { VersionMaker } from '../publish/version-maker.js'
+import type { Loaded, Opened } from '../replica/holder.js'
+import type { Replica } from '../replica/replica.js'
+import type { Room } from '../replica/room.js'
+import type { Spawner } from '../runtime/tasks.js'
+import type { Inheritance, MergeStates } from './merge-states.js'
+import type { OpenRound } from './open-round.js'
+import type { Policies } from './policies.js'
+import { hasOuterStep } from './rules.js'
+
+interface MergeMakerNeeds {
+  tasks: Spawner
+  pieces: PieceStore
+  room: Room
+  policies: Policies
+  replica: Replica
+  maker: VersionMaker
+  round: OpenRound
+  states: MergeStates
+}
+
+/** Makes the version that merges the open round, and stores the state that it leaves. */
+export class MergeMaker {
+  readonly #needs: MergeMakerNeeds
+
+  constructor(needs: MergeMakerNeeds) {
+    this.#needs = needs
+  }
+
+  /** Call it in the round's queue. `expect` is the id of the head that the round builds on. */
+  async make(expect: string): Promise<void> {
+    const { tasks, room, replica, maker, states } = this.#needs
+    const { model, history } = replica
+    const { carried } = history.contributions
+    // Earlier tries that came to nothing.
+    for (const state of carried.states())
+      if (state.seq > (history.head?.seq ?? 0)) await carried.drop(keyOfState(state))
+    const inheritance = await states.inherit()
+    const reservation = room.reservation({ purpose: `Merging a round of ${quote(model)}`, needsSnapshot: false })
+    const older = new Map<string, Opened>()
+    const propose = async (head: Loaded | undefined): Promise<Proposal> => {
+      if (!head) throw new WeightSyncError('damaged', `Model ${quote(model)} has no live weights to merge into.`)
+      return this.#propose(head, await this.#based(head, older), inheritance, reservation)
+    }
+    await maker.make(propose, { signal: tasks.signal, expect, rereadable: true }).finally(() => {
+      for (const opened of older.values()) opened.release()
+      return reservation.release()
+    })
+  }
+
+  async #based(head: Loaded, older: Map<string, Opened>): Promise<Required<BasedContribution>[]> {
+    const { tasks, replica, round } = this.#needs
+    const based: Required<BasedContribution>[] = []
+    for (const record of sortBy(round.queued(), idOf)) {
+      const { id } = record.base
+      const staleness = await round.stalenessOf(record)
+      if (staleness > 0 && !older.has(id))
+        older.set(id, await replica.open(await replica.history.branch.resolve(record.base), { signal: tasks.signal }))
+      based.push({ record, base: (older.get(id) ?? head).source, staleness })
+    }
+    return based
+  }
+
+  #propose(
+    { version, source: head }: Loaded,
+    based: Required<BasedContribution>[],
+    { rounds, state: from }: Inheritance,
+    reservation: Reservation,
+  ): Proposal {
+    const { pieces, policies, replica } = this.#needs
+    const { carried } = replica.history.contributions
+    const policy = policies.of(replica.model)
+    const { strategy, trim, exclude, staleWeight, outerLr: lr, outerMomentum: momentum, buffers } = policy
+    const outer = hasOuterStep(policy) && rounds >= policy.outerWarmup ? { lr, momentum, buffers } : null
+    const state = new EntryWriter(head.layout, reservation)
+    const carrying = { staleWeight, outer, from: from?.pieces ?? [], state }
+    const source = mergeSource(head, based, { strategy, trim, exclude }, storedPieces(pieces), carrying)
+    return {
+      source,
+      allowNonFinite: true,
+      freesRoom: true,
+      async complete() {
+        const hash = source.totals().state
+        const left = hash === undefined ? null : { hash, pieces: await state.finish() }
+        await reservation.flush()
+        const kept = left && { seq: version.seq + 1, ...left }
+        if (kept) await reservation.forRecords(carried.bytesOf(kept), () => carried.keep(kept))
+        const round: MergeFacts = {
+          number: rounds + 1,
+          contributors: based.map(({ record, staleness }) => ({ staleness, ...factsOf(record) })),
+          ...{ staleWeight, outer, from: from ? { seq: from.seq, hash: from.hash } : null, state: left },
+        }
+        return { ext: { round } }
+      },
+      facts() {
+        const { mergedElements, norm } = source.totals()
+        const contributors = based.map(({ record }) => ({
+          id: idOf(record),
+          learner: record.author,
+          samples: record.samples,
+        }))
+        const merge = { strategy, trim, exclude, contributors, mergedElements, norm }
+        return { kind: 'merge', metadata: version.metadata, merge }
+      },
+    }
+  }
+}
