@@ -40,11 +40,14 @@ import { StoredVersions } from './replica/stored-versions.js'
 import type { WorkingFiles } from './replica/working-files.js'
 import { Intake } from './rounds/intake.js'
 import { Learner } from './rounds/learner.js'
+import { MergeMaker } from './rounds/merge-maker.js'
+import { MergeStates } from './rounds/merge-states.js'
 import { Merger } from './rounds/merger.js'
 import { Offers } from './rounds/offers.js'
 import { OpenRound } from './rounds/open-round.js'
 import type { Policies } from './rounds/policies.js'
 import { Receipts } from './rounds/receipts.js'
+import { UnsentChanges } from './rounds/unsent-changes.js'
 import type { Env } from './runtime/env.js'
 import type { Problems } from './runtime/problems.js'
 import { type Spawner, TaskGroup } from './runtime/tasks.js'
@@ -185,7 +188,9 @@ export function assembleModel(name: string, shared: Shared, emitModel: EmitModel
 
   const receipts = new Receipts({ tasks, problems, peer, requests, replica })
   const round = new OpenRound({ clock, authority, directory, pieces, policies, history, receipts })
-  const merger = new Merger({ clock, tasks, problems, peer, pieces, requests, policies, replica, maker, round })
+  const states = new MergeStates({ tasks, problems, peer, pieces, room, suppliers, transfers, policies, replica })
+  const merges = new MergeMaker({ tasks, pieces, room, policies, replica, maker, round, states })
+  const merger = new Merger({ clock, tasks, problems, peer, requests, policies, replica, maker: merges, round })
   const judging = { identity, authority, room, pool, transfers, policies, replica, round, receipts, merger }
   const intake = new Intake({ clock, tasks, ...judging })
   const offers = new Offers({
@@ -201,7 +206,8 @@ export function assembleModel(name: string, shared: Shared, emitModel: EmitModel
     intake,
     receipts,
   })
-  const learner = new Learner({ clock, codec, changes, identity, neighbours, room, policies, replica, offers })
+  const unsent = new UnsentChanges({ problems, pieces, history })
+  const learner = new Learner({ clock, codec, changes, identity, neighbours, room, policies, replica, offers, unsent })
 
   const readiness = new Readiness({ clock, links, neighbours, replica, follower, clients, leases })
   forwardEvents({ peer, replica, follower, emitModel, emitNode })

@@ -71,6 +71,7 @@ export interface Assembled {
   neighbours: Neighbours
   listener: TransportListener
   models: Models
+  policies: Policies
   handles: ModelHandles
 }
 
@@ -282,6 +283,6 @@ export async function assemble(
 
   return {
     ...{ tasks, problems, memory, uploads: pools.uploads, store, snapshotQueue, authority, identity, directory },
-    ...{ directoryFiles: rules, working, owner, links, presence, neighbours, listener, models, handles },
+    ...{ directoryFiles: rules, working, owner, links, presence, neighbours, listener, models, handles, policies },
   }
 }

@@ -1,6 +1,7 @@
 import { MANIFEST_FILE } from '../checkpoints/tree/manifest.js'
 import { ticketOf } from '../history/records/authority.js'
 import { LARGE_MODEL_BYTES } from '../history/records/piece-list.js'
+import { isFirstRelease } from '../history/records/round-facts.js'
 import { fileOf, MAIN } from '../weights/file-names.js'
 import type { MemberStatus, NodeStatus, Problem } from './api.js'
 import type { Assembled } from './assemble.js'
@@ -10,7 +11,7 @@ import { knownCode, problemOf } from './runtime/problems.js'
 
 type Sources = Pick<
   Assembled,
-  'problems' | 'memory' | 'store' | 'working' | 'authority' | 'identity' | 'directory' | 'links' | 'models'
+  'problems' | 'memory' | 'store' | 'working' | 'authority' | 'identity' | 'directory' | 'links' | 'models' | 'policies'
 >
 
 const FIRST_MAX_TENSORS = 200_000
@@ -50,9 +51,9 @@ export function statusOf(sources: Sources & { addresses: string[] }): NodeStatus
       const { applied } = position
       return applied ? [[model, { ...applied, lag: Math.max(0, (newest.get(model) ?? 0) - applied.seq) }] as const] : []
     })
-    // Only the first release names no run in its card.
-    const tooOldFor =
-      card.ext.run === undefined ? needNewer.filter((model) => card.models?.includes(model) ?? true) : []
+    const tooOldFor = (isFirstRelease(card) ? followed.map(({ replica }) => replica.model) : [])
+      .filter((model) => needNewer.includes(model) || sources.policies.isBeyondFirstRelease(model, peer))
+      .filter((model) => card.models?.includes(model) ?? true)
     return {
       peer,
       role: directory.roleOf(peer) ?? 'reader',

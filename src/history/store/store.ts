@@ -103,6 +103,8 @@ export class Store {
     for (const { model, head, contributions } of this.#histories.values()) {
       bytes += DEFAULT_BUDGET_IN_MODELS * Math.max(head?.modelBytes ?? 0, incoming.get(model)?.modelBytes ?? 0)
       for (const { record, mergedInto } of contributions.all()) if (mergedInto === null) bytes += sizeOf(record.pieces)
+      // The next round writes its own beside what it was left.
+      bytes += 2 * sizeOf(contributions.carried.needed())
     }
     return Math.min((memory?.budget ?? Infinity) / 3, Math.max(bytes, this.files.volume.durable ? 2 ** 30 : 2 ** 26))
   }

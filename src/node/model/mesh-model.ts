@@ -12,7 +12,6 @@ import { readTensors, sourceOfTensors, type TensorsInput } from '../../weights/t
 import type * as api from '../api.js'
 import type { AttachedClient, HostedModel, OpenVersion } from '../daemon-api.js'
 import type { Identity } from '../members/identity.js'
-import { castTo } from '../publish/call-proposal.js'
 import type { Loaded, Opened } from '../replica/holder.js'
 import type { Leases } from '../replica/leases.js'
 import { toVersion } from '../replica/public-version.js'
@@ -157,7 +156,7 @@ export class MeshModel extends TypedEventEmitter<api.ModelEvents> implements Hos
     return this.#call(options?.signal, async ({ learner }, signal) => {
       if (options?.base === undefined)
         throw new WeightSyncError('bad_argument', 'A contribution needs `base`: the version that it was trained from.')
-      return learner.contribute(castTo(source, options), { ...options, signal })
+      return learner.contribute(source, { ...options, signal })
     })
   }
 
