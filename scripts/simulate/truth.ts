@@ -1,5 +1,6 @@
 import type { Version, View } from '../../src/node/api.js'
 import type { Journal } from './journal.js'
+import { judgeMerge, type Momentum, type Part } from './merges.js'
 
 export type Weights = ReadonlyMap<string, { dtype: 'F32'; shape: number[]; data: Float32Array }>
 
@@ -25,7 +26,10 @@ export class Truth {
   readonly #byTag = new Map<string, Weights>()
   readonly #byVersion = new Map<string, Weights>()
   /** By learner and sample count, which no two share. */
-  readonly #contributions = new Map<string, Weights>()
+  readonly #contributions = new Map<string, Part>()
+  readonly #momenta = new Map<string, Momentum | undefined>()
+  /** Merges, and rollbacks to them. Their tag is only an ancestor's. */
+  readonly #untagged = new Set<string>()
   readonly #seen = new Map<string, Pick<Version, 'seq' | 'parent'>>()
 
   constructor(journal: Journal) {
@@ -40,10 +44,20 @@ export class Truth {
   }
 
   /** Gives the sample count to send it with. */
-  willContribute(learner: string, weights: Weights): number {
+  willContribute(learner: string, part: Part): number {
     const samples = this.#contributions.size + 1
-    this.#contributions.set(`${learner}/${samples}`, weights)
+    this.#contributions.set(`${learner}/${samples}`, part)
     return samples
+  }
+
+  get hasContributions(): boolean {
+    return this.#contributions.size > 0
+  }
+
+  /** Newest first. */
+  noteLog(versions: readonly Version[]): void {
+    for (const { id, merge, restores } of versions.toReversed())
+      if (merge || this.#untagged.has(restores?.id ?? '')) this.#untagged.add(id)
   }
 
   /** Whether `version` is known not to descend from `ancestor`. */
@@ -60,6 +74,7 @@ export class Truth {
   ): void {
     const about = `${holder.name} holds ${shortName(version)}`
     this.#seen.set(version.id, version)
+    this.noteLog([version])
     this.#journal.check(this.writers.has(version.author), 'authentic', `${about}, which no writer signed`)
     this.#journal.check(
       holder.revoked || !this.forbidden.has(version.metadata.tag),
@@ -77,8 +92,8 @@ export class Truth {
     if (expected) this.#byVersion.set(version.id, expected)
   }
 
-  #derive({ metadata, merge, restores, parent }: Version, found: Weights): Weights | undefined {
-    if (metadata.tag) {
+  #derive({ id, metadata, merge, restores, parent }: Version, found: Weights): Weights | undefined {
+    if (metadata.tag && !this.#untagged.has(id)) {
       const given = this.#byTag.get(metadata.tag)
       // A push keeps the file of which it gives nothing.
       const kept =
@@ -89,20 +104,14 @@ export class Truth {
     if (restores) return this.#byVersion.get(restores.id) ?? copyOf(found)
     const parts = merge?.contributors.map(({ learner, samples }) => this.#contributions.get(`${learner}/${samples}`))
     const before = this.#byVersion.get(parent ?? '')
-    if (!parts?.every((part) => part !== undefined)) return undefined
-    return !before || isMeanOf(found, parts, before) ? copyOf(found) : undefined
-  }
-}
-
-/** Whatever the strategy, each value lies among the learners', and one that a learner changed alone has moved. */
-function isMeanOf(merged: Weights, parts: Weights[], before: Weights): boolean {
-  return [...merged].every(([name, { data }]) => {
-    const theirs = parts.map((part) => part.get(name)?.data ?? new Float32Array())
-    const old = before.get(name)?.data ?? new Float32Array()
-    return data.every((value, index) => {
-      if (value === old[index] && theirs.every((values) => values[index] === value)) return true
-      const values = theirs.map((each) => each[index])
-      return value >= Math.min(...values) - 1e-5 && value <= Math.max(...values) + 1e-5
+    if (!merge || !parts?.every((part) => part !== undefined)) return undefined
+    if (!before) return copyOf(found)
+    const { isRight, left } = judgeMerge(merge, parts, {
+      before,
+      merged: found,
+      carried: this.#momenta.get(parent ?? ''),
     })
-  })
+    this.#momenta.set(id, left)
+    return isRight ? copyOf(found) : undefined
+  }
 }

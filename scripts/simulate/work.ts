@@ -6,6 +6,7 @@ import { encodeCheckpoint } from '../../src/spfc.js'
 import { Lineages } from './lineages.js'
 import { Random } from './machine/random.js'
 import type { Member } from './member.js'
+import { policyFor } from './merges.js'
 import { drawMember, type Plan, type Work } from './plan.js'
 import { reviewRevocations } from './revocations.js'
 import { stepFrom, Trainer } from './trainer.js'
@@ -20,6 +21,8 @@ type OnModel = (member: Member, model: HostedModel, trainer: Trainer) => Promise
 
 export class Users {
   readonly trainers: Trainer[]
+  /** Work that has begun goes no further. */
+  isOver = false
   readonly #world: World
   readonly #plan: Plan
   readonly #lineages: Lineages
@@ -40,7 +43,11 @@ export class Users {
     rollback: () =>
       this.#on('writer', (member, model) => {
         const seq = this.#recent(model)
-        return member.call(`rolls ${model.name} back to ${seq}`, () => model.rollback(seq))
+        return member.call(`rolls ${model.name} back to ${seq}`, async () => {
+          const { truth } = this.#world
+          if (truth.hasContributions) truth.noteLog(await model.log())
+          return model.rollback(seq)
+        })
       }),
     pin: () =>
       this.#on('any', (member, model) => {
@@ -54,7 +61,7 @@ export class Users {
       this.#on('any', async (member) =>
         member.call('collects', async () => member.node?.gc({ target: this.#world.random.oneOf(undefined, 0) })),
       ),
-    round: () => Promise.all([1, 2, 3].map(() => this.#on('learner', (...where) => this.#contribute(...where)))),
+    round: () => this.#rounds(),
     join: () => this.#join(),
     role: () => this.changeRole(),
     revoke: () => this.#revoke(),
@@ -251,14 +258,30 @@ export class Users {
     client.close()
   }
 
+  /** Several in a row, so that each may start from what the one before left. */
+  async #rounds(): Promise<void> {
+    const { random, timeline } = this.#world
+    for (let left = random.oneOf(1, 3); left > 0 && !this.isOver; left--) {
+      await Promise.all([1, 2, 3].map(() => this.#on('learner', (...where) => this.#contribute(...where))))
+      await timeline.sleep(ROUND_MS)
+    }
+  }
+
   #contribute(member: Member, model: HostedModel, trainer: Trainer): Promise<unknown> {
     const { random, truth } = this.#world
     return member.call(`contributes to ${model.name}`, async () => {
-      if (member.node?.role === 'writer') await model.setPolicy({ deadline: ROUND_MS, takeover: ROUND_MS })
+      if (member.node?.role === 'writer')
+        await model.setPolicy({ deadline: ROUND_MS, takeover: ROUND_MS, ...policyFor(trainer.plan) })
       const { tensors, version } = await model.draft()
       const weights = stepFrom(tensors as Weights, trainer.plan.density, random)
-      const samples = truth.willContribute(member.peer, weights)
-      await model.contribute(weights, { base: version, samples, wait: random.chance(0.5), timeout: 10_000 })
+      const samples = truth.willContribute(member.peer, { base: tensors as Weights, weights })
+      await model.contribute(weights, {
+        base: version,
+        samples,
+        metrics: { samples },
+        wait: random.chance(0.5),
+        timeout: 10_000,
+      })
     })
   }
 
