@@ -25,6 +25,7 @@ export class Aftermath {
   }
 
   async check(): Promise<void> {
+    this.#users.isOver = true
     await this.#bringBack()
     await this.#require(
       'a call has not ended',
@@ -135,7 +136,7 @@ export class Aftermath {
       const isLost = writer?.flipped.size && !model?.version
       if (!writer || !model || isLost || (await queued()) === 0) continue
       await writer.call(`shortens the rounds of ${name}`, () =>
-        model.setPolicy({ deadline: ROUND_MS, takeover: ROUND_MS }),
+        model.setPolicy({ deadline: ROUND_MS, takeover: ROUND_MS, minimum: 1 }),
       )
       let waited = 0
       for (; waited < BOUND_MS && (await queued()) > 0; waited += ROUND_MS) await this.#world.timeline.sleep(ROUND_MS)
