@@ -32,10 +32,13 @@ function train(model: Classifier, examples: Example[], random: Random, round: nu
 export class Federation {
   readonly initial: Tensors
   readonly #seed: number
+  readonly #momentum: number
   readonly #heldOut: Example[]
   readonly #learners: { examples: Example[]; random: Random; previous?: Classifier }[]
 
-  constructor(seed: number) {
+  /** Without `goesOn`, learners add no momentum of their own. Sparse uploads would feed it back, and diverge. */
+  constructor(seed: number, { goesOn = true } = {}) {
+    this.#momentum = goesOn ? MOMENTUM : 0
     const random = new Random(seed)
     this.initial = new Classifier(HIDDEN, random).tensors
     this.#heldOut = drawDigits(random, HELD_OUT)
@@ -66,7 +69,7 @@ export class Federation {
     const model = new Classifier(HIDDEN).load(base)
     const { parameters } = model
     for (const [index, before] of state.previous?.parameters.entries() ?? []) {
-      parameters[index].set(parameters[index].map((value, at) => value + MOMENTUM * (value - before[at])))
+      parameters[index].set(parameters[index].map((value, at) => value + this.#momentum * (value - before[at])))
     }
     state.previous = new Classifier(HIDDEN).load(base)
     train(model, state.examples, state.random, round)
