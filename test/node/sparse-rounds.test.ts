@@ -63,14 +63,16 @@ describe('sparse uploads', () => {
     expect(await move(learners[0], [])).toEqual([8, 2, 0, 0])
   })
 
-  test('send buffers and integers whole', async () => {
-    const model = (value) => ({
-      w: f32([value, 0, 0, 0]),
-      'bn.running_var': f32([value, 0.1 * value]),
+  test('send buffers and integers whole, and carry nothing of them', async () => {
+    const model = (value, w) => ({
       count: { dtype: 'I32', shape: [], data: Int32Array.of(value) },
+      'bn.running_var': f32([value, 0.1 * value]),
+      w: f32([w, 0, 0, 0]),
     })
-    const { learners, base } = await federation(model(0), 1, ONE_OF_FOUR)
-    await learners[0].contribute(model(3), { base, wait: true })
-    expect(Object.fromEntries((await learners[0].draft()).tensors)).toMatchObject(model(3))
+    const { writer, learners, base } = await federation(model(0, 0), 1, ONE_OF_FOUR)
+    await writer.publish(model(1, 0), { wait: true })
+    await expect(learners[0].contribute(model(7, 4), { base })).rejects.toMatchObject({ code: 'stale_base' })
+    await learners[0].contribute(model(3, 2), { base: 2, wait: true })
+    expect(Object.fromEntries((await learners[0].draft()).tensors)).toMatchObject(model(3, 6))
   })
 })

@@ -115,7 +115,7 @@ function numbersOf(dtype: FloatDType, bytes: Uint8Array): Float64Array {
   return numbers
 }
 
-/** What is unsent of a block, with what has come back. */
+/** What is unsent of a block, with what has come back. Call it for every block, in order. */
 async function owedOf({ index, tensor, length }: Block, { unsent, returned }: Sparsity): Promise<Float32Array> {
   const count = length / unitBytes(tensor.dtype)
   const owed = (await takePlanes(unsent, index, count, { remainder: true })).remainder as Float32Array
@@ -172,9 +172,8 @@ export async function writeContribution(
     const before = await bases.read(name, block.offset, block.length)
     checkUnaltered(base, block, [hashBlock(before)])
     if (sparsity) digest.update(after)
-    if (!sparsity || !takesSteps(dtype)) return sendExactly(block, before, after)
-    const owed = await owedOf(block, sparsity)
-    if (sparsity.whole.has(name)) return sendExactly(block, before, after)
+    const owed = sparsity && (await owedOf(block, sparsity))
+    if (!owed || !takesSteps(dtype) || sparsity.whole.has(name)) return sendExactly(block, before, after)
     const moved = differences(dtype, numbersOf(dtype, before), numbersOf(givenAs as FloatDType, after))
     if (moved?.every((step) => Math.abs(step) <= LARGEST_F32)) {
       for (let i = 0; i < owed.length; i++)

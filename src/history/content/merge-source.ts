@@ -27,7 +27,7 @@ export interface BasedContribution {
 }
 
 /** What the first release's merges lack. */
-export interface Carrying extends Pick<MergeFacts, 'staleWeight' | 'outer'> {
+export interface Carrying extends Pick<MergeFacts, 'staleWeight' | 'roundsToNearest' | 'outer'> {
   /** The state to begin with. */
   from: readonly PieceRef[]
   /** Takes the state that the merge leaves. */
@@ -97,7 +97,9 @@ export function mergeSource(
     return {
       planes,
       ...(outer && { outer: { ...outer, velocity } }),
-      ...(remainder && isNarrow(dtype) && { rounding: { dtype, remainder, block: index } }),
+      ...(remainder &&
+        isNarrow(dtype) &&
+        !carrying.roundsToNearest && { rounding: { dtype, remainder, block: index } }),
     }
   }
 

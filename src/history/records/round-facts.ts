@@ -43,6 +43,8 @@ const mergeFacts = z.strictObject({
   /** In the order of `merge.contributors`. */
   contributors: z.array(contributionFacts.extend({ staleness: countField.max(MAX_STALENESS) })),
   staleWeight: laterPolicyFields.shape.staleWeight,
+  /** Whether it rounds as the first release does, and leaves the remainders as they are. */
+  roundsToNearest: z.boolean(),
   outer: z
     .strictObject({
       lr: laterPolicyFields.shape.outerLr,

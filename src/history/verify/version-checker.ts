@@ -198,7 +198,7 @@ export class VersionChecker {
     if (contributions.length < merge.contributors.length) return undefined
     const from = facts?.from ? this.#history.contributions.carried.state(facts.from)?.pieces : []
     if (!from) return undefined
-    const carrying = facts && { staleWeight: facts.staleWeight, outer: facts.outer, from }
+    const carrying = facts && { ...facts, from, state: undefined }
     const source = mergeSource(head, contributions, merge, this.#read, carrying)
     const merged = await this.#sha256Of(source)
     const { mergedElements, norm, state } = source.totals()

@@ -131,8 +131,7 @@ export class Learner {
     } = replica
     const { signal, onProgress, samples, metrics = {} } = options
     const policy = policies.of(model)
-    const firstReleases = policies.firstReleases(model)
-    const roundsFirst = policy.topK === null && policies.writers(model).some((each) => firstReleases.includes(each))
+    const roundsFirst = policies.keepsToFirstRelease(model, policies.writers(model))
     const shared = sharedWeights(base.source, given, { ...options, peer, exclude: policy.exclude, roundsFirst })
     const onBytes = (done: number, total: number): void => onProgress?.({ phase: 'encode', done, total })
     const pacing = { clock, signal, onBytes }

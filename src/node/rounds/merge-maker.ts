@@ -82,8 +82,11 @@ export class MergeMaker {
     const policy = policies.of(replica.model)
     const { strategy, trim, exclude, staleWeight, outerLr: lr, outerMomentum: momentum, buffers } = policy
     const outer = hasOuterStep(policy) && rounds >= policy.outerWarmup ? { lr, momentum, buffers } : null
+    // A member of the first release that holds all the contributions must be able to verify their merge.
+    const holders = [...policies.writers(replica.model), ...(based.length === 1 ? [based[0].record.author] : [])]
+    const roundsToNearest = policies.keepsToFirstRelease(replica.model, holders)
     const state = new EntryWriter(head.layout, reservation)
-    const carrying = { staleWeight, outer, from: from?.pieces ?? [], state }
+    const carrying = { staleWeight, roundsToNearest, outer, from: from?.pieces ?? [], state }
     const source = mergeSource(head, based, { strategy, trim, exclude }, storedPieces(pieces), carrying)
     return {
       source,
@@ -98,7 +101,13 @@ export class MergeMaker {
         const round: MergeFacts = {
           number: rounds + 1,
           contributors: based.map(({ record, staleness }) => ({ staleness, ...factsOf(record) })),
-          ...{ staleWeight, outer, from: from ? { seq: from.seq, hash: from.hash } : null, state: left },
+          ...{
+            staleWeight,
+            roundsToNearest,
+            outer,
+            from: from ? { seq: from.seq, hash: from.hash } : null,
+            state: left,
+          },
         }
         return { ext: { round } }
       },

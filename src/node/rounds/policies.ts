@@ -4,22 +4,24 @@ import type { Signer } from '../../history/records/record.js'
 import { isFirstRelease, laterPolicyFields } from '../../history/records/round-facts.js'
 import { JobQueue } from '../../job-queue.js'
 import { matchSchema } from '../../match-schema.js'
+import { isNarrow } from '../../weights/merge-carry.js'
 import type { RoundPolicy } from '../api.js'
 import { parsePeer } from '../members/addresses.js'
 import type { Directory } from '../members/directory.js'
 import type { DirectoryFiles } from '../members/directory-files.js'
 import type { Identity } from '../members/identity.js'
 import type { Presence } from '../mesh/presence.js'
+import type { Replica } from '../replica/replica.js'
 import { DEFAULT_POLICY, needsLaterWriter, orderWriters } from './rules.js'
 
 /**
- * A writer of the first release ignores `ext`. Where that matters it is given this as `maxNorm`, and so refuses every
- * contribution. The true limit is then in `ext`.
+ * A writer of the first release ignores `ext`. Where that matters it is given these fields, by which it refuses every
+ * contribution and does not merge those that it has. Their true values are in `ext`.
  */
-export const REFUSE_ALL = Number.MIN_VALUE
+export const STANDSTILL = { maxNorm: Number.MIN_VALUE, quorum: Number.MAX_SAFE_INTEGER, deadline: 14 * 86_400_000 }
 
 const allFields = policyFields.extend(laterPolicyFields.shape)
-const extFields = laterPolicyFields.extend({ maxNorm: policyFields.shape.maxNorm })
+const extFields = laterPolicyFields.extend(policyFields.pick({ maxNorm: true, quorum: true, deadline: true }).shape)
 const policies = new WeakMap<PolicyRecord, RoundPolicy>()
 
 function policyOf(record: PolicyRecord): RoundPolicy {
@@ -31,10 +33,10 @@ function policyOf(record: PolicyRecord): RoundPolicy {
 
 function bodyOf(whole: RoundPolicy): Pick<PolicyRecord, 'policy' | 'ext'> {
   const { quorum, deadline, strategy, trim, maxStaleness, maxNorm, exclude, writers, takeover, ...later } = whole
-  const limit = needsLaterWriter(whole) ? REFUSE_ALL : maxNorm
+  const policy = { quorum, deadline, strategy, trim, maxStaleness, maxNorm, exclude, writers, takeover }
   return {
-    policy: { quorum, deadline, strategy, trim, maxStaleness, maxNorm: limit, exclude, writers, takeover },
-    ext: { policy: { ...later, maxNorm } },
+    policy: needsLaterWriter(whole) ? { ...policy, ...STANDSTILL } : policy,
+    ext: { policy: { ...later, maxNorm, quorum, deadline } },
   }
 }
 
@@ -68,10 +70,18 @@ export class Policies {
       .flatMap(({ peer, card }) => (isFirstRelease(card) && directory.follows(peer, model) ? peer : []))
   }
 
-  /** Whether a member of the first release cannot do its part in the model's rounds. */
-  isBeyondFirstRelease(model: string, peer: string): boolean {
+  /** Whether rounds must round as the first release does, for the sake of one of these members. */
+  keepsToFirstRelease(model: string, peers: readonly string[]): boolean {
+    return !needsLaterWriter(this.of(model)) && this.firstReleases(model).some((peer) => peers.includes(peer))
+  }
+
+  /** Whether a member of the first release cannot do its part in the model's rounds, or has them lose small steps. */
+  isBeyondFirstRelease({ model, live }: Pick<Replica, 'model' | 'live'>, peer: string): boolean {
     const policy = this.of(model)
-    return policy.topK !== null || (needsLaterWriter(policy) && this.#needs.directory.roleOf(peer) === 'writer')
+    const rounds = !!live?.version.merge && live.source.layout.tensors.some(({ dtype }) => isNarrow(dtype))
+    return (
+      policy.topK !== null || (this.#needs.directory.roleOf(peer) === 'writer' && (rounds || needsLaterWriter(policy)))
+    )
   }
 
   /** The writers that are online and follow the model, this node too, in the order in which they merge. */
