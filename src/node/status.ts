@@ -51,8 +51,11 @@ export function statusOf(sources: Sources & { addresses: string[] }): NodeStatus
       const { applied } = position
       return applied ? [[model, { ...applied, lag: Math.max(0, (newest.get(model) ?? 0) - applied.seq) }] as const] : []
     })
-    const tooOldFor = (isFirstRelease(card) ? followed.map(({ replica }) => replica.model) : [])
-      .filter((model) => needNewer.includes(model) || sources.policies.isBeyondFirstRelease(model, peer))
+    const tooOldFor = (isFirstRelease(card) ? followed : [])
+      .filter(
+        ({ replica }) => needNewer.includes(replica.model) || sources.policies.isBeyondFirstRelease(replica, peer),
+      )
+      .map(({ replica }) => replica.model)
       .filter((model) => card.models?.includes(model) ?? true)
     return {
       peer,
