@@ -18,6 +18,34 @@ class VersionRef:
         return hash(self.id)
 
 
+Strategy = Literal["contributor-mean", "fedavg", "median", "trimmed-mean"]
+
+
+@dataclass(frozen=True)
+class Contributor:
+    """A contribution, as a round or a merge lists it."""
+
+    id: str
+    learner: str
+    samples: float
+    staleness: int | None
+    """How many versions with other weights came after its base. A writer of the first release does not say."""
+    metrics: dict[str, float]
+    lossy: bool
+
+
+@dataclass(frozen=True)
+class Merge:
+    strategy: Strategy
+    contributors: list[Contributor]
+    merged_elements: int
+    norm: float
+    outer: dict[str, float] | None
+    """The outer optimiser's `lr` and `momentum`, unless the round was a plain one."""
+    state: Literal["carried", "afresh"] | None
+    """Whether its momentum and remainders went on from the merge before, if it has any."""
+
+
 @dataclass(frozen=True, eq=False)
 class Version(VersionRef):
     model: str
@@ -34,6 +62,13 @@ class Version(VersionRef):
     changed_elements: int | None = field(repr=False)
     """None for a whole copy."""
     files: list[str] = field(repr=False)
+    merge: Merge | None = field(default=None, repr=False, kw_only=True)
+
+
+@dataclass(frozen=True, eq=False)
+class Logged(Version):
+    retained: bool = field(repr=False)
+    pins: list[str] = field(repr=False)
 
 
 @dataclass(frozen=True, eq=False)
@@ -60,6 +95,48 @@ class Contribution:
     status: Literal["queued", "received", "merged"]
     version: VersionRef | None
     """The version that lists it, once merged."""
+    lossy: bool = False
+    """Only its largest changes were sent, as the policy's `top_k` asks."""
+
+
+@dataclass(frozen=True)
+class Policy:
+    """How a model's rounds are merged. Durations are in seconds."""
+
+    quorum: int | None
+    minimum: int
+    deadline: float
+    grace: float
+    strategy: Strategy
+    trim: float
+    max_staleness: int
+    stale_weight: float
+    max_norm: float | None
+    exclude: list[str]
+    buffers: list[str]
+    top_k: float | None
+    top_k_decay: float
+    outer_lr: float
+    outer_momentum: float
+    outer_warmup: int
+    writers: list[str]
+    takeover: float
+
+
+DURATIONS = ("deadline", "grace", "takeover")
+
+
+@dataclass(frozen=True)
+class Round:
+    policy: Policy = field(repr=False)
+    writer: str | None
+    """The writer that will merge, if one is in reach."""
+    base: VersionRef | None
+    quorum: int
+    contributions: list[Contributor]
+    missing: list[str]
+    closes_at: str | None
+    """ISO 8601. None before the first contribution."""
 
 
 V = TypeVar("V", bound=VersionRef)
@@ -70,13 +147,36 @@ def camel_case(name: str) -> str:
     return first + "".join(word.title() for word in rest)
 
 
+def _values(kind: type, json: dict[str, Any]) -> dict[str, Any]:
+    return {each.name: json.get(camel_case(each.name)) for each in fields(kind)}
+
+
+def _contributors(listed: list[dict[str, Any]]) -> list[Contributor]:
+    return [Contributor(**_values(Contributor, {"metrics": {}, "lossy": False} | each)) for each in listed]
+
+
 def parse_version(kind: type[V], json: dict[str, Any]) -> V:
-    values: dict[str, Any] = {each.name: json.get(camel_case(each.name)) for each in fields(kind)}
+    values = _values(kind, json)
     if values.get("step") is not None:
         values["step"] = int(values["step"])
+    if merge := values.get("merge"):
+        values["merge"] = Merge(**_values(Merge, merge | {"contributors": _contributors(merge["contributors"])}))
     return kind(**values)
 
 
 def parse_contribution(json: dict[str, Any]) -> Contribution:
     version = parse_version(VersionRef, json["version"]) if json.get("version") else None
-    return Contribution(json["id"], json["bytes"], json["status"], version)
+    return Contribution(json["id"], json["bytes"], json["status"], version, json.get("lossy", False))
+
+
+def parse_policy(json: dict[str, Any]) -> Policy:
+    return Policy(**_values(Policy, json) | {name: json.get(name, 0) / 1000 for name in DURATIONS})
+
+
+def parse_round(json: dict[str, Any]) -> Round:
+    parts = {
+        "policy": parse_policy(json["policy"]),
+        "base": json["base"] and parse_version(VersionRef, json["base"]),
+        "contributions": _contributors(json["contributions"]),
+    }
+    return Round(**_values(Round, json | parts))
