@@ -69,7 +69,8 @@ export class VersionMaker {
     }
     const job = (turn: Turn): Promise<VersionRecord> =>
       attempt(turn).catch(async (error: unknown) => {
-        if (hasCode(error, 'checksum_mismatch') && (await turn.mend()) && options.rereadable) return attempt(turn)
+        if (hasCode(error, 'checksum_mismatch', 'damaged') && (await turn.mend()) && options.rereadable)
+          return attempt(turn)
         throw error
       })
     // The job may outlive the call, when readers keep its version pending.
