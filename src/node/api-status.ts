@@ -96,7 +96,7 @@ export interface MemberStatus {
   faults: Problem[]
   /** What it last reported about itself, or what this node last held against it as a source. */
   lastError: Problem | null
-  /** The models whose folders its release cannot rebuild. Only there if it follows any, and this node holds them. */
+  /** The models that use something which its release lacks, such as a folder of several files or sparse uploads. */
   tooOldFor?: string[]
 }
 

@@ -75,6 +75,7 @@ export interface Assembled {
   neighbours: Neighbours
   listener: TransportListener
   models: Models
+  policies: Policies
   handles: ModelHandles
   optionCheck: OptionCheck
 }
@@ -300,18 +301,7 @@ export async function assemble(
 
   return {
     ...{ tasks, problems, memory, uploads: pools.uploads, store, snapshotQueue, authority, identity, directory },
-    ...{
-      directives,
-      directoryFiles: rules,
-      working,
-      owner,
-      links,
-      presence,
-      neighbours,
-      listener,
-      models,
-      handles,
-      optionCheck,
-    },
+    ...{ directives, directoryFiles: rules, working, owner, links, presence, neighbours, listener },
+    ...{ models, handles, policies, optionCheck },
   }
 }

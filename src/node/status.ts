@@ -1,5 +1,6 @@
 import { MANIFEST_FILE } from '../checkpoints/tree/manifest.js'
 import { LARGE_MODEL_BYTES } from '../history/records/piece-list.js'
+import { isFirstRelease } from '../history/records/round-facts.js'
 import { fileOf, MAIN } from '../weights/file-names.js'
 import type { MemberStatus, NodeStatus } from './api.js'
 import type { Assembled } from './assemble.js'
@@ -20,6 +21,7 @@ type Sources = Pick<
   | 'links'
   | 'neighbours'
   | 'models'
+  | 'policies'
 >
 
 const FIRST_MAX_TENSORS = 200_000
@@ -57,10 +59,16 @@ export function statusOf(sources: Sources & { host: Host; addresses: string[] })
   )
   const standing = { ...sources, clock: sources.host.env, newest, shown: models.map(([name]) => name) }
   const peers = directory.others().map((member): MemberStatus => {
-    const { card } = member
-    // Only the first release names no run in its card.
-    const tooOldFor =
-      card.ext.run === undefined ? needNewer.filter((model) => card.models?.includes(model) ?? true) : []
+    const { peer, card } = member
+    const tooOldFor = (isFirstRelease(card) ? followed : [])
+      .filter(
+        ({ replica }) =>
+          needNewer.includes(replica.model) ||
+          directives.deletionOf(replica.model) ||
+          sources.policies.isBeyondFirstRelease(replica, peer),
+      )
+      .map(({ replica }) => replica.model)
+      .filter((model) => card.models?.includes(model) ?? true)
     return {
       ...memberStatusOf(member, standing),
       ...(tooOldFor.length > 0 && { tooOldFor }),

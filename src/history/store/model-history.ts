@@ -261,7 +261,7 @@ export class ModelHistory {
   /** Leaves the model with no head, and with no contributions. Its versions stay retained until they are forgotten. */
   retire(): Promise<void> {
     return this.#queue.run(async () => {
-      for (const { record } of this.contributions.all()) await this.contributions.drop(idOf(record))
+      await this.contributions.clear()
       const floor = Math.max(this.#floor, (this.head?.seq ?? 0) + 1)
       await this.#save({ head: null, floor })
       this.head = undefined
