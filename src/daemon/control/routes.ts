@@ -10,7 +10,7 @@ import type { Call, Route } from './call.js'
 import { sendChanges } from './changes.js'
 import { channelRoutes } from './channel-routes.js'
 import { type Held, sendFile, sendWeights } from './downloads.js'
-import { Clients } from './events.js'
+import { Clients, FAILURE } from './events.js'
 import { BODIES, QUERIES } from './parameters.js'
 import { Rings } from './rings.js'
 import { StreamSource } from './stream-source.js'
@@ -161,6 +161,7 @@ export function createRoutes(node: HostedNode, dir: string): Record<string, Rout
     'POST /v1/gc': async (call) => node.gc(await call.json(BODIES.gc)),
     'POST /v1/rings': (call) => rings.serve(call),
     'PUT /v1/clients/*': async (call, client) => clients.holds(client, await call.json(BODIES.holds)),
+    'PUT /v1/clients/*/failure': async (call, client) => clients.fails(client, await call.json(FAILURE)),
     'GET /v1/models/*': (call, name) =>
       held(name).version ?? held(name).readSource(({ version }) => version, { signal: call.signal }),
     ...channelRoutes({ node, held, select }),
