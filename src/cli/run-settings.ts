@@ -22,7 +22,7 @@ import { checkVariables, nearest, variableOf } from './variables.js'
 const MAX_TICKET_FILE_BYTES = 64 * 1024
 const FLAG_SETTINGS = SETTING_NAMES.filter((name) => name !== 'port')
 const FLAGS = [...FLAG_SETTINGS, 'no-listen', 'no-mdns', 'join', 'join-file', 'join-timeout', 'forget', 'dir', 'json']
-const LISTS = ['listen', 'announce', 'model', 'seed', 'forget']
+const LISTS = ['listen', 'announce', 'model', 'seed', 'engine', 'forget']
 
 /** As commander names them. */
 export type RunFlags = Record<string, string | string[] | boolean | undefined>
@@ -114,7 +114,7 @@ async function recall(dir: string, forget: string[]): Promise<TypedSettings> {
 
 /** They are remembered, and the next start may be in another folder. */
 function withAbsolutePaths(name: SettingName, value: string | string[]): string | string[] {
-  if (name !== 'seed') return name === 'mirror' && value !== '' ? absolutePath(String(value)) : value
+  if (name !== 'seed') return ['mirror', 'readers'].includes(name) && value !== '' ? absolutePath(String(value)) : value
   return [value].flat().map((text) => {
     const [model, path] = splitSeed(text) ?? []
     return path ? `${model}=${absolutePath(path)}` : text

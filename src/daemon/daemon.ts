@@ -5,8 +5,10 @@ import { createHostedNode } from '../node/create-node.js'
 import type { HostedNode } from '../node/daemon-api.js'
 import { isNodeName } from '../node/members/names.js'
 import { defaultThreads } from '../node/runtime/thread-pool.js'
-import { startControl } from './control/server.js'
+import { prepareReadersFolder } from './control/read-only.js'
+import { type ControlOptions, startControl } from './control/server.js'
 import { Deliveries } from './deliveries.js'
+import { checkEngines } from './engines/engines.js'
 import type { Log } from './log.js'
 import { logNodeEvents } from './node-log.js'
 import { startListening } from './ports.js'
@@ -48,7 +50,8 @@ async function serveHttp(
 /** If it fails, nothing is left running and no setting is remembered. */
 export async function startDaemon(options: DaemonOptions): Promise<Daemon> {
   const { dir, settings, typed, join, joinTimeout, log, signal } = options
-  const { mirror, 'on-version': onVersion } = settings
+  const { mirror, readers } = settings
+  checkEngines(settings)
   const seeds = new Map([...(settings.seed ?? [])].map(([model, path]) => [model, new FileSeed(model, path, log)]))
   const stops: (() => unknown)[] = []
   async function stop(): Promise<void> {
@@ -94,21 +97,27 @@ export async function startDaemon(options: DaemonOptions): Promise<Daemon> {
     )
     logNodeEvents(node, log, problems)
     if (taken) log('warn', 'port', `Port ${taken} is taken, so this node listens on ${port}.`, { taken, port })
+    // Before anything else is waited for, so that the node never counts as ready ahead of its mirror and engines.
+    if (mirror || settings['on-version'] || settings.reload || settings.engine?.length) {
+      const deliveries = new Deliveries(node, { dir, settings, log })
+      stops.push(() => deliveries.close())
+      await deliveries.start()
+    }
+    if (mirror) await mkdir(mirror, { recursive: true })
     for (const [model, seed] of seeds) {
       if (!settings.model?.length || settings.model.includes(model)) await seed.announce(node)
       else log('warn', 'seed', `The seed of ${quote(model)} is not used, since no --model names it.`, { model })
     }
 
-    // The mirror starts first, so that the node never counts as ready ahead of its folder.
-    if (mirror) await mkdir(mirror, { recursive: true })
-    if (mirror || onVersion) {
-      const deliveries = new Deliveries(node, { dir, mirror, onVersion, log, problems })
-      stops.push(() => deliveries.close())
-      deliveries.start()
-    }
     const http = settings.http && (await serveHttp(node, settings.http))
     stops.push(() => http?.close())
-    const control = await startControl(node, { dir, onProblem: (problem) => problems.add(problem) })
+    const onProblem: ControlOptions['onProblem'] = (problem) => problems.add(problem)
+    if (readers) {
+      await prepareReadersFolder(readers)
+      const readOnly = await startControl(node, { dir, readers, onProblem })
+      stops.push(() => readOnly.close())
+    }
+    const control = await startControl(node, { dir, onProblem })
     stops.push(() => control.close())
     signal.throwIfAborted()
     await saveSettings(dir, port ? { ...typed, port: String(port) } : typed)

@@ -1,106 +1,81 @@
-import { setTimeout as sleep } from 'node:timers/promises'
-import { hasCode, quote, toWeightSyncError } from '../errors.js'
-import type { Version, VersionEvent } from '../node/api.js'
-import type { AttachedClient, HostedModel, HostedNode } from '../node/daemon-api.js'
-import { backOff } from '../node/runtime/back-off.js'
-import { type HookFacts, runHook } from './hook.js'
+import type { VersionEvent } from '../node/api.js'
+import type { HostedNode } from '../node/daemon-api.js'
+import { sharedController } from '../node/runtime/waiting.js'
+import { Courier } from './courier.js'
+import { createEngines, type EngineSettings } from './engines/engines.js'
+import type { Loader } from './loader.js'
 import type { Log } from './log.js'
-import { mirrorVersion } from './mirror.js'
-import { MirrorLinks } from './mirror-links.js'
-import { nameVersion } from './node-log.js'
-import type { ProblemLog } from './problem-log.js'
-
-const RETRY_MS = { first: 1000, most: 30_000 }
-/** A copy in the mirror, with its header, and with what the store writes meanwhile. */
-const HEADROOM = 2
+import { MirroredModels } from './mirrored-models.js'
+import { ReloadCommand } from './reload-command.js'
+import type { Settings } from './settings.js'
 
 export interface DeliveryOptions {
   dir: string
-  mirror?: string
-  onVersion?: string
+  settings: EngineSettings & Pick<Settings, 'channel' | 'mirror-keep' | 'on-version' | 'reload'>
   log: Log
-  problems: ProblemLog
 }
 
-/**
- * Takes each model's live version to the mirror and then to the hook. A model has one delivery at a time, and the
- * next one takes whatever is live by then, so a slow disk or command skips versions and never queues them.
- */
+/** Gives each model a courier, which takes its versions to the mirror, the engines and the commands. */
 export class Deliveries {
   readonly #node: HostedNode
   readonly #options: DeliveryOptions
-  readonly #stop = new AbortController()
-  readonly #running = new Map<string, Promise<void>>()
-  /** The mirror follows as any client does, so that `publish --wait` and `/readyz` wait for its folder. */
-  readonly #clients = new Map<string, AttachedClient>()
-  readonly #links = new Map<string, MirrorLinks>()
-  readonly #onVersion = ({ detail }: CustomEvent<VersionEvent>): void => this.#wake(detail.version.model)
+  readonly #stop = sharedController()
+  readonly #couriers = new Map<string, Courier>()
+  readonly #mirrored: MirroredModels
+  readonly #loadersOf: (model: string) => Loader[]
+  readonly #onVersion = ({ detail }: CustomEvent<VersionEvent>): void => this.#courier(detail.version.model).moved()
+  readonly #onDeleted = ({ detail }: CustomEvent<{ model: string }>): void => this.#courier(detail.model).deleted()
 
   constructor(node: HostedNode, options: DeliveryOptions) {
+    const { dir, settings, log } = options
+    const { signal } = this.#stop
+    const enginesOf = createEngines(settings, dir, signal)
+    const commands = settings.reload ? [new ReloadCommand({ command: settings.reload, dir, log, signal })] : []
     this.#node = node
     this.#options = options
+    this.#mirrored = new MirroredModels(dir)
+    this.#loadersOf = (model) => [...enginesOf(model), ...commands]
   }
 
-  start(): void {
-    this.#node.addEventListener('version', this.#onVersion)
-    for (const name of Object.keys(this.#node.status().models)) this.#wake(name)
+  /** It has attached to every model by the time that it first waits. */
+  async start(): Promise<void> {
+    const node = this.#node
+    const { mirror, model: followed = [] } = this.#options.settings
+    const mirrored = mirror ? this.#mirrored.load() : []
+    node.addEventListener('version', this.#onVersion)
+    node.addEventListener('deleted', this.#onDeleted)
+    for (const name of Object.keys(node.status().models)) if (node.model(name).version) this.#courier(name).moved()
+    // Deleted while the node was starting, or just before a crash.
+    for (const name of await mirrored) {
+      const { head, version } = node.model(name)
+      if (!head && !version && (followed.length === 0 || followed.includes(name))) this.#courier(name).deleted()
+    }
   }
 
   async close(): Promise<void> {
     this.#node.removeEventListener('version', this.#onVersion)
+    this.#node.removeEventListener('deleted', this.#onDeleted)
     this.#stop.abort()
-    await Promise.all(this.#running.values())
-    for (const client of this.#clients.values()) client.close()
+    await Promise.all([...this.#couriers.values()].map((courier) => courier.close()))
   }
 
-  #wake(name: string): void {
-    const model = this.#node.model(name)
-    if (!model.version || this.#running.has(name)) return
-    if (this.#options.mirror && !this.#clients.has(name)) this.#clients.set(name, model.attach({ isDaemons: true }))
-    this.#running.set(name, this.#catchUp(model))
-  }
-
-  async #catchUp(model: HostedModel): Promise<void> {
-    const { dir, mirror, onVersion, log, problems } = this.#options
-    const { signal } = this.#stop
-    let delivered: string | undefined
-    let failures = 0
-    do {
-      try {
-        const facts = await (mirror ? this.#switch(model, mirror) : { version: model.version as Version })
-        delivered = facts.version.id
-        failures = 0
-        if (onVersion && !signal.aborted) await runHook(onVersion, { dir, ...facts }, log, signal)
-      } catch (error) {
-        if (signal.aborted) break
-        const { code, message } = toWeightSyncError(error)
-        const what = mirror ? 'The mirror of' : '--on-version for'
-        problems.add({ code, model: model.name, message: `${what} ${quote(model.name)} is behind: ${message}` })
-        await sleep(backOff(failures++, RETRY_MS), undefined, { signal }).catch(() => {})
-      }
-    } while (model.version?.id !== delivered && !signal.aborted)
-    this.#running.delete(model.name)
-  }
-
-  async #switch(model: HostedModel, mirror: string): Promise<Omit<HookFacts, 'dir'>> {
-    const { signal } = this.#stop
-    const lease = await model.open(undefined, { signal })
-    const { version } = lease
-    const links = this.#links.get(model.name) ?? new MirrorLinks()
-    this.#links.set(model.name, links)
-    const write = (): Promise<string> => mirrorVersion(mirror, lease, links, signal)
-    const path = await write()
-      .catch(async (error: unknown) => {
-        if (!hasCode(toWeightSyncError(error), 'disk_full')) throw error
-        // If the store lies on the same disk, its spare versions make way.
-        const files = [...(await lease.files()).values()].reduce((sum, { length }) => sum + length, 0)
-        await this.#node.freeDisk(HEADROOM * (version.modelBytes + files))
-        return write()
+  #courier(name: string): Courier {
+    const { dir, settings, log } = this.#options
+    const { mirror: root, 'mirror-keep': spare = 1, 'on-version': onVersion } = settings
+    const courier =
+      this.#couriers.get(name) ??
+      new Courier({
+        node: this.#node,
+        model: this.#node.model(name),
+        mirror: root ? { root, spare, models: this.#mirrored } : undefined,
+        loaders: this.#loadersOf(name),
+        isOnChannel: settings.channel !== undefined,
+        signal: this.#stop.signal,
+        dir,
+        onVersion,
+        log,
       })
-      .finally(() => lease.release())
-    this.#clients.get(model.name)?.holds(version)
-    const fields = { model: model.name, seq: version.seq, id: version.id, path }
-    this.#options.log('info', 'mirror', `${quote(path)} holds ${nameVersion(version)}.`, fields)
-    return { version, path }
+    this.#couriers.set(name, courier)
+    return courier
   }
 }

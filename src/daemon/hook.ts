@@ -8,6 +8,7 @@ import { formatDuration } from './units.js'
 const TIMEOUT_MS = 10 * 60_000
 const KILL_AFTER_MS = 2000
 const OUTPUT_CHARACTERS = 2000
+const SHOWN_CHARACTERS = 500
 
 /** None is a setting of `run`, so a `weightsync` command inside the hook behaves as it does outside. */
 export const HOOK_VARIABLES = /^WEIGHTSYNC_VERSION_/
@@ -15,13 +16,14 @@ export const HOOK_VARIABLES = /^WEIGHTSYNC_VERSION_/
 export interface HookFacts {
   dir: string
   version: Version
-  /** The model's folder in the mirror. */
+  /** The model's link in the mirror, and the folder behind it. */
   path?: string
+  folder?: string
 }
 
-function environment({ dir, version, path }: HookFacts): NodeJS.ProcessEnv {
+function environment({ dir, version, path, folder }: HookFacts): NodeJS.ProcessEnv {
   const { model, seq, id, parent, kind, step, author, checksum } = version
-  const facts = Object.entries({ model, seq, id, parent, kind, step, author, checksum, path })
+  const facts = Object.entries({ model, seq, id, parent, kind, step, author, checksum, path, folder })
   return Object.fromEntries([
     ...Object.entries(process.env).filter(([name]) => !name.startsWith('WEIGHTSYNC_')),
     ['WEIGHTSYNC_DIR', dir],
@@ -33,8 +35,17 @@ function environment({ dir, version, path }: HookFacts): NodeJS.ProcessEnv {
   ])
 }
 
-/** Runs the user's command in a shell. Facts reach it only as variables, so no name from a peer is ever parsed. */
-export async function runHook(command: string, facts: HookFacts, log: Log, signal: AbortSignal): Promise<void> {
+/**
+ * Runs the user's command in a shell. Facts reach it only as variables, so no name from a peer is ever parsed.
+ * If it fails, returns how, as in "exited with 1. It printed: ...".
+ */
+export async function runHook(
+  { flag, command }: { flag: 'on-version' | 'reload'; command: string },
+  facts: HookFacts,
+  log: Log,
+  signal: AbortSignal,
+): Promise<string | undefined> {
+  if (signal.aborted) return undefined
   const grouped = process.platform !== 'win32'
   const began = performance.now()
   const child = spawn(command, {
@@ -78,11 +89,16 @@ export async function runHook(command: string, facts: HookFacts, log: Log, signa
   })
   clearTimeout(timer)
   signal.removeEventListener('abort', stop)
-  if (signal.aborted) return
+  if (signal.aborted) return undefined
 
   const { model, seq, id } = facts.version
   const outcome = timedOut ? 'ran too long and was stopped' : (failure ?? 'finished')
-  const said = output.trim() === '' ? '' : ` It printed: ${output.trim().replace(/\s*\n\s*/g, ' | ')}`
-  const message = `--on-version for ${quote(model)} ${nameVersion(facts.version)} ${outcome} after ${formatDuration(performance.now() - began)}.${said}`
-  log(failure ? 'warn' : 'info', 'hook', message, { model, seq, id, ok: !failure, output })
+  const printed = output.trim().replace(/\s*\n\s*/g, ' | ')
+  const said = printed && ` It printed: ${printed}`
+  const message = `--${flag} for ${quote(model)} ${nameVersion(facts.version)} ${outcome} after ${formatDuration(performance.now() - began)}.${said}`
+  const ok = !failure && !timedOut
+  log(ok ? 'info' : 'warn', flag === 'reload' ? flag : 'hook', message, { model, seq, id, ok, output })
+  // The end of a traceback has the cause.
+  const last = printed.length > SHOWN_CHARACTERS ? `…${printed.slice(-SHOWN_CHARACTERS)}` : printed
+  return ok ? undefined : `${outcome}.${last && ` It printed: ${last}`}`
 }

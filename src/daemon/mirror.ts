@@ -9,9 +9,12 @@ import type { OpenVersion } from '../node/daemon-api.js'
 import { scanOf } from '../weights/source.js'
 import { factsOf } from './control/weights-body.js'
 import type { MirrorLinks } from './mirror-links.js'
+import { beingRead } from './mirror-readers.js'
 import { shortId } from './node-log.js'
 
 const VERSIONS = '.versions'
+/** The most folders of a model that stay because a process is reading them. */
+const MAX_READ = 8
 
 /** A network file system keeps a folder in which a reader has a file open. It is tried again at the next version. */
 const tryToRemove = (path: string): Promise<void> => rm(path, { recursive: true, force: true }).catch(() => {})
@@ -28,16 +31,46 @@ async function linked(link: string): Promise<string | undefined> {
   return undefined
 }
 
-/**
- * Makes the model's folder in the mirror hold the leased version, and returns its path. The folder that it replaces
- * stays until the next switch begins, for whoever is still loading from it.
- */
+export interface MirrorOptions {
+  links: MirrorLinks
+  /** How many replaced folders stay, for whoever is still loading from them. The one being replaced is the first. */
+  spare: number
+  /** Folders that stay as well. */
+  inUse: readonly string[]
+  signal: AbortSignal
+}
+
+/** Removes what nobody needs, of all but the current folder. */
+async function sweep(store: string, current: string | undefined, { spare, inUse }: MirrorOptions): Promise<void> {
+  const entries = (await readdir(store)).filter((entry) => entry !== current && !inUse.includes(join(store, entry)))
+  const timed = async (entry: string): Promise<[string, number]> => [entry, (await lstat(join(store, entry))).mtimeMs]
+  const folders = await Promise.all(entries.filter((entry) => /^\d/.test(entry)).map(timed))
+  const newestFirst = folders.sort((a, b) => b[1] - a[1]).map(([entry]) => entry)
+  const endOf = (entry: string): string => join(VERSIONS, basename(store), entry)
+  const older = newestFirst.slice(spare - 1)
+  const read = await beingRead(older.map(endOf))
+  const kept = [
+    ...newestFirst.slice(0, spare - 1),
+    ...older.filter((entry) => read.has(endOf(entry))).slice(0, MAX_READ),
+  ]
+  for (const entry of entries) if (!kept.includes(entry)) await tryToRemove(join(store, entry))
+}
+
+/** The link goes first, so that no loader starts on a folder that is going. What is not the mirror's own stays. */
+export async function removeFromMirror(mirror: string, model: string): Promise<void> {
+  const name = escapeName(model)
+  const link = join(mirror, name)
+  if (await linked(link).catch(() => undefined)) await rm(link)
+  await rm(join(mirror, VERSIONS, name), { recursive: true, force: true })
+}
+
+/** Makes the model's link in the mirror lead to the leased version. Returns the link, and the folder behind it. */
 export async function mirrorVersion(
   mirror: string,
   lease: OpenVersion,
-  links: MirrorLinks,
-  signal: AbortSignal,
-): Promise<string> {
+  options: MirrorOptions,
+): Promise<{ path: string; folder: string }> {
+  const { links, signal } = options
   const { version } = lease
   const name = escapeName(version.model)
   const link = join(mirror, name)
@@ -46,15 +79,16 @@ export async function mirrorVersion(
   const unique = randomBytes(4).toString('hex')
   await mkdir(store, { recursive: true })
   const current = await linked(link)
-  if (current?.startsWith(usual) && (await stat(link).catch(() => undefined))) return link
+  if (current?.startsWith(usual) && (await stat(link).catch(() => undefined)))
+    return { path: link, folder: join(store, current) }
 
-  for (const entry of await readdir(store)) if (entry !== current) await tryToRemove(join(store, entry))
+  await sweep(store, current, options)
   const folder = (await readdir(store)).includes(usual) ? `${usual}-${unique}` : usual
   const staging = join(store, `writing-${unique}`)
   try {
     const { reuse, keep } = links.begin(lease.source, staging)
-    const options = { ...factsOf(version), files: await lease.files(), reuse, signal }
-    await writeCheckpoint(staging, scanOf(lease.source), options)
+    const facts = { ...factsOf(version), files: await lease.files(), reuse, signal }
+    await writeCheckpoint(staging, scanOf(lease.source), facts)
     await rename(staging, join(store, folder))
     await keep(join(store, folder))
   } finally {
@@ -70,5 +104,5 @@ export async function mirrorVersion(
     await symlink(join(VERSIONS, name, folder), next)
   }
   await rename(next, link)
-  return link
+  return { path: link, folder: join(store, folder) }
 }

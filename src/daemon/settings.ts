@@ -6,6 +6,7 @@ import { multiaddr } from '@multiformats/multiaddr'
 import { decodeText, isRecord } from '../checkpoints/json-text.js'
 import { printable, quote, toWeightSyncError, WeightSyncError } from '../errors.js'
 import { checkChannel, checkNodeName } from '../node/members/names.js'
+import { parseEngine } from './engines/address.js'
 import { LOG_LEVELS } from './log.js'
 import { parseChoice, parseCount, parseRate, parseSize, parseSwitch, parseTimeout } from './units.js'
 
@@ -104,7 +105,11 @@ const PARSERS = {
   threads: one(parseCount),
   http: one(parseHttp),
   mirror: one((text) => resolve(parseText(text))),
+  'mirror-keep': one(positive(parseCount)),
   'on-version': one(parseText),
+  reload: one(parseText),
+  engine: each(parseEngine),
+  readers: one((text) => resolve(parseText(text))),
   'log-level': one((text) => parseChoice(text, LOG_LEVELS)),
 }
 

@@ -19,12 +19,12 @@ vi.mock('node:fs/promises', async (original) => {
 async function mirrored(disk) {
   const node = await nodeOn(disk)
   const mirror = scratch()
-  const deliveries = new Deliveries(node, { dir: mirror, mirror, log() {}, problems: { add() {} } })
+  const deliveries = new Deliveries(node, { dir: scratch(), settings: { mirror }, log() {} })
   onTestFinished(async () => {
     await deliveries.close().then(() => node.stop())
     Object.assign(faults, { open() {}, rm() {} })
   })
-  deliveries.start()
+  await deliveries.start()
   return { mirror, publish: (seq) => node.model('m').publish(dense(seq), { wait: true, timeout: 30_000 }) }
 }
 

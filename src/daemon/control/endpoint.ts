@@ -47,7 +47,10 @@ export async function findEndpoint(dir: string): Promise<Endpoint> {
     return { socket: path, token }
   } catch (cause) {
     if ((cause as NodeJS.ErrnoException).code !== 'EACCES') throw noDaemon(dir, cause)
-    throw new WeightSyncError('forbidden', `${quote(dir)} belongs to another user. Run this as the daemon's user.`)
+    throw new WeightSyncError(
+      'forbidden',
+      `${quote(dir)} belongs to another user. Run this as the daemon's user, or use the folder of its --readers.`,
+    )
   }
 }
 
@@ -67,8 +70,13 @@ function listen(server: Server, path: string): Promise<void> {
 /**
  * Listens, then tells clients where. Returns what cleans up, for after the server has closed. The caller holds the
  * folder's lock. The usual endpoint file stays from run to run, so that a daemon can start on a full disk.
+ * One that `isShared` is open to all who can enter the folder.
  */
-export async function openEndpoint(server: Server, dir: string, token?: string): Promise<() => Promise<void>> {
+export async function openEndpoint(
+  server: Server,
+  dir: string,
+  { token, isShared }: { token?: string; isShared?: boolean },
+): Promise<() => Promise<void>> {
   const usual = join(await realpath(dir), SOCKET_FILE)
   const file = join(dir, ENDPOINT_FILE)
   // A server removes the name that it was bound to when it closes, whoever has that name by then.
@@ -81,6 +89,11 @@ export async function openEndpoint(server: Server, dir: string, token?: string):
     await listen(server, socket)
   } else {
     elsewhere = !fits(usual)
+    if (elsewhere && isShared)
+      throw new WeightSyncError(
+        'bad_folder',
+        `--readers: ${quote(dir)} is too long a path for a socket. Name a shorter one.`,
+      )
     if (elsewhere) {
       const parent = fits(join(tmpdir(), 'weightsync-XXXXXX', SOCKET_FILE)) ? tmpdir() : '/tmp'
       socket = resolve(await mkdtemp(join(parent, 'weightsync-')), SOCKET_FILE)
@@ -89,12 +102,13 @@ export async function openEndpoint(server: Server, dir: string, token?: string):
     await rm(bound, { force: true })
     await listen(server, elsewhere ? socket : bound)
     if (!elsewhere) await rename(bound, usual)
-    await chmod(usual, 0o600)
+    await chmod(usual, isShared ? 0o666 : 0o600)
   }
   const content = `${JSON.stringify({ socket, token })}\n`
   if (content !== (await readFile(file, 'utf8').catch(() => undefined))) {
     const temporary = join(dir, `tmp-${ENDPOINT_FILE}`)
     await writeFile(temporary, content, { mode: 0o600 })
+    if (isShared) await chmod(temporary, 0o644)
     await rename(temporary, file)
   }
   const inodeOf = async (): Promise<number | undefined> => (await lstat(usual).catch(() => undefined))?.ino

@@ -8,6 +8,7 @@ import { STALL_MS } from './byte-reader.js'
 import type { Route } from './call.js'
 import { Call, percentDecode } from './call.js'
 import { openEndpoint } from './endpoint.js'
+import { readOnly } from './read-only.js'
 import { createRoutes } from './routes.js'
 
 /** How long calls get to send their last reply when the daemon stops. */
@@ -21,6 +22,8 @@ export interface ControlOptions {
   stallMs?: number
   /** By default only on Windows, where a pipe has no file mode. */
   token?: string
+  /** Serves only what changes nothing, to any user, with its socket in this folder. */
+  readers?: string
 }
 
 /** Works on the path as it was sent, since `..` may be a name. */
@@ -42,9 +45,9 @@ function checkToken({ headers }: IncomingMessage, token: string): void {
 }
 
 export async function startControl(node: HostedNode, options: ControlOptions): Promise<{ close(): Promise<void> }> {
-  const { dir, onProblem, stallMs = STALL_MS } = options
+  const { dir, readers, onProblem, stallMs = STALL_MS } = options
   const token = options.token ?? (process.platform === 'win32' ? randomBytes(32).toString('hex') : undefined)
-  const routes = createRoutes(node, dir)
+  const routes = readers ? readOnly(createRoutes(node, dir), node) : createRoutes(node, dir)
   const calls = new Map<Call, Promise<void>>()
 
   async function serve(call: Call, request: IncomingMessage): Promise<void> {
@@ -69,10 +72,12 @@ export async function startControl(node: HostedNode, options: ControlOptions): P
       serve(call, request).finally(() => calls.delete(call)),
     )
   })
-  const removeEndpoint = await openEndpoint(server, dir, token).catch((error) => {
-    server.close()
-    throw error
-  })
+  const removeEndpoint = await openEndpoint(server, readers ?? dir, { token, isShared: Boolean(readers) }).catch(
+    (error) => {
+      server.close()
+      throw error
+    },
+  )
 
   return {
     async close() {

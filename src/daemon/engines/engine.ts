@@ -1,0 +1,159 @@
+import { hasCode, quote, toWeightSyncError, WeightSyncError } from '../../errors.js'
+import type { Delivery, Loader } from '../loader.js'
+import { nameVersion, shortId } from '../node-log.js'
+import type { EngineRoutes } from './routes.js'
+
+/** An engine keeps its label while the daemon restarts, so all that the next daemon must know is in it. */
+const LABEL = /^weightsync:(?<state>loading|\d+-\w+):(?<architecture>\w*)$/
+
+const labelOf = ({ version, architecture }: Delivery): string =>
+  `weightsync:${version.seq}-${shortId(version.id)}:${architecture}`
+const isAdapter = ({ version }: Delivery): boolean => version.files.includes('adapter_config.json')
+const refusal = (message: string): WeightSyncError => new WeightSyncError('not_serving', message)
+
+/** One inference server, with one whole model and any number of adapters. It does one thing at a time. */
+export class Engine implements Loader {
+  readonly name: string
+  readonly #routes: EngineRoutes
+  /** The last of each model that loaded, to go back to. */
+  readonly #good = new Map<string, Delivery>()
+  readonly #serving = new Set<string>()
+  /** Whether its weights may be a mix. It stays paused for as long. */
+  #isDamaged = false
+  #queue: Promise<unknown> = Promise.resolve()
+
+  constructor(name: string, routes: EngineRoutes) {
+    this.name = name
+    this.#routes = routes
+  }
+
+  serves(model: string): Delivery | undefined {
+    return this.#serving.has(model) ? this.#good.get(model) : undefined
+  }
+
+  lastLoaded(model: string): Delivery | undefined {
+    return this.#good.get(model)
+  }
+
+  load(delivery: Delivery): Promise<void> {
+    const { model } = delivery.version
+    return this.#inTurn(async () => {
+      try {
+        await (isAdapter(delivery) ? this.#loadAdapter(delivery) : this.#loadWhole(delivery))
+      } catch (error) {
+        if (hasCode(error, 'unreachable')) this.#serving.delete(model)
+        throw error
+      }
+      this.#good.set(model, delivery)
+      this.#serving.add(model)
+    })
+  }
+
+  check(model: string): Promise<void> {
+    return this.#inTurn(async () => {
+      const served = this.serves(model)
+      if (!served) return
+      try {
+        if (!(await this.#has(served))) throw refusal('It has restarted, or been given other weights.')
+      } catch (error) {
+        this.#serving.delete(model)
+        throw error
+      }
+    })
+  }
+
+  drop(model: string): Promise<void> {
+    return this.#inTurn(async () => {
+      const good = this.#good.get(model)
+      this.#good.delete(model)
+      this.#serving.delete(model)
+      if (good && isAdapter(good) && (await this.#has(good))) await this.#routes.unloadAdapter(model)
+    })
+  }
+
+  #inTurn(work: () => Promise<void>): Promise<void> {
+    const done = this.#queue.then(work)
+    this.#queue = done.catch(() => {})
+    return done
+  }
+
+  async #has(delivery: Delivery): Promise<boolean> {
+    if (!isAdapter(delivery)) return (await this.#routes.label()) === labelOf(delivery)
+    return !this.#isDamaged && (await this.#routes.adapters()).get(delivery.version.model) === delivery.folder
+  }
+
+  async #loadWhole(delivery: Delivery): Promise<void> {
+    const { model } = delivery.version
+    const other = [...this.#good].find(([name, good]) => name !== model && !isAdapter(good))
+    if (other)
+      throw refusal(`It serves ${quote(other[0])} already. Say which model each engine gets: --engine KIND=URL#MODEL.`)
+    const label = await this.#routes.label()
+    const { state, architecture } = LABEL.exec(label)?.groups ?? {}
+    const good = this.#good.get(model)
+    if (good && label !== labelOf(good)) this.#serving.delete(model)
+    this.#isDamaged ||= state === 'loading'
+    // A daemon that was killed may have left it paused.
+    if (label === labelOf(delivery) && !this.#isDamaged) return this.#routes.resume()
+    if (architecture && architecture !== delivery.architecture) {
+      const remedy = 'Restart the engine on this version, or go back to the one before.'
+      throw refusal(`Its config.json or its tensors' names or shapes differ from those that are loaded. ${remedy}`)
+    }
+    const during = `weightsync:loading:${architecture ?? ''}`
+    const reload = async (next: Delivery): Promise<void> => {
+      const wasDamaged = this.#isDamaged
+      this.#isDamaged = true
+      await this.#routes.reload(next, { during, done: labelOf(next) }, wasDamaged)
+      this.#isDamaged = false
+      await this.#routes.resume()
+    }
+    await this.#routes.prepare?.()
+    this.#serving.delete(model)
+    await this.#routes.pause()
+    await reload(delivery).catch((error) =>
+      this.#goBack(
+        delivery,
+        error,
+        reload,
+        'It stays paused, since its weights may be a mix. If this lasts, restart it.',
+      ),
+    )
+  }
+
+  async #loadAdapter(delivery: Delivery): Promise<void> {
+    const { model } = delivery.version
+    if (!delivery.folder) throw refusal('An adapter is loaded from a folder. Give the daemon --mirror DIR.')
+    if (this.#isDamaged) throw refusal('It is paused, since its base model failed to load.')
+    const load = async ({ folder }: Delivery): Promise<void> => {
+      const loaded = (await this.#routes.adapters()).get(model)
+      if (loaded === folder) return
+      if (loaded !== undefined) await this.#routes.unloadAdapter(model)
+      await this.#routes.loadAdapter(model, folder as string)
+    }
+    this.#serving.delete(model)
+    await load(delivery).catch((error) => this.#goBack(delivery, error, load, 'The adapter is not served.'))
+  }
+
+  /** Always fails, with the cause and with what the engine does now. */
+  async #goBack(
+    failed: Delivery,
+    error: unknown,
+    load: (delivery: Delivery) => Promise<void>,
+    otherwise: string,
+  ): Promise<never> {
+    const { code, message } = toWeightSyncError(error)
+    const { model, id } = failed.version
+    const good = this.#good.get(model)
+    const canGoBack = good && good.version.id !== id && code !== 'unreachable'
+    if (
+      canGoBack &&
+      (await load(good).then(
+        () => true,
+        () => false,
+      ))
+    ) {
+      this.#serving.add(model)
+      throw refusal(`${message} It serves ${nameVersion(good.version)} again.`)
+    }
+    throw new WeightSyncError(code, `${message} ${otherwise}`)
+  }
+}

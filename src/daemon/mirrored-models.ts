@@ -1,0 +1,40 @@
+import { readFile, rename, writeFile } from 'node:fs/promises'
+import { join } from 'node:path'
+import { parseJson } from '../checkpoints/json-text.js'
+
+const FILE = 'mirrored.json'
+
+/**
+ * The models that this data folder has put in a mirror. One that the node no longer has was deleted, whereas a new
+ * node that finds an old mirror must leave it to whoever is serving from it.
+ */
+export class MirroredModels {
+  readonly #dir: string
+  #names = new Set<string>()
+  #saved: Promise<void> = Promise.resolve()
+
+  constructor(dir: string) {
+    this.#dir = dir
+  }
+
+  async load(): Promise<string[]> {
+    const found = parseJson(await readFile(join(this.#dir, FILE), 'utf8').catch(() => ''))
+    this.#names = new Set(Array.isArray(found) ? found.filter((name) => typeof name === 'string') : [])
+    return [...this.#names]
+  }
+
+  /** A full disk must not stop the mirror, so a failure only leaves it to the model's next version. */
+  set(name: string, isMirrored: boolean): Promise<void> {
+    this.#saved = this.#saved.then(() => this.#save(name, isMirrored)).catch(() => {})
+    return this.#saved
+  }
+
+  async #save(name: string, isMirrored: boolean): Promise<void> {
+    if (this.#names.has(name) === isMirrored) return
+    const names = isMirrored ? [...this.#names, name] : [...this.#names].filter((other) => other !== name)
+    const temporary = join(this.#dir, `tmp-${FILE}`)
+    await writeFile(temporary, `${JSON.stringify(names)}\n`, { mode: 0o600 })
+    await rename(temporary, join(this.#dir, FILE))
+    this.#names = new Set(names)
+  }
+}
