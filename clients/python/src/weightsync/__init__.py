@@ -2,6 +2,7 @@
 
 import logging
 
+from ._channels import Channel, Deleted, Promoted, Promotion
 from ._errors import (
     BadArgumentError,
     BadTensorError,
@@ -11,6 +12,8 @@ from ._errors import (
     NoDaemonError,
     NonFiniteError,
     NotFoundError,
+    NotInMemoryError,
+    NotServingError,
     RankLostError,
     StaleBaseError,
     StoppedError,
@@ -19,13 +22,17 @@ from ._errors import (
 )
 from ._follower import Follower
 from ._mesh import Mesh, connect
+from ._private import start
 from ._records import Contribution, Published, Version, VersionRef
+from ._subscription import Patch, Pending, Subscription
 from ._warnings import WeightSyncWarning
 
 __all__ = [
     "BadArgumentError",
     "BadTensorError",
+    "Channel",
     "Contribution",
+    "Deleted",
     "Follower",
     "ForbiddenError",
     "HeadMovedError",
@@ -34,16 +41,24 @@ __all__ = [
     "NoDaemonError",
     "NonFiniteError",
     "NotFoundError",
+    "NotInMemoryError",
+    "NotServingError",
+    "Patch",
+    "Pending",
+    "Promoted",
+    "Promotion",
     "Published",
     "RankLostError",
     "StaleBaseError",
     "StoppedError",
+    "Subscription",
     "Version",
     "VersionRef",
     "WaitTimeoutError",
     "WeightSyncError",
     "WeightSyncWarning",
     "connect",
+    "start",
 ]
 
 logging.getLogger(__name__).addHandler(logging.NullHandler())

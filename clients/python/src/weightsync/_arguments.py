@@ -1,6 +1,7 @@
 """The callers' arguments, as the daemon's routes take them."""
 
 import operator
+from collections.abc import Sequence
 
 from ._daemon import Deadline
 from ._errors import BadArgumentError, quote
@@ -8,11 +9,18 @@ from ._records import VersionRef
 from ._slot import DTYPES
 
 Selector = int | str | VersionRef
-"""A `seq`, an id or its start, the name of a pin, or a version."""
+"""A `seq`, an id or its start, the name of a pin or a channel, or a version."""
 
 
 def select(version: Selector | None) -> int | str | None:
     return version.id if isinstance(version, VersionRef) else version
+
+
+def followers(wait_for: int | str | Sequence[str] | None) -> int | list[str] | None:
+    """A number of them, or their names or peer ids."""
+    if isinstance(wait_for, str):
+        return int(wait_for) if wait_for.isdecimal() else [wait_for]
+    return wait_for if wait_for is None or isinstance(wait_for, int) else list(wait_for)
 
 
 def milliseconds(seconds: float | None) -> int | None:

@@ -1,7 +1,8 @@
 """Weights as the daemon sends them: safetensors, with the control API's own metadata."""
 
 import json
-from collections.abc import Callable, Mapping
+import math
+from collections.abc import Callable, Generator, Mapping
 from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from http.client import HTTPResponse, IncompleteRead
@@ -134,6 +135,19 @@ def download(daemon: Daemon, model: str, route: str, scratch: Scratch | None = N
     with open_download(daemon, model, route, query) as response:
         header = read_header(response, route)
         return Update(header.version, header.complete, _read_changes(response, header, scratch), header.owners)
+
+
+def stream_tensors(daemon: Daemon, model: str, at: str | int) -> Generator[tuple[str, Change], None, None]:
+    """All of a version's main weights, under each of their tied names. It keeps none of them."""
+    with open_download(daemon, model, "weights", {"at": at}) as response:
+        header = read_header(response, "weights")
+        names: dict[str, list[str]] = {}
+        for name, owner in header.owners.items():
+            names.setdefault(owner, []).append(name)
+        for entry in sorted(header.entries, key=lambda entry: (entry.start, entry.end)):
+            bits = read_array(response, entry.dtype, math.prod(entry.shape)).reshape(entry.shape)
+            for name in names[entry.name]:
+                yield name, Change(entry.dtype, bits)
 
 
 def download_file(daemon: Daemon, model: str, name: str, at: str | None = None) -> bytes:

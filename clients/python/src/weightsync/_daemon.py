@@ -167,8 +167,8 @@ class Daemon:
             try:
                 return self._connect_once()
             except PermissionError as cause:
-                message = f"{quote(self.folder)} belongs to another user. Run this as the daemon's user."
-                raise ForbiddenError(message) from cause
+                remedy = "Run this as the daemon's user, or use the folder of its --readers."
+                raise ForbiddenError(f"{quote(self.folder)} belongs to another user. {remedy}") from cause
             except (OSError, ValueError, KeyError, TypeError) as cause:
                 if deadline.left == 0:
                     raise NoDaemonError(

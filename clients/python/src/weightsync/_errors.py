@@ -60,6 +60,17 @@ class LayoutMismatchError(WeightSyncError):
     code = "layout_mismatch"
 
 
+class NotServingError(WeightSyncError):
+    """An engine or a client could not load the version. After a wait, `details["laggards"]` says where and why."""
+
+    code = "not_serving"
+    retryable = True
+
+
+class NotInMemoryError(WeightSyncError):
+    code = "not_in_memory"
+
+
 class RankLostError(WeightSyncError):
     """One of the ranks that share a call has died, or has not made it in time."""
 
@@ -90,6 +101,12 @@ def quote(name: object) -> str:
     """A name as it stands in a message: quoted, printable and of bounded length."""
     text = str(name)
     return repr(text if len(text) <= 200 else f"{text[:200]}…")
+
+
+def describe(cause: BaseException | str) -> str:
+    if isinstance(cause, WeightSyncError | str):
+        return str(cause) or "No cause was given."
+    return f"{type(cause).__name__}: {cause}"
 
 
 def listed(items: Iterable[str]) -> str:

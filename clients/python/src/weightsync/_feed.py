@@ -1,6 +1,7 @@
 """A client's attachment to a model: the daemon's event stream, opened again whenever it ends."""
 
 import json
+import os
 from collections.abc import Generator, Iterator
 from contextlib import suppress
 from dataclasses import replace
@@ -12,10 +13,12 @@ from ._records import VersionRef
 from ._warnings import log
 
 _MAX_RETRY_DELAY = 5.0
+_MAX_CAUSE = 1000
 
 
 class Feed:
-    def __init__(self, daemon: Daemon, model: str, route: str, tree: bool) -> None:
+    def __init__(self, daemon: Daemon, model: str, route: str, tree: bool, lends: bool = False) -> None:
+        """One that `lends` reuses the memory of its updates."""
         # Its own, so that it closes alone. A request never waits for a daemon: a new one must be attached to first.
         self.daemon = Daemon(daemon.folder, timeout=0)
         self.model = model
@@ -23,17 +26,20 @@ class Feed:
         """What the next update is relative to."""
         self.problem: WeightSyncError | None = None
         """Why it is not attached."""
+        self.has_version = False
+        """Whether the daemon has one, as last heard."""
+        self.is_unserved = False
+        """Whether `held` has failed all the same, and so is to be taken again."""
         self._events = model_path(model, "events")
         self._route = route
         self._tree = tree or None
         self._client = ""
-        # What `updates` yields is the caller's to keep.
-        self._scratch = Scratch() if route == "changes" else None
+        self._scratch = Scratch() if lends else None
 
     def updates(self, first_by: Deadline) -> Generator[Update | None, None, None]:
         """Yields until closed: an update when the daemon has another version than `held`, and else None.
 
-        A consumer that has taken an update calls `hold`. `first_by` bounds only the wait for the first answer.
+        A consumer that has taken an update calls `hold` or `fail`. `first_by` bounds the wait for the first answer.
         """
         delay = RETRY_EVERY
         deadline = first_by
@@ -54,23 +60,32 @@ class Feed:
             delay = min(delay * 2, _MAX_RETRY_DELAY)
 
     def fetch(self, since: VersionRef | None) -> Update:
-        """An update that is not complete is valid only until the next such is fetched."""
+        """If it lends, an update that is not complete is valid only until the next such is fetched."""
         query = {"since": since.id if since else None, "tree": self._tree}
         update = download(self.daemon, self.model, self._route, self._scratch, **query)
         return replace(update, since=since)
 
     def hold(self, version: VersionRef) -> None:
         """If the daemon has gone, the next one is told on attaching."""
-        self.held = version
+        self.held, self.is_unserved = version, False
+        self._tell(version)
+
+    def fail(self, version: VersionRef, cause: str, *, retry: bool) -> None:
+        """Says why the version is not served. With `retry`, the daemon announces it again after a back-off."""
+        self.is_unserved = self.is_unserved or version == self.held
+        message = f"A Python client (pid {os.getpid()}) did not load version {version.seq}. {cause[:_MAX_CAUSE]}"
+        self._tell(version, "/failure", message=message, lost=self.held is None or self.is_unserved, retry=retry)
+
+    def _tell(self, version: VersionRef, route: str = "", **facts: object) -> None:
         with suppress(NoDaemonError, NotFoundError, StoppedError):
             try:
-                self._report(version)
+                self._report(version, route, **facts)
             except WaitTimeoutError as error:
                 log.warning("The daemon was not told of version %d: %s", version.seq, error)
 
-    def _report(self, version: VersionRef) -> None:
-        text = json.dumps({"seq": version.seq, "id": version.id}).encode()
-        self.daemon.call("PUT", f"clients/{self._client}", body=Body(len(text), [text]))
+    def _report(self, version: VersionRef, route: str = "", **facts: object) -> None:
+        text = json.dumps({"seq": version.seq, "id": version.id, **facts}).encode()
+        self.daemon.call("PUT", f"clients/{self._client}{route}", body=Body(len(text), [text]))
 
     def _attached(self, connect_by: Deadline) -> Iterator[Update | None]:
         with self.daemon.request("GET", self._events, connect_by=connect_by) as stream:
@@ -80,8 +95,9 @@ class Feed:
                     self._client = event["client"]
                     if not event["version"]:
                         self._check_followed()
-                if event["event"] in ("attached", "version"):
-                    yield self._catch_up(event["version"]["id"]) if event["version"] else None
+                if event["event"] in ("attached", "version", "deleted"):
+                    self.has_version = bool(event.get("version"))
+                    yield self._catch_up(event["version"]["id"]) if self.has_version else None
         raise NoDaemonError("The daemon went away. See its log.", details={"reached": True})
 
     def _check_followed(self) -> None:
@@ -93,6 +109,8 @@ class Feed:
         held = self.held
         if held is None:
             return self.fetch(None)
+        if self.is_unserved:
+            return self.fetch(held)
         # An event may be older than what the last fetch brought.
         if announced != held.id and (update := self.fetch(held)).version != held:
             return update

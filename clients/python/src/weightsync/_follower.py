@@ -8,8 +8,20 @@ from contextlib import closing, contextmanager, suppress
 from functools import partial
 
 from ._bodies import Update, download_file
+from ._channels import Promoted
 from ._daemon import Daemon, Deadline, model_path
-from ._errors import BadArgumentError, BadTensorError, StoppedError, WaitTimeoutError, WeightSyncError, error_of, quote
+from ._errors import (
+    BadArgumentError,
+    BadTensorError,
+    NotFoundError,
+    NotServingError,
+    StoppedError,
+    WaitTimeoutError,
+    WeightSyncError,
+    describe,
+    error_of,
+    quote,
+)
 from ._feed import Feed
 from ._lock import ReadWriteLock
 from ._records import Version, VersionRef, parse_version
@@ -18,6 +30,13 @@ from ._warnings import log
 from ._weights import forget_casts
 
 LOCK_PATIENCE = 5.0
+
+_Goal = int | VersionRef
+"""At least that `seq`, or that very version."""
+
+
+def _ends_wait(refused: VersionRef, goal: _Goal) -> bool:
+    return refused.seq >= goal if isinstance(goal, int) else refused == goal
 
 
 def _named(error: Exception) -> WeightSyncError:
@@ -36,7 +55,7 @@ class Follower:
     def __init__(
         self, daemon: Daemon, model: str, target: Target, on_version: Callable[[Version], object] | None
     ) -> None:
-        self._feed = self._feed_class(daemon, model, "changes", tree=target.adopting is None)
+        self._feed = self._feed_class(daemon, model, "changes", tree=target.adopting is None, lends=True)
         self._daemon = self._feed.daemon
         self._target = target
         self._on_version = on_version
@@ -49,7 +68,10 @@ class Follower:
         self._version: Version | None = None
         self._announced: Version | None = None
         """`_version`, once `on_version` has run and the daemon has been told."""
-        self._refused: tuple[int, WeightSyncError] | None = None
+        self._refused: tuple[VersionRef, WeightSyncError] | None = None
+        self._is_served = False
+        """Whether `on_version` has succeeded for `_version`."""
+        self._deleted: WeightSyncError | None = None
         self._ended: WeightSyncError | None = None
         self._attached = False
         self._thread = threading.Thread(
@@ -68,7 +90,7 @@ class Follower:
     def error(self) -> WeightSyncError | None:
         """Why it is not keeping up, if it is not."""
         refused = self._refused
-        return self._ended or self._feed.problem or (refused[1] if refused else None)
+        return self._ended or self._feed.problem or (refused[1] if refused else self._deleted)
 
     @property
     def unwritten(self) -> list[str]:
@@ -102,8 +124,13 @@ class Follower:
                 reloaded = True
 
     def wait_for(self, version: int | VersionRef, timeout: float | None = None) -> Version:
-        """Waits for at least that `seq`, or for that version or a descendant. Returns the version that is held."""
+        """Waits for at least that `seq`, or for that version or a descendant. Returns the version that is held.
+
+        A channel may go backwards, so for what `promote` returned it waits for that very version.
+        """
         deadline = Deadline(timeout)
+        if isinstance(version, Promoted):
+            return self._wait_until(lambda held: held == version, version, deadline)
         if not isinstance(version, VersionRef):
             seq = operator.index(version)
             return self._wait_until(lambda held: held.seq >= seq, seq, deadline)
@@ -131,7 +158,7 @@ class Follower:
         try:
             with self._changed:
                 self._changed.wait_for(lambda: self._attached or self._ended)
-                if not self._announced and (error := self._refused[1] if self._refused else self._ended):
+                if not self._version and (error := self._refused[1] if self._refused else self._ended):
                     raise error
         except BaseException:
             self.close()
@@ -147,22 +174,23 @@ class Follower:
         live = parse_version(VersionRef, self._daemon.call("GET", path, query, patience=None, connect_by=deadline))
         if self._would_block_updates():
             return held
-        return self._wait_until(lambda held: held == live or held.seq > live.seq, live.seq, deadline)
+        # What it held before may be further on than `live`, and yet no descendant.
+        return self._wait_until(lambda now: now == live or (now != held and now.seq > live.seq), live.seq, deadline)
 
     def _would_block_updates(self) -> bool:
         return self._lock.is_reading() or threading.current_thread() is self._taker
 
-    def _wait_until(self, is_enough: Callable[[Version], bool], seq: int, deadline: Deadline) -> Version:
+    def _wait_until(self, is_enough: Callable[[Version], bool], goal: _Goal, deadline: Deadline) -> Version:
         if not self._would_block_updates():
-            return self._wait(lambda: held if (held := self._announced) and is_enough(held) else None, seq, deadline)
+            return self._wait(lambda: held if (held := self._announced) and is_enough(held) else None, goal, deadline)
         if self._version and is_enough(self._version):
             return self._version
         raise BadArgumentError("No version can arrive during read() or on_version. Call wait_for() outside them.")
 
-    def _wait(self, find: Callable[[], Version | None], seq: int, deadline: Deadline) -> Version:
+    def _wait(self, find: Callable[[], Version | None], goal: _Goal, deadline: Deadline) -> Version:
         with self._changed:
             while not (found := find()):
-                if self._refused and self._refused[0] >= seq:
+                if self._refused and _ends_wait(self._refused[0], goal):
                     raise self._refused[1].with_traceback(None)
                 if self._ended:
                     raise self._ended.with_traceback(None)
@@ -191,12 +219,18 @@ class Follower:
                 if update:
                     self._take(update)
                     update.changes.clear()
-                self._settle()
+                self._settle(update is None, self._feed.has_version)
 
-    def _settle(self) -> None:
+    def _settle(self, is_current: bool, has_version: bool) -> None:
+        """It `is_current` if the daemon has nothing else for it, as when a channel has left a version that failed."""
         with self._changed:
             self._attached = True
-            self._announced = self._version
+            self._refused = None if is_current else self._refused
+            self._announced = self._version if self._is_served and has_version else None
+            self._deleted = None
+            if self._version and not has_version:
+                message = f"The daemon no longer has {quote(self._feed.model)}. The weights stay until it has again."
+                self._deleted = NotFoundError(message)
             self._changed.notify_all()
 
     def _reload(self) -> None:
@@ -238,22 +272,40 @@ class Follower:
                 version = self._write(self._feed.fetch(None))
         except Exception as error:
             if not self._daemon.closed.is_set():
-                self._refused = (update.version.seq, _named(error))
+                self._refused = (update.version, _named(error))
                 log.error("Version %d of %s was not taken: %s", update.version.seq, quote(self._feed.model), error)
+                retry = not isinstance(error, WeightSyncError) or error.retryable
+                self._feed.fail(update.version, describe(error), retry=retry)
             return
-        self._refused = None
-        self._tell(version)
-        self._feed.hold(version)
+        failure = self._tell(version)
+        self._conclude(version, failure)
+        self._report(version, failure)
 
-    def _tell(self, version: Version) -> None:
+    def _conclude(self, version: Version, failure: WeightSyncError | None) -> None:
+        self._is_served = failure is None
+        self._refused = (version, failure) if failure else None
+
+    def _report(self, version: Version, failure: WeightSyncError | None) -> None:
+        if failure:
+            self._feed.held = version
+            self._feed.fail(version, str(failure), retry=True)
+        else:
+            self._feed.hold(version)
+
+    def _tell(self, version: Version) -> WeightSyncError | None:
+        """Returns the failure of `on_version`."""
         # Warnings may have been made errors, and nobody could catch one here.
         with suppress(Warning):
             self._target.warn_of_gaps(self._feed.model)
         if self._on_version:
             try:
                 self._on_version(version)
-            except Exception:
+            except Exception as error:
                 log.exception("on_version failed for version %d of %s", version.seq, quote(self._feed.model))
+                failure = NotServingError(f"on_version raised {describe(error)}")
+                failure.__cause__ = error
+                return failure
+        return None
 
     def _write(self, update: Update) -> Version:
         self._daemon.check_open()
@@ -264,7 +316,7 @@ class Follower:
             except BaseException:
                 self._version = self._announced = self._feed.held = None
                 raise
-            self._version = update.version
+            self._version, self._refused = update.version, None
             self._writes += 1
         with self._changed:
             self._changed.notify_all()

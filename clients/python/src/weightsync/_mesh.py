@@ -1,5 +1,6 @@
 """The calls that a program makes of its daemon."""
 
+import json
 import os
 import sys
 import threading
@@ -13,7 +14,8 @@ from typing import TYPE_CHECKING, Any
 from ._arguments import Selector, select
 from ._background import Background
 from ._bodies import Update, download, download_file
-from ._daemon import Daemon, Deadline, model_path
+from ._channels import ChannelCalls
+from ._daemon import Body, Daemon, Deadline, model_path
 from ._errors import BadArgumentError, NoDaemonError, NotFoundError, StoppedError, WaitTimeoutError
 from ._feed import Feed
 from ._follower import Follower
@@ -23,6 +25,7 @@ from ._publication import PublishOptions, contribution, publication
 from ._records import Contribution, Loaded, Published, Version, parse_contribution, parse_version
 from ._ring import Rings
 from ._slot import Change
+from ._subscription import Subscription, pending_versions
 from ._target import Target
 from ._upload import Upload
 from ._weights import Framework, Weights, check_writable, forget_casts, is_sharded, tensor_maker
@@ -61,8 +64,11 @@ def unchecked_mesh(
     group: Any = None,
     rank_timeout: float = _RANK_TIMEOUT,
 ) -> "Mesh":
-    folder = Path(dir or os.environ.get("WEIGHTSYNC_DIR") or "~/.weightsync").expanduser().absolute()
-    return Mesh(Daemon(folder, timeout), group, rank_timeout)
+    return Mesh(Daemon(data_folder(dir), timeout), group, rank_timeout)
+
+
+def data_folder(given: str | os.PathLike[str] | None, fallback: str | None = None) -> Path:
+    return Path(given or os.environ.get("WEIGHTSYNC_DIR") or fallback or "~/.weightsync").expanduser().absolute()
 
 
 def _is_first_rank(group: Any) -> bool:
@@ -73,8 +79,8 @@ def _is_first_rank(group: Any) -> bool:
     return "WORLD_SIZE" not in os.environ or os.environ.get("RANK", "0") == "0"
 
 
-class Mesh:
-    """Made by `connect`. Any thread may use it. Durations are in seconds."""
+class Mesh(ChannelCalls):
+    """Made by `connect` or `start`. Any thread may use it. Durations are in seconds."""
 
     def __init__(self, daemon: Daemon, group: Any = None, rank_timeout: float = _RANK_TIMEOUT) -> None:
         self._daemon = daemon
@@ -82,12 +88,22 @@ class Mesh:
         self._rank_timeout = rank_timeout
         self._guard = threading.Lock()
         self._sharded_calls: ShardedCalls | None = None
-        self._followers: weakref.WeakSet[Follower] = weakref.WeakSet()
+        self._followers: weakref.WeakSet[Follower | Subscription] = weakref.WeakSet()
         self._feeds: weakref.WeakSet[Feed] = weakref.WeakSet()
         self._rings = Rings(daemon)
         self._background = Background()
         self._heads: dict[str, Head] = {}
         """The last that `async_publish` saw of each model."""
+
+    @property
+    def dir(self) -> Path:
+        """The daemon's data folder, for `connect` in another process or for `--dir`."""
+        return self._daemon.folder
+
+    def invite(self, role: str = "reader", *, expires: float | None = 86400) -> str:
+        """A ticket by which others can join, which is a secret. Only the mesh's owner can. None never expires."""
+        text = json.dumps({"role": role, "expires": "never" if expires is None else expires * 1000}).encode()
+        return str(self._daemon.call("POST", "tickets", body=Body(len(text), [text]))["ticket"])
 
     def status(self) -> dict[str, Any]:
         """What `weightsync status --json` prints."""
@@ -176,7 +192,7 @@ class Mesh:
         """Keeps `weights` at the live version, in place. If there is one already, they hold it on return.
 
         `on_version` runs on the follower's thread after each update, once the lock is free and before the daemon is
-        told. `partial` takes the names that both sides have.
+        told. If it raises, the version is not acked, and it is tried again. `partial` takes the names both sides have.
         """
         if is_sharded(weights):
             follower = self._sharded.follow(model, weights, on_version, partial, subfolder)
@@ -188,17 +204,25 @@ class Mesh:
         return follower
 
     def updates(
-        self, model: str, *, framework: Framework | None = None, tree: bool = False
+        self, model: str, *, framework: Framework | None = None, tree: bool = False, sparse: bool = False
     ) -> Generator[tuple[Version, dict[str, Any]], None, None]:
         """Yields the live version with every tensor, then later ones with the tensors that changed, each whole.
 
         A version counts as held once the next is asked for. The tensors are the caller's to keep: torch's on the
         CPU if the process has imported torch, and else NumPy's. `tree` adds those of the model's other files.
+        With `sparse`, a tensor of which little changed comes as a `Patch`.
         """
-        self._daemon.check_open()
-        feed = Feed(self._daemon, model, "weights", tree)
-        self._feeds.add(feed)
-        return self._updates(feed, tensor_maker(framework))
+        return self._updates(self._feed(model, tree, sparse), tensor_maker(framework))
+
+    def subscribe(
+        self, model: str, *, framework: Framework | None = None, tree: bool = False, sparse: bool = False
+    ) -> Subscription:
+        """As `updates`, for a caller that cannot block: it polls, and then acks or fails each version."""
+        make = tensor_maker(framework)
+        subscription = Subscription(self._feed(model, tree, sparse), make, Deadline(self._daemon.timeout))
+        self._followers.add(subscription)
+        subscription._await_start()
+        return subscription
 
     def load(
         self,
@@ -333,12 +357,19 @@ class Mesh:
     def _get(self, path: str) -> Any:
         return self._daemon.repeating(lambda: self._daemon.call("GET", path))
 
+    def _feed(self, model: str, tree: bool, sparse: bool) -> Feed:
+        self._daemon.check_open()
+        feed = Feed(self._daemon, model, "changes" if sparse else "weights", tree)
+        self._feeds.add(feed)
+        return feed
+
     def _updates(
         self, feed: Feed, make: Callable[[Change], Any]
     ) -> Generator[tuple[Version, dict[str, Any]], None, None]:
-        with closing(feed.updates(Deadline(self._daemon.timeout))) as updates:
-            for update in updates:
-                if update:
-                    yield update.version, update.tensors(make)
-                    update.changes.clear()
-                    feed.hold(update.version)
+        with closing(pending_versions(feed, make, Deadline(self._daemon.timeout))) as versions:
+            for pending in versions:
+                if pending:
+                    version = pending.version
+                    yield version, pending.changed
+                    del pending
+                    feed.hold(version)

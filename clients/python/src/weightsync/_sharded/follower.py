@@ -108,8 +108,8 @@ class ShardedFollower(Follower):
         assert isinstance(feed, _RelayingFeed)
         feed.relay = lambda since: self._relay(crew, since)
         with closing(feed.updates(first_by)) as updates:
-            for _ in updates:
-                crew.ask(self._settle)
+            for update in updates:
+                crew.ask(self._settle, update is None, feed.has_version)
         if self._why_ended:
             raise self._why_ended
 
@@ -127,7 +127,7 @@ class ShardedFollower(Follower):
         try:
             with self._opening_in_the_end(crew), downloading(self._daemon, self._feed.model, "changes", **query) as got:
                 version, is_complete = got.header.version, got.header.complete
-                if version == since:
+                if version == since and not self._feed.is_unserved:
                     return version
                 self._switch(crew, got)
         except WeightSyncError as error:
@@ -136,10 +136,12 @@ class ShardedFollower(Follower):
             if not is_complete:
                 # Whole tensors need no room on the device, and mend a write that failed halfway.
                 return self._relay(crew, None)
-            crew.ask(self._refuse, version.seq, _as_problem(error))
+            crew.ask(self._refuse, version, _as_problem(error))
+            self._feed.fail(version, str(error), retry=False)
             return version
-        crew.ask(self._announce, version)
-        self._feed.hold(version)
+        problem = next(filter(None, crew.ask(self._announce, version)), None)
+        crew.ask(self._agree, version, problem)
+        self._report(version, error_of(*problem) if problem else None)
         return version
 
     @contextmanager
@@ -215,14 +217,17 @@ class ShardedFollower(Follower):
         self._receiver.forget()
         self._lock.unbar()
 
-    def _refuse(self, seq: int, problem: _Problem | None) -> None:
+    def _refuse(self, version: Version, problem: _Problem | None) -> None:
         assert problem
-        self._refused = (seq, error_of(*problem))
-        log.error("Version %d of %s was not taken: %s", seq, quote(self._feed.model), problem[1])
+        self._refused = (version, error_of(*problem))
+        log.error("Version %d of %s was not taken: %s", version.seq, quote(self._feed.model), problem[1])
 
-    def _announce(self, version: Version) -> None:
+    def _announce(self, version: Version) -> _Problem | None:
         self._taker = threading.current_thread()
         try:
-            self._tell(version)
+            return _as_problem(self._tell(version))
         finally:
             self._taker = None
+
+    def _agree(self, version: Version, problem: _Problem | None) -> None:
+        self._conclude(version, error_of(*problem) if problem else None)
