@@ -201,8 +201,9 @@ def test_a_callback_may_read_and_fail(mesh, name, caplog):
 
     follower = mesh.follow(name, {}, on_version=on_version)
     for seed in range(2):
-        mesh.publish(name, weights(seed), wait=True, timeout=30)
-    assert seen == [True, True]
+        with pytest.raises(weightsync.NotServingError, match="from the callback"):
+            follower.wait_for(mesh.publish(name, weights(seed)), 30)
+    assert set(seen) == {True} and follower.version.seq == 2
     assert "from the callback" in caplog.text
 
 

@@ -634,6 +634,37 @@ def test_no_rank_switches_or_acks_before_all_can(four, mesh, name):
     assert four.same(why_not, 5) == (weightsync.StoppedError, 4)
 
 
+def follow_with_a_fault(rank):
+    def on_version(version):
+        my.seen.append(version)
+        if version.seq == 3 and my.rank == rank:
+            raise RuntimeError("on one rank")
+
+    my.seen = []
+    my.follower = my.mesh.follow(my.name, my.weights, on_version=on_version)
+
+
+def test_ranks_go_back_with_a_channel_share_a_failure_and_outlast_a_deletion(connected, new_daemon, name):
+    daemon = new_daemon("--channel", "stable").start()
+    two = connected(2, daemon)
+    two.each(shard_column)
+    two.each(follow_with_a_fault, 1)
+    with weightsync.connect(daemon.folder) as mesh:
+        versions = [mesh.publish(name, column(step)) for step in (1, 2, 3)]
+
+        def promote(version, step):
+            promoted = mesh.promote(name, "stable", at=version, wait=True, timeout=60)
+            assert two.same(wait_for, promoted) == version
+            assert two.same(served) == (version, version, bits(column(step)))
+
+        promote(versions[1], 2)
+        promote(versions[0], 1)
+        assert two.same(why_not, mesh.promote(name, "stable")) == (weightsync.NotServingError, 3)
+        promote(versions[0], 1)
+        mesh.delete(name)
+        promote(mesh.publish(name, column(4)), 4)
+
+
 def train_with_the_callback(folder):
     from transformers.distributed import DistributedConfig
 
