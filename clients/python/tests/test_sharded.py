@@ -646,20 +646,20 @@ def follow_with_a_fault(rank):
 
 def test_ranks_go_back_with_a_channel_share_a_failure_and_outlast_a_deletion(connected, new_daemon, name):
     daemon = new_daemon("--channel", "stable").start()
-    two = connected(2, daemon)
-    two.each(shard_column)
-    two.each(follow_with_a_fault, 1)
+    four = connected(4, daemon)
+    four.each(shard_column)
+    four.each(follow_with_a_fault, 1)
     with weightsync.connect(daemon.folder) as mesh:
         versions = [mesh.publish(name, column(step)) for step in (1, 2, 3)]
 
         def promote(version, step):
             promoted = mesh.promote(name, "stable", at=version, wait=True, timeout=60)
-            assert two.same(wait_for, promoted) == version
-            assert two.same(served) == (version, version, bits(column(step)))
+            assert four.same(wait_for, promoted) == version
+            assert four.same(served) == (version, version, bits(column(step)))
 
         promote(versions[1], 2)
         promote(versions[0], 1)
-        assert two.same(why_not, mesh.promote(name, "stable")) == (weightsync.NotServingError, 3)
+        assert four.same(why_not, mesh.promote(name, "stable")) == (weightsync.NotServingError, 3)
         promote(versions[0], 1)
         mesh.delete(name)
         promote(mesh.publish(name, column(4)), 4)
