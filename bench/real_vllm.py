@@ -15,6 +15,7 @@ import tempfile
 import time
 import urllib.request
 from collections.abc import Callable, Iterator
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
@@ -205,11 +206,15 @@ def main() -> None:
         root = Path(folder)
         for name, model in models.items():
             model.save_pretrained(root / name)
-        # Each way's first engine is the fresh one for a checkpoint.
-        for way, first, other in (("vllm", "a", "b"), ("vllm-plugin", "b", "a")):
+
+        def record(way: str, first: str, other: str) -> None:
             for step, checkpoint, logprobs in run_way(way, first, other, models, root):
                 print(f"{way}: {step}: {checkpoint} {sum(logprobs):.6f}", flush=True)
                 results.append((way, step, checkpoint, logprobs))
+
+        # Each way's first engine is the fresh one for a checkpoint.
+        with ThreadPoolExecutor() as pool:
+            list(pool.map(record, WAYS, "ab", "ba"))
     fresh = {checkpoint: logprobs for _, step, checkpoint, logprobs in results if step == "fresh"}
     assert fresh["a"] != fresh["b"]
     wrong = [f"{way}: {step}" for way, step, checkpoint, logprobs in results if logprobs != fresh[checkpoint]]

@@ -89,7 +89,14 @@ function vllm(engine, stepOfId) {
     'POST /resume': [none, () => set({ paused: false })],
     'POST /collective_rpc': [
       fields({ method: z.literal('reload_weights'), kwargs: fields({ weights_path: string() }) }),
-      async ({ kwargs }) => engine.take(await stepIn(kwargs.weights_path)),
+      async ({ kwargs }) => {
+        // As the real one, it fails once more after a reload that broke off.
+        if (engine.step === 'mix') {
+          set({ step: 'another mix' })
+          throw new Error("'Parameter' object has no attribute 'weight_loader'")
+        }
+        engine.take(await stepIn(kwargs.weights_path))
+      },
     ],
     'POST /init_weight_transfer_engine': [fields({ init_info: dict }), (body) => set({ initInfo: body.init_info })],
     'POST /start_weight_update': [none, () => requireUpdating(false) ?? set({ isUpdating: true })],

@@ -2,6 +2,7 @@ import { EngineHttp } from './engine-http.js'
 import type { EngineRoutes } from './routes.js'
 
 const NEEDS_DEV_MODE = 'Start vLLM 0.32 or later with VLLM_SERVER_DEV_MODE=1.'
+const CLEARING_RELOADS = 3
 const NEEDS_LORA = 'Start vLLM with --enable-lora and VLLM_ALLOW_RUNTIME_LORA_UPDATING=1.'
 
 /** With `pluginDir`, the weights go through the Python client's plugin, which finds the daemon by that folder. */
@@ -14,8 +15,16 @@ export function vllmRoutes(url: string, signal: AbortSignal, pluginDir?: string)
     const reload = (): Promise<void> =>
       post('/collective_rpc', { method: 'reload_weights', kwargs: { weights_path: folder } })
     await post('/update_weight_version', { new_version: labels.during })
-    // A layer keeps what a broken reload gave it, and would count as full before the next had given it everything.
-    if (isDamaged) await reload()
+    // A layer keeps what a broken reload gave it, and counts as full too soon. That fails the next reload or spoils it,
+    // but empties the layer. Only a reload that follows one that ended well is exact.
+    for (let left = isDamaged ? CLEARING_RELOADS : 0; left > 0; left--)
+      if (
+        await reload().then(
+          () => true,
+          (error) => (left > 1 ? false : Promise.reject(error)),
+        )
+      )
+        break
     await reload()
     await post('/update_weight_version', { new_version: labels.done })
   }
