@@ -24,7 +24,6 @@ export interface CourierNeeds {
   mirror?: { root: string; spare: number; models: MirroredModels }
   loaders: Loader[]
   /** Whether the node serves a channel, which may go backwards. */
-  isOnChannel: boolean
   onVersion?: string
   log: Log
   signal: AbortSignal
@@ -39,7 +38,6 @@ export class Courier {
   readonly #links = new MirrorLinks()
   /** It follows as any client does, so that `publish --wait` and `/readyz` wait for it. */
   #client: AttachedClient | undefined
-  #acked: string | undefined
   #delivery: Delivery | undefined
   #hooked: string | undefined
   #isDeleted = false
@@ -55,10 +53,8 @@ export class Courier {
 
   /** Call it as each version goes live, before the node can ack it. */
   moved(): void {
-    const { model, mirror, loaders, isOnChannel } = this.#needs
+    const { model, mirror, loaders } = this.#needs
     if (mirror || loaders.length > 0) this.#client ??= model.attach({ isDaemons: true })
-    // An ack that outlived a reload would answer a promotion back to that version at once.
-    if ((isOnChannel && loaders.length > 0) || model.version?.id === this.#acked) this.#client?.holds(null)
     this.#failures = 0
     this.#wake()
   }
@@ -79,7 +75,7 @@ export class Courier {
   #detach(): void {
     clearTimeout(this.#watch)
     this.#client?.close()
-    this.#client = this.#acked = this.#watch = undefined
+    this.#client = this.#watch = undefined
   }
 
   #wake(): void {
@@ -182,7 +178,6 @@ export class Courier {
       if (loaders.some((loader) => loader.check && !loader.serves(model))) this.#client?.holds(null)
       this.#client?.fails(version, errors.map(({ message }) => message).join(' '))
     } else if (lacking().length === 0) {
-      this.#acked = id
       this.#client?.holds(version)
     }
     if (!this.#watch && loaders.some(({ check }) => check)) this.#watchEngines()

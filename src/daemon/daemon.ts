@@ -68,6 +68,7 @@ export async function startDaemon(options: DaemonOptions): Promise<Daemon> {
     const listening = await startListening(settings, (listen) =>
       createHostedNode({
         isDaemon: true,
+        awaitsDaemon: true,
         dir,
         listen,
         join,
@@ -97,12 +98,12 @@ export async function startDaemon(options: DaemonOptions): Promise<Daemon> {
     )
     logNodeEvents(node, log, problems)
     if (taken) log('warn', 'port', `Port ${taken} is taken, so this node listens on ${port}.`, { taken, port })
-    // Before anything else is waited for, so that the node never counts as ready ahead of its mirror and engines.
     if (mirror || settings['on-version'] || settings.reload || settings.engine?.length) {
       const deliveries = new Deliveries(node, { dir, settings, log })
       stops.push(() => deliveries.close())
       await deliveries.start()
     }
+    node.daemonAttached()
     if (mirror) await mkdir(mirror, { recursive: true })
     for (const [model, seed] of seeds) {
       if (!settings.model?.length || settings.model.includes(model)) await seed.announce(node)

@@ -11,7 +11,7 @@ import type { Settings } from './settings.js'
 
 export interface DeliveryOptions {
   dir: string
-  settings: EngineSettings & Pick<Settings, 'channel' | 'mirror-keep' | 'on-version' | 'reload'>
+  settings: EngineSettings & Pick<Settings, 'mirror-keep' | 'on-version' | 'reload'>
   log: Log
 }
 
@@ -69,7 +69,6 @@ export class Deliveries {
         model: this.#node.model(name),
         mirror: root ? { root, spare, models: this.#mirrored } : undefined,
         loaders: this.#loadersOf(name),
-        isOnChannel: settings.channel !== undefined,
         signal: this.#stop.signal,
         dir,
         onVersion,

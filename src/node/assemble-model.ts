@@ -84,6 +84,7 @@ interface Shared {
   working: WorkingFiles
   mayMoveToDisk: boolean
   minClients: number
+  awaitsDaemon(): boolean
   isInService(): boolean
   directives: Directives
   directing: Directing
@@ -167,6 +168,7 @@ export function assembleModel(name: string, shared: Shared, emitModel: EmitModel
     serving,
     pool: pools.clientChanges,
     least: shared.minClients,
+    awaitsDaemon: shared.awaitsDaemon,
   })
   const leases = new Leases(stored)
 
@@ -222,7 +224,19 @@ export function assembleModel(name: string, shared: Shared, emitModel: EmitModel
   })
   const controls = new Controls({ identity, directives, directing, replica, publisher, acks, retirement })
   const position = (): ReturnType<typeof positionOf> => positionOf({ replica, serving, clients }, authority)
-  const announcer = new Announcer({ env, tasks, peer, pieces, directory, links, requests, presence, replica, position })
+  const announcer = new Announcer({
+    env,
+    tasks,
+    peer,
+    pieces,
+    directory,
+    links,
+    requests,
+    presence,
+    replica,
+    position,
+    steering,
+  })
 
   const snapshots = new Snapshots({
     clock,

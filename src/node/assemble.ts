@@ -78,6 +78,7 @@ export interface Assembled {
   policies: Policies
   handles: ModelHandles
   optionCheck: OptionCheck
+  daemonAttached(): void
 }
 
 /** Opens the store. Nothing is loaded or heard yet, but timers run until `tasks.stop()`. */
@@ -161,6 +162,10 @@ export async function assemble(
     transport,
     ephemeral,
     positions,
+    promotions: () =>
+      models
+        .followed()
+        .flatMap(({ replica, steering: { reached } }) => (reached === undefined ? [] : [[replica.model, reached]])),
     holds: () => models.followed().flatMap(({ replica, serving }) => (serving.isHeld ? replica.model : [])),
   })
   const greeter = new Greeter({ clock, tasks, authority, directory, links, presence, transport })
@@ -208,6 +213,12 @@ export async function assemble(
 
   const directing = new Directing({ clock, identity, signer, directory, directives, rules, presence })
 
+  let awaitsDaemon = host.awaitsDaemon ?? false
+  const daemonAttached = (): void => {
+    awaitsDaemon = false
+    for (const { clients } of models.followed()) clients.emit('changed')
+  }
+
   const snapshotQueue = new JobQueue()
   const room = new StoreRoom({
     stopped,
@@ -219,6 +230,7 @@ export async function assemble(
   const shared = {
     ...{ working, directives, directing, rules },
     isInService: (): boolean => models.followed().some(({ serving }) => serving.live),
+    awaitsDaemon: () => awaitsDaemon,
     minClients: host.minClients ?? 0,
     mayMoveToDisk: host.mayMoveToDisk ?? false,
     ...{
@@ -302,6 +314,6 @@ export async function assemble(
   return {
     ...{ tasks, problems, memory, uploads: pools.uploads, store, snapshotQueue, authority, identity, directory },
     ...{ directives, directoryFiles: rules, working, owner, links, presence, neighbours, listener },
-    ...{ models, handles, policies, optionCheck },
+    ...{ models, handles, policies, optionCheck, daemonAttached },
   }
 }

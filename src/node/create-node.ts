@@ -22,10 +22,10 @@ async function stopLibp2p(libp2p: Libp2p, { addressManager }: Components): Promi
 
 /** `openFolder` lets tests put a volume of their own under a real node. */
 export async function createHostedNode(
-  options: NodeOptions & Pick<Host, 'seeds' | 'minClients'> & { isDaemon?: boolean } = {},
+  options: NodeOptions & Pick<Host, 'seeds' | 'minClients' | 'awaitsDaemon'> & { isDaemon?: boolean } = {},
   openFolder: (dir: string | undefined) => Promise<DataFolder> = (dir) => openDataFolder(dir, systemEnv),
 ): Promise<HostedNode> {
-  const { isDaemon, seeds, minClients, ...own } = options
+  const { isDaemon, seeds, minClients, awaitsDaemon, ...own } = options
   const { signal, privateKey } = own
   signal?.throwIfAborted()
   const node = new MeshNode(own)
@@ -51,6 +51,7 @@ export async function createHostedNode(
         mayMoveToDisk: isDaemon,
         seeds,
         minClients,
+        awaitsDaemon,
         transport,
         folder,
         privateKey: components.privateKey,

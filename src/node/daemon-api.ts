@@ -75,6 +75,8 @@ export interface HostedNode extends WeightSyncNode {
   readonly folderLost: AbortSignal | undefined
   /** Reclaims spare versions until the store's disk has this much free, as far as it can. */
   freeDisk(bytes: number): Promise<void>
+  /** For a node that `awaitsDaemon`. */
+  daemonAttached(): void
   /** Shows a fault of the daemon's among the node's own problems. */
   report(error: unknown, about?: { model?: string }): void
   uploadRoom(signal: AbortSignal): UploadRoom

@@ -18,6 +18,8 @@ export interface Host {
   mayMoveToDisk?: boolean
   /** How many local clients must hold a version before the node counts as having it. */
   minClients?: number
+  /** The node acks nothing until `daemonAttached` is called, since a mirror or an engine may not have it yet. */
+  awaitsDaemon?: boolean
   /** For hosts whose models are all small. */
   draftGrain?: DraftGrain
   /** By model. */

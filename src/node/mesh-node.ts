@@ -162,6 +162,10 @@ export class MeshNode extends TypedEventEmitter<api.NodeEvents> implements Hoste
     return this.#node.tasks.call(undefined, () => this.#node.store.freeDisk(bytes))
   }
 
+  daemonAttached(): void {
+    this.#node.daemonAttached()
+  }
+
   report(error: unknown, about?: { model?: string }): void {
     this.#node.problems.report(error, about)
   }

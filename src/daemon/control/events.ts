@@ -25,15 +25,12 @@ type News = ({ event: 'version' } & Omit<VersionEvent, 'changed'>) | { event: 'd
 class Stream {
   readonly #model: HostedModel
   readonly #attached: AttachedClient
-  #held: string | undefined
   #waiting: News | undefined
   #failures = 0
   #retry: NodeJS.Timeout | undefined
   #wake = (): void => {}
 
   readonly #onVersion = ({ detail: { version, forked } }: CustomEvent<VersionEvent>): void => {
-    // The node is back at that version, but the client may be loading the one between.
-    if (version.id === this.#held) this.#attached.holds(null)
     this.#failures = 0
     const before = this.#waiting
     this.#tell({
@@ -51,7 +48,6 @@ class Stream {
 
   holds(version: VersionRef): void {
     clearTimeout(this.#retry)
-    this.#held = version.id
     this.#attached.holds(version)
   }
 

@@ -11,6 +11,9 @@ import { countField, nameField, peerField, sha256, timeField, versionRefField } 
 export const REMEMBERED_PROMOTIONS = 32
 export const channelField = z.string().regex(/^\w[\w.-]{0,63}$/)
 
+/** In a report's `ext`: for each model, the counter of the last promotion that its author has carried out. */
+export const promotionsSchema = z.array(z.tuple([nameField, countField]))
+
 const promotionSchema = z.object({ version: versionRefField.nullable(), by: peerField, time: timeField })
 
 const directiveSchema = z.discriminatedUnion('kind', [

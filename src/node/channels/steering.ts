@@ -24,6 +24,11 @@ interface SteeringNeeds {
 
 /** Brings what a node serves of a model to its target: where it is held, where its channel points, or the head. */
 export class Steering {
+  /**
+   * The counter of the last promotion that it has carried out. Being at the version is not enough for an ack, since the
+   * node may be on its way to one that was promoted in between.
+   */
+  reached: number | undefined
   readonly #needs: SteeringNeeds
   readonly #steering: BackgroundJob
   #unprotect: (() => void)[] = []
@@ -104,6 +109,7 @@ export class Steering {
     const { tasks, channel, directives, replica, serving, follower, past } = this.#needs
     const { model, history } = replica
     const { target } = this
+    const promotion = channel === undefined ? undefined : directives.channel(model, channel)
     if (!serving.isApart || replica.isHalted) return
     try {
       if (target && !serving.isAt(target) && !history.baseOf(target.id)) {
@@ -114,6 +120,10 @@ export class Steering {
       if (target ? !serving.isAt(target) : channel === undefined) await replica.inTurn((turn) => this.#move(turn))
       serving.setProblem(this.#lack())
       this.#failures = 0
+      const promoted = promotion?.promotions[0].version
+      if (!promoted || !serving.isAt(promoted) || this.reached === promotion.counter) return
+      this.reached = promotion.counter
+      serving.emit('changed')
     } catch (error) {
       if (tasks.signal.aborted) return
       // The members' heads may not be known yet.

@@ -42,14 +42,14 @@ export class Directives extends EventEmitter<{ changed: [model: string] }> {
   }
 
   /** By name, those that have been cleared too. */
-  channelsOf(model: string): ChannelDirective[] {
+  channelsOf(model: string): Signed<ChannelDirective>[] {
     const { channels, deletion } = this.#models.get(model) ?? {}
     return [...(channels?.values() ?? [])]
       .filter(({ after }) => after >= (deletion?.counter ?? 0))
       .sort((a, b) => (a.channel < b.channel ? -1 : 1))
   }
 
-  channel(model: string, name: string): ChannelDirective | undefined {
+  channel(model: string, name: string): Signed<ChannelDirective> | undefined {
     return this.channelsOf(model).find(({ channel }) => channel === name)
   }
 

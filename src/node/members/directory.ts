@@ -2,6 +2,7 @@ import { EventEmitter } from 'node:events'
 import type { Clock } from '../../clock.js'
 import { WeightSyncError } from '../../errors.js'
 import type { Authority } from '../../history/records/authority.js'
+import { promotionsSchema } from '../../history/records/directives.js'
 import {
   MAX_LOST,
   MAX_MODELS,
@@ -12,6 +13,7 @@ import {
   type RosterRecord,
 } from '../../history/records/member-records.js'
 import { checkSignature, idOf } from '../../history/records/record.js'
+import { matchSchema } from '../../match-schema.js'
 import type { MemoryPool } from '../../weights/memory.js'
 import { lastSeenOf } from './absence.js'
 import { isReportFresh, type LastSeen, type Member, newMember, noteDoubt, noteLoss, seemsOnline } from './member.js'
@@ -151,12 +153,12 @@ export class Directory extends EventEmitter<DirectoryEvents> {
   }
 
   /** A position can come in a report, or straight from a neighbour. Both count by one counter. */
-  place(member: Member, position: Position, counter: number): void {
+  place(member: Member, position: Position, counter: number, promotion?: number): void {
     const known = member.positions.get(position.model)
     if (known ? counter <= known.counter : member.positions.size >= MAX_MODELS) return
     const hasMoved = known?.position.applied?.id !== position.applied?.id
     const movedAt = hasMoved ? this.#needs.clock.now() : (known?.movedAt ?? member.knownAt)
-    member.positions.set(position.model, { counter, position, movedAt })
+    member.positions.set(position.model, { counter, position, movedAt, promotion })
   }
 
   changedSince(cursor: number): ReturnType<NoticeTable['changedSince']> {
@@ -218,7 +220,9 @@ export class Directory extends EventEmitter<DirectoryEvents> {
     const named = new Set(report.positions.map(({ model }) => model))
     for (const [model, { counter }] of member.positions)
       if (counter < report.counter && !named.has(model)) member.positions.delete(model)
-    for (const position of report.positions) this.place(member, position, report.counter)
+    const promotions = new Map(report.ext.promotions ? matchSchema(promotionsSchema, report.ext.promotions).data : [])
+    for (const position of report.positions)
+      this.place(member, position, report.counter, promotions.get(position.model))
     for (const lost of report.lost) {
       const doubted = this.members.get(lost.peer)
       if (doubted) noteDoubt(doubted, lost.counter, at)

@@ -36,7 +36,7 @@ export interface Member {
   /** The neighbour that brought its newest report. */
   via?: string
   /** `movedAt` is when the version that it serves last changed. */
-  readonly positions: Map<string, { counter: number; position: Position; movedAt: number }>
+  readonly positions: Map<string, { counter: number; position: Position; movedAt: number; promotion?: number }>
   /** What this node last held against it. */
   blame?: Problem
 }

@@ -52,6 +52,8 @@ export const MESSAGES = {
     request: z.object({
       counter: countField,
       position: positionSchema,
+      /** The counter of the last promotion that it has carried out. */
+      promotion: countField.optional(),
       version: versionSchema.optional(),
       /** The pieces that follow the JSON. */
       pieces: z.array(pieceField).optional(),

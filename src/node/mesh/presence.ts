@@ -42,6 +42,8 @@ interface PresenceNeeds {
   positions(): Position[]
   /** The models that this node holds where they are. */
   holds(): string[]
+  /** For each model, the counter of the last promotion that it has carried out. */
+  promotions(): [string, number][]
 }
 
 /** Tells the mesh about this node, in its card and its reports. */
@@ -115,14 +117,14 @@ export class Presence extends EventEmitter<PresenceEvents> {
     if (!this.#stopping) this.#reporting.within(heartbeat)
     await this.card()
     this.#reportedAt = env.now()
-    const holds = this.#needs.holds()
+    const [holds, promotions] = [this.#needs.holds(), this.#needs.promotions()]
     const next = this.#stopping ? 0 : heartbeat
     const body = {
       counter: this.nextCounter(),
       next,
       positions: positions(),
       lost: directory.lost(),
-      ext: { ...this.#twins.ext, ...(holds.length > 0 && { holds }) },
+      ext: { ...this.#twins.ext, ...(holds.length > 0 && { holds }), ...(promotions.length > 0 && { promotions }) },
     }
     await directory.issue(await signer.sign<ReportRecord>({ type: 'report', ...body }))
   }

@@ -62,10 +62,10 @@ export class News {
   /** A neighbour's own word of where it stands with a model. */
   answerHead(request: Request<'head'>, from: string, tail: Uint8Array): void {
     const { changes, directory, announcements, models } = this.#needs
-    const { position, counter } = request
+    const { position, counter, promotion } = request
     const member = directory.members.get(from)
     if (!member) return
-    directory.place(member, position, counter)
+    directory.place(member, position, counter, promotion)
     changes.notify()
     const services = position.head && models.reported(position.model)
     if (!services) return

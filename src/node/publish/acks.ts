@@ -66,6 +66,7 @@ export class Acks {
     const { model, leaps } = history
     const { channel } = audience
     const ref = refOf(version)
+    const promotion = (channel && this.#needs.directives.channel(model, channel)?.counter) || 0
     const acks = new Map<string, FollowerAck>()
     const excused = new Set<string>()
     const failingSince = new Map<string, number>()
@@ -84,19 +85,20 @@ export class Acks {
         .map(({ peer, reason }) => ` ${labelOf(directory, peer)}: ${reason}`)
       const more = laggards.length > NAMED_LAGGARDS ? ` And ${laggards.length - NAMED_LAGGARDS} more.` : ''
       const done = channel ? `Promoted ${nameOf(version)} to ${quote(channel)}` : `Published ${nameOf(version)}`
-      return new WeightSyncError(
-        code,
-        `${done}, but ${when}only ${acks.size} of ${audience.count - excused.size} followers have it.${named.join('')}${more}`,
-        { details: { ...ref, bytes: toVersion(version).bytes, acks: [...acks.values()], laggards } },
-      )
+      const wanted = audience.count - excused.size
+      const lack =
+        acks.size < wanted ? `only ${acks.size} of ${wanted} followers have it` : 'this node does not serve it'
+      return new WeightSyncError(code, `${done}, but ${when}${lack}.${named.join('')}${more}`, {
+        details: { ...ref, bytes: toVersion(version).bytes, acks: [...acks.values()], laggards },
+      })
     }
     const check = async (): Promise<FollowerAck[] | undefined> => {
       await this.#requireStillWanted(version, channel, leaps)
       for (const peer of (audience.peers ?? this.#followers(channel)).filter(isOwed)) {
         const { applied, bytes = 0 } = directory.positionOf(peer, model) ?? {}
-        const hasIt =
-          applied?.id === ref.id ||
-          (!channel && applied && applied.seq >= ref.seq && (await history.branch.includes(applied)))
+        const hasIt = channel
+          ? applied?.id === ref.id && (directory.members.get(peer)?.positions.get(model)?.promotion ?? 0) >= promotion
+          : applied?.id === ref.id || (applied && applied.seq >= ref.seq && (await history.branch.includes(applied)))
         const facts = { from: version.author, bytesReceived: bytes, validFormat: true, version: { model, ...ref } }
         if (hasIt) acks.set(peer, { ...makeAck(facts), peer })
         else if (audience.byOwnTarget && this.#isAtOtherTarget(peer, channel)) excused.add(peer)

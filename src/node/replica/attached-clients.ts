@@ -38,6 +38,8 @@ interface AttachedClientsNeeds {
   pool: MemoryPool
   /** How many the node needs, beside the daemon's own. */
   least: number
+  /** Whether the daemon has yet to attach its own. */
+  awaitsDaemon(): boolean
 }
 
 function uniteLazily(first: Change | FiledChange | undefined, second: Change | FiledChange): Change | FiledChange {
@@ -56,7 +58,11 @@ export class AttachedClients extends EventEmitter<{ changed: [] }> {
   constructor(needs: AttachedClientsNeeds) {
     super()
     this.#needs = needs
-    needs.serving.on('applied', (applied) => this.#remember(applied))
+    needs.serving.on('applied', (applied) => {
+      // The node is back at that version, but the client may be loading the one in between.
+      for (const client of this.#clients) if (client.loaded?.id === idOf(applied.live.version)) client.loaded = null
+      this.#remember(applied)
+    })
   }
 
   attach({ isDaemons = false } = {}): AttachedClient {
@@ -106,7 +112,7 @@ export class AttachedClients extends EventEmitter<{ changed: [] }> {
 
   /** What the node counts as having: the version that it serves, once all the clients that it needs have that too. */
   get slowest(): VersionRef | null {
-    return this.lacking > 0 ? null : this.#oldest
+    return this.lacking > 0 || this.#needs.awaitsDaemon() ? null : this.#oldest
   }
 
   get #oldest(): VersionRef | null {
