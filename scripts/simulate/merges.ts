@@ -20,10 +20,10 @@ export type Momentum = ReadonlyMap<string, Float64Array>
 export function policyFor({ bytes }: ModelPlan): Partial<RoundPolicy> {
   const random = new Random(bytes + 1)
   return {
-    ...(random.chance(0.5) && { outerLr: 0.7, outerMomentum: 0.5, outerWarmup: random.oneOf(0, 0, 1) }),
+    ...(random.chance(0.6) && { outerLr: 0.7, outerMomentum: 0.5, outerWarmup: random.oneOf(0, 0, 1) }),
     ...(random.chance(0.35) && { topK: TOP_K }),
     ...(random.chance(0.3) && { maxStaleness: 2, staleWeight: STALE_WEIGHT }),
-    ...(random.chance(0.3) && { minimum: random.int(1, 2), grace: 500 }),
+    ...(random.chance(0.3) ? { minimum: random.int(1, 2), grace: 500 } : random.chance(0.7) && { quorum: 1 }),
   }
 }
 

@@ -110,9 +110,9 @@ export class Users {
     await owner.call(`makes ${member.name} a ${role}`, async () => owner.node?.allow(member.peer, role))
   }
 
-  async #on(role: 'writer' | 'learner' | 'any', work: OnModel): Promise<unknown> {
+  async #on(role: 'writer' | 'learner' | 'any', work: OnModel, given?: Trainer): Promise<unknown> {
     const { members, random } = this.#world
-    const trainer = random.pick(this.trainers) as Trainer
+    const trainer = given ?? (random.pick(this.trainers) as Trainer)
     const { name } = trainer.plan
     const roles = { writer: ['writer'], learner: ['learner', 'writer'], any: ['reader', 'learner', 'writer'] }[role]
     const member = random.pick(members.filter((each) => each.follows(name) && roles.includes(each.node?.role ?? '')))
@@ -258,20 +258,23 @@ export class Users {
     client.close()
   }
 
-  /** Several in a row, so that each may start from what the one before left. */
+  /** Several of one model in a row, so that each may start from what the one before left. */
   async #rounds(): Promise<void> {
     const { random, timeline } = this.#world
-    for (let left = random.oneOf(1, 3); left > 0 && !this.isOver; left--) {
-      await Promise.all([1, 2, 3].map(() => this.#on('learner', (...where) => this.#contribute(...where))))
-      await timeline.sleep(ROUND_MS)
+    const trainer = random.pick(this.trainers) as Trainer
+    const policy = { deadline: ROUND_MS, takeover: ROUND_MS, ...policyFor(trainer.plan) }
+    const setPolicy: OnModel = (member, model) =>
+      member.call(`sets the policy of ${model.name}`, () => model.setPolicy(policy))
+    if (random.chance(0.9)) await this.#on('writer', setPolicy, trainer)
+    for (let left = random.oneOf(1, 4); left > 0 && !this.isOver; left--) {
+      await Promise.all([1, 2, 3].map(() => this.#on('learner', (...where) => this.#contribute(...where), trainer)))
+      await timeline.sleep(random.scale(10, 500))
     }
   }
 
   #contribute(member: Member, model: HostedModel, trainer: Trainer): Promise<unknown> {
     const { random, truth } = this.#world
     return member.call(`contributes to ${model.name}`, async () => {
-      if (member.node?.role === 'writer')
-        await model.setPolicy({ deadline: ROUND_MS, takeover: ROUND_MS, ...policyFor(trainer.plan) })
       const { tensors, version } = await model.draft()
       const weights = stepFrom(tensors as Weights, trainer.plan.density, random)
       const samples = truth.willContribute(member.peer, { base: tensors as Weights, weights })
