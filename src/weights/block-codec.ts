@@ -5,6 +5,7 @@ import { exponentField, NON_FINITE_BITS } from './codecs/float-bits.js'
 import { type DType, unitBytes } from './dtypes.js'
 import { checkBlockLength, getKernel } from './kernel/kernel.js'
 import { BLOCK_BYTES } from './layout.js'
+import { decodeMeanOfSteps, MEAN_OF_STEPS } from './steps.js'
 
 export const UNCHANGED = 0
 export const RAW = 1
@@ -144,6 +145,10 @@ export function decodeBlockBriefly(dtype: DType, base: Uint8Array, codec: number
     if (bytes.length !== (codec === RAW ? base.length : 0))
       throw malformed(codec === RAW ? 'raw' : 'empty', bytes, base)
     const result = codec === RAW ? bytes : base
+    return { result, hash: hashBlock(result) }
+  }
+  if (codec === MEAN_OF_STEPS) {
+    const result = decodeMeanOfSteps(dtype, base, bytes)
     return { result, hash: hashBlock(result) }
   }
   if (codec !== SPARSE && codec !== DENSE) {

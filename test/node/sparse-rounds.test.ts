@@ -21,6 +21,7 @@ describe('sparse uploads', () => {
     )
     expect(sent.map(({ lossy, bytes }) => lossy && bytes < 4000)).toEqual([true, true])
     const version = await writer.waitFor(2)
+    expect(version.bytes).toBeLessThan(1.05 * (sent[0].bytes + sent[1].bytes))
     expect(version.merge.contributors.map(({ lossy }) => lossy)).toEqual([true, true])
     const joiner = (await joinNode(owner)).model('m')
     await joiner.waitFor(2)

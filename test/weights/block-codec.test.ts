@@ -154,7 +154,7 @@ test('a result survives other calls, and can be the next base', () => {
 test('unknown codecs and impossible blocks are refused by name', () => {
   const coded = (code: string) => expect.objectContaining({ code })
   const block = new Uint8Array(8)
-  expect(() => decodeBlock('U8', block, 4, block)).toThrow(coded('unsupported_version'))
+  expect(() => decodeBlock('U8', block, 5, block)).toThrow(coded('unsupported_version'))
   expect(() => encodeBlock('U8', block, block.subarray(1))).toThrow(coded('bad_argument'))
   expect(() => encodeBlock('F32', block.subarray(1), block.subarray(1))).toThrow(coded('bad_argument'))
   expect(() => decodeBlock('U8', new Uint8Array(BLOCK_BYTES + 1), SPARSE, block)).toThrow(coded('bad_argument'))

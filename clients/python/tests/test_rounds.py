@@ -2,16 +2,11 @@ import numpy as np
 import pytest
 
 import weightsync
-from weightsync._rounds import Rounds, contributed_as, metric_pairs
-
-
-class Client(Rounds):
-    def __init__(self, mesh):
-        self._daemon = mesh._daemon
+from weightsync._rounds import contributed_as, metric_pairs
 
 
 def test_the_policy_the_open_round_and_the_log(mesh, remote, name):
-    writer, learner = Client(mesh), Client(remote)
+    writer, learner = mesh, remote
     first = mesh.publish(name, {"w": np.zeros(4, np.float32)}, metadata={"run": "7"})
     policy = writer.set_policy(name, quorum=2, deadline=90, grace=0, outer_lr=0.5, outer_momentum=0.5, max_norm=None)
     assert (policy.deadline, policy.grace, policy.outer_lr, policy.top_k) == (90, 0, 0.5, None)
@@ -22,11 +17,12 @@ def test_the_policy_the_open_round_and_the_log(mesh, remote, name):
     assert [(each.id, each.samples, each.staleness, each.lossy) for each in open_round.contributions] == [
         (sent.id, 3, 0, False)
     ]
-    mesh.contribute(name, {"w": np.ones(4, np.float32)}, base=first, wait=True, timeout=60)
+    mesh.contribute(name, {"w": np.ones(4, np.float32)}, base=first, metrics={"loss": 0.5}, wait=True, timeout=60)
     merged, published = writer.log(name)
     assert (published, published.merge, merged.retained, merged.metadata["run"]) == (first, None, True, "7")
     assert (merged.merge.outer, merged.merge.state) == ({"lr": 0.5, "momentum": 0.5}, "afresh")
     assert mesh.load(name, model).merge == merged.merge
+    assert {"loss": 0.5} in [each.metrics for each in merged.merge.contributors]
     assert set(model["w"]) == {0.75}
     assert len(writer.log(name, limit=1)) == 1
 
@@ -36,7 +32,7 @@ def test_the_policy_the_open_round_and_the_log(mesh, remote, name):
 )
 def test_a_policy_that_makes_no_sense(mesh, name, changes, words):
     with pytest.raises(weightsync.BadArgumentError, match=words):
-        Client(mesh).set_policy(name, **changes)
+        mesh.set_policy(name, **changes)
 
 
 def test_what_a_contribution_hands_over():
@@ -44,3 +40,14 @@ def test_what_a_contribution_hands_over():
     assert metric_pairs({"loss": np.float32(0.5)}) == ["loss=0.5"]
     with pytest.raises(weightsync.BadArgumentError):
         metric_pairs({"loss": [1, 2]})
+
+
+def test_a_step_that_bf16_would_round_away_still_moves_the_model(mesh, name):
+    base = mesh.publish(name, {"w": np.ones(20_000, np.float32)}, dtype="bf16")
+    mesh.set_policy(name, quorum=1)
+    mesh.contribute(name, {"w": np.full(20_000, 1.001, np.float32)}, base=base, wait=True, timeout=60)
+    mesh.promote(name, "stable")
+    merged = {}
+    mesh.load(name, merged)
+    assert 0.0008 < merged["w"].mean() - 1 < 0.0012
+    assert mesh.log(name)[0].channels == ["stable"]

@@ -86,15 +86,20 @@ export class MergeMaker {
     const holders = [...policies.writers(replica.model), ...(based.length === 1 ? [based[0].record.author] : [])]
     const roundsToNearest = policies.keepsToFirstRelease(replica.model, holders)
     const state = new EntryWriter(head.layout, reservation)
-    const carrying = { staleWeight, roundsToNearest, outer, from: from?.pieces ?? [], state }
+    // The first release could not decode the mean of steps.
+    const recodes = policy.topK !== null && policies.firstReleases(replica.model).length === 0
+    const delta = recodes ? new EntryWriter(head.layout, reservation) : undefined
+    const carrying = { staleWeight, roundsToNearest, outer, from: from?.pieces ?? [], state, delta }
     const source = mergeSource(head, based, { strategy, trim, exclude }, storedPieces(pieces), carrying)
     return {
       source,
       allowNonFinite: true,
       freesRoom: true,
+      recodes,
       async complete() {
         const hash = source.totals().state
         const left = hash === undefined ? null : { hash, pieces: await state.finish() }
+        const recoded = await delta?.finish()
         await reservation.flush()
         const kept = left && { seq: version.seq + 1, ...left }
         if (kept) await reservation.forRecords(carried.bytesOf(kept), () => carried.keep(kept))
@@ -109,7 +114,7 @@ export class MergeMaker {
             state: left,
           },
         }
-        return { ext: { round } }
+        return { ext: { round }, pieces: recoded }
       },
       facts() {
         const { mergedElements, norm } = source.totals()

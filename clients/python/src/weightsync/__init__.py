@@ -23,7 +23,7 @@ from ._errors import (
 from ._follower import Follower
 from ._mesh import Mesh, connect
 from ._private import start
-from ._records import Contribution, Published, Version, VersionRef
+from ._records import Contribution, Contributor, Logged, Merge, Policy, Published, Round, Version, VersionRef
 from ._subscription import Patch, Pending, Subscription
 from ._warnings import WeightSyncWarning
 
@@ -32,11 +32,14 @@ __all__ = [
     "BadTensorError",
     "Channel",
     "Contribution",
+    "Contributor",
     "Deleted",
     "Follower",
     "ForbiddenError",
     "HeadMovedError",
     "LayoutMismatchError",
+    "Logged",
+    "Merge",
     "Mesh",
     "NoDaemonError",
     "NonFiniteError",
@@ -45,10 +48,12 @@ __all__ = [
     "NotServingError",
     "Patch",
     "Pending",
+    "Policy",
     "Promoted",
     "Promotion",
     "Published",
     "RankLostError",
+    "Round",
     "StaleBaseError",
     "StoppedError",
     "Subscription",

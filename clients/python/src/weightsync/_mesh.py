@@ -24,6 +24,7 @@ from ._pairs import Pairs, pairs_publication, split_pairs
 from ._publication import PublishOptions, contribution, publication
 from ._records import Contribution, Loaded, Published, Version, parse_contribution, parse_version
 from ._ring import Rings
+from ._rounds import Rounds
 from ._slot import Change
 from ._subscription import Subscription, pending_versions
 from ._target import Target
@@ -79,7 +80,7 @@ def _is_first_rank(group: Any) -> bool:
     return "WORLD_SIZE" not in os.environ or os.environ.get("RANK", "0") == "0"
 
 
-class Mesh(ChannelCalls):
+class Mesh(ChannelCalls, Rounds):
     """Made by `connect` or `start`. Any thread may use it. Durations are in seconds."""
 
     def __init__(self, daemon: Daemon, group: Any = None, rank_timeout: float = _RANK_TIMEOUT) -> None:
@@ -274,20 +275,23 @@ class Mesh(ChannelCalls):
         *,
         base: Selector,
         samples: float = 1,
+        metrics: Mapping[str, float] | None = None,
         wait: bool = False,
         timeout: float | None = None,
         partial: bool = False,
         subfolder: str | None = None,
     ) -> Contribution:
-        """Offers `weights`, trained from `base`, to the next merge. Floats are cast to the model's dtypes.
+        """Offers `weights`, trained from `base`, to the next merge. Floats need not have the model's dtypes.
 
         `wait` returns once they are merged, and raises the writer's refusal. `partial` offers only what is given.
         """
         given: dict[str, Any] = {"base": base, "samples": samples, "wait": wait, "timeout": timeout}
-        given |= {"partial": partial, "subfolder": subfolder}
+        given |= {"partial": partial, "subfolder": subfolder, "metrics": metrics}
         if is_sharded(weights):
+            # Each rank has a loss of its own, and the first rank's is sent.
+            agreed = {name: value for name, value in given.items() if name != "metrics"}
             return self._sharded.contribute(
-                model, given, lambda head: contribution(model, weights, head, True, **given), lambda: self._head(model)
+                model, agreed, lambda head: contribution(model, weights, head, True, **given), lambda: self._head(model)
             )
         return parse_contribution(self._post(contribution(model, weights, self._head(model), False, **given)))
 

@@ -10,6 +10,7 @@ from ._arguments import Selector, cast_name, milliseconds, select, whole_number
 from ._daemon import model_path
 from ._errors import BadArgumentError, quote
 from ._offer import Head, Offer, offer_of, saved_files
+from ._rounds import contributed_as, metric_pairs
 from ._slot import Slot
 from ._target import matches
 from ._upload import Upload, upload_of
@@ -129,6 +130,7 @@ def contribution(
     *,
     base: Selector,
     samples: float,
+    metrics: Mapping[str, float] | None,
     wait: bool,
     timeout: float | None,
     partial: bool,
@@ -137,13 +139,14 @@ def contribution(
     offer = offer_of(weights, head, subfolder)
     slots = _in_order(offer.slots, head, bool(partial)) if sharded else offer.slots
     dtypes = {
-        name: spec["dtype"]
+        name: contributed_as(slots[name].dtype, spec["dtype"])
         for name, spec in head.specs.items()
         if name in slots and slots[name].converts(spec["dtype"])
     }
     query = {
         "base": select(base),
         "samples": float(samples),
+        "metrics": metric_pairs(metrics),
         "wait": bool(wait),
         "timeout": milliseconds(timeout),
         "partial": bool(partial) or offer.keeps_rest,

@@ -69,6 +69,9 @@ class Version(VersionRef):
 class Logged(Version):
     retained: bool = field(repr=False)
     pins: list[str] = field(repr=False)
+    channels: list[str] = field(repr=False, default_factory=list)
+    promotions: list[dict[str, str]] = field(repr=False, default_factory=list)
+    """Each has `channel`, `by` and `time`."""
 
 
 @dataclass(frozen=True, eq=False)
