@@ -128,7 +128,7 @@ function ofMember(member: MemberStatus, status: NodeStatus, now: number): Troubl
       what,
       since: null,
       code: 'unsupported_version',
-      why: "It cannot do all that the model's folder or rounds need. Upgrade it.",
+      why: "It cannot do all that the model's folder, size, rounds or deletion need. Upgrade it.",
       peer,
       model,
     }

@@ -105,7 +105,7 @@ export class News {
     const { problems, store, models } = this.#needs
     const owners = store.missing().filter(({ pieces }) => pieces.some((piece) => piece.hash === hash))
     const first = owners.at(0)?.version
-    const message = `The stored piece ${hash.slice(0, 12)}${first ? ` of ${nameOf(first)}` : ''} is damaged or missing. It will be fetched again from a member that has it.`
+    const message = `The stored piece ${hash.slice(0, 12)}${first ? ` of ${nameOf(first)}` : ''} is damaged or missing. ${first ? 'It will be fetched again from a member that has it.' : 'No retained version needs it.'}`
     problems.report(new WeightSyncError('damaged', message), first && { model: first.model })
     for (const { version } of owners) models.find(version.model)?.repair.soon()
   }
