@@ -208,7 +208,7 @@ export function assembleModel(name: string, shared: Shared, emitModel: EmitModel
     readers,
   })
   const serves = (wanted: string | undefined): boolean => wanted === channel && !serving.isHeld
-  const acks = new Acks({ clock, changes, peer, directory, directives, history, clients, serves })
+  const acks = new Acks({ clock, changes, peer, directory, directives, history, clients, steering, serves })
   const publisher = new Publisher({
     clock,
     changes,

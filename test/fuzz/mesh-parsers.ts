@@ -1,6 +1,6 @@
 // All that the fuzzer takes from src/history and src/node.
 
-export { decodeLayout, encodeLayout } from '../../src/history/content/payload.js'
+export { decodeLayout, encodeLayout } from '../../src/history/content/layout-piece.js'
 export { Authority } from '../../src/history/records/authority.js'
 export { keyFromSeed, signerOf } from '../../src/history/records/keys.js'
 export {

@@ -35,6 +35,7 @@ interface AcksNeeds {
   directives: Directives
   history: ModelHistory
   clients: AttachedClients
+  steering: { readonly reached: number | undefined }
   /** Whether this node is to serve the head, or with a channel, what that names. */
   serves(channel: string | undefined): boolean
 }
@@ -62,7 +63,7 @@ export class Acks {
   }
 
   waitFor(version: VersionRecord, audience: Audience, options: AckOptions): Promise<FollowerAck[]> {
-    const { clock, changes, directory, history, clients, serves, peer: own } = this.#needs
+    const { clock, changes, directory, history, clients, steering, serves, peer: own } = this.#needs
     const { model, leaps } = history
     const { channel } = audience
     const ref = refOf(version)
@@ -74,7 +75,9 @@ export class Acks {
     const ownClientsHaveIt = (): boolean =>
       !options.wait ||
       !serves(channel) ||
-      (channel ? clients.slowest?.id === ref.id : (clients.slowest?.seq ?? 0) >= ref.seq)
+      (channel
+        ? clients.slowest?.id === ref.id && (steering.reached ?? 0) >= promotion
+        : (clients.slowest?.seq ?? 0) >= ref.seq)
     const failure = (code: ErrorCode, when: string): WeightSyncError => {
       const asked = audience.peers ?? this.#members(channel)
       const laggards = asked.filter(isOwed).map((peer) => this.#laggard(peer, channel))
