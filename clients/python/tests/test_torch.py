@@ -119,7 +119,9 @@ def test_an_f32_learner_contributes_to_a_model_of_mixed_dtypes(owner, mesh, remo
     remote.contribute(name, model.state_dict(), base=base, samples=640, wait=True, timeout=60)
     assert remote.load(name, model, keep_local=True).seq == 2
     assert torch.equal(model["norm"].running_mean, trained["norm.running_mean"])
-    assert torch.equal(model["head"].weight, trained["head.weight"].bfloat16().float())
+    # Each element rounds to one of the two bf16 values around it.
+    assert torch.allclose(model["head"].weight, trained["head.weight"], rtol=2**-7, atol=0)
+    assert torch.equal(model["norm"].weight, trained["norm.weight"])
 
 
 def test_tensors_that_cannot_be_written_in_place_are_refused(mesh, name):

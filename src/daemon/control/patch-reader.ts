@@ -1,5 +1,6 @@
 // An upload that says only what differs from a version. docs/control-api.md has the format.
 import { quote, WeightSyncError } from '../../errors.js'
+import { widenToF32 } from '../../weights/cast.js'
 import { DTYPES, unitBytes } from '../../weights/dtypes.js'
 import { formatShape, type Layout, sameShape, type TensorSpec, tensorBytes } from '../../weights/layout.js'
 import type { TensorSource } from '../../weights/source.js'
@@ -77,7 +78,9 @@ export class PatchReader implements TensorBytes {
     const { name, dtype, shape } = spec
     const unit = unitBytes(dtype)
     const held = this.#base.layout.get(name)
-    if (held?.dtype !== dtype || !sameShape(held.shape, shape)) {
+    // A learner's f32 values are changes to a narrower model's.
+    const widens = dtype === 'F32' && (held?.dtype === 'BF16' || held?.dtype === 'F16')
+    if (!held || (held.dtype !== dtype && !widens) || !sameShape(held.shape, shape)) {
       const message = `The version that the changes are against has no tensor ${quote(name)} of ${dtype} ${formatShape(shape)}.`
       throw new WeightSyncError('layout_mismatch', `${message} Send that tensor in whole runs.`)
     }
@@ -89,7 +92,13 @@ export class PatchReader implements TensorBytes {
     const [patched, indices, values] = [this.#patched.subarray(0, length), this.#indices, this.#values]
     await this.#take(bytesOf(indices, 0, 4 * count))
     await this.#take(values.subarray(0, count * unit))
-    patched.set(await this.#base.read(name, offset, length))
+    if (widens)
+      widenToF32(
+        held.dtype,
+        await this.#base.read(name, offset / 2, length / 2),
+        new Float32Array(patched.buffer, 0, length / 4),
+      )
+    else patched.set(await this.#base.read(name, offset, length))
     for (let at = 0; at < count; at++) {
       const start = indices[at] * unit
       if (start >= length || (at > 0 && indices[at] <= indices[at - 1])) {

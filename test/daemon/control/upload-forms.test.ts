@@ -76,6 +76,16 @@ test('a tensor that the base lacks, or has in another shape, must come whole', a
   }
 })
 
+test.each([
+  ['BF16', [0x3f80, 0x4000, 0xc040]],
+  ['F16', [0x3c00, 0x4000, 0xc200]],
+])('F32 changes apply to the widened values of a %s tensor', async (dtype, bits) => {
+  const since = sourceOfTensors({ a: { ...vector(...bits), dtype } })
+  const next = { a: { dtype: 'F32', shape: [3], data: Float32Array.of(1, 2, -3.001) } }
+  const runs = [words(4, 0), words(8, 1, 1), Buffer.from(Float32Array.of(-3.001).buffer)]
+  expect(await decode([header(next), ...runs], { since })).toEqual(next)
+})
+
 test('parts make one model, and leave no file', async () => {
   const dir = scratch()
   const tied = { c: vector(4), d: { ...vector(4), tiedTo: 'c' } }

@@ -15,7 +15,7 @@ from .._slot import Array
 from .._upload import Upload
 from .ranks import LEADER, Crew
 from .sender import Outline, Piece, Sender, Window
-from .shards import WINDOW_BYTES, as_args, holders_of, width_of
+from .shards import WINDOW_BYTES, as_args, holders_of, widens, width_of
 
 _RUN_BYTES = 2 << 20
 _WHOLE_RUN = 0xFFFFFFFF
@@ -74,7 +74,9 @@ def send(
     unlike = {
         name
         for name, tensor in tensors.items()
-        if name not in specs or (specs[name]["dtype"], tuple(specs[name]["shape"])) != (tensor.dtype, tensor.shape)
+        if name not in specs
+        or tuple(specs[name]["shape"]) != tensor.shape
+        or not (specs[name]["dtype"] == tensor.dtype or widens(specs[name]["dtype"], tensor.dtype))
     }
     counts = crew.ask(sender.compare, version, unlike if version else set())
     upload = sender.upload

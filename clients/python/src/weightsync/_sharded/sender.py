@@ -11,7 +11,7 @@ from .._records import VersionRef
 from .._region import Region, index_dtype
 from .._slot import CHUNK_ELEMENTS, Array
 from .._upload import Upload
-from .shards import Baseline, Shard, local_of, region_of, width_of
+from .shards import Baseline, Shard, local_of, region_of, widens, width_of
 
 
 @dataclass(frozen=True)
@@ -85,6 +85,9 @@ class Sender:
         baseline = self._baselines.pop(self._model, None)
         is_valid = baseline is not None and baseline.version == since
         kept = baseline.shards if baseline else {}
+        for name, each in kept.items():
+            if name in self._mine and widens(each.dtype, self._mine[name][0]):
+                kept[name] = each.widened()
         kept = {name: each for name, each in kept.items() if self._mine.get(name) == (each.dtype, each.region)}
         del baseline
         for name, chunks in self._sources():

@@ -4,6 +4,8 @@ from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from typing import Any
 
+import numpy as np
+
 from .._dtensor import ShardSlot
 from .._records import VersionRef
 from .._region import Region
@@ -19,6 +21,12 @@ class Shard:
     region: Region
     bits: Array
     """Flat."""
+
+    def widened(self) -> "Shard":
+        """The same values, from BF16 or F16, as F32."""
+        if self.dtype == "F16":
+            return Shard("F32", self.region, self.bits.view("<f2").astype("<f4").view("<i4"))
+        return Shard("F32", self.region, np.left_shift(self.bits.view("<u2"), 16, dtype="<u4").view("<i4"))
 
 
 @dataclass(frozen=True)
@@ -39,6 +47,11 @@ def local_of(slot: Slot) -> Slot:
 
 def width_of(dtype: str) -> int:
     return bits_of(dtype) // 8
+
+
+def widens(held: str, wanted: str) -> bool:
+    """Whether a tensor sent as `wanted` can be told as changes to a narrower one, as an f32 learner's is."""
+    return wanted == "F32" and held in ("BF16", "F16")
 
 
 def holders_of(regions: Iterable[Iterable[tuple[str, Region]]]) -> dict[str, dict[Region, list[int]]]:
