@@ -10,7 +10,7 @@ import type { SourceState } from './schedule.js'
  * usual only while no queue builds up, which is so on a link that is both fast and long.
  */
 const SLOTS = { first: 2, usual: 6, most: 64 }
-/** A piece that takes so many times as long as the quickest has waited in a queue. */
+/** Enough are kept in flight for a piece to take so many times as long as the quickest. */
 const QUEUED = 2
 const POLL_MS = { first: 15, most: 250 }
 /** Members that are no neighbours cost those in between too. */
@@ -65,10 +65,11 @@ export class Source implements SourceState {
     return this.polledAt + Math.min(POLL_MS.most, POLL_MS.first * 1.5 ** this.idlePolls)
   }
 
-  delivered(tookMs: number): void {
+  /** `among` is how many were in flight when it was asked for. Judging by `slots`, which has moved since, overshoots. */
+  delivered(tookMs: number, among: number): void {
     this.#quickestMs = Math.min(this.#quickestMs, tookMs)
-    if (this.slots < SLOTS.usual || tookMs < QUEUED * this.#quickestMs)
-      this.slots = Math.min(SLOTS.most, this.slots + 1)
+    const hasRoom = this.slots * tookMs < QUEUED * among * this.#quickestMs
+    if (this.slots < SLOTS.usual || hasRoom) this.slots = Math.min(SLOTS.most, this.slots + 1)
     else this.slots = Math.max(SLOTS.usual, this.slots - 1)
   }
 }

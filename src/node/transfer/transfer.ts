@@ -269,7 +269,7 @@ export class Transfer {
     const askedAt = env.now()
     let storing: Promise<void> | undefined
     if (wanted.asking.push(source) === 1) Object.assign(wanted, { state: 'asked', askedAt })
-    source.inFlight++
+    const among = ++source.inFlight
     try {
       const { body, tail } = await requests.askForPiece(source.peer, { hash, patient, compress }, size)
       if (body.answer === 'gone') {
@@ -282,7 +282,7 @@ export class Transfer {
         if (bytes.length !== size || !isPiece(bytes, hash))
           throw new WeightSyncError('bad_hash', `It sent a piece that does not match its hash, ${hash.slice(0, 12)}.`)
         if (wanted.state === 'asked' && this.#wanted.get(hash) === wanted) {
-          this.#credit(source, wanted, env.now() - askedAt)
+          this.#credit(source, wanted, env.now() - askedAt, among)
           storing = this.#accept(wanted, bytes, tail.length)
         }
         if (bytes !== tail) release(bytes)
@@ -312,9 +312,9 @@ export class Transfer {
     )
   }
 
-  #credit(source: Source, wanted: Wanted, tookMs: number): void {
+  #credit(source: Source, wanted: Wanted, tookMs: number, among: number): void {
     this.#usualMs = 0.8 * (this.#usualMs ?? tookMs) + 0.2 * tookMs
-    source.delivered(tookMs)
+    source.delivered(tookMs, among)
     if (wanted.asking[0] !== source) this.#sources.outrun(wanted.asking[0])
     if (source.peer !== this.#plan.author) this.#insisted = 0
   }
