@@ -109,9 +109,12 @@ export class Aftermath {
         .filter(({ member }) => member.follows(name))
         .map(({ member, models }) => ({ member, status: ofHead(member, models[name]) }))
       // With nothing older to go back to, a node keeps a former writer's work, which the others refuse.
-      const isAlone = ({ member }: { member: Member }): boolean =>
+      const isRefused = holders.some(({ status }) => status?.problem?.code === 'revoked')
+      const isAlone = ({ member, status }: (typeof holders)[number]): boolean =>
         member.hasOtherRole &&
-        member.node?.model(name).version?.author === member.peer &&
+        (member.plan.options.channel
+          ? isRefused && !!status?.id
+          : member.node?.model(name).version?.author === member.peer) &&
         holders.every((other) => other.member === member || !other.status?.id)
       const isDisowned = holders.every(({ status }) => !status?.id || status.problem?.code === 'revoked')
       if (holders.some(isAlone) || (isDisowned && holders.some(({ status }) => status?.id))) return []
@@ -247,10 +250,11 @@ export class Aftermath {
     await this.#require('a new node is behind', () => this.#behind(false))
   }
 
-  /** It may, and must say so, where no follower's budget has room for all the versions between two signed snapshots. */
+  /** It may, and must say so, where no follower has had room for all the versions between two signed snapshots. */
   async #waitsForWriter(newcomer: Member, followers: Member[]): Promise<boolean> {
     const plans = this.#users.trainers.map(({ plan }) => plan)
     const isCramped = (member: Member): boolean =>
+      member.hasBeenFull ||
       (member.plan.options.maxDisk ?? Infinity) < roomToServe(plans.filter(({ name }) => member.follows(name)))
     const cramped = plans.filter(({ name }) => followers.filter((member) => member.follows(name)).every(isCramped))
     if (cramped.length === 0 || (await this.#world.until(() => this.#behind(false), 60_000)).length === 0) return false

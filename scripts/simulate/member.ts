@@ -34,6 +34,8 @@ export class Member {
   hasJoined = false
   /** Its disk has been unreadable or full, so it may rightly miss a piece. */
   hasHadErrors = false
+  /** It has found its disk full, and so may have reclaimed what a joiner needs. */
+  hasBeenFull = false
   /** It is never started again. */
   isGone = false
   backup: Image | undefined
@@ -179,6 +181,7 @@ export class Member {
   #watch(node: MeshNode): void {
     node.addEventListener('problem', ({ detail: { code, message } }: NodeEvents['problem']) => {
       this.note(`reports ${code}: ${message}`)
+      this.hasBeenFull ||= code === 'disk_full'
       const isDiskSound = !this.hasHadErrors && this.flipped.size === 0
       this.#journal.check(
         !(code === 'damaged' && isDiskSound),

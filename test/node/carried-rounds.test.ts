@@ -112,3 +112,14 @@ describe('the outer optimiser', () => {
     expect(again.status().problems.map(({ message }) => message)).toContainEqual(expect.stringContaining('afresh'))
   })
 })
+
+test("a stale contribution's base does not take the memory that the merge needs", async () => {
+  const length = 2 ** 21
+  const filled = (value) => ({ w: f32(new Float32Array(length).fill(value)) })
+  const options = [{ dir: scratchDir(), maxMemory: 2.7 * 4 * length }]
+  const { writer, learners } = await federation(filled(1), 1, { maxStaleness: 1 }, options)
+  await writer.publish(filled(2), { wait: true })
+  await learners[0].contribute(filled(1.5), { base: 1, wait: true, timeout: 20_000 })
+  await writer.waitFor(3)
+  expect(new Set(await floatsOf(writer))).toEqual(new Set([2.5]))
+})

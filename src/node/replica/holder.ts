@@ -55,6 +55,8 @@ export interface Staging extends Staged {
 export interface RebuildOptions extends Omit<Pacing, 'clock'> {
   /** The caller needs `tensors`. */
   inMemory?: boolean
+  /** Memory that the caller needs next. It goes to disk, where it can, rather than take that. */
+  leavesFree?: number
 }
 
 export interface DeltaOptions {

@@ -1,3 +1,4 @@
+import { hasCode } from '../../errors.js'
 import type { PieceReader } from '../../history/content/payload.js'
 import type { ArrivingRoute } from '../../history/content/replay.js'
 import { sizeOf } from '../../history/records/model-records.js'
@@ -62,10 +63,15 @@ export class PlacingHolder implements Holder {
   }
 
   rebuild(route: WholeRoute, read: PieceReader, options: RebuildOptions, purpose: string): Promise<Opened> {
-    return orElse(this.#memory.rebuild(route, read, options, purpose), () =>
-      !options.inMemory && this.#needs.working.arePossible
-        ? this.#disk.rebuild(route, read, options, purpose)
-        : undefined,
+    const { inMemory, leavesFree } = options
+    const onDisk = (): Promise<Opened> | undefined =>
+      !inMemory && this.#needs.working.arePossible ? this.#disk.rebuild(route, read, options, purpose) : undefined
+    const crowds = leavesFree !== undefined && !this.#memory.fitsBeside(route.base.modelBytes + leavesFree)
+    const inArrays = (): Promise<Opened> => this.#memory.rebuild(route, read, options, purpose)
+    const spared = crowds ? onDisk() : undefined
+    if (!spared) return orElse(inArrays(), onDisk)
+    return spared.catch((error: unknown) =>
+      hasCode(error, 'over_budget', 'disk_full') ? inArrays() : Promise.reject(error),
     )
   }
 

@@ -60,12 +60,13 @@ export class MergeMaker {
 
   async #based(head: Loaded, older: Map<string, Opened>): Promise<Required<BasedContribution>[]> {
     const { tasks, replica, round } = this.#needs
+    const options = { signal: tasks.signal, leavesFree: head.version.modelBytes }
     const based: Required<BasedContribution>[] = []
     for (const record of sortBy(round.queued(), idOf)) {
       const { id } = record.base
       const staleness = await round.stalenessOf(record)
       if (staleness > 0 && !older.has(id))
-        older.set(id, await replica.open(await replica.history.branch.resolve(record.base), { signal: tasks.signal }))
+        older.set(id, await replica.open(await replica.history.branch.resolve(record.base), options))
       based.push({ record, base: (older.get(id) ?? head).source, staleness })
     }
     return based
