@@ -95,6 +95,7 @@ test('push works without a daemon once its peer is allowed, and through one', as
 test('a round takes its policy, shows who is missing, and merges', async () => {
   const owner = await startDaemon()
   const learners = [await joinDaemon(owner, { role: 'learner' }), await joinDaemon(owner, { role: 'learner' })]
+  const { name } = await learners[0].json('status')
   const flags = `--quorum 2 --deadline 1h --strategy fedavg --trim 0.25 --max-staleness 0 --max-norm 100 --exclude a,b* --writers ${owner.ready.peer} --takeover 90s --minimum 2 --grace 5s --stale-weight 0.5 --top-k 0.03 --top-k-decay 0.9 --outer-lr 0.7 --outer-momentum 0.9 --outer-warmup 4 --buffers c`
   await owner.json('publish', 'm', await fileOf(0), '--wait-for', '2')
   expect((await owner.json('round', 'm', ...flags.split(' '))).policy).toEqual({
@@ -123,10 +124,12 @@ test('a round takes its policy, shows who is missing, and merges', async () => {
   const contribute = async (at, step, ...more) =>
     learners[at].run('contribute', 'm', await fileOf(step), '--base', '1', ...more)
   expect(await contribute(0, 4, '--samples', '3', '--metric', 'loss=1.5')).toMatchObject({ code: 0 })
-  expect((await owner.run('round', 'm')).stdout).toMatch(new RegExp(`1 of 2[^]*${learners[1].ready.peer} +- +missing`))
+  expect((await owner.run('round', 'm')).stdout).toMatch(
+    new RegExp(`1 of 2[^]*${name} +${learners[1].ready.peer} +- +missing`),
+  )
   expect((await contribute(1, 8, '--wait')).stdout).toContain('merged into version 2')
   expect(await owner.json('diff', 'm@2', await fileOf(5))).toMatchObject({ identical: true })
-  expect((await owner.run('log', 'm')).stdout).toContain(`${learners[0].ready.peer}  3 samples  loss 1.5`)
+  expect((await owner.run('log', 'm')).stdout).toContain(`${name}  ${learners[0].ready.peer}  3 samples  loss 1.5`)
   expect(await contribute(0, 9, '--wait')).toMatchObject({ code: 1, stderr: expect.stringContaining('stale_base') })
 })
 

@@ -61,16 +61,15 @@ def test_pairs_that_go_wrong_publish_nothing(mesh, name):
     assert mesh.publish(name, [one]).seq == 1
 
 
-def test_base_goes_to_the_daemon_as_text(mesh, name, monkeypatch):
+def test_a_model_starts_from_a_base(mesh, owner, name):
+    weights = {"a": np.random.default_rng(0).random(100_000, np.float32)}
+    mesh.publish(name, weights)
+    weights["a"][7] = 2
     with pytest.raises(weightsync.BadArgumentError, match="other@3"):
-        mesh.publish(name, {"a": np.ones(2)}, base=3)
-    queries, post = [], mesh._post
-
-    def without_base(upload):
-        queries.append(upload.query.pop("base"))
-        return post(upload)
-
-    monkeypatch.setattr(mesh, "_post", without_base)
-    mesh.publish(name, {"a": np.ones(2)}, base="org/other@3")
-    mesh.async_publish(name, {"a": np.ones(2)}, base="org/other@4").result()
-    assert queries == ["org/other@3", "org/other@4"]
+        mesh.publish(f"{name}-1", weights, base=3)
+    mesh.publish(f"{name}-1", weights, base=f"{name}@1")
+    mesh.async_publish(f"{name}-2", weights, base=name).result()
+    for tuned in (f"{name}-1", f"{name}-2"):
+        base = owner.cli("log", tuned)["versions"][0]["base"]
+        assert (base["model"], base["seq"]) == (name, 1) and base["bytes"] < 4000
+        assert stored(mesh, tuned) == {"a": weights["a"].tolist()}

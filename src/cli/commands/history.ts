@@ -8,10 +8,12 @@ import { type HeadOptions, reportPublished, waitingOf } from '../published.js'
 
 const shortPeer = (peer: string): string => `…${peer.slice(-6)}`
 
-/** A member's name, with the end of its id, since two may have one name. */
-function callerOf(status: NodeStatus): (peer: string) => string {
-  const names = new Map([status, ...status.peers].map(({ peer, name }) => [peer, name]))
-  return (peer) => [names.get(peer), shortPeer(peer)].filter(Boolean).join(' ')
+/** What members call themselves, by peer id. Two may have one name, so it is shown with the id. */
+export type Names = ReadonlyMap<string, string | null | undefined>
+
+export async function namesOf(context: Context): Promise<Names> {
+  const status = await call<NodeStatus>(context, 'GET status')
+  return new Map([status, ...status.peers].map(({ peer, name }) => [peer, name]))
 }
 
 function remarks({ pins, channels = [], retained, restores, base, pushedBy, merge }: LogEntry): string {
@@ -34,10 +36,11 @@ export function remarksOn({ staleness, lossy, metrics = {} }: Contributor): stri
   return [staleness && `${staleness} behind`, lossy && 'lossy', ...figures].filter(Boolean).join(', ')
 }
 
-function mergeLines({ merge }: LogEntry): string[] {
+function mergeLines({ merge }: LogEntry, names: Names): string[] {
   if (!merge) return []
   const rows = merge.contributors.map((each) => [
     shortId(each.id),
+    names.get(each.learner) ?? '-',
     each.learner,
     count(each.samples, 'sample'),
     remarksOn(each),
@@ -48,7 +51,8 @@ function mergeLines({ merge }: LogEntry): string[] {
 
 export async function log(context: Context, model: string, { limit }: { limit?: number }): Promise<void> {
   const reply = await call<{ versions: LogEntry[] }>(context, `GET ${modelPath(model, 'log')}`, { query: { limit } })
-  const called = callerOf(await call<NodeStatus>(context, 'GET status'))
+  const names = await namesOf(context)
+  const called = (peer: string): string => [names.get(peer), shortPeer(peer)].filter(Boolean).join(' ')
   const promotionLines = ({ promotions = [] }: LogEntry): string[] =>
     promotions.map(({ channel, by, time }) => `     promoted to ${channel} by ${called(by)} at ${localTime(time)}`)
   const rows = reply.versions.map((entry) => [
@@ -67,7 +71,7 @@ export async function log(context: Context, model: string, { limit }: { limit?: 
   )
   context.out.result(reply, [
     heading,
-    ...reply.versions.flatMap((entry, at) => [lines[at], ...promotionLines(entry), ...mergeLines(entry)]),
+    ...reply.versions.flatMap((entry, at) => [lines[at], ...promotionLines(entry), ...mergeLines(entry, names)]),
   ])
 }
 

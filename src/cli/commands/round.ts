@@ -4,7 +4,7 @@ import type { Round, RoundPolicy } from '../../node/api.js'
 import { call, modelPath } from '../client.js'
 import type { Context } from '../context.js'
 import { count, relativeTime, table } from '../format.js'
-import { remarksOn } from './history.js'
+import { type Names, namesOf, remarksOn } from './history.js'
 
 type RoundOptions = Partial<Omit<RoundPolicy, 'quorum' | 'maxNorm' | 'topK'>> & {
   topK?: number | 'none'
@@ -38,20 +38,22 @@ function policyRows(policy: RoundPolicy): string[][] {
   ]
 }
 
-function roundLines({ policy, writer, base, quorum, contributions, missing, closesAt }: Round): string[] {
+function roundLines({ policy, writer, base, quorum, contributions, missing, closesAt }: Round, names: Names): string[] {
   const progress = `${contributions.length} of ${count(quorum, 'contribution')}`
   const learners = [
     ...contributions.map((each) => [each.learner, count(each.samples), shortId(each.id), remarksOn(each)]),
     ...missing.map((learner) => [learner, '-', 'missing', '']),
-  ]
+  ].map((row) => [names.get(row[0]) ?? '-', ...row])
   return [
     ...table([
       ['Round', closesAt ? `${progress}; deadline ${relativeTime(closesAt)}` : 'no contributions yet'],
       ['Base', base ? nameVersion(base) : 'none: publish a first version'],
-      ['Merged by', writer ?? 'nobody: no writer is online'],
+      ['Merged by', writer ? [names.get(writer), writer].filter(Boolean).join(' ') : 'nobody: no writer is online'],
       ...policyRows(policy),
     ]),
-    ...(learners.length > 0 ? ['', ...table([['LEARNER', 'SAMPLES', 'CONTRIBUTION', ''], ...learners], [1])] : []),
+    ...(learners.length > 0
+      ? ['', ...table([['NAME', 'LEARNER', 'SAMPLES', 'CONTRIBUTION', ''], ...learners], [2])]
+      : []),
   ]
 }
 
@@ -70,6 +72,6 @@ export async function round(context: Context, model: string, options: RoundOptio
     context.out.result({ policy }, table(policyRows(policy)))
   } else {
     const open = await call<Round>(context, `GET ${modelPath(model, 'round')}`)
-    context.out.result(open, roundLines(open))
+    context.out.result(open, roundLines(open, await namesOf(context)))
   }
 }
