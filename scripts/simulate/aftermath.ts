@@ -38,6 +38,8 @@ export class Aftermath {
     await this.#require('members differ', () => this.#behind(true))
     await this.#closeRounds()
     for (const trainer of this.#users.trainers) await this.#publish(trainer)
+    // A writer that was restored from a backup has only now a version, without which it clears none.
+    await this.#clearChannels()
     await this.#closeRounds()
     await this.#require('members differ after a last publish', () => this.#behind(false))
     await this.#keepRevokedOut()
@@ -88,11 +90,15 @@ export class Aftermath {
 
   /** What a channel names takes room, as a pin does. */
   async #endChannels(): Promise<void> {
-    const { operator, trainers } = this.#users
+    const { operator } = this.#users
     await operator.resumeAll(this.#members)
     await this.#require('a deleted model lives on', () => operator.undeleted(this.#members))
     await this.#require('a channel is not served', () => operator.offTarget(this.#members))
-    for (const { plan } of trainers) {
+    await this.#clearChannels()
+  }
+
+  async #clearChannels(): Promise<void> {
+    for (const { plan } of this.#users.trainers) {
       const writer = this.#writerOf(plan.name)
       const model = writer?.node?.model(plan.name)
       if (writer && model?.channels().some(({ version }) => version))
@@ -157,9 +163,16 @@ export class Aftermath {
       await writer.call(`shortens the rounds of ${name}`, () =>
         model.setPolicy({ deadline: ROUND_MS, takeover: ROUND_MS, minimum: 1 }),
       )
-      let waited = 0
-      for (; waited < BOUND_MS && (await queued()) > 0; waited += ROUND_MS) await this.#world.timeline.sleep(ROUND_MS)
-      this.#world.journal.check(waited < BOUND_MS, 'convergent', `a round of ${name} never closes`)
+      const closes = async (): Promise<boolean> => {
+        let waited = 0
+        for (; waited < BOUND_MS && (await queued()) > 0; waited += ROUND_MS) await this.#world.timeline.sleep(ROUND_MS)
+        return waited < BOUND_MS
+      }
+      if (await closes()) continue
+      // A stale contribution's base is one more copy, for which neither budget may have room.
+      if (writer.plan.options.maxDisk && writer.plan.options.maxMemory)
+        await writer.call(`refuses stale work for ${name}`, () => model.setPolicy({ maxStaleness: 0 }))
+      this.#world.journal.check(await closes(), 'convergent', `a round of ${name} never closes`)
     }
   }
 

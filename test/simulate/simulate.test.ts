@@ -21,3 +21,10 @@ test('each known fault still fits the code, and one that is put back is caught',
   }
   expect((await run('put-back', '--jobs', '1', 'ack-before-sync')).stdout).toMatch(/caught by seed \d+, "durable"/)
 })
+
+test.each([
+  [3175, 'a joiner with a seed gets past a copy whose lists have been reclaimed'],
+  [4844, 'a publish that is refused during a deletion lets go of its base'],
+])('seed %d passes: %s', async (seed) => {
+  expect(await summary('--seed', String(seed))).toMatchObject({ ok: true })
+})

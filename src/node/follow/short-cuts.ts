@@ -1,5 +1,5 @@
 import type { Clock } from '../../clock.js'
-import { toWeightSyncError, WeightSyncError } from '../../errors.js'
+import { hasCode, toWeightSyncError, WeightSyncError } from '../../errors.js'
 import { alignedTo } from '../../history/content/aligned.js'
 import { withDifference, writeWanted } from '../../history/content/difference.js'
 import { decodeLayout } from '../../history/content/layout-piece.js'
@@ -83,11 +83,11 @@ export class ShortCuts {
   async readSeed(lineage: readonly VersionRecord[], snapshots: readonly SnapshotRecord[]): Promise<void> {
     const last = lineage[lineage.length - 1]
     const copies = [...snapshots, lastWhole(lineage) ?? []].flat()
-    if (copies.length === 0) return
-    const wanted = await this.#expand(
-      last,
-      copies.flatMap(({ pieces }) => pieces),
-    )
+    // A copy whose lists have been reclaimed cannot be used, and says nothing against the others.
+    const unlessGone = (error: unknown): Promise<never> | [] => (hasCode(error, 'gone') ? [] : Promise.reject(error))
+    let wanted: PieceRef[] = []
+    for (const { pieces } of copies) wanted = wanted.concat(await this.#expand(last, pieces).catch(unlessGone))
+    if (wanted.length === 0) return
     const layout = await this.#fetching(last, (transfer) => this.#layoutOf(last, transfer))
     await this.#needs.seeder?.read(last, layout, (aligned) => this.#make(last, blocksOf(aligned), wanted, []))
   }

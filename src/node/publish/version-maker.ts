@@ -75,7 +75,8 @@ export class VersionMaker {
         if (hasCode(error, 'io_error', 'stopped', 'broken_invariant')) throw error
       })
       const proposal = await propose(replica.current)
-      return 'source' in proposal ? this.#make(proposal, turn, options, reject) : proposal
+      if (!('source' in proposal)) return proposal
+      return this.#make(proposal, turn, options, reject).finally(proposal.base?.release)
     }
     const job = (turn: Turn): Promise<VersionRecord> =>
       attempt(turn).catch(async (error: unknown) => {
@@ -154,7 +155,6 @@ export class VersionMaker {
       })
       return version
     } finally {
-      proposal.base?.release()
       draft?.end(replica.history.head !== head)
       staging?.discard()
       await reservation.release()
