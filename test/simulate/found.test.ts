@@ -303,3 +303,20 @@ test('pieces stay for as long as a file that could not be rewritten lists them',
     await owner.start()
     expect([statusOf(owner).seq, owner.node.status().problems]).toEqual([2, []])
   }))
+
+test('a node changes branch although its log no longer reaches the whole copy on which both rest', () =>
+  inWorld({ bytes: 19_000, density: 1, metadataBytes: 20_000 }, async ({ world, join, publish, sleep, statusOf }) => {
+    const [owner, tight] = [await join('writer'), await join('writer', { maxDisk: 400_000 })]
+    for (let step = 0; step < 6; step++) await publish(owner, { wait: true })
+    world.network.cut(owner.machine.port, tight.machine.port)
+    world.network.cut(tight.machine.port, owner.machine.port)
+    for (let step = 0; step < 2; step++) await publish(tight)
+    await tight.node.gc({ target: 0 })
+    for (let step = 0; step < 3; step++) await publish(owner)
+    await tight.stop()
+    tight.plan.options.maxDisk = undefined
+    await tight.start()
+    world.network.mend()
+    await sleep(60)
+    expect(statusOf(tight)).toMatchObject({ seq: 9, problem: null })
+  }))

@@ -70,6 +70,8 @@ export class CatchUp {
   #theirSnapshots: SnapshotRecord[] | undefined
   #drafted: (Drafted & { id: string }) | undefined
   #failure: unknown
+  /** Whether the lineage goes on past this node's own branch. */
+  #takesAll = false
   /** A seed may be a version so old that the way on from it is gone. It must not go live for that. */
   #isJustSeeded = false
 
@@ -143,7 +145,7 @@ export class CatchUp {
       target,
       given,
       suppliers: this.#suppliers(),
-      all: isStranded,
+      all: isStranded || this.#takesAll,
     })
     const last = this.#last
     if (this.#needs.directives.isDeleted(last))
@@ -191,6 +193,12 @@ export class CatchUp {
     }
     const plan = best(lineage, [...replica.history.snapshots.values(), ...this.#theirSnapshots])
     if (plan) return plan
+    // Its own log may no longer reach back to the whole copy on which both branches rest.
+    if (!this.#takesAll && !this.#failure && lineage[0].delta) {
+      this.#takesAll = true
+      await this.#aimAt(refOf(this.#last), this.#last)
+      return this.#plan()
+    }
     throw (
       this.#failure ??
       new WeightSyncError(

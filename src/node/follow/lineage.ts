@@ -26,7 +26,7 @@ export interface LineageRequest {
   suppliers: string[]
   /** The target's record, if it came with an announcement. Not yet checked. */
   given?: VersionRecord
-  /** Goes on past this node's own branch, for a node whose log is in doubt. */
+  /** Goes on past this node's own branch, for a node whose log is in doubt or too short. */
   all: boolean
 }
 

@@ -149,7 +149,7 @@ export class Intake {
       policies,
       replica,
     } = this.#needs
-    const opened = await replica.open(base, { signal })
+    const opened = await replica.open(base, { signal, leavesFree: base.modelBytes })
     const norm = await measureContribution({ record, base: opened.source }, transfer.read, { clock, signal }).finally(
       opened.release,
     )
