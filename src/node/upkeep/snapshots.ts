@@ -28,6 +28,8 @@ import type { Problems } from '../runtime/problems.js'
 import type { BackgroundJob, Spawner } from '../runtime/tasks.js'
 
 const RETRY_MS = { first: 5000, most: 60_000 }
+/** After a dense step, followers and clients get the processor first, for about as long as they need to take it. */
+const REST = { fromShare: 1 / 8, bytesPerMs: 400_000, mostMs: 5000 }
 
 interface SnapshotsNeeds {
   clock: Clock
@@ -66,7 +68,13 @@ export class Snapshots extends EventEmitter<{ changed: [] }> {
         this.#marked?.release()
         this.#marked = holder.open({ brief: true })
       }
-      if (due && (this.#marked || this.#failures === 0)) this.#making.now()
+      if (!due || (!this.#marked && this.#failures > 0)) return
+      const { pieces, modelBytes } = live.version
+      // With less memory the next step would wait for it, and a sparse one would have to copy the arrays.
+      const mayRest = idOf(due) === idOf(live.version) && holder.fitsBeside(modelBytes)
+      if (mayRest && sizeOf(pieces) >= REST.fromShare * modelBytes)
+        this.#making.within(Math.min(REST.mostMs, modelBytes / REST.bytesPerMs))
+      else this.#making.now()
     })
   }
 
