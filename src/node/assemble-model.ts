@@ -73,6 +73,7 @@ interface Shared {
   env: Env
   codec: Codec
   draftGrain: DraftGrain
+  declinesDrafts: boolean
   tasks: Spawner
   problems: Problems
   changes: Changes
@@ -173,7 +174,8 @@ export function assembleModel(name: string, shared: Shared, emitModel: EmitModel
   const leases = new Leases(stored)
 
   const applier = new Applier({ clock, codec, stopped, identity, inTransit, replica, holder })
-  const drafts = new Drafts({ clock, codec, stopped, tasks, pieces, room, transfers, directory, replica, holder })
+  const drafting = { clock, codec, stopped, tasks, pieces, room, transfers, directory, replica, holder }
+  const drafts = new Drafts({ ...drafting, declines: shared.declinesDrafts })
   const catchingUp = { drafts, authority, pieces, room, pool, suppliers, records, transfers, replica, holder, applier }
   const seed = shared.seeds?.get(name)
   const cuttingShort = { codec, stopped, problems, bases, seeder: seed && new Seeder(seed, replica, stopped) }

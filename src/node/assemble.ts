@@ -238,6 +238,7 @@ export async function assemble(
       env,
       codec,
       draftGrain,
+      declinesDrafts: host.declinesDrafts ?? false,
       tasks,
       problems,
       changes,

@@ -13,6 +13,7 @@ interface DraftsNeeds extends DraftNeeds {
   tasks: Spawner
   directory: Pick<Directory, 'roleOf'>
   replica: Replica
+  declines: boolean
 }
 
 /** Keeps at most one draft of a model, and only while it could become the next version. */
@@ -28,10 +29,10 @@ export class Drafts {
   }
 
   answer({ parent, draft: number, from, pieces, abandoned }: Request<'draft'>, author: string): Answer<'draft'> {
-    const { clock, tasks, directory, replica } = this.#needs
+    const { clock, tasks, directory, replica, declines } = this.#needs
     const { current } = replica
     const held = this.#held?.draft.isDropped ? undefined : this.#held
-    const isUsable = directory.roleOf(author) === 'writer' && current && idOf(current.version) === parent
+    const isUsable = !declines && directory.roleOf(author) === 'writer' && current && idOf(current.version) === parent
     if (!isUsable || replica.isHalted || (held && (held.draft.author !== author || held.draft.isSigned)))
       return { wanted: false }
     if (abandoned || (held?.number !== number && from > 0)) {

@@ -36,9 +36,9 @@ export class ThreadPool {
   }
 
   /** Its part of a node's `Host`. In a daemon, no other code sees the live arrays. */
-  host(isDaemon = false): { codec: Codec; sharing?: Sharing } {
+  host(isDaemon = false): { codec: Codec; sharing?: Sharing; declinesDrafts?: boolean } {
     const sharing = { collect: () => this.#collect(), mayReuse: isDaemon }
-    if (this.#threads === 1) return { codec: INLINE_CODEC, sharing: isDaemon ? sharing : undefined }
+    if (this.#threads === 1) return { codec: INLINE_CODEC, ...(isDaemon ? { sharing } : { declinesDrafts: true }) }
     const codec = new BatchingCodec({
       send: (request) => this.#send(request),
       window: this.#threads * BATCHES_PER_THREAD,
