@@ -3,6 +3,7 @@ import signal
 import subprocess
 import sys
 import tempfile
+import threading
 import time
 from pathlib import Path
 
@@ -101,6 +102,27 @@ def test_on_version_that_raises_is_not_acked_and_is_tried_again(mesh, name):
     faults.clear()
     until(lambda: mesh.status()["models"][name]["ready"])
     assert (follower.wait_for(version, 30), follower.error, problem(mesh, name)) == (version, None, "")
+
+
+def test_a_wait_ends_with_a_failure_only_once_the_daemon_knows_of_it(mesh, name, monkeypatch):
+    failing, may_tell = threading.Event(), threading.Event()
+    with mesh.follow(name, {}, on_version=lambda _: 1 / 0) as follower:
+        fail = follower._feed.fail
+
+        def slowly(*args, **options):
+            failing.set()
+            may_tell.wait(30)
+            fail(*args, **options)
+
+        monkeypatch.setattr(follower._feed, "fail", slowly)
+        version = mesh.publish(name, weights(1))
+        assert failing.wait(30)
+        with pytest.raises(weightsync.WaitTimeoutError):
+            follower.wait_for(version, 0)
+        may_tell.set()
+        with pytest.raises(weightsync.NotServingError):
+            follower.wait_for(version, 30)
+        assert "ZeroDivisionError" in problem(mesh, name)
 
 
 def test_a_subscription_is_polled_and_then_acked_or_failed(mesh, name):

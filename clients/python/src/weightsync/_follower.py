@@ -69,6 +69,8 @@ class Follower:
         self._announced: Version | None = None
         """`_version`, once `on_version` has run and the daemon has been told."""
         self._refused: tuple[VersionRef, WeightSyncError] | None = None
+        self._announced_refusal: tuple[VersionRef, WeightSyncError] | None = None
+        """`_refused`, once the daemon has been told."""
         self._is_served = False
         """Whether `on_version` has succeeded for `_version`."""
         self._deleted: WeightSyncError | None = None
@@ -190,8 +192,9 @@ class Follower:
     def _wait(self, find: Callable[[], Version | None], goal: _Goal, deadline: Deadline) -> Version:
         with self._changed:
             while not (found := find()):
-                if self._refused and _ends_wait(self._refused[0], goal):
-                    raise self._refused[1].with_traceback(None)
+                refused = self._announced_refusal
+                if refused and refused is self._refused and _ends_wait(refused[0], goal):
+                    raise refused[1].with_traceback(None)
                 if self._ended:
                     raise self._ended.with_traceback(None)
                 if deadline.left == 0:
@@ -225,7 +228,7 @@ class Follower:
         """It `is_current` if the daemon has nothing else for it, as when a channel has left a version that failed."""
         with self._changed:
             self._attached = True
-            self._refused = None if is_current else self._refused
+            self._announced_refusal = self._refused = None if is_current else self._refused
             self._announced = self._version if self._is_served and has_version else None
             self._deleted = None
             if self._version and not has_version:
