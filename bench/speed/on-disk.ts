@@ -1,6 +1,7 @@
 // node dist/bench/speed/on-disk.js large [GIB]: takes a model of 8 GiB through daemons that have 256 MiB for weights,
 // and compares every result with the source. Needs Linux, and eight times the model's size of disk.
 // node dist/bench/speed/on-disk.js steps [GIB]: times steps of a model of 1 GiB on disk and in memory, in turns.
+// node dist/bench/speed/on-disk.js tensors [COUNT]: the daemons' memory for a model of 50,000 small tensors.
 import { readFileSync, rmSync } from 'node:fs'
 import { join } from 'node:path'
 import { openCheckpoint } from '../../src/checkpoints/open.js'
@@ -16,10 +17,16 @@ import { generated, requireEqual } from './generated.js'
 import { withFolders } from './setup.js'
 
 const MIB = 2 ** 20
-const [part = 'large', size = part === 'large' ? 8 : 1] = process.argv.slice(2)
-const BYTES = Number(size) * 2 ** 30
+const PARTS = {
+  large: { run: large, size: 8 },
+  steps: { run: steps, size: 1 },
+  tensors: { run: tensors, size: 50_000 },
+}
+const part = PARTS[(process.argv[2] ?? 'large') as keyof typeof PARTS]
+const size = Number(process.argv[3] ?? part.size)
+const BYTES = size * 2 ** 30
 const TIGHT = ['--max-memory', '256MiB']
-const MOST_RESIDENT = 500 * MIB
+const MOST_RESIDENT = size > part.size ? Infinity : 500 * MIB
 const WAIT = { waitFor: 1, timeout: 3_600_000 }
 
 const counter = ({ pid }: Daemon, file: string, name: string): number =>
@@ -112,4 +119,20 @@ async function steps(newFolder: () => string): Promise<void> {
   if (means[1] > 2 * means[0]) process.exitCode = 1
 }
 
-await withFolders(part === 'large' ? large : steps)
+async function tensors(newFolder: () => string): Promise<void> {
+  const specs = Array.from({ length: size }, (_, at) => ({
+    name: `model.layers.${at >> 10}.mlp.experts.${at & 1023}.up_proj.weight`,
+    dtype: 'F32' as const,
+    shape: [8, 8],
+  }))
+  const owner = await new Daemon(newFolder()).start(...LOOPBACK)
+  const follower = await new Daemon(newFolder()).start(...LOOPBACK, '--join', await owner.invite())
+  for (const step of [0, 1, 2, 3]) {
+    const body = encodeWeights(specs, async (_name, _offset, length) => new Uint8Array(length).fill(step, 0, 1), {})
+    await timed(`Version ${step + 1}`, () => owner.call('POST', 'versions', { query: WAIT, body }))
+  }
+  await retire('follower', follower)
+  await retire('publisher', owner)
+}
+
+await withFolders(part.run)
