@@ -12,3 +12,15 @@ test('a store over its default budget does not take stock for each piece', async
   expect(store.used).toBeGreaterThan(1.5 * store.budget)
   expect(listings.mock.calls.length).toBeLessThan(50)
 })
+
+test('what a failed write leaves behind counts against the budget, until it can be removed', async () => {
+  const volume = memoryVolume()
+  const store = await Store.open(new Files(volume))
+  const before = store.used
+  vi.spyOn(volume, 'rename').mockRejectedValueOnce(new Error('EIO'))
+  vi.spyOn(volume, 'remove').mockRejectedValueOnce(new Error('EIO'))
+  await expect(store.pieces.put('a'.repeat(64), new Uint8Array(10_000))).rejects.toThrow('EIO')
+  expect(store.used - before).toBeGreaterThanOrEqual(10_000)
+  await store.pieces.removeOrphans(store.pieces.all().map(({ hash }) => hash))
+  expect([store.used, [...(await volume.list('pieces'))]]).toEqual([before, []])
+})

@@ -83,7 +83,7 @@ export class Files {
       await this.volume.rename(temporary, path)
     } catch (error) {
       this.ranOutOfSpace ||= isDiskFull(error)
-      await this.volume.remove(temporary).catch(() => {})
+      await this.volume.remove(temporary).catch(() => this.#count(temporary, bytes.length))
       throw error
     }
     this.#count(path, bytes.length)
