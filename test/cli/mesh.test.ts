@@ -151,4 +151,7 @@ test('verify attests with no daemon, checks a file anywhere, and names a damaged
   const pieces = readdirSync(join(owner.dir, 'pieces'), { recursive: true, withFileTypes: true })
   for (const piece of pieces.filter((entry) => entry.isFile())) writeFileSync(join(piece.parentPath, piece.name), 'x')
   expect(await owner.run('verify', 'm')).toMatchObject({ code: 1, stdout: expect.stringMatching(/In version 1/) })
+  const restarted = await startDaemon({ dir: owner.dir })
+  const exported = await restarted.run('export', 'm', join(scratch(), 'out'))
+  expect(exported.stderr).toMatch(/cannot be loaded.*\[damaged\]/s)
 })

@@ -53,12 +53,14 @@ function* whole(entries: Entry[]): Iterable<string> {
   }
   const reading = new Map<number, Entry>()
   const damaged = new Set<number>()
+  const restarted = new Set<number>()
   for (const entry of entries) {
+    if (entry.type === 'started' && damaged.has(entry.node)) restarted.add(entry.node)
     if (entry.type === 'reading') reading.set(entry.node, entry)
     if (entry.type === 'damaged') damaged.add(entry.node)
     if (entry.type !== 'unread' || wasDown(entries, entry.node, reading.get(entry.node) ?? entry, entry)) continue
     // A node that starts on a damaged store may have no whole version until it has fetched one.
-    if (damaged.has(entry.node) && entry.code === 'not_found') continue
+    if (restarted.has(entry.node) && entry.code === 'damaged') continue
     yield `A read on ${named(entry.node)} failed while it ran: ${entry.message} [${entry.code}]`
   }
 }

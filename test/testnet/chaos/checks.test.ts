@@ -40,7 +40,7 @@ test.each([
   ['a call that a kill cut off', [attempt(3), on(0, 'killing'), outcome(3, { code: 'no_daemon' })]],
   ['a fork that lost', [attempt(3), outcome(3), rival('cc')]],
   ['a restart with nothing lost', [...stored(two), ...read(two)]],
-  ['a restart on a damaged store', [on(2, 'damaged'), ...stored(null, ['bad']), ...unread('not_found'), ...read(one)]],
+  ['a restart on a damaged store', [on(2, 'damaged'), ...stored(null, ['bad']), ...unread('damaged'), ...read(one)]],
 ])('passes %s', (_, more) => expect(broken(more)).toEqual([]))
 
 test.each([
@@ -50,6 +50,7 @@ test.each([
   ['Whole versions', 'a refused update that went live', [attempt(3), outcome(3, { refused: true }), rival('cc')]],
   ['Whole versions', 'a damaged push that went live', [attempt(3, 'damaged'), outcome(3), rival('cc')]],
   ['Whole versions', 'a model that vanished', unread('not_found')],
+  ['Whole versions', 'a read that fails on damage, with no restart', [on(2, 'damaged'), ...unread('damaged')]],
   ['Exact', "another version's bytes", read(two, 'f1')],
   ['Authentic', 'another signer', [attempt(3), outcome(3), rival('cc', 'stranger')]],
   ['Durable', 'a folder that lost a version', stored(one)],
