@@ -26,7 +26,8 @@ const part = PARTS[(process.argv[2] ?? 'large') as keyof typeof PARTS]
 const size = Number(process.argv[3] ?? part.size)
 const BYTES = size * 2 ** 30
 const TIGHT = ['--max-memory', '256MiB']
-const MOST_RESIDENT = size > part.size ? Infinity : 500 * MIB
+/** It holds for a model of any size, but a node's tables grow with the number of tensors. */
+const MOST_RESIDENT = part === PARTS.tensors && size > part.size ? Infinity : 500 * MIB
 const WAIT = { waitFor: 1, timeout: 3_600_000 }
 
 const counter = ({ pid }: Daemon, file: string, name: string): number =>
