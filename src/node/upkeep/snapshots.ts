@@ -64,14 +64,15 @@ export class Snapshots extends EventEmitter<{ changed: [] }> {
     this.#making = tasks.job(() => queue.run(() => this.makeDue(), tasks.signal))
     replica.on('applied', ({ live }) => {
       const due = this.#due()
-      if (due && idOf(due) === idOf(live.version)) {
+      const isLiveDue = due && idOf(due) === idOf(live.version)
+      if (isLiveDue) {
         this.#marked?.release()
         this.#marked = holder.open({ brief: true })
       }
       if (!due || (!this.#marked && this.#failures > 0)) return
       const { pieces, modelBytes } = live.version
       // With less memory the next step would wait for it, and a sparse one would have to copy the arrays.
-      const mayRest = idOf(due) === idOf(live.version) && holder.fitsBeside(modelBytes)
+      const mayRest = isLiveDue && holder.fitsBeside(modelBytes)
       if (mayRest && sizeOf(pieces) >= REST.fromShare * modelBytes)
         this.#making.within(Math.min(REST.mostMs, modelBytes / REST.bytesPerMs))
       else this.#making.now()
