@@ -1,11 +1,11 @@
 // Size and speed of the codecs alone, on two consecutive steps from make_steps.py:
 //   node dist/bench/codec.js .cache/steps/bf16-3e-6/step-0{0,1}.safetensors
 import { readFileSync } from 'node:fs'
-import { decodeBlock, encodeBlock, hasNonFinite } from '../src/weights/block-codec.js'
-import { hashBlock } from '../src/weights/checksum.js'
-import { type DType, parseDType } from '../src/weights/dtypes.js'
-import { BLOCK_BYTES } from '../src/weights/layout.js'
-import { compressPiece, decompressPiece } from '../src/weights/link-codec.js'
+import { decodeBlock, encodeBlock, hasNonFinite } from '../src/weights/codecs/block-codec.js'
+import { compressPiece, decompressPiece } from '../src/weights/codecs/link-codec.js'
+import { hashBlock } from '../src/weights/codecs/xxh3.js'
+import { type DType, parseDType } from '../src/weights/tensors/dtypes.js'
+import { BLOCK_BYTES } from '../src/weights/tensors/layout.js'
 
 const RUNS = 7
 

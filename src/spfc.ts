@@ -9,6 +9,13 @@ export {
   encodeCheckpoint,
   encodeDelta,
 } from './framing/spfc-codec.js'
-export type { ArrayOf, DType, TypedArray } from './weights/dtypes.js'
-export { applyDelta, computeDelta, type TensorDelta } from './weights/numeric-delta.js'
-export type { Tensor, TensorInput, Tensors, TensorsInput, TypedTensor, TypedTensors } from './weights/tensors.js'
+export type { ArrayOf, DType, TypedArray } from './weights/tensors/dtypes.js'
+export { applyDelta, computeDelta, type TensorDelta } from './weights/tensors/numeric-delta.js'
+export type {
+  Tensor,
+  TensorInput,
+  Tensors,
+  TensorsInput,
+  TypedTensor,
+  TypedTensors,
+} from './weights/tensors/tensors.js'

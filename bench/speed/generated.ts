@@ -1,6 +1,6 @@
 // A bf16 model of any size, and its sparse steps, made as they are read.
-import { Layout, SPAN_BYTES } from '../../src/weights/layout.js'
-import type { TensorSource } from '../../src/weights/source.js'
+import { Layout, SPAN_BYTES } from '../../src/weights/tensors/layout.js'
+import type { TensorSource } from '../../src/weights/tensors/source.js'
 
 const TENSOR_BYTES = 2 ** 27
 const UNITS = SPAN_BYTES / 2

@@ -2,7 +2,7 @@
 import { setTimeout as delay } from 'node:timers/promises'
 import { crc32 } from 'node:zlib'
 import { createNode, loadWeights, type Tensors, type WeightSyncNode } from '../../src/index.js'
-import { allocate, bytesOf } from '../../src/weights/tensors.js'
+import { allocate, bytesOf } from '../../src/weights/tensors/tensors.js'
 import { now, serve } from './agent.js'
 
 let node: WeightSyncNode

@@ -2,7 +2,7 @@
 import { WeightSyncError } from '../../src/errors.js'
 import type { Published, PublishOptions } from '../../src/node/api.js'
 import type { Seed } from '../../src/node/follow/seeder.js'
-import { sourceOfTensors } from '../../src/weights/tensors.js'
+import { sourceOfTensors } from '../../src/weights/tensors/tensors.js'
 import type { Journal } from './journal.js'
 import type { Random } from './machine/random.js'
 import type { Trainer } from './trainer.js'

@@ -1,7 +1,7 @@
 import type { View } from '../../src/node/api.js'
 import type { OpenVersion } from '../../src/node/daemon-api.js'
-import { scanOf } from '../../src/weights/source.js'
-import { readTensors } from '../../src/weights/tensors.js'
+import { scanOf } from '../../src/weights/tensors/source.js'
+import { readTensors } from '../../src/weights/tensors/tensors.js'
 
 /** The real clock would make a run depend on the machine's speed. */
 const NO_CLOCK = { now: () => 0, nextTurn: async () => {} }

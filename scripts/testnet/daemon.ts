@@ -10,7 +10,7 @@ import { type BodyFacts, encodeWeights } from '../../src/daemon/control/weights-
 import { WeightSyncError } from '../../src/errors.js'
 import type { Ack } from '../../src/framing/ack.js'
 import type { Contribution, Published, Version, VersionRef } from '../../src/node/api.js'
-import type { TensorSource } from '../../src/weights/source.js'
+import type { TensorSource } from '../../src/weights/tensors/source.js'
 
 export const MODEL = 'demo'
 export const CLI = fileURLToPath(new URL('../../src/cli/main.js', import.meta.url))

@@ -3,7 +3,7 @@ import { writeCheckpoint } from '../../src/checkpoints/write.js'
 import { withVersion } from '../../src/cli/weights-input.js'
 import { sha256 } from '../../src/history/records/record.js'
 import { digestTensors } from '../../src/history/verify/attestation.js'
-import type { TensorSource } from '../../src/weights/source.js'
+import type { TensorSource } from '../../src/weights/tensors/source.js'
 import { type Daemon, MODEL } from './daemon.js'
 
 /** A SHA-256 over every tensor's name, dtype, shape and bytes. It owes nothing to the checksum that nodes compare. */

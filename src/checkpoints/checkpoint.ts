@@ -1,5 +1,5 @@
-import type { TensorSpec } from '../weights/layout.js'
-import type { TensorSource } from '../weights/source.js'
+import type { TensorSpec } from '../weights/tensors/layout.js'
+import type { TensorSource } from '../weights/tensors/source.js'
 import type { Manifest } from './tree/manifest.js'
 
 /** Weights in a file or a folder, read from disk a range at a time. A read fails once a file has been rewritten. */

@@ -1,5 +1,5 @@
 import { quote } from '../errors.js'
-import { BLOCK_BYTES, sameShape, tensorBytes } from '../weights/layout.js'
+import { BLOCK_BYTES, sameShape, tensorBytes } from '../weights/tensors/layout.js'
 import type { Contents, StoredTensor } from './checkpoint.js'
 import { listNames } from './refusals.js'
 

@@ -1,6 +1,6 @@
 import { basename } from 'node:path'
 import { quote, WeightSyncError } from '../errors.js'
-import { Layout, tensorBytes } from '../weights/layout.js'
+import { Layout, tensorBytes } from '../weights/tensors/layout.js'
 import type { Checkpoint, Contents, StoredTensor } from './checkpoint.js'
 import { type ContentOptions, readContents } from './contents.js'
 import { isFolder } from './folder.js'

@@ -1,4 +1,4 @@
-import type { TensorSpec } from '../weights/layout.js'
+import type { TensorSpec } from '../weights/tensors/layout.js'
 import { type Contents, parseStep } from './checkpoint.js'
 import type { FileBytes } from './input-file.js'
 import { isRecord, parseJson } from './json-text.js'

@@ -1,8 +1,8 @@
 // The start of a safetensors file or stream, to bytes and back:  header length u64 LE | JSON header | tensor bytes
 import { isUtf8 } from 'node:buffer'
 import { formatBytes, quote, WeightSyncError } from '../errors.js'
-import { type DType, unitBytes } from '../weights/dtypes.js'
-import { formatShape, Layout, type TensorSpec, tensorBytes } from '../weights/layout.js'
+import { type DType, unitBytes } from '../weights/tensors/dtypes.js'
+import { formatShape, Layout, type TensorSpec, tensorBytes } from '../weights/tensors/layout.js'
 import { parseStep } from './checkpoint.js'
 import { isRecord, keysInOrder, parseJson, stringifyInOrder } from './json-text.js'
 

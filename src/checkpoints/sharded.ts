@@ -1,6 +1,6 @@
 import { dirname, join } from 'node:path'
 import { formatBytes, hasCode, quote } from '../errors.js'
-import { MAX_TENSORS, tensorBytes } from '../weights/layout.js'
+import { MAX_TENSORS, tensorBytes } from '../weights/tensors/layout.js'
 import { type Contents, isSlice, parseStep, type StoredTensor } from './checkpoint.js'
 import { readWeightsFile } from './file.js'
 import { FileSet, type InputFile } from './input-file.js'

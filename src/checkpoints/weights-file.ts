@@ -1,6 +1,6 @@
 import { toWeightSyncError, WeightSyncError } from '../errors.js'
-import { castSource, parseCastDType } from '../weights/cast.js'
-import { readTensors, sourceOfTensors, type TensorsInput, type TypedTensors } from '../weights/tensors.js'
+import { castSource, parseCastDType } from '../weights/tensors/cast.js'
+import { readTensors, sourceOfTensors, type TensorsInput, type TypedTensors } from '../weights/tensors/tensors.js'
 import type { Checkpoint } from './checkpoint.js'
 import { type OpenOptions, openCheckpoint } from './open.js'
 import { castConfigs } from './tree/config-dtype.js'

@@ -1,10 +1,10 @@
 import type { SpfcLabels } from '../framing/spfc-fields.js'
 import { encodeSpfc1Header, encodeSpfc1Shape } from '../framing/spfc-v1.js'
 import { streamSpfc } from '../framing/spfc-write.js'
-import { toExactF32 } from '../weights/cast.js'
-import { unitBytes } from '../weights/dtypes.js'
-import { elementCount } from '../weights/layout.js'
-import type { TensorSource } from '../weights/source.js'
+import { toExactF32 } from '../weights/tensors/cast.js'
+import { unitBytes } from '../weights/tensors/dtypes.js'
+import { elementCount } from '../weights/tensors/layout.js'
+import type { TensorSource } from '../weights/tensors/source.js'
 import { type StagedFile, writeStaged } from './staging.js'
 
 /** Unlike `streamSpfc`, which must read a tied tensor again, this writes each block to all its places at once. */

@@ -1,9 +1,9 @@
 import { ENTRY_HEADER_BYTES } from '../framing/entries.js'
-import { encodeBlock } from '../weights/block-codec.js'
-import { unitBytes } from '../weights/dtypes.js'
-import { BLOCK_BYTES, formatShape, sameShape, type TensorSpec, tensorBytes } from '../weights/layout.js'
+import { encodeBlock } from '../weights/codecs/block-codec.js'
 import { realPacing, timeSlicer } from '../weights/pacing.js'
-import type { TensorSource } from '../weights/source.js'
+import { unitBytes } from '../weights/tensors/dtypes.js'
+import { BLOCK_BYTES, formatShape, sameShape, type TensorSpec, tensorBytes } from '../weights/tensors/layout.js'
+import type { TensorSource } from '../weights/tensors/source.js'
 
 /** A stream has `keep`, and is best read in its own order. */
 export type Side = TensorSource & { keep?(name: string): void }

@@ -1,5 +1,5 @@
 import { WeightSyncError } from '../errors.js'
-import { copyInto, own } from '../weights/buffers.js'
+import { copyInto, own } from '../weights/memory/buffers.js'
 
 /** block u32 BE | codec u8 | length u24 BE */
 export const ENTRY_HEADER_BYTES = 8

@@ -1,4 +1,4 @@
-import type { TensorSource } from '../weights/source.js'
+import type { TensorSource } from '../weights/tensors/source.js'
 import type { Entry } from './entries.js'
 import { MAGIC, type SpfcHeader } from './spfc-fields.js'
 import { parseBytes, parseIndex } from './spfc-read.js'

@@ -1,10 +1,17 @@
 import { constants } from 'node:buffer'
 import { formatBytes, WeightSyncError } from '../errors.js'
-import { decodeBlock, encodeBlock, UNCHANGED } from '../weights/block-codec.js'
-import { checkTensors, matchTensors } from '../weights/checked-tensors.js'
-import { checksumOf, hashBlock } from '../weights/checksum.js'
-import type { Block, Layout } from '../weights/layout.js'
-import { allocate, assemble, bytesOf, type Tensor, type TensorsInput, type TypedTensors } from '../weights/tensors.js'
+import { decodeBlock, encodeBlock, UNCHANGED } from '../weights/codecs/block-codec.js'
+import { checksumOf, hashBlock } from '../weights/codecs/xxh3.js'
+import { checkTensors, matchTensors } from '../weights/tensors/checked-tensors.js'
+import type { Block, Layout } from '../weights/tensors/layout.js'
+import {
+  allocate,
+  assemble,
+  bytesOf,
+  type Tensor,
+  type TensorsInput,
+  type TypedTensors,
+} from '../weights/tensors/tensors.js'
 import type { SpfcHeader, SpfcLabels } from './spfc-fields.js'
 import { parseBytes, parseIndex } from './spfc-read.js'
 import { checkResult, encodeEntryHeader, encodeTrailer, parseDelta } from './spfc-v2-body.js'

@@ -1,5 +1,5 @@
 import { quote, WeightSyncError } from '../errors.js'
-import type { Layout } from '../weights/layout.js'
+import type { Layout } from '../weights/tensors/layout.js'
 
 export const MAGIC = Uint8Array.of(0x53, 0x50, 0x46, 0x43)
 /** The magic and the format's version. */

@@ -1,6 +1,6 @@
 import { quote, WeightSyncError } from '../errors.js'
-import { BLOCK_BYTES, type Layout, tensorBytes } from '../weights/layout.js'
-import type { TensorSource } from '../weights/source.js'
+import { BLOCK_BYTES, type Layout, tensorBytes } from '../weights/tensors/layout.js'
+import type { TensorSource } from '../weights/tensors/source.js'
 import { ENTRY_HEADER_BYTES } from './entries.js'
 import { MAGIC, type Parser, PREAMBLE_BYTES, readRange, type SpfcHeader, viewOf } from './spfc-fields.js'
 import { parseSpfc1 } from './spfc-v1.js'

@@ -1,5 +1,12 @@
 import { quote, WeightSyncError } from '../errors.js'
-import { elementCount, formatShape, Layout, MAX_DIMENSIONS, MAX_TENSORS, type TensorSpec } from '../weights/layout.js'
+import {
+  elementCount,
+  formatShape,
+  Layout,
+  MAX_DIMENSIONS,
+  MAX_TENSORS,
+  type TensorSpec,
+} from '../weights/tensors/layout.js'
 import {
   checkEnd,
   checkRoom,

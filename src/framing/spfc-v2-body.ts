@@ -1,7 +1,7 @@
 import { WeightSyncError } from '../errors.js'
-import { RAW, UNCHANGED } from '../weights/block-codec.js'
-import { checksumOf, hashBlock } from '../weights/checksum.js'
-import { BLOCK_BYTES, type Layout, tensorBytes } from '../weights/layout.js'
+import { RAW, UNCHANGED } from '../weights/codecs/block-codec.js'
+import { checksumOf, hashBlock } from '../weights/codecs/xxh3.js'
+import { BLOCK_BYTES, type Layout, tensorBytes } from '../weights/tensors/layout.js'
 import { ENTRY_HEADER_BYTES, type Entry, type EntryHeader, readEntryHeader, writeEntryHeader } from './entries.js'
 import { checkEnd, checkRoom, malformed, type Parser, readRange } from './spfc-fields.js'
 

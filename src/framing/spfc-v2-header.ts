@@ -1,7 +1,7 @@
 import { crc32 } from 'node:zlib'
 import { formatBytes, hasCode, quote, WeightSyncError } from '../errors.js'
-import type { DType } from '../weights/dtypes.js'
-import { Layout, MAX_NAME_BYTES, MAX_TENSORS, type TensorSpec } from '../weights/layout.js'
+import type { DType } from '../weights/tensors/dtypes.js'
+import { Layout, MAX_NAME_BYTES, MAX_TENSORS, type TensorSpec } from '../weights/tensors/layout.js'
 import {
   decodeText,
   encodeModelId,

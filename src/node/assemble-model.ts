@@ -4,9 +4,9 @@ import type { Authority } from '../history/records/authority.js'
 import type { Signer } from '../history/records/record.js'
 import type { Store } from '../history/store/store.js'
 import type { JobQueue } from '../job-queue.js'
-import type { Allocate } from '../weights/arrays.js'
-import type { Codec } from '../weights/codec.js'
-import type { MemoryLedger, MemoryPool } from '../weights/memory.js'
+import type { Allocate } from '../weights/memory/arrays.js'
+import type { MemoryLedger, MemoryPool } from '../weights/memory/ledger.js'
+import type { Workers } from '../weights/patch/jobs.js'
 import type { ServiceOptions } from './api.js'
 import { Controls } from './channels/controls.js'
 import type { Directing } from './channels/directing.js'
@@ -21,9 +21,9 @@ import { PastFetch } from './follow/past-fetch.js'
 import type { RecordClient } from './follow/record-client.js'
 import { type Seed, Seeder } from './follow/seeder.js'
 import type { Directives } from './members/directives.js'
-import type { Directory } from './members/directory.js'
-import type { DirectoryFiles } from './members/directory-files.js'
 import type { Identity } from './members/identity.js'
+import type { NoticeFiles } from './members/notice-files.js'
+import type { Noticeboard } from './members/noticeboard.js'
 import type { Links } from './mesh/links.js'
 import type { Neighbours } from './mesh/neighbours.js'
 import type { Presence } from './mesh/presence.js'
@@ -71,7 +71,7 @@ import { Snapshots } from './upkeep/snapshots.js'
 interface Shared {
   options: Pick<ServiceOptions, 'lockTimeout'>
   env: Env
-  codec: Codec
+  workers: Workers
   draftGrain: DraftGrain
   declinesDrafts: boolean
   tasks: Spawner
@@ -89,12 +89,12 @@ interface Shared {
   isInService(): boolean
   directives: Directives
   directing: Directing
-  rules: Pick<DirectoryFiles, 'flush'>
+  rules: Pick<NoticeFiles, 'flush'>
   snapshotQueue: JobQueue
   signer: Signer
   authority: Authority
   identity: Identity
-  directory: Directory
+  noticeboard: Noticeboard
   links: Links
   neighbours: Neighbours
   presence: Presence
@@ -110,8 +110,20 @@ interface Shared {
 }
 
 export function assembleModel(name: string, shared: Shared, emitModel: EmitModel): ModelServices {
-  const { options, env, codec, problems, changes, memory, pools, store, room, snapshotQueue: queue, emitNode } = shared
-  const { signer, authority, identity, directory, links, neighbours, presence, requests } = shared
+  const {
+    options,
+    env,
+    workers,
+    problems,
+    changes,
+    memory,
+    pools,
+    store,
+    room,
+    snapshotQueue: queue,
+    emitNode,
+  } = shared
+  const { signer, authority, identity, noticeboard, links, neighbours, presence, requests } = shared
   const { allocate, working, mayMoveToDisk, directives, directing, rules } = shared
   const { channel } = identity
   const { suppliers, transfers, records, announcements, policies, bases } = shared
@@ -123,8 +135,8 @@ export function assembleModel(name: string, shared: Shared, emitModel: EmitModel
   const stopped = tasks.signal
   const history = store.history(name)
 
-  const coding = { clock, codec, signal: stopped }
-  const holding = { clock, codec, stopped, memory, allocate, working, mayMoveToDisk }
+  const coding = { clock, workers, signal: stopped }
+  const holding = { clock, workers, stopped, memory, allocate, working, mayMoveToDisk }
   const holder: Holder = new PlacingHolder({
     ...holding,
     servedBy: () => (serving.isApart ? apart : undefined),
@@ -140,7 +152,7 @@ export function assembleModel(name: string, shared: Shared, emitModel: EmitModel
   const isFollowed = identity.follows(name)
   const replica: Replica = new Replica({
     clock,
-    codec,
+    workers,
     tasks,
     problems,
     signer,
@@ -173,12 +185,12 @@ export function assembleModel(name: string, shared: Shared, emitModel: EmitModel
   })
   const leases = new Leases(stored)
 
-  const applier = new Applier({ clock, codec, stopped, identity, inTransit, replica, holder })
-  const drafting = { clock, codec, stopped, tasks, pieces, room, transfers, directory, replica, holder }
+  const applier = new Applier({ clock, workers, stopped, identity, inTransit, replica, holder })
+  const drafting = { clock, workers, stopped, tasks, pieces, room, transfers, noticeboard, replica, holder }
   const drafts = new Drafts({ ...drafting, declines: shared.declinesDrafts })
   const catchingUp = { drafts, authority, pieces, room, pool, suppliers, records, transfers, replica, holder, applier }
   const seed = shared.seeds?.get(name)
-  const cuttingShort = { codec, stopped, problems, bases, seeder: seed && new Seeder(seed, replica, stopped) }
+  const cuttingShort = { workers, stopped, problems, bases, seeder: seed && new Seeder(seed, replica, stopped) }
   const follower = new Follower({ clock, tasks, changes, announcements, directives, ...catchingUp, ...cuttingShort })
   const past = new PastFetch({
     pacing: coding,
@@ -194,12 +206,12 @@ export function assembleModel(name: string, shared: Shared, emitModel: EmitModel
   const steering = new Steering({ tasks, channel, directives, rules, replica, serving, follower, past })
   const retirement = new Retirement({ tasks, problems, directives, rules, store, replica, serving, steering })
 
-  const sender = new DraftSender({ env, tasks, pieces, directory, links, requests, grain: shared.draftGrain })
+  const sender = new DraftSender({ env, tasks, pieces, noticeboard, links, requests, grain: shared.draftGrain })
   const maker = new VersionMaker({
     drafts: sender,
     directives,
     clock,
-    codec,
+    workers,
     tasks,
     identity,
     pieces,
@@ -210,7 +222,7 @@ export function assembleModel(name: string, shared: Shared, emitModel: EmitModel
     readers,
   })
   const serves = (wanted: string | undefined): boolean => wanted === channel && !serving.isHeld
-  const acks = new Acks({ clock, changes, peer, directory, directives, history, clients, steering, serves })
+  const acks = new Acks({ clock, changes, peer, noticeboard, directives, history, clients, steering, serves })
   const publisher = new Publisher({
     clock,
     changes,
@@ -231,7 +243,7 @@ export function assembleModel(name: string, shared: Shared, emitModel: EmitModel
     tasks,
     peer,
     pieces,
-    directory,
+    noticeboard,
     links,
     requests,
     presence,
@@ -242,7 +254,7 @@ export function assembleModel(name: string, shared: Shared, emitModel: EmitModel
 
   const snapshots = new Snapshots({
     clock,
-    codec,
+    workers,
     tasks,
     problems,
     identity,
@@ -257,7 +269,7 @@ export function assembleModel(name: string, shared: Shared, emitModel: EmitModel
   const repair = new Repair({ tasks, problems, store, suppliers, records, transfers, queue, replica, snapshots })
 
   const receipts = new Receipts({ tasks, problems, peer, requests, replica })
-  const round = new OpenRound({ clock, authority, directory, pieces, policies, history, receipts })
+  const round = new OpenRound({ clock, authority, noticeboard, pieces, policies, history, receipts })
   const states = new MergeStates({ tasks, problems, peer, pieces, room, suppliers, transfers, policies, replica })
   const merges = new MergeMaker({ tasks, pieces, room, policies, replica, maker, round, states })
   const merger = new Merger({ clock, tasks, problems, peer, requests, policies, replica, maker: merges, round })
@@ -269,7 +281,7 @@ export function assembleModel(name: string, shared: Shared, emitModel: EmitModel
     problems,
     peer,
     mesh,
-    directory,
+    noticeboard,
     requests,
     policies,
     replica,
@@ -277,7 +289,18 @@ export function assembleModel(name: string, shared: Shared, emitModel: EmitModel
     receipts,
   })
   const unsent = new UnsentChanges({ problems, pieces, history })
-  const learner = new Learner({ clock, codec, changes, identity, neighbours, room, policies, replica, offers, unsent })
+  const learner = new Learner({
+    clock,
+    workers,
+    changes,
+    identity,
+    neighbours,
+    room,
+    policies,
+    replica,
+    offers,
+    unsent,
+  })
 
   const readiness = new Readiness({
     clock,

@@ -6,9 +6,9 @@ import { MAX_MODELS, type Position } from '../history/records/member-records.js'
 import { Signer } from '../history/records/record.js'
 import { Store } from '../history/store/store.js'
 import { JobQueue } from '../job-queue.js'
-import { type Allocate, SharedArrays } from '../weights/arrays.js'
-import { MemoryLedger, MemoryPool } from '../weights/memory.js'
-import { allocate as allocateArray } from '../weights/tensors.js'
+import { type Allocate, SharedArrays } from '../weights/memory/arrays.js'
+import { MemoryLedger, MemoryPool } from '../weights/memory/ledger.js'
+import { allocate as allocateArray } from '../weights/tensors/tensors.js'
 import type { ServiceOptions } from './api.js'
 import { assembleModel } from './assemble-model.js'
 import { Directing } from './channels/directing.js'
@@ -18,16 +18,16 @@ import { RecordClient } from './follow/record-client.js'
 import type { Host } from './host.js'
 import { Cutoffs } from './members/cutoffs.js'
 import { Directives } from './members/directives.js'
-import { Directory } from './members/directory.js'
-import { DirectoryFiles } from './members/directory-files.js'
 import { Identity } from './members/identity.js'
+import { NoticeFiles } from './members/notice-files.js'
+import { Noticeboard } from './members/noticeboard.js'
 import { Owner } from './members/owner.js'
 import { Answers, type Handlers } from './mesh/answers.js'
-import { DirectorySync } from './mesh/directory-sync.js'
 import { Gate } from './mesh/gate.js'
 import { Greeter } from './mesh/greeter.js'
 import { Links } from './mesh/links.js'
 import { Neighbours } from './mesh/neighbours.js'
+import { NoticeSync } from './mesh/notice-sync.js'
 import { Presence } from './mesh/presence.js'
 import { Requests } from './mesh/requests.js'
 import type { TransportListener } from './mesh/transport.js'
@@ -66,9 +66,9 @@ export interface Assembled {
   snapshotQueue: JobQueue
   authority: Authority
   identity: Identity
-  directory: Directory
+  noticeboard: Noticeboard
   directives: Directives
-  directoryFiles: DirectoryFiles
+  noticeFiles: NoticeFiles
   owner: Owner
   links: Links
   presence: Presence
@@ -90,7 +90,7 @@ export async function assemble(
 ): Promise<Assembled> {
   const {
     env,
-    codec,
+    workers,
     draftGrain = DRAFT_GRAIN,
     transport,
     ephemeral,
@@ -140,9 +140,9 @@ export async function assemble(
     authority,
   )
   const links = new Links(clock)
-  const directory = new Directory({ clock, peer, authority, links, pool: pools.notices })
-  const directives = new Directives(directory)
-  const rules = new DirectoryFiles({ tasks, problems, peer, authority, directory, store })
+  const noticeboard = new Noticeboard({ clock, peer, authority, links, pool: pools.notices })
+  const directives = new Directives(noticeboard)
+  const rules = new NoticeFiles({ tasks, problems, peer, authority, noticeboard, store })
 
   const positions = (): Position[] =>
     models
@@ -150,14 +150,14 @@ export async function assemble(
       .map((services) => positionOf(services, authority))
       .filter(({ head, problem }) => head || problem)
       .slice(0, MAX_MODELS)
-  const requests = new Requests({ stopped, links, directory, inTransit })
+  const requests = new Requests({ stopped, links, noticeboard, inTransit })
   const presence = new Presence({
     env,
     tasks,
     problems,
     identity,
     signer,
-    directory,
+    noticeboard,
     links,
     transport,
     ephemeral,
@@ -168,16 +168,16 @@ export async function assemble(
         .flatMap(({ replica, steering: { reached } }) => (reached === undefined ? [] : [[replica.model, reached]])),
     holds: () => models.followed().flatMap(({ replica, serving }) => (serving.isHeld ? replica.model : [])),
   })
-  const greeter = new Greeter({ clock, tasks, authority, directory, links, presence, transport })
-  const sync = new DirectorySync({ clock, tasks, problems, changes, directory, links, requests, transport })
-  const dialling = { peer, authority, directory, links, requests, greeter, sync, transport, contacts }
+  const greeter = new Greeter({ clock, tasks, authority, noticeboard, links, presence, transport })
+  const sync = new NoticeSync({ clock, tasks, problems, changes, noticeboard, links, requests, transport })
+  const dialling = { peer, authority, noticeboard, links, requests, greeter, sync, transport, contacts }
   const neighbours = new Neighbours({ env, tasks, problems, changes, ...dialling })
 
-  const suppliers = new Suppliers({ problems, directory, links, requests })
+  const suppliers = new Suppliers({ problems, noticeboard, links, requests })
   const transfers = new Transfers({
     env,
     stopped,
-    directory,
+    noticeboard,
     links,
     requests,
     pieces,
@@ -206,12 +206,12 @@ export async function assemble(
     isFetching: (name) => identity.follows(name) && models.find(name)?.follower.isMovingOn === true,
   })
 
-  const cutoffs = new Cutoffs({ identity, directory, histories, witnesses: records.witnesses })
+  const cutoffs = new Cutoffs({ identity, noticeboard, histories, witnesses: records.witnesses })
   const addresses = (): string[] => presence.addresses()
-  const owner = new Owner({ env, tasks, signer, authority, directory, rules, cutoffs, store, addresses })
-  const policies = new Policies({ identity, signer, directory, rules, presence })
+  const owner = new Owner({ env, tasks, signer, authority, noticeboard, rules, cutoffs, store, addresses })
+  const policies = new Policies({ identity, signer, noticeboard, rules, presence })
 
-  const directing = new Directing({ clock, identity, signer, directory, directives, rules, presence })
+  const directing = new Directing({ clock, identity, signer, noticeboard, directives, rules, presence })
 
   let awaitsDaemon = host.awaitsDaemon ?? false
   const daemonAttached = (): void => {
@@ -236,7 +236,7 @@ export async function assemble(
     ...{
       options,
       env,
-      codec,
+      workers,
       draftGrain,
       declinesDrafts: host.declinesDrafts ?? false,
       tasks,
@@ -250,11 +250,11 @@ export async function assemble(
       snapshotQueue,
       emitNode: emit,
     },
-    ...{ signer, authority, identity, directory, links, neighbours, presence, requests },
+    ...{ signer, authority, identity, noticeboard, links, neighbours, presence, requests },
     ...{ suppliers, transfers, records, announcements, policies, bases, seeds: host.seeds },
   }
   const models: Models = new Models({
-    ...{ problems, identity, directory, directives, store },
+    ...{ problems, identity, noticeboard, directives, store },
     assemble: (name) => assembleModel(name, shared, (type, detail) => handles.emit(name, type, detail)),
   })
   const optionCheck = new OptionCheck(problems)
@@ -270,7 +270,18 @@ export async function assemble(
     optionCheck,
     isShared: options.sharedMemory ?? false,
   })
-  const news = new News({ tasks, problems, changes, peer, directory, directives, links, store, announcements, models })
+  const news = new News({
+    tasks,
+    problems,
+    changes,
+    peer,
+    noticeboard,
+    directives,
+    links,
+    store,
+    announcements,
+    models,
+  })
   new Audit(clock, tasks, () => models.followed().flatMap(({ replica, serving }) => [replica, serving]))
 
   // The protocol's messages, as docs/protocol.md lists them.
@@ -292,7 +303,7 @@ export async function assemble(
     round: ({ model }) => models.use(model, async ({ merger }) => merger.answerRound()),
   }
   const gate = new Gate({
-    ...{ clock, stopped, problems, identity, authority, directory, links, greeter, memory, inTransit, maxFrameBytes },
+    ...{ clock, stopped, problems, identity, authority, noticeboard, links, greeter, memory, inTransit, maxFrameBytes },
     answers: new Answers({ peer, handlers, requests, relayPiece: (fetch) => pieceServer.relayPiece(fetch) }),
     push: (payload, from) => tasks.call(undefined, (signal) => takePush(models, payload, from, { clock, signal })),
     onPushAck: (ack) => emit('ack', ack),
@@ -307,14 +318,14 @@ export async function assemble(
   }
 
   const emitMember = (other: string, connected: boolean): void => {
-    if (!stopped.aborted) emit('member', { peer: other, role: directory.roleOf(other) ?? 'reader', connected })
+    if (!stopped.aborted) emit('member', { peer: other, role: noticeboard.roleOf(other) ?? 'reader', connected })
   }
   links.on('greeted', (link, isNew) => isNew && emitMember(link.peer, true))
   links.on('unlinked', (link) => emitMember(link.peer, false))
 
   return {
-    ...{ tasks, problems, memory, uploads: pools.uploads, store, snapshotQueue, authority, identity, directory },
-    ...{ directives, directoryFiles: rules, working, owner, links, presence, neighbours, listener },
+    ...{ tasks, problems, memory, uploads: pools.uploads, store, snapshotQueue, authority, identity, noticeboard },
+    ...{ directives, noticeFiles: rules, working, owner, links, presence, neighbours, listener },
     ...{ models, handles, policies, optionCheck, daemonAttached },
   }
 }

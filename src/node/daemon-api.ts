@@ -1,8 +1,8 @@
 // What the daemon needs of a node beyond the public API. Not exported from the package.
 import type { Ack } from '../framing/ack.js'
-import type { Change, FiledChange } from '../weights/change.js'
-import type { Layout } from '../weights/layout.js'
-import type { TensorSource, VersionSource } from '../weights/source.js'
+import type { Change, FiledChange } from '../weights/patch/change.js'
+import type { Block, Layout } from '../weights/tensors/layout.js'
+import type { Patch, TensorSource, VersionSource } from '../weights/tensors/source.js'
 import type {
   ContributeOptions,
   Contribution,
@@ -27,10 +27,23 @@ export interface AttachedClient {
   close(): void
 }
 
+/**
+ * Visits the runs that differ, in the layout's order. Each is whole spans of an untied tensor. One with no patch is one
+ * span, and is to be read from the version. A patch has no `origin`, and lasts until `visit` has settled.
+ */
+export type Changes = (visit: (run: Block, patch: Patch | undefined) => unknown) => Promise<void>
+
 /** A version's weights, whether they are in memory or on disk. They stay as they are until it is released. */
 export interface OpenVersion extends Pick<Lease, 'version' | 'files' | 'release'> {
   /** Any number may read it at once. Use its `scan` to go through much of it. */
   readonly source: TensorSource & VersionSource
+  /** What each block sums to. Together they give the version's checksum. */
+  sums(): Promise<BigUint64Array>
+  /**
+   * What turns another version into this one, at a cost in proportion to the change. Nothing, if the stored deltas do
+   * not lead from there to here, as when the layouts differ.
+   */
+  changesSince(id: string): Promise<Changes | undefined>
 }
 
 export interface HostedModel extends Model {
@@ -46,8 +59,11 @@ export interface HostedModel extends Model {
    * published with this id as `expect`. Once the head has moved, it fails with `head_moved`.
    */
   liveSource(id: string): TensorSource
-  /** Reads the source once, in the order of the head's layout. */
-  publishFrom(source: TensorSource, options?: PublishOptions): Promise<Published>
+  /**
+   * Reads the source once, in the order of the head's layout. Its patches are changes to the version whose id is
+   * `since`, and it fails with `head_moved` unless that is the head.
+   */
+  publishFrom(source: TensorSource, options?: PublishOptions & { since?: string }): Promise<Published>
   contributeFrom(source: TensorSource, options: ContributeOptions): Promise<Contribution>
   /** One that `isDaemons`, such as the mirror, does not count toward `minClients`. */
   attach(options?: { isDaemons?: boolean }): AttachedClient

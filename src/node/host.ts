@@ -1,8 +1,8 @@
 import type { PrivateKey } from '@libp2p/interface'
 import type { DataFolder } from '../history/folder/data-folder.js'
 import type { Listing } from '../history/records/piece-list.js'
-import type { Sharing } from '../weights/arrays.js'
-import type { Codec } from '../weights/codec.js'
+import type { Sharing } from '../weights/memory/arrays.js'
+import type { Workers } from '../weights/patch/jobs.js'
 import type { Seed } from './follow/seeder.js'
 import type { Transport } from './mesh/transport.js'
 import type { DraftGrain } from './publish/draft-sender.js'
@@ -11,8 +11,8 @@ import type { Env } from './runtime/env.js'
 /** All that a node touches outside itself. It is real in create-node.ts, and simulated in the simulator. */
 export interface Host {
   env: Env
-  codec: Codec
-  /** Present if live arrays are to be in shared memory, for the codec's threads. */
+  workers: Workers
+  /** Present if live arrays are to be in shared memory, for the workers. */
   sharing?: Sharing
   /** Whether no caller needs a model's arrays, as in a daemon, so that one in memory may move to disk. */
   mayMoveToDisk?: boolean

@@ -44,7 +44,7 @@ export async function start(
   options: JoinOptions,
 ): Promise<void> {
   const { files } = host.folder
-  await node.directoryFiles.load()
+  await node.noticeFiles.load()
   await node.models.load()
   options.signal?.throwIfAborted()
   for (const path of files.repaired) {
@@ -64,7 +64,7 @@ export async function start(
 /** After a failure the folder is free for another ticket, unless some member has admitted the node meanwhile. */
 async function joinFirst(
   { folder: { files } }: Host,
-  { tasks, directory, neighbours }: Assembled,
+  { tasks, noticeboard, neighbours }: Assembled,
   options: JoinOptions,
 ): Promise<void> {
   try {
@@ -74,13 +74,14 @@ async function joinFirst(
     )
   } catch (error) {
     await tasks.stop()
-    if (directory.others().length === 0) for (const path of ['rules', 'members', 'membership']) await files.remove(path)
+    if (noticeboard.others().length === 0)
+      for (const path of ['rules', 'members', 'membership']) await files.remove(path)
     throw error
   }
 }
 
 export async function stop(host: Host, node: Assembled): Promise<void> {
-  const { tasks, store, snapshotQueue, identity, directoryFiles, links, presence, neighbours } = node
+  const { tasks, store, snapshotQueue, identity, noticeFiles, links, presence, neighbours } = node
   try {
     if (identity.role === 'writer' && links.size > 0 && snapshotQueue.size > 0)
       await briefly(host.env, LAST_SNAPSHOT_MS, snapshotQueue.idle())
@@ -92,7 +93,7 @@ export async function stop(host: Host, node: Assembled): Promise<void> {
     await tasks.stop()
     await store.idle()
     await node.working.close()
-    if (!host.folder.lost?.aborted) await directoryFiles.saveLast()
+    if (!host.folder.lost?.aborted) await noticeFiles.saveLast()
     await host.transport.close()
   } finally {
     await host.close()

@@ -4,16 +4,16 @@ import { type Authority, ticketOf } from '../history/records/authority.js'
 import type { Absence, MemberLag, MemberStatus, Problem, VersionRef } from './api.js'
 import { dateOf, lastSeenOf } from './members/absence.js'
 import type { Directives } from './members/directives.js'
-import type { Directory } from './members/directory.js'
 import type { Member } from './members/member.js'
 import { channelOfMember, holdsOfMember, nameOfMember, targetOf } from './members/names.js'
+import type { Noticeboard } from './members/noticeboard.js'
 import type { Links } from './mesh/links.js'
 import type { Models } from './model/models.js'
 import { knownCode, problemOf } from './runtime/problems.js'
 
 interface Sources {
   clock: Clock
-  directory: Directory
+  noticeboard: Noticeboard
   directives: Directives
   links: Links
   models: Models
@@ -35,9 +35,9 @@ function faultsOf({ positions, peer }: Member): Problem[] {
   )
 }
 
-function behindOf(member: Member, { clock, directory, directives, models, newest, shown }: Sources): MemberLag[] {
+function behindOf(member: Member, { clock, noticeboard, directives, models, newest, shown }: Sources): MemberLag[] {
   const serving = [...member.positions].flatMap(([model, { position }]) => (position.applied ? model : []))
-  const owed = new Set([...shown.filter((model) => directory.follows(member.peer, model)), ...serving])
+  const owed = new Set([...shown.filter((model) => noticeboard.follows(member.peer, model)), ...serving])
   return [...owed].flatMap((model) => {
     const { position, movedAt = member.knownAt } = member.positions.get(model) ?? {}
     const { applied = null, head = null } = position ?? {}
@@ -60,7 +60,7 @@ function absenceOf(member: Member, clock: Clock): Absence {
 }
 
 export function memberStatusOf(member: Member, sources: Sources): MemberStatus {
-  const { clock, directory, directives, links, newest } = sources
+  const { clock, noticeboard, directives, links, newest } = sources
   const { peer, card, positions, blame } = member
   const held = [...positions].flatMap(([model, { position }]) => {
     const { applied } = position
@@ -68,14 +68,14 @@ export function memberStatusOf(member: Member, sources: Sources): MemberStatus {
     const lag = lagOf(applied, targetOf(member, model, directives), newest.get(model))
     return [[model, { ...applied, lag }] as const]
   })
-  const online = directory.isOnline(member)
+  const online = noticeboard.isOnline(member)
   const faults = faultsOf(member)
   return {
     peer,
     name: nameOfMember(member),
     channel: channelOfMember(member),
     holds: holdsOfMember(member),
-    role: directory.roleOf(peer) ?? 'reader',
+    role: noticeboard.roleOf(peer) ?? 'reader',
     ticket: ticketOf(card.credential),
     online,
     connected: links.has(peer),
@@ -89,9 +89,9 @@ export function memberStatusOf(member: Member, sources: Sources): MemberStatus {
 }
 
 /** Peers that the owner has allowed by id, and of which this node has no card. */
-export function unseenMembers({ roster }: Authority, directory: Directory): MemberStatus[] {
+export function unseenMembers({ roster }: Authority, noticeboard: Noticeboard): MemberStatus[] {
   return (roster?.allowed ?? [])
-    .filter(({ peer }) => !directory.members.has(peer))
+    .filter(({ peer }) => !noticeboard.members.has(peer))
     .map(({ peer, role }) => ({
       peer,
       name: null,

@@ -94,7 +94,7 @@ export class MeshNode extends TypedEventEmitter<api.NodeEvents> implements Hoste
   }
 
   isMember(peer: string): boolean {
-    return this.#running?.directory.roleOf(peer) !== undefined
+    return this.#running?.noticeboard.roleOf(peer) !== undefined
   }
 
   model(name: string): HostedModel {

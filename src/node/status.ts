@@ -1,7 +1,7 @@
 import { MANIFEST_FILE } from '../checkpoints/tree/manifest.js'
 import { LARGE_MODEL_BYTES } from '../history/records/piece-list.js'
 import { isFirstRelease } from '../history/records/round-facts.js'
-import { fileOf, MAIN } from '../weights/file-names.js'
+import { fileOf, MAIN } from '../weights/tensors/file-names.js'
 import type { MemberStatus, NodeStatus } from './api.js'
 import type { Assembled } from './assemble.js'
 import type { Host } from './host.js'
@@ -16,7 +16,7 @@ type Sources = Pick<
   | 'working'
   | 'authority'
   | 'identity'
-  | 'directory'
+  | 'noticeboard'
   | 'directives'
   | 'links'
   | 'neighbours'
@@ -35,10 +35,10 @@ const isPastFirstLimits = ({ source: { layout } }: Loaded): boolean =>
   layout.bytes > LARGE_MODEL_BYTES || layout.tensors.length > FIRST_MAX_TENSORS
 
 export function statusOf(sources: Sources & { host: Host; addresses: string[] }): NodeStatus {
-  const { problems, memory, store, working, authority, identity, directory, directives, links, addresses } = sources
+  const { problems, memory, store, working, authority, identity, noticeboard, directives, links, addresses } = sources
   const followed = sources.models.followed()
   const newest = new Map([...store.histories].map(([model, { head }]) => [model, head?.seq ?? 0]))
-  for (const { positions } of directory.others().filter((member) => directory.isOnline(member))) {
+  for (const { positions } of noticeboard.others().filter((member) => noticeboard.isOnline(member))) {
     for (const [model, { position }] of positions)
       newest.set(model, Math.max(newest.get(model) ?? 0, position.head?.seq ?? 0))
   }
@@ -58,7 +58,7 @@ export function statusOf(sources: Sources & { host: Host; addresses: string[] })
     live && (isTree(live) || isPastFirstLimits(live)) ? model : [],
   )
   const standing = { ...sources, clock: sources.host.env, newest, shown: models.map(([name]) => name) }
-  const peers = directory.others().map((member): MemberStatus => {
+  const peers = noticeboard.others().map((member): MemberStatus => {
     const { peer, card } = member
     const tooOldFor = (isFirstRelease(card) ? followed : [])
       .filter(
@@ -89,7 +89,7 @@ export function statusOf(sources: Sources & { host: Host; addresses: string[] })
     shutOut: sources.neighbours.shutOut,
     follows: identity.models && [...identity.models],
     models: Object.fromEntries(models),
-    peers: [...peers, ...unseenMembers(authority, directory)],
+    peers: [...peers, ...unseenMembers(authority, noticeboard)],
     memory: { used: memory.used, budget: memory.budget },
     disk: { used: store.used + working.bytes, reserved: store.reserved - working.bytes, budget: store.budget },
     traffic: { ...links.traffic },

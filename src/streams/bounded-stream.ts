@@ -1,7 +1,7 @@
 import type { Stream, StreamMessageEvent } from '@libp2p/interface'
 import { Uint8ArrayList } from 'uint8arraylist'
 import { WeightSyncError } from '../errors.js'
-import { release, share } from '../weights/buffers.js'
+import { release, share } from '../weights/memory/buffers.js'
 import { FRAME_BYTES, partsOf, YAMUX_HEADER_BYTES } from './frame-batcher.js'
 
 /** With yamux's header, a slice fills whole Noise messages. Larger writes would keep other streams waiting. */

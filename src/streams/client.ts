@@ -9,7 +9,7 @@ import {
   PROTOCOL,
   WEIGHT_SYNC,
 } from '../framing/frames.js'
-import { own } from '../weights/buffers.js'
+import { own } from '../weights/memory/buffers.js'
 import { BoundedStream, type Meter } from './bounded-stream.js'
 
 /** The largest piece, and the message around it. */

@@ -3,7 +3,7 @@ import { getDefaultHighWaterMark } from 'node:stream'
 import { type NoiseComponents, noise } from '@chainsafe/libp2p-noise'
 import { defaultCrypto } from '@chainsafe/libp2p-noise/crypto'
 import type { ConnectionEncrypter, MessageStream, MessageStreamReadStatus } from '@libp2p/interface'
-import { LEAST_COUNTED_BYTES, own, release } from '../weights/buffers.js'
+import { LEAST_COUNTED_BYTES, own, release } from '../weights/memory/buffers.js'
 import { FrameBatcher, NOISE_BYTES, partsOf } from './frame-batcher.js'
 
 /** The most that one message takes on the wire: its length, its ciphertext and a tag. */

@@ -1,5 +1,5 @@
 import { type Clock, systemClock } from '../clock.js'
-import type { Block, Layout } from './layout.js'
+import type { Block, Layout } from './tensors/layout.js'
 
 const SLICE_MS = 3
 

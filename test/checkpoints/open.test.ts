@@ -5,7 +5,7 @@ import { checkCompanions } from '../../src/checkpoints/companions.js'
 import { openCheckpoint } from '../../src/checkpoints/open.js'
 import { loadWeights, saveWeights } from '../../src/checkpoints/weights-file.js'
 import { encodeSpfc2Header } from '../../src/framing/spfc-v2-header.js'
-import { Layout } from '../../src/weights/layout.js'
+import { Layout } from '../../src/weights/tensors/layout.js'
 import { f32, fixture, put, refusalOf, scratch } from './samples.js'
 
 const INDEX = 'model.safetensors.index.json'

@@ -6,7 +6,7 @@ import { fileURLToPath } from 'node:url'
 import { crc32 } from 'node:zlib'
 import { onTestFinished } from 'vitest'
 import { loadWeights } from '../../src/checkpoints/weights-file.js'
-import { bytesOf } from '../../src/weights/tensors.js'
+import { bytesOf } from '../../src/weights/tensors/tensors.js'
 
 export const fixture = (name) => fileURLToPath(new URL(`../fixtures/${name}`, import.meta.url))
 export const sha256 = (data) => createHash('sha256').update(bytesOf(data)).digest('hex')

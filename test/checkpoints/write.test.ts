@@ -5,9 +5,9 @@ import { expect, test } from 'vitest'
 import { encodeSafetensorsHeader, parseSafetensorsHeader } from '../../src/checkpoints/safetensors-header.js'
 import { loadWeights, saveWeights } from '../../src/checkpoints/weights-file.js'
 import { writeCheckpoint } from '../../src/checkpoints/write.js'
-import { DTYPES, unitBytes } from '../../src/weights/dtypes.js'
-import { Layout } from '../../src/weights/layout.js'
-import { allocate, assemble, bytesOf, sourceOfTensors } from '../../src/weights/tensors.js'
+import { DTYPES, unitBytes } from '../../src/weights/tensors/dtypes.js'
+import { Layout } from '../../src/weights/tensors/layout.js'
+import { allocate, assemble, bytesOf, sourceOfTensors } from '../../src/weights/tensors/tensors.js'
 import { f32, fixture, put, scratch, sha256 } from './samples.js'
 
 const name = fc.oneof(fc.nat(20).map(String), fc.constantFrom('__proto__', 'a":{\\'), fc.string({ unit: 'grapheme' }))

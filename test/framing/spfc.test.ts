@@ -12,7 +12,7 @@ import {
   encodeCheckpoint,
   encodeDelta,
 } from '../../src/spfc.js'
-import { readTensors, sourceOfTensors } from '../../src/weights/tensors.js'
+import { readTensors, sourceOfTensors } from '../../src/weights/tensors/tensors.js'
 
 const codeOf = (run) => {
   try {

@@ -9,7 +9,7 @@ import { contentsOf } from '../../src/checkpoints/distributed/read.js'
 import { readWeightsFile } from '../../src/checkpoints/file.js'
 import { FileSet, InputFile, READ_AHEAD_BYTES } from '../../src/checkpoints/input-file.js'
 import { openCheckpoint } from '../../src/checkpoints/open.js'
-import { Layout } from '../../src/weights/layout.js'
+import { Layout } from '../../src/weights/tensors/layout.js'
 
 /** A small file may rightly expand to 256 MiB, and reading it all would only slow the fuzzer. */
 const MAX_READ_BYTES = 2 ** 20

@@ -8,9 +8,9 @@ import { canonicalBytes, Signer, sha256 } from '../../src/history/records/record
 import { Store } from '../../src/history/store/store.js'
 import { checkAttested } from '../../src/history/verify/attestation.js'
 import { verifyFolder } from '../../src/history/verify/verify-folder.js'
-import { realCoding } from '../../src/weights/codec.js'
-import { sourceOfTensors } from '../../src/weights/tensors.js'
-import { tensorsOf } from '../../src/weights/weights.js'
+import { realCoding } from '../../src/weights/patch/jobs.js'
+import { tensorsOf } from '../../src/weights/patch/weights.js'
+import { sourceOfTensors } from '../../src/weights/tensors/tensors.js'
 import { f32, joinNode, scratchDir, startNode } from '../support/nodes.js'
 import { FIXTURE, fixture, publishAll, sparse } from './samples.js'
 

@@ -6,7 +6,7 @@ import { diskVolume } from '../../src/history/folder/volume.js'
 import { checkAttested } from '../../src/history/verify/attestation.js'
 import { verifyFolder } from '../../src/history/verify/verify-folder.js'
 import { createNode } from '../../src/index.js'
-import { sourceOfTensors } from '../../src/weights/tensors.js'
+import { sourceOfTensors } from '../../src/weights/tensors/tensors.js'
 import { scratchDir, startNode } from '../support/nodes.js'
 import {
   copyOfFixture,

@@ -6,7 +6,7 @@ import { memoryVolume } from '../../src/history/folder/volume.js'
 import { sizeOf } from '../../src/history/records/model-records.js'
 import { Store } from '../../src/history/store/store.js'
 import { createHostedNode } from '../../src/node/create-node.js'
-import { BLOCK_BYTES, Layout } from '../../src/weights/layout.js'
+import { BLOCK_BYTES, Layout } from '../../src/weights/tensors/layout.js'
 import { seeded } from '../support/nodes.js'
 
 const TIB = 2 ** 40

@@ -2,7 +2,7 @@ import { readdirSync } from 'node:fs'
 import { join } from 'node:path'
 import { expect, onTestFinished, test } from 'vitest'
 import { createHostedNode } from '../../src/node/create-node.js'
-import { readTensors } from '../../src/weights/tensors.js'
+import { readTensors } from '../../src/weights/tensors/tensors.js'
 import { bitsOf, joinNode, liveBits, nextEvent, nudge, randomModel, scratchDir, startNode } from '../support/nodes.js'
 
 const MIB = 2 ** 20

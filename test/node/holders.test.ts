@@ -12,7 +12,7 @@ import { openDataFolder } from '../../src/history/folder/data-folder.js'
 import { createHostedNode } from '../../src/node/create-node.js'
 import { systemEnv } from '../../src/node/runtime/system-env.js'
 import { encodeDelta } from '../../src/spfc.js'
-import { readTensors } from '../../src/weights/tensors.js'
+import { readTensors } from '../../src/weights/tensors/tensors.js'
 import { bitsOf, joinNode, nextEvent, nudge, randomModel, scratchDir, startNode } from '../support/nodes.js'
 
 const MIB = 2 ** 20

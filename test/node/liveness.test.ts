@@ -4,8 +4,8 @@ import { expect, test } from 'vitest'
 import { systemClock } from '../../src/clock.js'
 import { Authority } from '../../src/history/records/authority.js'
 import { Signer, sortBy } from '../../src/history/records/record.js'
-import { Directory } from '../../src/node/members/directory.js'
-import { MemoryLedger, MemoryPool } from '../../src/weights/memory.js'
+import { Noticeboard } from '../../src/node/members/noticeboard.js'
+import { MemoryLedger, MemoryPool } from '../../src/weights/memory/ledger.js'
 import { startDaemon } from '../support/daemon.js'
 import { startNode } from '../support/nodes.js'
 import { message, rawPeer } from '../support/raw-peer.js'
@@ -13,13 +13,13 @@ import { message, rawPeer } from '../support/raw-peer.js'
 const SOON = { timeout: 60_000 }
 const HOUR = 3_600_000
 
-/** The owner's directory, with two members that are no neighbours of it and that report once an hour. */
-async function directoryOfThree() {
+/** The owner's noticeboard, with two members that are no neighbours of it and that report once an hour. */
+async function noticeboardOfThree() {
   const keys = await Promise.all([0, 1, 2].map(() => generateKeyPair('Ed25519')))
   const mesh = peerIdFromPrivateKey(keys[0]).toString()
   const [owner, witness, far] = keys.map((key) => new Signer(key, mesh))
   const pool = new MemoryPool(new MemoryLedger(Infinity), 0)
-  const directory = new Directory({
+  const noticeboard = new Noticeboard({
     clock: systemClock,
     peer: mesh,
     authority: new Authority(mesh),
@@ -27,20 +27,20 @@ async function directoryOfThree() {
     pool,
   })
   const allowed = sortBy([witness, far], ({ peer }) => peer).map(({ peer }) => ({ peer, role: 'reader' }))
-  await directory.post(await owner.sign({ type: 'roster', counter: 1, allowed, revoked: [], retired: [] }))
+  await noticeboard.post(await owner.sign({ type: 'roster', counter: 1, allowed, revoked: [], retired: [] }))
   const card = { type: 'card', counter: 1, credential: null, addresses: [], ephemeral: false, models: null }
-  for (const member of [witness, far]) await directory.post(await member.sign(card))
+  for (const member of [witness, far]) await noticeboard.post(await member.sign(card))
   const report = async (member, counter, { lost = [], age = 0 } = {}) =>
-    directory.post(await member.sign({ type: 'report', counter, next: HOUR, positions: [], lost }), { age })
+    noticeboard.post(await member.sign({ type: 'report', counter, next: HOUR, positions: [], lost }), { age })
   return {
     report: (counter) => report(far, counter),
     lose: (own, counter, age) => report(witness, own, { lost: [{ peer: far.peer, counter }], age }),
-    isOnline: () => directory.isOnline(directory.members.get(far.peer)),
+    isOnline: () => noticeboard.isOnline(noticeboard.members.get(far.peer)),
   }
 }
 
 test('a member that a neighbour has lost goes offline unless it reports again', async () => {
-  const { report, lose, isOnline } = await directoryOfThree()
+  const { report, lose, isOnline } = await noticeboardOfThree()
   await report(10)
   await lose(2, 10, 60_000)
   expect(isOnline()).toBe(false)
@@ -53,7 +53,7 @@ test('a member that a neighbour has lost goes offline unless it reports again', 
 })
 
 test('the word of a loss counts in either order, and only for the report that it names', async () => {
-  const { report, lose, isOnline } = await directoryOfThree()
+  const { report, lose, isOnline } = await noticeboardOfThree()
   await lose(2, 10, 60_000)
   await report(10)
   expect(isOnline()).toBe(false)

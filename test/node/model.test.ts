@@ -5,7 +5,7 @@ import { describe, expect, test } from 'vitest'
 import { Files } from '../../src/history/folder/files.js'
 import { modelFolder } from '../../src/history/folder/paths.js'
 import { diskVolume } from '../../src/history/folder/volume.js'
-import { DTYPES } from '../../src/weights/dtypes.js'
+import { DTYPES } from '../../src/weights/tensors/dtypes.js'
 import {
   bitsOf,
   f32,

@@ -4,7 +4,7 @@ import { stepFrom } from '../../scripts/simulate/trainer.js'
 import { Drafts } from '../../src/node/follow/drafts.js'
 import { Links } from '../../src/node/mesh/links.js'
 import { MemoryHolder } from '../../src/node/replica/memory-holder.js'
-import { sourceOfTensors } from '../../src/weights/tensors.js'
+import { sourceOfTensors } from '../../src/weights/tensors/tensors.js'
 import { inWorld } from './story.js'
 
 afterEach(() => vi.restoreAllMocks())

@@ -9,7 +9,7 @@ import { fileURLToPath } from 'node:url'
 import { onTestFinished } from 'vitest'
 import { openCheckpoint } from '../../src/checkpoints/open.js'
 import { writeCheckpoint } from '../../src/checkpoints/write.js'
-import { readTensors, sourceOfTensors } from '../../src/weights/tensors.js'
+import { readTensors, sourceOfTensors } from '../../src/weights/tensors/tensors.js'
 
 export const MAIN = fileURLToPath(new URL('../../dist/src/cli/main.js', import.meta.url))
 export const FIXTURES = fileURLToPath(new URL('../fixtures', import.meta.url))

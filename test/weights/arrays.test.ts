@@ -1,6 +1,6 @@
 import { expect, test, vi } from 'vitest'
-import { SharedArrays } from '../../src/weights/arrays.js'
-import { MemoryLedger } from '../../src/weights/memory.js'
+import { SharedArrays } from '../../src/weights/memory/arrays.js'
+import { MemoryLedger } from '../../src/weights/memory/ledger.js'
 
 const MIB = 2 ** 20
 

@@ -1,5 +1,5 @@
 import { expect, test } from 'vitest'
-import { own, release, share } from '../../src/weights/buffers.js'
+import { own, release, share } from '../../src/weights/memory/buffers.js'
 
 const large = () => new Uint8Array(100_000).fill(7)
 

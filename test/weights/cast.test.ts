@@ -1,8 +1,8 @@
 import { expect, test } from 'vitest'
-import { castSource } from '../../src/weights/cast.js'
-import { DTYPES } from '../../src/weights/dtypes.js'
-import { f32BitsTable, isFloat, narrowRounder } from '../../src/weights/floats.js'
-import { readTensors, sourceOfTensors } from '../../src/weights/tensors.js'
+import { castSource } from '../../src/weights/tensors/cast.js'
+import { DTYPES } from '../../src/weights/tensors/dtypes.js'
+import { f32BitsTable, isFloat, narrowRounder } from '../../src/weights/tensors/floats.js'
+import { readTensors, sourceOfTensors } from '../../src/weights/tensors/tensors.js'
 
 test.each([
   ['F64', 1 + 2 ** -8 + 2 ** -52, 'BF16', 0x3f81],

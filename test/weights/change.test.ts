@@ -1,6 +1,6 @@
 import fc from 'fast-check'
 import { expect, test } from 'vitest'
-import { copyIndices, copyValues, countOf, unite } from '../../src/weights/change.js'
+import { copyIndices, copyValues, countOf, unite } from '../../src/weights/patch/change.js'
 
 /** A part for each 20 units, of which each has its index as its value. */
 const changes = fc.array(fc.option(fc.uniqueArray(fc.nat(19)), { nil: undefined }), { maxLength: 6 }).map((lists) =>

@@ -1,7 +1,7 @@
 import { xxhash3 } from 'hash-wasm'
 import { expect, test } from 'vitest'
-import { checksumOf, hashBlock } from '../../src/weights/checksum.js'
-import { BLOCK_BYTES } from '../../src/weights/layout.js'
+import { checksumOf, hashBlock } from '../../src/weights/codecs/xxh3.js'
+import { BLOCK_BYTES } from '../../src/weights/tensors/layout.js'
 import { misaligned, noise } from './codec-samples.js'
 
 test('hashBlock is XXH3-64 at every short length and at the largest', async () => {

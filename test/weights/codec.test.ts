@@ -1,14 +1,14 @@
 import fc from 'fast-check'
 import { expect, onTestFinished, test } from 'vitest'
 import { ThreadPool } from '../../dist/src/node/runtime/thread-pool.js'
-import { doBatch } from '../../src/weights/batch.js'
-import { BatchingCodec } from '../../src/weights/batching-codec.js'
-import { encodeBlock } from '../../src/weights/block-codec.js'
-import { INLINE_CODEC } from '../../src/weights/codec.js'
-import { unitBytes } from '../../src/weights/dtypes.js'
-import { BLOCK_BYTES } from '../../src/weights/layout.js'
-import { eachStretch } from '../../src/weights/span-codec.js'
-import { writeBlock } from '../../src/weights/weights.js'
+import { encodeBlock } from '../../src/weights/codecs/block-codec.js'
+import { doBatch } from '../../src/weights/patch/batch.js'
+import { BatchingWorkers } from '../../src/weights/patch/batching-workers.js'
+import { INLINE_WORKERS } from '../../src/weights/patch/jobs.js'
+import { eachStretch } from '../../src/weights/patch/span-codec.js'
+import { writeBlock } from '../../src/weights/patch/weights.js'
+import { unitBytes } from '../../src/weights/tensors/dtypes.js'
+import { BLOCK_BYTES } from '../../src/weights/tensors/layout.js'
 import { noise } from './codec-samples.js'
 
 const NOISE = noise(5 * BLOCK_BYTES, 1)
@@ -49,7 +49,7 @@ function threads(count) {
 
 const later = (request) => new Promise((resolve) => setImmediate(() => resolve(doBatch(request, () => {}))))
 const batching = (options = {}) =>
-  new BatchingCodec({
+  new BatchingWorkers({
     send: later,
     batchBytes: 5 * BLOCK_BYTES,
     window: 2,
@@ -59,14 +59,14 @@ const batching = (options = {}) =>
   })
 
 test.each([
-  ['inline', () => INLINE_CODEC],
+  ['inline', () => INLINE_WORKERS],
   ['in batches that some jobs do not fit', batching],
   ['on three threads', () => threads(3)],
 ])('spans are coded as their blocks are, and decode to their weights: %s', async (_, make) => {
-  const codec = make()
+  const workers = make()
   const property = fc.asyncProperty(fc.array(spans, { minLength: 1, maxLength: 5 }), async (drawn) => {
     const done = []
-    await codec.run(Infinity, async (jobs) => {
+    await workers.run(Infinity, async (jobs) => {
       for (const span of drawn.map(makeSpan)) {
         await jobs.add(
           { kind: 'encode', bytes: span.next, base: span.base, dtype: span.dtype },
@@ -82,7 +82,7 @@ test.each([
       }
     })
     expect(done.map(({ dtype }) => dtype)).toEqual(drawn.map(({ dtype }) => dtype))
-    await codec.run(Infinity, async (jobs) => {
+    await workers.run(Infinity, async (jobs) => {
       for (const { dtype, base, next, encoded, bytes } of done) {
         const blocks = encoded.hashes.map((_, at) =>
           encodeBlock(dtype, ...[base, next].map((each) => each.subarray(at * BLOCK_BYTES, (at + 1) * BLOCK_BYTES))),
@@ -103,18 +103,18 @@ test.each([
 })
 
 test("a job's error keeps its code and its place in the order, and the codec goes on", async () => {
-  const codec = threads(2)
+  const workers = threads(2)
   const base = NOISE.subarray(0, 1000)
   const bad = {
     kind: 'decode',
     bytes: base.subarray(0, 9),
     base,
     dtype: 'F32',
-    coded: [{ block: 0, codec: 1, start: 0, end: 9 }],
+    coded: [{ block: 0, workers: 1, start: 0, end: 9 }],
   }
   for (let round = 0; round < 12; round++) {
     const used = []
-    const run = codec.run(Infinity, async (jobs) => {
+    const run = workers.run(Infinity, async (jobs) => {
       for (const [at, job] of [{ kind: 'hash', bytes: base }, bad, { kind: 'hash', bytes: base }].entries())
         await jobs.add(job, () => used.push(at))
     })
@@ -129,10 +129,10 @@ test('a run has no more batches out than its window, and one that stands still h
     out.most = Math.max(out.most, ++out.now)
     return later(request).finally(() => out.now--)
   }
-  const codec = batching({ send })
+  const workers = batching({ send })
   const job = { kind: 'hash', bytes: NOISE.subarray(0, 3 * BLOCK_BYTES) }
   const nested = (depth) =>
-    codec.run(Infinity, async (jobs) => {
+    workers.run(Infinity, async (jobs) => {
       for (let count = 0; count < 4; count++) await jobs.add(job, () => count === 0 && depth > 0 && nested(depth - 1))
     })
   await nested(0)

@@ -1,6 +1,6 @@
 import fc from 'fast-check'
 import { expect, test } from 'vitest'
-import { compressPiece, decompressPiece } from '../../src/weights/link-codec.js'
+import { compressPiece, decompressPiece } from '../../src/weights/codecs/link-codec.js'
 import { damages, hex, misaligned, noise, outcome, randomOf, trainingStep } from './codec-samples.js'
 import { readPiece } from './reference/planes.js'
 

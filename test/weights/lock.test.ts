@@ -1,5 +1,5 @@
 import { expect, test } from 'vitest'
-import { ReadWriteLock } from '../../src/weights/lock.js'
+import { ReadWriteLock } from '../../src/weights/memory/lock.js'
 
 test('a waiting writer goes before readers that come after it', async () => {
   const lock = new ReadWriteLock()

@@ -1,8 +1,8 @@
 import { readFileSync } from 'node:fs'
 import fc from 'fast-check'
 import { expect, test } from 'vitest'
-import { isExcluded, MERGE_STRATEGIES, merge, mergeBlock } from '../../src/weights/merge.js'
-import { bytesOf } from '../../src/weights/tensors.js'
+import { isExcluded, MERGE_STRATEGIES, merge, mergeBlock } from '../../src/weights/merge/merge.js'
+import { bytesOf } from '../../src/weights/tensors/tensors.js'
 
 const model = (values) => ({ w: { dtype: 'F32', shape: [values.length], data: Float32Array.from(values) } })
 const unaligned = (data) => Uint8Array.of(0, ...bytesOf(data)).subarray(1)

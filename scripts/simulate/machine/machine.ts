@@ -6,13 +6,13 @@ import { keyFromSeed } from '../../../src/history/records/keys.js'
 import type { ServiceOptions } from '../../../src/node/api.js'
 import type { Host } from '../../../src/node/host.js'
 import { MeshNode } from '../../../src/node/mesh-node.js'
-import { simulatedCodec } from './codec.js'
 import { failure, type Image, SimulatedDisk } from './disk.js'
 import { SimulatedEnv } from './env.js'
 import type { Network, Port } from './network.js'
 import type { Random } from './random.js'
 import type { Timeline } from './timeline.js'
 import { SimulatedTransport } from './transport.js'
+import { simulatedWorkers } from './workers.js'
 
 export interface MachinePlan extends Pick<Host, 'seeds'> {
   options: ServiceOptions
@@ -113,7 +113,7 @@ export class Machine {
     const files = new Files(plan.hasFolder ? disk : memoryVolume())
     await node.open({
       env,
-      codec: simulatedCodec(env, plan.options.threads),
+      workers: simulatedWorkers(env, plan.options.threads),
       // As in a daemon. No collector is needed for what a simulated run leaves.
       sharing: plan.options.threads === 3 ? { collect: () => {}, mayReuse: true } : undefined,
       mayMoveToDisk: plan.mayMoveToDisk,

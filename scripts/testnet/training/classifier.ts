@@ -1,4 +1,4 @@
-import type { Tensors } from '../../../src/weights/tensors.js'
+import type { Tensors } from '../../../src/weights/tensors/tensors.js'
 import type { Random } from '../random.js'
 import { DIGITS, type Example, PIXELS } from './digits.js'
 

@@ -1,5 +1,5 @@
 // The learning problem of the federated testnet, and the baselines that its result is held against.
-import type { Tensors } from '../../../src/weights/tensors.js'
+import type { Tensors } from '../../../src/weights/tensors/tensors.js'
 import { Random } from '../random.js'
 import { Classifier } from './classifier.js'
 import { drawDigits, type Example } from './digits.js'

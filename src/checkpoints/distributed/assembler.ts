@@ -2,7 +2,7 @@
 //
 // Whatever the sharded axes, the part of a chunk that falls in one run of the whole tensor's bytes is one run of the
 // chunk's own bytes. So reading a tensor in order reads each of its chunks in order, and once.
-import { elementCount } from '../../weights/layout.js'
+import { elementCount } from '../../weights/tensors/layout.js'
 import type { ReadRange } from '../checkpoint.js'
 import { READ_AHEAD_BYTES } from '../input-file.js'
 import type { Box, Chunk, TensorType } from './saved.js'

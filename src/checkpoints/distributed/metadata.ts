@@ -1,6 +1,6 @@
 // The pickle that says which tensors a native checkpoint has, and where each rank's chunk of them lies.
 import { quote } from '../../errors.js'
-import { MAX_DIMENSIONS, MAX_NAME_BYTES } from '../../weights/layout.js'
+import { MAX_DIMENSIONS, MAX_NAME_BYTES } from '../../weights/tensors/layout.js'
 import { unpickle } from '../pytorch/pickle.js'
 import { calleeOf, entriesOf, itemsOf, nameOf, PyObject, type PyValue } from '../pytorch/python-values.js'
 import { countsOf, dtypeNamed, isCount } from '../pytorch/torch-tensor.js'

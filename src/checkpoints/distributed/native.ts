@@ -1,7 +1,7 @@
 // The native form: metadata, and data files in which each chunk is a whole file of torch.save.
 import { join } from 'node:path'
 import { hasCode, quote } from '../../errors.js'
-import { elementCount, sameShape } from '../../weights/layout.js'
+import { elementCount, sameShape } from '../../weights/tensors/layout.js'
 import type { ReadRange, StoredTensor } from '../checkpoint.js'
 import { type FileSet, type InputFile, readSmallFile } from '../input-file.js'
 import { openZipContainer } from '../pytorch/containers.js'

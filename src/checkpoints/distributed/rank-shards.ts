@@ -1,8 +1,8 @@
 // The safetensors form: each rank's files, whose headers say where in its tensor each chunk begins.
 import { join } from 'node:path'
 import { quote } from '../../errors.js'
-import { DTYPES } from '../../weights/dtypes.js'
-import type { TensorSpec } from '../../weights/layout.js'
+import { DTYPES } from '../../weights/tensors/dtypes.js'
+import type { TensorSpec } from '../../weights/tensors/layout.js'
 import type { StoredTensor } from '../checkpoint.js'
 import { kindOf } from '../file.js'
 import type { FileSet } from '../input-file.js'

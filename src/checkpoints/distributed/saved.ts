@@ -1,5 +1,5 @@
 // What both forms of a distributed checkpoint come down to.
-import type { DType } from '../../weights/dtypes.js'
+import type { DType } from '../../weights/tensors/dtypes.js'
 import type { ReadRange } from '../checkpoint.js'
 
 /** A part of a tensor: where it begins along each axis, and how far it goes. */

@@ -1,5 +1,5 @@
 import { quote } from '../../errors.js'
-import { formatShape } from '../../weights/layout.js'
+import { formatShape } from '../../weights/tensors/layout.js'
 import { listNames, refusal } from '../refusals.js'
 import { FINISH_OR_COPY } from './file-names.js'
 import type { Box } from './saved.js'

@@ -1,7 +1,7 @@
 // Tells a whole model from one rank's share of it, in the files of DeepSpeed and Megatron.
 import { basename } from 'node:path'
 import type { WeightSyncError } from '../../errors.js'
-import type { TensorSpec } from '../../weights/layout.js'
+import type { TensorSpec } from '../../weights/tensors/layout.js'
 import { unsupported } from '../refusals.js'
 import { entriesOf, itemsOf, lookUp, type PyValue } from './python-values.js'
 

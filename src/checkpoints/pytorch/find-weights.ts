@@ -1,6 +1,6 @@
 // Finds the model's weights among everything else that a training script saved.
 import { quote } from '../../errors.js'
-import { MAX_TENSORS } from '../../weights/layout.js'
+import { MAX_TENSORS } from '../../weights/tensors/layout.js'
 import { listNames, refusal } from '../refusals.js'
 import { overLimit } from './pickle.js'
 import { argsOf, attributesOf, calleeOf, entriesOf, itemsOf, PyObject, type PyValue } from './python-values.js'

@@ -1,5 +1,5 @@
 import { formatBytes } from '../../errors.js'
-import { elementCount } from '../../weights/layout.js'
+import { elementCount } from '../../weights/tensors/layout.js'
 import { MAX_INFLATED_BYTES } from '../input-file.js'
 import { refusal } from '../refusals.js'
 import type { Storage } from './storage.js'

@@ -1,5 +1,5 @@
 import { quote } from '../../errors.js'
-import { elementCount } from '../../weights/layout.js'
+import { elementCount } from '../../weights/tensors/layout.js'
 import { type Contents, parseStep, type ReadRange, type StoredTensor } from '../checkpoint.js'
 import type { FileBytes, InputFile } from '../input-file.js'
 import { damaged, unsupported } from '../refusals.js'

@@ -1,5 +1,5 @@
 // Reads any view of a storage in row-major order, in bounded memory.
-import { elementCount } from '../../weights/layout.js'
+import { elementCount } from '../../weights/tensors/layout.js'
 import type { ReadRange } from '../checkpoint.js'
 import { type FileSet, READ_AHEAD_BYTES } from '../input-file.js'
 import type { Storage } from './storage.js'

@@ -1,7 +1,7 @@
 // Reads the placeholders that stand for PyTorch's tensors.
 import { quote } from '../../errors.js'
-import type { DType } from '../../weights/dtypes.js'
-import { MAX_DIMENSIONS } from '../../weights/layout.js'
+import type { DType } from '../../weights/tensors/dtypes.js'
+import { MAX_DIMENSIONS } from '../../weights/tensors/layout.js'
 import { argsOf, calleeOf, entriesOf, itemsOf, nameOf, PyObject, type PyValue } from './python-values.js'
 
 /** PyTorch's name, ours if we have one, the bytes of an element, and the storage class if it has its own. */

@@ -1,7 +1,7 @@
 // A file that is not parsed, as one U8 tensor:  its size u64 LE | zeros | its bytes
 // Such formats start with a header and end with the weights, so the weights stay in place when the header grows.
 import { quote, WeightSyncError } from '../../errors.js'
-import { qualify } from '../../weights/file-names.js'
+import { qualify } from '../../weights/tensors/file-names.js'
 import type { StoredTensor } from '../checkpoint.js'
 import type { InputFile } from '../input-file.js'
 import { about } from '../refusals.js'

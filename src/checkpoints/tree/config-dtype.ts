@@ -1,4 +1,4 @@
-import type { CastDType } from '../../weights/cast.js'
+import type { CastDType } from '../../weights/tensors/cast.js'
 import type { Companions } from './manifest.js'
 
 const TORCH_NAMES: Record<CastDType, string> = { BF16: 'bfloat16', F16: 'float16', F32: 'float32' }

@@ -1,8 +1,8 @@
 // Which files a model's tensors are written to.
 import { posix } from 'node:path'
 import { quote, WeightSyncError } from '../../errors.js'
-import { fileOf, isByteFile, MAIN, nameInFile } from '../../weights/file-names.js'
-import { type Layout, type TensorSpec, tensorBytes } from '../../weights/layout.js'
+import { fileOf, isByteFile, MAIN, nameInFile } from '../../weights/tensors/file-names.js'
+import { type Layout, type TensorSpec, tensorBytes } from '../../weights/tensors/layout.js'
 import { FolderNames, WEIGHTS_FILE } from '../companions.js'
 import { unwrapName } from '../names.js'
 import { refusal } from '../refusals.js'

@@ -1,8 +1,8 @@
 // Reads all the files of a folder as one model.
 import { basename, join, posix } from 'node:path'
 import { WeightSyncError } from '../../errors.js'
-import { fileOf, isByteFile, MAIN, qualify } from '../../weights/file-names.js'
-import { type TensorSpec, tensorBytes } from '../../weights/layout.js'
+import { fileOf, isByteFile, MAIN, qualify } from '../../weights/tensors/file-names.js'
+import { type TensorSpec, tensorBytes } from '../../weights/tensors/layout.js'
 import { type Contents, parseStep, type StoredTensor } from '../checkpoint.js'
 import { MAX_COMPANION_BYTES, WEIGHTS_FILE } from '../companions.js'
 import { type ContentOptions, readContents } from '../contents.js'

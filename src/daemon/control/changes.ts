@@ -1,6 +1,6 @@
 // The route that turns a client's version into the live one, at a cost in proportion to the change.
 import type { HostedModel } from '../../node/daemon-api.js'
-import { copyInto } from '../../weights/buffers.js'
+import { copyInto } from '../../weights/memory/buffers.js'
 import {
   type Change,
   type ChangePart,
@@ -9,11 +9,11 @@ import {
   countOf,
   type FiledChange,
   loadChange,
-} from '../../weights/change.js'
-import { DTYPES, unitBytes } from '../../weights/dtypes.js'
-import { SPAN_BYTES, type TensorSpec, tensorBytes } from '../../weights/layout.js'
-import { scanOf, type TensorSource } from '../../weights/source.js'
-import { bytesOf } from '../../weights/tensors.js'
+} from '../../weights/patch/change.js'
+import { DTYPES, unitBytes } from '../../weights/tensors/dtypes.js'
+import { SPAN_BYTES, type TensorSpec, tensorBytes } from '../../weights/tensors/layout.js'
+import { scanOf, type TensorSource } from '../../weights/tensors/source.js'
+import { bytesOf } from '../../weights/tensors/tensors.js'
 import type { Call } from './call.js'
 import { changesSince, type Held, offered } from './downloads.js'
 import { encodeWeights, factsOf } from './weights-body.js'

@@ -1,10 +1,10 @@
 // The routes that send weights. None of them holds the model's lock while it writes to a client.
 import { quote, WeightSyncError } from '../../errors.js'
 import type { HostedModel, OpenVersion } from '../../node/daemon-api.js'
-import type { Change, FiledChange } from '../../weights/change.js'
-import { mainTensors } from '../../weights/file-names.js'
-import type { TensorSpec } from '../../weights/layout.js'
-import { scanOf } from '../../weights/source.js'
+import type { Change, FiledChange } from '../../weights/patch/change.js'
+import { mainTensors } from '../../weights/tensors/file-names.js'
+import type { TensorSpec } from '../../weights/tensors/layout.js'
+import { scanOf } from '../../weights/tensors/source.js'
 import type { Call } from './call.js'
 import { encodeWeights, factsOf } from './weights-body.js'
 

@@ -6,8 +6,8 @@ import {
   type SafetensorsHeader,
 } from '../../checkpoints/safetensors-header.js'
 import { quote, WeightSyncError } from '../../errors.js'
-import { Layout, type TensorSpec } from '../../weights/layout.js'
-import type { TensorSource } from '../../weights/source.js'
+import { Layout, type TensorSpec } from '../../weights/tensors/layout.js'
+import type { TensorSource } from '../../weights/tensors/source.js'
 import { SPILL_BYTES, type Spill, SpillFile } from './spill-file.js'
 import type { TensorBytes } from './stream-source.js'
 

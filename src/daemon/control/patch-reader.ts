@@ -1,10 +1,10 @@
 // An upload that says only what differs from a version. docs/control-api.md has the format.
 import { quote, WeightSyncError } from '../../errors.js'
-import { widenToF32 } from '../../weights/cast.js'
-import { DTYPES, unitBytes } from '../../weights/dtypes.js'
-import { formatShape, type Layout, sameShape, type TensorSpec, tensorBytes } from '../../weights/layout.js'
-import type { TensorSource } from '../../weights/source.js'
-import { bytesOf } from '../../weights/tensors.js'
+import { widenToF32 } from '../../weights/tensors/cast.js'
+import { DTYPES, unitBytes } from '../../weights/tensors/dtypes.js'
+import { formatShape, type Layout, sameShape, type TensorSpec, tensorBytes } from '../../weights/tensors/layout.js'
+import type { TensorSource } from '../../weights/tensors/source.js'
+import { bytesOf } from '../../weights/tensors/tensors.js'
 import type { TensorBytes } from './stream-source.js'
 
 export const MAX_RUN_BYTES = 8 * 2 ** 20

@@ -1,6 +1,6 @@
 import { WeightSyncError } from '../../errors.js'
 import { readRange } from '../../node/runtime/read-range.js'
-import type { FileRange } from '../../weights/source.js'
+import type { FileRange } from '../../weights/tensors/source.js'
 import type { ByteReader } from './byte-reader.js'
 import type { TensorBytes } from './stream-source.js'
 

@@ -1,6 +1,6 @@
 import { quote, WeightSyncError } from '../../errors.js'
-import type { Layout } from '../../weights/layout.js'
-import type { FileRange, TensorSource } from '../../weights/source.js'
+import type { Layout } from '../../weights/tensors/layout.js'
+import type { FileRange, TensorSource } from '../../weights/tensors/source.js'
 import { SPILL_BYTES, type Spill, SpillFile } from './spill-file.js'
 
 export interface TensorBytes {

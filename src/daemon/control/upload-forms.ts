@@ -2,7 +2,7 @@
 import { z } from 'zod'
 import { WeightSyncError } from '../../errors.js'
 import type { UploadRoom } from '../../node/daemon-api.js'
-import type { TensorSource } from '../../weights/source.js'
+import type { TensorSource } from '../../weights/tensors/source.js'
 import type { Call } from './call.js'
 import { QUERIES } from './parameters.js'
 import { type ClosableSource, readParts } from './parts-source.js'

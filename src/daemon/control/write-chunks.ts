@@ -1,6 +1,6 @@
 import type { OutgoingMessage } from 'node:http'
 import { WeightSyncError } from '../../errors.js'
-import { copyInto } from '../../weights/buffers.js'
+import { copyInto } from '../../weights/memory/buffers.js'
 import { stalled } from './byte-reader.js'
 
 const JOINED_BYTES = 256 * 1024

@@ -1,11 +1,11 @@
 // Other weights, seen in a model's layout. A difference is made against this view, so docs/protocol.md fixes it.
 import { unwrapName } from '../../checkpoints/names.js'
-import { castSource } from '../../weights/cast.js'
-import { hashBlock } from '../../weights/checksum.js'
-import type { DType } from '../../weights/dtypes.js'
-import { isByteFile } from '../../weights/file-names.js'
-import { BLOCK_BYTES, type Layout, type TensorSpec, tensorBytes } from '../../weights/layout.js'
-import type { TensorSource } from '../../weights/source.js'
+import { hashBlock } from '../../weights/codecs/xxh3.js'
+import { castSource } from '../../weights/tensors/cast.js'
+import type { DType } from '../../weights/tensors/dtypes.js'
+import { isByteFile } from '../../weights/tensors/file-names.js'
+import { BLOCK_BYTES, type Layout, type TensorSpec, tensorBytes } from '../../weights/tensors/layout.js'
+import type { TensorSource } from '../../weights/tensors/source.js'
 import { BASE_SAMPLES } from '../records/base.js'
 
 const isLoneFile = ({ tensors }: Layout): boolean => tensors.length === 1 && isByteFile(tensors[0].name)

@@ -1,7 +1,7 @@
 // Numbers that a node carries from one round to the next, as pieces: one entry for each block that has any.
 import { WeightSyncError } from '../../errors.js'
 import type { Entry } from '../../framing/entries.js'
-import { decodeWide, encodeWide } from '../../weights/wide.js'
+import { decodeWide, encodeWide } from '../../weights/codecs/wide.js'
 import type { Entries } from './delta.js'
 
 /** An entry's codec is the set of its planes. */

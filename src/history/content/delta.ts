@@ -1,12 +1,12 @@
 // Where a delta meets the weights that it was made against.
 
 import type { Entry } from '../../framing/entries.js'
-import { type BlockPatch, decodeBlock } from '../../weights/block-codec.js'
-import type { Coding, Jobs } from '../../weights/codec.js'
-import { BLOCK_BYTES, type Block, type Layout } from '../../weights/layout.js'
+import { type BlockPatch, decodeBlock } from '../../weights/codecs/block-codec.js'
 import { eachBlock, type Pacing } from '../../weights/pacing.js'
-import { scanOf, type TensorSource, type VersionSource } from '../../weights/source.js'
-import { type ChangeVisitor, eachStretch } from '../../weights/span-codec.js'
+import type { Coding, Jobs } from '../../weights/patch/jobs.js'
+import { type ChangeVisitor, eachStretch } from '../../weights/patch/span-codec.js'
+import { BLOCK_BYTES, type Block, type Layout } from '../../weights/tensors/layout.js'
+import { scanOf, type TensorSource, type VersionSource } from '../../weights/tensors/source.js'
 
 /** A delta's entries, asked for block by block in order. An unchanged block has none. */
 export interface Entries {
@@ -62,7 +62,7 @@ export async function eachChange(
     }
   }
   const { layout } = base
-  await coding.codec.run(layout.bytes, (jobs) =>
+  await coding.workers.run(layout.bytes, (jobs) =>
     eachBlock(layout, coding, (span) => decodeSpan(jobs, span), layout.spans),
   )
   await runs.finish()

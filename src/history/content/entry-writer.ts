@@ -1,6 +1,6 @@
 import { type Entry, LARGE_PIECE_BYTES, PiecePacker } from '../../framing/entries.js'
-import { release } from '../../weights/buffers.js'
-import type { Layout } from '../../weights/layout.js'
+import { release } from '../../weights/memory/buffers.js'
+import type { Layout } from '../../weights/tensors/layout.js'
 import type { PieceRef } from '../records/model-records.js'
 import { LARGE_MODEL_BYTES } from '../records/piece-list.js'
 import type { Reservation } from '../store/reservation.js'

@@ -2,8 +2,8 @@
 import { z } from 'zod'
 import { WeightSyncError } from '../../errors.js'
 import { parseStrictJson } from '../../framing/strict-json.js'
-import type { DType } from '../../weights/dtypes.js'
-import { Layout, MAX_TENSORS, type TensorSpec } from '../../weights/layout.js'
+import type { DType } from '../../weights/tensors/dtypes.js'
+import { Layout, MAX_TENSORS, type TensorSpec } from '../../weights/tensors/layout.js'
 import { MAX_PIECE_BYTES } from '../records/model-records.js'
 import { canonicalBytes, checkForm, countField } from '../records/record.js'
 

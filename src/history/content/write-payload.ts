@@ -1,13 +1,19 @@
 // From weights to pieces in the store.
 
 import { ENTRY_HEADER_BYTES, type Entry, LARGE_PIECE_BYTES, PiecePacker } from '../../framing/entries.js'
-import { RAW } from '../../weights/block-codec.js'
-import { release } from '../../weights/buffers.js'
-import type { Coding, Jobs } from '../../weights/codec.js'
-import { BLOCK_BYTES, type Block, type Layout } from '../../weights/layout.js'
+import { RAW } from '../../weights/codecs/block-codec.js'
+import { release } from '../../weights/memory/buffers.js'
 import { eachBlock } from '../../weights/pacing.js'
-import { type BlockSource, locateIn, scanOf, type TensorSource, type VersionSource } from '../../weights/source.js'
-import { type ChangeVisitor, type EncodedSpan, eachStretch } from '../../weights/span-codec.js'
+import type { Coding, Jobs } from '../../weights/patch/jobs.js'
+import { type ChangeVisitor, type EncodedSpan, eachStretch } from '../../weights/patch/span-codec.js'
+import { BLOCK_BYTES, type Block, type Layout } from '../../weights/tensors/layout.js'
+import {
+  type BlockSource,
+  locateIn,
+  scanOf,
+  type TensorSource,
+  type VersionSource,
+} from '../../weights/tensors/source.js'
 import type { PieceRef } from '../records/model-records.js'
 import { LARGE_MODEL_BYTES } from '../records/piece-list.js'
 import type { Reservation } from '../store/reservation.js'
@@ -74,9 +80,9 @@ async function pack(
 ): Promise<PieceRef[]> {
   const spans = ranges ? layout.spans : layout.blocks
   let pieces: PieceRef[] = []
-  await coding.codec.run(layout.bytes, async (digests) => {
+  await coding.workers.run(layout.bytes, async (digests) => {
     const writer = new PieceWriter(layout, reservation, digests, coding.streaming)
-    await coding.codec.run(layout.bytes, (jobs) =>
+    await coding.workers.run(layout.bytes, (jobs) =>
       eachBlock(layout, coding, (span) => visit(span, jobs, writer), spans),
     )
     await writer.finish()

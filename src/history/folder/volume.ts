@@ -1,7 +1,7 @@
 import { mkdir, mkdtemp, open, readdir, readFile, rename, rm, stat, statfs } from 'node:fs/promises'
 import { join } from 'node:path'
 import { WeightSyncError } from '../../errors.js'
-import { own, share } from '../../weights/buffers.js'
+import { own, share } from '../../weights/memory/buffers.js'
 
 /** A file without a name. It is never synced, and goes when it is closed or its process ends. */
 export interface ScratchFile {

@@ -1,6 +1,6 @@
 // The records that say who is in a mesh, and what each member tells the others.
 import { z } from 'zod'
-import { MERGE_STRATEGIES } from '../../weights/merge.js'
+import { MERGE_STRATEGIES } from '../../weights/merge/merge.js'
 import {
   countField,
   envelope,

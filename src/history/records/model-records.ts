@@ -2,7 +2,7 @@
 import { z } from 'zod'
 import { checkCompanions } from '../../checkpoints/companions.js'
 import { quote } from '../../errors.js'
-import { MERGE_STRATEGIES } from '../../weights/merge.js'
+import { MERGE_STRATEGIES } from '../../weights/merge/merge.js'
 import { credentialSchema, policyFields } from './member-records.js'
 import {
   countField,

@@ -9,7 +9,7 @@ import { matchSchema } from '../../match-schema.js'
 import { signerOf, verifierOf } from './keys.js'
 import { isName } from './names.js'
 
-export const RECORD_FORMAT = 1
+export const RECORD_FORMAT = 2
 /** More than any record has. */
 const MOST_FIELDS = 64
 
@@ -47,7 +47,7 @@ export interface Envelope {
 export function envelope<T extends string>(type: T) {
   return {
     type: z.literal(type),
-    format: z.literal(RECORD_FORMAT),
+    format: z.literal([1, RECORD_FORMAT]),
     mesh: peerField,
     author: peerField,
     ext: z.record(z.string(), z.unknown()),
@@ -137,7 +137,7 @@ function startOf(value: unknown, budget = { items: 20_000 }): unknown {
 /** Checks a record's form, but not its signature. Returns the value itself, since that is what was signed. */
 export function checkForm<T>(schema: z.ZodType<T>, value: unknown, what: string): T {
   const format = (value as Partial<Envelope> | null)?.format
-  if (typeof format === 'number' && format !== RECORD_FORMAT) {
+  if (typeof format === 'number' && format !== 1 && format !== RECORD_FORMAT) {
     throw new WeightSyncError(
       'unsupported_version',
       `${what} has format ${format}, and this release reads format ${RECORD_FORMAT}. Upgrade weightsync.`,

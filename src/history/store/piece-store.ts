@@ -1,6 +1,6 @@
 import { EventEmitter } from 'node:events'
 import { LRUCache } from 'lru-cache'
-import { release, share } from '../../weights/buffers.js'
+import { release, share } from '../../weights/memory/buffers.js'
 import { type Files, footprint } from '../folder/files.js'
 import { type PieceRef, sizeOf } from '../records/model-records.js'
 import { decodePieceList, isList } from '../records/piece-list.js'

@@ -1,4 +1,4 @@
-import { release, share } from '../../weights/buffers.js'
+import { release, share } from '../../weights/memory/buffers.js'
 import { type Files, footprint } from '../folder/files.js'
 import { type PieceRef, sizeOf } from '../records/model-records.js'
 import { encodePieceList, type Listing } from '../records/piece-list.js'

@@ -1,8 +1,8 @@
 // Checks a data folder from its bytes alone, with no node.
 import { systemClock } from '../../clock.js'
 import { quote, WeightSyncError } from '../../errors.js'
-import { realCoding } from '../../weights/codec.js'
-import { scanOf } from '../../weights/source.js'
+import { realCoding } from '../../weights/patch/jobs.js'
+import { scanOf } from '../../weights/tensors/source.js'
 import type { PieceReader } from '../content/payload.js'
 import { storedPieces } from '../content/replay.js'
 import { type Membership, type Rules, readDataFolder, readKey, rostersOf } from '../folder/data-folder.js'

@@ -1,7 +1,8 @@
 // Rebuilds a version's weights from a route, into a working file.
-import type { Coding } from '../../weights/codec.js'
-import type { Layout } from '../../weights/layout.js'
+
 import { eachBlock } from '../../weights/pacing.js'
+import type { Coding } from '../../weights/patch/jobs.js'
+import type { Layout } from '../../weights/tensors/layout.js'
 import type { PieceReader } from '../content/payload.js'
 import { type ArrivingRoute, decodeDelta, overRoute, readLayout, wholeSource } from '../content/replay.js'
 import type { VersionRecord } from '../records/model-records.js'

@@ -1,6 +1,6 @@
 // A slot's log. An entry has the XXH3 of its rest, a count, its length, the indices and the values, each part aligned to 8.
-import type { BlockPatch } from '../../weights/block-codec.js'
-import { hashBlock } from '../../weights/checksum.js'
+import type { BlockPatch } from '../../weights/codecs/block-codec.js'
+import { hashBlock } from '../../weights/codecs/xxh3.js'
 
 const HEADER_BYTES = 16
 /** Tiny patches are padded, so that no read has more than this many to apply. */

@@ -12,18 +12,18 @@ import { beats, type VersionRecord, type VersionRef } from '../../history/record
 import type { Signer } from '../../history/records/record.js'
 import { JobQueue } from '../../job-queue.js'
 import type { Directives } from '../members/directives.js'
-import type { Directory } from '../members/directory.js'
-import type { DirectoryFiles } from '../members/directory-files.js'
 import type { Identity } from '../members/identity.js'
+import type { NoticeFiles } from '../members/notice-files.js'
+import type { Noticeboard } from '../members/noticeboard.js'
 import type { Presence } from '../mesh/presence.js'
 
 interface DirectingNeeds {
   clock: Clock
   identity: Identity
   signer: Signer
-  directory: Directory
+  noticeboard: Noticeboard
   directives: Directives
-  rules: Pick<DirectoryFiles, 'enact'>
+  rules: Pick<NoticeFiles, 'enact'>
   presence: Pick<Presence, 'nextCounter'>
 }
 
@@ -56,23 +56,25 @@ export class Directing {
 
   /** `head` is this node's. */
   delete(model: string, head: VersionRef): Promise<void> {
-    const { clock, directory } = this.#needs
+    const { clock, noticeboard } = this.#needs
     return this.#enact(() => {
       // So that members of the first release, which delete nothing, follow what is published under the name later.
-      const heads = directory
+      const heads = noticeboard
         .others()
-        .flatMap(({ peer }) => (directory.roleOf(peer) === 'writer' && directory.positionOf(peer, model)?.head) || [])
+        .flatMap(
+          ({ peer }) => (noticeboard.roleOf(peer) === 'writer' && noticeboard.positionOf(peer, model)?.head) || [],
+        )
       const last = heads.reduce((best, other) => (beats(other, best) ? other : best), head)
       return { kind: 'deletion', model, last, time: Math.max(0, clock.date()) }
     })
   }
 
   #enact(make: () => Directive): Promise<void> {
-    const { identity, signer, directory, rules, presence } = this.#needs
+    const { identity, signer, noticeboard, rules, presence } = this.#needs
     return this.#queue.run(async () => {
       const directive = make()
-      const kept = directory.policies.get(carrierName(directive))
-      if (!kept && directory.policies.size >= MAX_MODELS) {
+      const kept = noticeboard.policies.get(carrierName(directive))
+      if (!kept && noticeboard.policies.size >= MAX_MODELS) {
         const message = `A mesh can have ${MAX_MODELS} channels, deleted models and merge policies together.`
         throw new WeightSyncError('too_large', `${message} Use another mesh for ${quote(directive.model)}.`)
       }

@@ -1,7 +1,7 @@
 import { EventEmitter } from 'node:events'
 import type { Store } from '../../history/store/store.js'
 import type { Directives } from '../members/directives.js'
-import type { DirectoryFiles } from '../members/directory-files.js'
+import type { NoticeFiles } from '../members/notice-files.js'
 import type { Replica } from '../replica/replica.js'
 import type { Serving } from '../replica/serving.js'
 import type { Problems } from '../runtime/problems.js'
@@ -14,7 +14,7 @@ interface RetirementNeeds {
   tasks: Spawner
   problems: Problems
   directives: Directives
-  rules: Pick<DirectoryFiles, 'flush'>
+  rules: Pick<NoticeFiles, 'flush'>
   store: Pick<Store, 'dropSpare'>
   replica: Replica
   serving: Serving

@@ -3,7 +3,7 @@ import { refOf, type VersionRecord, type VersionRef } from '../../history/record
 import type { Follower } from '../follow/follower.js'
 import type { PastFetch } from '../follow/past-fetch.js'
 import type { Directives } from '../members/directives.js'
-import type { DirectoryFiles } from '../members/directory-files.js'
+import type { NoticeFiles } from '../members/notice-files.js'
 import type { Replica, Turn } from '../replica/replica.js'
 import type { Serving } from '../replica/serving.js'
 import { backOff } from '../runtime/back-off.js'
@@ -15,7 +15,7 @@ interface SteeringNeeds {
   tasks: Spawner
   channel: string | undefined
   directives: Directives
-  rules: Pick<DirectoryFiles, 'flush'>
+  rules: Pick<NoticeFiles, 'flush'>
   replica: Replica
   serving: Serving
   follower: Pick<Follower, 'isMovingOn'>

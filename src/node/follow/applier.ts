@@ -5,9 +5,9 @@ import { nameOf, payloadOf, type VersionRecord } from '../../history/records/mod
 import { idOf } from '../../history/records/record.js'
 import { endOf, payloadsOf, piecesOf, type Route, type WholeRoute } from '../../history/records/route.js'
 import type { Reservation } from '../../history/store/reservation.js'
-import type { Codec, Coding } from '../../weights/codec.js'
-import type { MemoryPool } from '../../weights/memory.js'
+import type { MemoryPool } from '../../weights/memory/ledger.js'
 import { eachBlock } from '../../weights/pacing.js'
+import type { Coding, Workers } from '../../weights/patch/jobs.js'
 import type { Identity } from '../members/identity.js'
 import type { Holder, Staged } from '../replica/holder.js'
 import { checkDelta, stageDelta, stagedIfRoom } from '../replica/loading.js'
@@ -17,7 +17,7 @@ import type { Drafted } from './draft.js'
 
 interface ApplierNeeds {
   clock: Clock
-  codec: Codec
+  workers: Workers
   stopped: AbortSignal
   identity: Identity
   inTransit: MemoryPool
@@ -46,7 +46,7 @@ export class Applier {
 
   constructor(needs: ApplierNeeds) {
     this.#needs = needs
-    this.#coding = { clock: needs.clock, codec: needs.codec, signal: needs.stopped }
+    this.#coding = { clock: needs.clock, workers: needs.workers, signal: needs.stopped }
   }
 
   /** Deltas go live one by one, so that a follower which cannot keep up still moves on. */

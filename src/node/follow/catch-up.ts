@@ -11,7 +11,7 @@ import {
 } from '../../history/records/model-records.js'
 import { idOf } from '../../history/records/record.js'
 import { endOf, payloadsOf } from '../../history/records/route.js'
-import type { MemoryPool } from '../../weights/memory.js'
+import type { MemoryPool } from '../../weights/memory/ledger.js'
 import type { Directives } from '../members/directives.js'
 import type { Holder } from '../replica/holder.js'
 import type { Replica } from '../replica/replica.js'

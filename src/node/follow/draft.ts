@@ -7,8 +7,8 @@ import { wholeBytes } from '../../history/content/write-payload.js'
 import { type PieceRef, sizeOf, type VersionRecord } from '../../history/records/model-records.js'
 import { idOf } from '../../history/records/record.js'
 import type { PieceStore } from '../../history/store/piece-store.js'
-import { checksumOf } from '../../weights/checksum.js'
-import type { Codec } from '../../weights/codec.js'
+import { checksumOf } from '../../weights/codecs/xxh3.js'
+import type { Workers } from '../../weights/patch/jobs.js'
 import type { Holder, Loaded, Staged, Staging } from '../replica/holder.js'
 import { stagingOn } from '../replica/loading.js'
 import type { Room } from '../replica/room.js'
@@ -18,7 +18,7 @@ import type { Transfers } from '../transfer/transfers.js'
 
 export interface DraftNeeds {
   clock: Clock
-  codec: Codec
+  workers: Workers
   stopped: AbortSignal
   pieces: Pick<PieceStore, 'removeOrphans' | 'roomFor'>
   room: Room
@@ -168,7 +168,7 @@ export class Draft {
   }
 
   #stage(transfer: Transfer, staging: Staging, signal: AbortSignal): Promise<void> {
-    const { clock, codec } = this.#needs
+    const { clock, workers } = this.#needs
     const more = async (): Promise<void> => {
       const { length } = this.#admitted
       while (this.#admitted.length === length && !this.#isAllAdmitted) await raceSignal(this.#news.promise, signal)
@@ -177,7 +177,7 @@ export class Draft {
     return eachChange(
       this.#base.source,
       entries,
-      { clock, codec, signal, rehash: true },
+      { clock, workers, signal, rehash: true },
       stagingOn(this.#base, staging),
     )
   }

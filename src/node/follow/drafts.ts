@@ -1,6 +1,6 @@
 import type { VersionRecord } from '../../history/records/model-records.js'
 import { idOf } from '../../history/records/record.js'
-import type { Directory } from '../members/directory.js'
+import type { Noticeboard } from '../members/noticeboard.js'
 import type { Answer, Request } from '../mesh/messages.js'
 import type { Replica } from '../replica/replica.js'
 import type { Spawner } from '../runtime/tasks.js'
@@ -11,7 +11,7 @@ const SILENCE_MS = 30_000
 
 interface DraftsNeeds extends DraftNeeds {
   tasks: Spawner
-  directory: Pick<Directory, 'roleOf'>
+  noticeboard: Pick<Noticeboard, 'roleOf'>
   replica: Replica
   declines: boolean
 }
@@ -29,10 +29,10 @@ export class Drafts {
   }
 
   answer({ parent, draft: number, from, pieces, abandoned }: Request<'draft'>, author: string): Answer<'draft'> {
-    const { clock, tasks, directory, replica, declines } = this.#needs
+    const { clock, tasks, noticeboard, replica, declines } = this.#needs
     const { current } = replica
     const held = this.#held?.draft.isDropped ? undefined : this.#held
-    const isUsable = !declines && directory.roleOf(author) === 'writer' && current && idOf(current.version) === parent
+    const isUsable = !declines && noticeboard.roleOf(author) === 'writer' && current && idOf(current.version) === parent
     if (!isUsable || replica.isHalted || (held && (held.draft.author !== author || held.draft.isSigned)))
       return { wanted: false }
     if (abandoned || (held?.number !== number && from > 0)) {

@@ -8,7 +8,7 @@ import {
 } from '../../history/records/model-records.js'
 import type { ModelHistory } from '../../history/store/model-history.js'
 import { lineBytes } from '../../history/store/version-log.js'
-import type { MemoryPool } from '../../weights/memory.js'
+import type { MemoryPool } from '../../weights/memory/ledger.js'
 import type { RecordClient } from './record-client.js'
 
 /** A node takes no more of the past than this, unless it takes more to reach the last two snapshots. */

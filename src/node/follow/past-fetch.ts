@@ -5,7 +5,7 @@ import { describe, nameOf, parentOf, type VersionRecord, type VersionRef } from 
 import { payloadsOf, type WholeRoute } from '../../history/records/route.js'
 import type { ModelHistory } from '../../history/store/model-history.js'
 import type { PieceStore } from '../../history/store/piece-store.js'
-import type { MemoryPool } from '../../weights/memory.js'
+import type { MemoryPool } from '../../weights/memory/ledger.js'
 import { eachBlock, type Pacing } from '../../weights/pacing.js'
 import type { Room } from '../replica/room.js'
 import type { Suppliers } from '../transfer/suppliers.js'

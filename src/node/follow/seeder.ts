@@ -3,8 +3,8 @@ import { alignedTo, samplesOf } from '../../history/content/aligned.js'
 import { BASE_SAMPLES, type Base } from '../../history/records/base.js'
 import { refOf, sizeOf, type VersionRecord, type VersionRef } from '../../history/records/model-records.js'
 import { idOf } from '../../history/records/record.js'
-import type { Layout } from '../../weights/layout.js'
-import type { TensorSource } from '../../weights/source.js'
+import type { Layout } from '../../weights/tensors/layout.js'
+import type { TensorSource } from '../../weights/tensors/source.js'
 import type { Replica } from '../replica/replica.js'
 
 export interface SeedOutcome {

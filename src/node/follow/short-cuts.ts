@@ -16,9 +16,9 @@ import { decodePieceList } from '../../history/records/piece-list.js'
 import { idOf } from '../../history/records/record.js'
 import type { PieceStore } from '../../history/store/piece-store.js'
 import type { Reservation } from '../../history/store/reservation.js'
-import type { Codec } from '../../weights/codec.js'
-import type { Layout } from '../../weights/layout.js'
-import { type BlockSource, blocksOf, scanOf, type TensorSource } from '../../weights/source.js'
+import type { Workers } from '../../weights/patch/jobs.js'
+import type { Layout } from '../../weights/tensors/layout.js'
+import { type BlockSource, blocksOf, scanOf, type TensorSource } from '../../weights/tensors/source.js'
 import type { Room } from '../replica/room.js'
 import type { Problems } from '../runtime/problems.js'
 import type { Transfer, TransferPlan } from '../transfer/transfer.js'
@@ -28,7 +28,7 @@ import type { Seeder } from './seeder.js'
 
 export interface ShortCutsNeeds {
   clock: Clock
-  codec: Codec
+  workers: Workers
   stopped: AbortSignal
   problems: Problems
   pieces: PieceStore
@@ -180,13 +180,13 @@ export class ShortCuts {
     signed: readonly PieceRef[],
     expected = signed,
   ): Promise<string[]> {
-    const { clock, codec, stopped, pieces } = this.#needs
+    const { clock, workers, stopped, pieces } = this.#needs
     const wanted = new Set(signed.map(({ hash }) => hash))
     const reservation = this.#reservation(version)
     this.#claims.push(pieces.claim(signed))
     try {
       await reservation.expect(expected)
-      return await writeWanted(source, wanted, reservation, { clock, codec, signal: stopped })
+      return await writeWanted(source, wanted, reservation, { clock, workers, signal: stopped })
     } finally {
       await reservation.release()
     }

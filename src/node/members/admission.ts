@@ -2,7 +2,7 @@ import type { Clock } from '../../clock.js'
 import { WeightSyncError } from '../../errors.js'
 import { type Authority, ticketOf } from '../../history/records/authority.js'
 import type { CardRecord, RosterRecord } from '../../history/records/member-records.js'
-import type { Directory } from './directory.js'
+import type { Noticeboard } from './noticeboard.js'
 
 export function strangerError(peer: string, revoked: boolean): WeightSyncError {
   return revoked
@@ -17,11 +17,11 @@ export function strangerError(peer: string, revoked: boolean): WeightSyncError {
 }
 
 /**
- * Puts the peer's card in the directory, or throws. A ticket's date binds those whom no member knows yet: `known` says
+ * Puts the peer's card in the noticeboard, or throws. A ticket's date binds those whom no member knows yet: `known` says
  * that this node chose to dial the peer as a member.
  */
 export async function admit(
-  { clock, authority, directory }: { clock: Clock; authority: Authority; directory: Directory },
+  { clock, authority, noticeboard }: { clock: Clock; authority: Authority; noticeboard: Noticeboard },
   peer: string,
   { card, roster }: { card: CardRecord | null; roster: RosterRecord | null },
   known: boolean,
@@ -34,15 +34,15 @@ export async function admit(
     )
   }
   await authority.authenticate(card)
-  if (roster) await directory.post(roster)
+  if (roster) await noticeboard.post(roster)
   if (!authority.roleOf(peer, card.credential)) throw strangerError(peer, authority.isRevoked(peer, card.credential))
   const expires = card.credential?.grant.expires ?? Infinity
-  const joinedBefore = ticketOf(directory.members.get(peer)?.card.credential) === ticketOf(card.credential)
+  const joinedBefore = ticketOf(noticeboard.members.get(peer)?.card.credential) === ticketOf(card.credential)
   if (expires < clock.date() && !known && !joinedBefore && !authority.roleOf(peer, null)) {
     throw new WeightSyncError(
       'ticket_expired',
       `The ticket of ${peer} expired at ${new Date(expires).toISOString()}. Ask the owner for a new one (\`weightsync invite\`).`,
     )
   }
-  await directory.post(card)
+  await noticeboard.post(card)
 }

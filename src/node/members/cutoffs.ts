@@ -6,8 +6,8 @@ import { type Envelope, idOf } from '../../history/records/record.js'
 import type { Retirement } from '../../history/records/roster.js'
 import type { ModelHistory } from '../../history/store/model-history.js'
 import type { Cutoff } from '../api.js'
-import type { Directory } from './directory.js'
 import type { Identity } from './identity.js'
+import type { Noticeboard } from './noticeboard.js'
 
 /** What the owner can ask other members. Each call answers within seconds, if only with nothing. */
 export interface Witnesses {
@@ -18,7 +18,7 @@ export interface Witnesses {
 
 interface CutoffsNeeds {
   identity: Identity
-  directory: Directory
+  noticeboard: Noticeboard
   histories: ReadonlyMap<string, ModelHistory>
   witnesses: Witnesses
 }
@@ -39,11 +39,11 @@ export class Cutoffs {
 
   /** Adds to `before` a cut-off for each model that it lacks, as far as one is known. */
   async settle(subject: string, before: Retirement = { heads: [], open: true }): Promise<Retirement> {
-    const { identity, directory } = this.#needs
+    const { identity, noticeboard } = this.#needs
     const models = this.#models().filter((model) => this.lacks(before, model))
     const settled = await Promise.all(models.map((model) => this.#settleModel(subject, model)))
     const found = settled.filter(({ heads }) => heads.every(({ model, seq }) => seq < lowestCutoff(before, model)))
-    const isInTouch = directory.others().some((member) => directory.isOnline(member) && !isBy(subject, member.card))
+    const isInTouch = noticeboard.others().some((member) => noticeboard.isOnline(member) && !isBy(subject, member.card))
     return {
       heads: [...before.heads, ...found.flatMap(({ heads }) => heads)].slice(0, 4 * MAX_MODELS),
       snapshots: [...new Set([...(before.snapshots ?? []), ...found.flatMap(({ snapshots }) => snapshots)])],
@@ -56,22 +56,22 @@ export class Cutoffs {
    * a version of the former writer that joiners refuse.
    */
   lacks(retirement: Retirement, model: string): boolean {
-    const { identity, directory, histories } = this.#needs
+    const { identity, noticeboard, histories } = this.#needs
     const lowest = lowestCutoff(retirement, model)
     if (lowest === Infinity) return retirement.open === true
-    const online = directory.others().filter((member) => directory.isOnline(member))
-    const heads = [histories.get(model)?.head, ...online.map(({ peer }) => directory.positionOf(peer, model)?.head)]
+    const online = noticeboard.others().filter((member) => noticeboard.isOnline(member))
+    const heads = [histories.get(model)?.head, ...online.map(({ peer }) => noticeboard.positionOf(peer, model)?.head)]
     return identity.follows(model) && heads.every((head) => (head?.seq ?? 0) < lowest)
   }
 
   /** For the person who takes the role away. Call it before the former writer is forgotten. */
   describe({ heads }: Retirement): Cutoff[] {
-    const { directory } = this.#needs
+    const { noticeboard } = this.#needs
     return this.#models().flatMap((model) => {
       const kept = heads.find((head) => head.model === model)
       const newest = Math.max(
         0,
-        ...directory.others().map(({ peer }) => directory.positionOf(peer, model)?.head?.seq ?? 0),
+        ...noticeboard.others().map(({ peer }) => noticeboard.positionOf(peer, model)?.head?.seq ?? 0),
       )
       if (!kept && newest === 0) return []
       const from = (kept?.seq ?? 0) + 1
@@ -84,21 +84,21 @@ export class Cutoffs {
   }
 
   #models(): string[] {
-    const { directory, histories } = this.#needs
+    const { noticeboard, histories } = this.#needs
     return [
-      ...new Set([...histories.keys(), ...directory.others().flatMap(({ positions }) => [...positions.keys()])]),
+      ...new Set([...histories.keys(), ...noticeboard.others().flatMap(({ positions }) => [...positions.keys()])]),
     ].sort()
   }
 
   async #settleModel(subject: string, model: string): Promise<Required<Omit<Retirement, 'open'>>> {
-    const { identity, directory, histories, witnesses } = this.#needs
+    const { identity, noticeboard, histories, witnesses } = this.#needs
     const history = identity.follows(model) ? histories.get(model) : undefined
-    const reports = directory
+    const reports = noticeboard
       .others()
       .filter(({ card }) => !isBy(subject, card))
       .flatMap((member) => {
-        const head = directory.positionOf(member.peer, model)?.head
-        return head ? { peer: member.peer, head, online: directory.isOnline(member) } : []
+        const head = noticeboard.positionOf(member.peer, model)?.head
+        return head ? { peer: member.peer, head, online: noticeboard.isOnline(member) } : []
       })
       .sort((a, b) => Number(beats(b.head, a.head)) - Number(beats(a.head, b.head)))
     const online = reports.filter(({ online }) => online)

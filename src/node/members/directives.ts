@@ -8,7 +8,7 @@ import {
 } from '../../history/records/directives.js'
 import type { PolicyRecord } from '../../history/records/member-records.js'
 import type { VersionRecord, VersionRef } from '../../history/records/model-records.js'
-import type { Directory } from './directory.js'
+import type { Noticeboard } from './noticeboard.js'
 
 type Signed<D extends Directive> = D & { counter: number }
 
@@ -17,15 +17,15 @@ interface OfModel {
   deletion?: Signed<Deletion>
 }
 
-/** The channels and deletions among the directory's rules. */
+/** The channels and deletions among the noticeboard's rules. */
 export class Directives extends EventEmitter<{ changed: [model: string] }> {
-  readonly #directory: Directory
+  readonly #noticeboard: Noticeboard
   readonly #models = new Map<string, OfModel>()
 
-  constructor(directory: Directory) {
+  constructor(noticeboard: Noticeboard) {
     super()
-    this.#directory = directory
-    directory.on('notice', (notice) => {
+    this.#noticeboard = noticeboard
+    noticeboard.on('notice', (notice) => {
       if (notice.type === 'roster') this.#readAll()
       const model = notice.type === 'policy' && this.#read(notice)
       if (model) this.emit('changed', model)
@@ -68,11 +68,11 @@ export class Directives extends EventEmitter<{ changed: [model: string] }> {
     return directive.model
   }
 
-  /** The directory has dropped those of former writers. */
+  /** The noticeboard has dropped those of former writers. */
   #readAll(): void {
     const models = [...this.#models.keys()]
     this.#models.clear()
-    for (const record of this.#directory.policies.values()) this.#read(record)
+    for (const record of this.#noticeboard.policies.values()) this.#read(record)
     for (const model of models) this.emit('changed', model)
   }
 }

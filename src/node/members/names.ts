@@ -4,8 +4,8 @@ import { channelField } from '../../history/records/directives.js'
 import type { VersionRef } from '../../history/records/model-records.js'
 import { parsePeer } from './addresses.js'
 import type { Directives } from './directives.js'
-import type { Directory } from './directory.js'
 import type { Member } from './member.js'
+import type { Noticeboard } from './noticeboard.js'
 
 /** It must fit a list of names with commas or spaces, and not look like a count. */
 const NAME = /^(?!\d+$)[^\p{C}\p{Z},]{1,64}$/u
@@ -39,8 +39,8 @@ export function holdsOfMember(member: Member | undefined): string[] {
 }
 
 /** For messages. Any member can claim any name, so the id stays beside it. */
-export function labelOf(directory: Directory, peer: string): string {
-  const name = nameOfMember(directory.members.get(peer))
+export function labelOf(noticeboard: Noticeboard, peer: string): string {
+  const name = nameOfMember(noticeboard.members.get(peer))
   return name === null ? peer : `${name} (${peer})`
 }
 
@@ -56,14 +56,14 @@ export function targetOf(
 }
 
 /** A peer id; or a name, which stands for all who have it and are online, or if none is, for those that are not. */
-export function peersCalled(directory: Directory, text: string): string[] {
-  const named = directory.others().filter((member) => nameOfMember(member) === text)
-  const online = named.filter((member) => directory.isOnline(member))
+export function peersCalled(noticeboard: Noticeboard, text: string): string[] {
+  const named = noticeboard.others().filter((member) => nameOfMember(member) === text)
+  const online = named.filter((member) => noticeboard.isOnline(member))
   if (named.length > 0) return (online.length > 0 ? online : named).map(({ peer }) => peer)
   try {
     return [parsePeer(text)]
   } catch {
-    const names = [...new Set(directory.others().flatMap((member) => nameOfMember(member) ?? []))].sort()
+    const names = [...new Set(noticeboard.others().flatMap((member) => nameOfMember(member) ?? []))].sort()
     const known = names.length > 0 ? `The names are ${names.slice(0, 20).map(quote).join(', ')}.` : ''
     throw new WeightSyncError(
       'bad_argument',

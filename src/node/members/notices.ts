@@ -10,7 +10,7 @@ import {
   rosterSchema,
 } from '../../history/records/member-records.js'
 import { checkForm, idOf } from '../../history/records/record.js'
-import type { MemoryPool } from '../../weights/memory.js'
+import type { MemoryPool } from '../../weights/memory/ledger.js'
 
 const noticeSchema = z.discriminatedUnion('type', [rosterSchema, cardSchema, reportSchema, policySchema])
 

@@ -12,8 +12,8 @@ import type { BackgroundJob, Tasks } from '../runtime/tasks.js'
 import { checkPositive } from '../runtime/waiting.js'
 import { parsePeer } from './addresses.js'
 import { type Cutoffs, isBy } from './cutoffs.js'
-import type { Directory } from './directory.js'
-import type { DirectoryFiles } from './directory-files.js'
+import type { NoticeFiles } from './notice-files.js'
+import type { Noticeboard } from './noticeboard.js'
 import { looksLikeTicket, makeTicket, parseTicket } from './tickets.js'
 
 const DEFAULT_TICKET_MS = 86_400_000
@@ -28,8 +28,8 @@ interface OwnerNeeds {
   tasks: Tasks
   signer: Signer
   authority: Authority
-  directory: Directory
-  rules: Pick<DirectoryFiles, 'enact'>
+  noticeboard: Noticeboard
+  rules: Pick<NoticeFiles, 'enact'>
   cutoffs: Cutoffs
   store: Pick<Store, 'histories' | 'pieces'>
   addresses(): string[]
@@ -48,10 +48,10 @@ export class Owner {
 
   constructor(needs: OwnerNeeds) {
     this.#needs = needs
-    const { tasks, directory, authority, signer, cutoffs } = needs
+    const { tasks, noticeboard, authority, signer, cutoffs } = needs
     this.#completing = tasks.job(() => this.#queue.run(() => this.#complete()))
     if (signer.peer !== authority.mesh) return
-    directory.on('notice', (notice) => {
+    noticeboard.on('notice', (notice) => {
       if (authority.rosters.length > 1) this.#completing.within(notice.type === 'roster' ? 0 : HEAR_ALL_MS)
       if (notice.type === 'policy') return
       const retired = this.#retired()
@@ -69,12 +69,12 @@ export class Owner {
     role?: Role
     expires?: number | 'never'
   }): Promise<string> {
-    const { env, signer, directory } = this.#needs
+    const { env, signer, noticeboard } = this.#needs
     this.#requireOwner('invite')
     if (expires !== 'never') checkPositive(expires, 'expires')
-    const others = directory
+    const others = noticeboard
       .others()
-      .filter((member) => directory.isOnline(member) && member.card.addresses.length > 0)
+      .filter((member) => noticeboard.isOnline(member) && member.card.addresses.length > 0)
       .sort((a, b) => Number(a.card.ephemeral) - Number(b.card.ephemeral))
       .slice(0, OTHER_CONTACTS)
     const addresses = [...this.#needs.addresses(), ...others.flatMap(({ card }) => card.addresses)]
@@ -96,7 +96,7 @@ export class Owner {
     if (looksLikeTicket(text)) return idOf(parseTicket(text).grant)
     if (/^[0-9a-f]{64}$/.test(text)) return text
     if (!/^[0-9a-f]{8,}$/.test(text)) return parsePeer(text)
-    const tickets = new Set(this.#needs.directory.others().flatMap(({ card }) => ticketOf(card.credential) ?? []))
+    const tickets = new Set(this.#needs.noticeboard.others().flatMap(({ card }) => ticketOf(card.credential) ?? []))
     const matches = [...tickets].filter((id) => id.startsWith(text))
     if (matches.length === 1) return matches[0]
     throw new WeightSyncError(
@@ -118,9 +118,9 @@ export class Owner {
 
   #decide(subject: string, role: Standing['role']): Promise<Cutoff[]> {
     return this.#queue.run(async () => {
-      const { authority, directory, cutoffs } = this.#needs
+      const { authority, noticeboard, cutoffs } = this.#needs
       const retired = authority.standings.get(subject)?.retirement
-      const known = directory.roleOf(subject)
+      const known = noticeboard.roleOf(subject)
       // A ticket, or a peer whose card this node has not seen, may have been a writer's too.
       const losesRole = role !== 'writer' && !retired && (known === 'writer' || (!known && role === 'revoked'))
       const retirement = losesRole ? await cutoffs.settle(subject) : role === 'writer' ? undefined : retired
@@ -133,9 +133,9 @@ export class Owner {
 
   /** The former writers, with the cut-offs that they have so far. */
   #retired(): { subject: string; standing: Standing; before: Retirement }[] {
-    const { authority, directory } = this.#needs
+    const { authority, noticeboard } = this.#needs
     return [...authority.standings].flatMap(([subject, standing]) => {
-      const before = retirementOf(standing, directory.members.get(subject)?.card.credential)
+      const before = retirementOf(standing, noticeboard.members.get(subject)?.card.credential)
       return before ? { subject, standing, before } : []
     })
   }
@@ -165,7 +165,7 @@ export class Owner {
 
   /** Signs again the policies that would lose their standing, and for members of the first release, the snapshots. */
   async #takeOver(subject: string): Promise<void> {
-    const { signer, store, directory, rules } = this.#needs
+    const { signer, store, noticeboard, rules } = this.#needs
     for (const history of store.histories.values()) {
       for (const snapshot of [...history.snapshots.values()].filter((record) => isBy(subject, record))) {
         const { model, version, pieces } = snapshot
@@ -174,7 +174,7 @@ export class Owner {
         await history.replaceSnapshot(signed).catch(() => {})
       }
     }
-    for (const { model, policy, counter } of [...directory.policies.values()].filter((record) =>
+    for (const { model, policy, counter } of [...noticeboard.policies.values()].filter((record) =>
       isBy(subject, record),
     )) {
       await rules.enact(

@@ -5,10 +5,10 @@ import { type FrameHeader, type MessageName, messageName, WEIGHT_SYNC } from '..
 import type { Authority } from '../../history/records/authority.js'
 import { MAX_MESSAGE_BYTES } from '../../streams/client.js'
 import type { Responder } from '../../streams/handler.js'
-import type { MemoryLedger, MemoryPool } from '../../weights/memory.js'
+import type { MemoryLedger, MemoryPool } from '../../weights/memory/ledger.js'
 import { strangerError } from '../members/admission.js'
-import type { Directory } from '../members/directory.js'
 import type { Identity } from '../members/identity.js'
+import type { Noticeboard } from '../members/noticeboard.js'
 import type { Problems } from '../runtime/problems.js'
 import { briefly } from '../runtime/waiting.js'
 import type { Answers } from './answers.js'
@@ -30,7 +30,7 @@ interface GateNeeds {
   problems: Problems
   identity: Identity
   authority: Authority
-  directory: Directory
+  noticeboard: Noticeboard
   links: Links
   greeter: Pick<Greeter, 'settledWith'>
   answers: Answers
@@ -51,9 +51,9 @@ export class Gate {
   }
 
   async accept(connection: Connection): ReturnType<TransportListener['accept']> {
-    const { clock, problems, directory, links, greeter, answers, push, onPushAck } = this.#needs
+    const { clock, problems, noticeboard, links, greeter, answers, push, onPushAck } = this.#needs
     const from = connection.peer
-    const isMember = (): boolean => directory.roleOf(from) !== undefined
+    const isMember = (): boolean => noticeboard.roleOf(from) !== undefined
     // A known member does not wait: it may be greeting this node at the same time.
     if (!isMember()) await briefly(clock, GREETING_MS, greeter.settledWith(from))
     const stranger = isMember() ? undefined : this.#strangerOn(connection)
@@ -91,11 +91,11 @@ export class Gate {
   }
 
   #screen({ type, length }: FrameHeader, connection: Connection): (() => void) | undefined {
-    const { clock, stopped, identity, authority, directory, memory, inTransit, maxFrameBytes } = this.#needs
+    const { clock, stopped, identity, authority, noticeboard, memory, inTransit, maxFrameBytes } = this.#needs
     stopped.throwIfAborted()
     const from = connection.peer
     const name = messageName(type)
-    const role = directory.roleOf(from)
+    const role = noticeboard.roleOf(from)
     const within = (limit: number, remedy = ''): void => {
       if (length <= limit) return
       throw new WeightSyncError(
@@ -137,8 +137,8 @@ export class Gate {
   }
 
   #cannotSign(): WeightSyncError {
-    const { identity, authority, directory } = this.#needs
-    const writers = directory.others().filter(({ peer }) => directory.roleOf(peer) === 'writer')
+    const { identity, authority, noticeboard } = this.#needs
+    const writers = noticeboard.others().filter(({ peer }) => noticeboard.roleOf(peer) === 'writer')
     const named = writers.slice(0, 8).map(({ peer, card }) => card.addresses[0] ?? peer)
     return new WeightSyncError(
       'cannot_sign',

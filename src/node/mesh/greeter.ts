@@ -3,7 +3,7 @@ import type { Clock } from '../../clock.js'
 import { WeightSyncError } from '../../errors.js'
 import type { Authority } from '../../history/records/authority.js'
 import { admit, strangerError } from '../members/admission.js'
-import type { Directory } from '../members/directory.js'
+import type { Noticeboard } from '../members/noticeboard.js'
 import type { Tasks } from '../runtime/tasks.js'
 import { provingRoster, sayHello } from './greeting.js'
 import type { Link } from './link.js'
@@ -18,7 +18,7 @@ interface GreeterNeeds {
   clock: Clock
   tasks: Tasks
   authority: Authority
-  directory: Directory
+  noticeboard: Noticeboard
   links: Links
   presence: Presence
   transport: Pick<Transport, 'connections'>
@@ -31,8 +31,8 @@ export class Greeter {
 
   constructor(needs: GreeterNeeds) {
     this.#needs = needs
-    const { tasks, directory, links, presence } = needs
-    directory.on('notice', ({ type }) => type === 'roster' && this.#dropRevoked())
+    const { tasks, noticeboard, links, presence } = needs
+    noticeboard.on('notice', ({ type }) => type === 'roster' && this.#dropRevoked())
     presence.on('overtaken', () => {
       for (const { connection } of links.all()) if (connection) tasks.spawn(this.greet(connection).catch(() => {}))
     })
@@ -54,14 +54,14 @@ export class Greeter {
   }
 
   async answerHello(hello: Request<'hello'>, connection: Connection): Promise<Answer<'hello'>> {
-    const { authority, directory, links, presence, tasks } = this.#needs
+    const { authority, noticeboard, links, presence, tasks } = this.#needs
     const { peer } = connection
     if (links.size >= MAX_LINKS && !links.has(peer)) {
       throw new WeightSyncError('busy', `This member has its limit of ${MAX_LINKS} neighbours.`)
     }
     // A peer that was allowed by id first comes with no card, to learn which mesh this is.
     if (hello.card) await admit(this.#needs, peer, hello, false)
-    else if (!directory.roleOf(peer)) throw strangerError(peer, authority.isRevoked(peer, null))
+    else if (!noticeboard.roleOf(peer)) throw strangerError(peer, authority.isRevoked(peer, null))
     const answer = {
       card: await presence.card(),
       roster: authority.roster,
@@ -95,11 +95,11 @@ export class Greeter {
   }
 
   #dropRevoked(): void {
-    const { authority, directory, links, transport } = this.#needs
+    const { authority, noticeboard, links, transport } = this.#needs
     for (const connection of transport.connections()) {
       const { peer } = connection
       const wasMember = links.has(peer) || authority.isRevoked(peer, null)
-      if (wasMember && !directory.roleOf(peer))
+      if (wasMember && !noticeboard.roleOf(peer))
         connection.abort(new WeightSyncError('revoked', `${peer} has been revoked.`))
     }
   }

@@ -20,7 +20,7 @@ export class Link {
   degree = 0
   /** The later messages that it has named in its greeting. */
   understands: readonly string[] = []
-  /** How far this node has read its directory. */
+  /** How far this node has read its noticeboard. */
   cursor = 0
   /** It said goodbye, so the end of the link is no sign that it is gone. */
   parting = false

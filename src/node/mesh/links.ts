@@ -44,7 +44,7 @@ export class Links extends EventEmitter<LinkEvents> {
     if (!connection.isOpen) throw new WeightSyncError('unreachable', `${peer} closed the connection.`)
     const known = this.#links.get(peer)
     const link = known ?? new Link(this.#clock, peer, this.meter(peer))
-    // After a restart, its directory counts from the start.
+    // After a restart, its noticeboard counts from the start.
     Object.assign(link, { degree, understands, cursor: 0, parting: false })
     link.add(connection)
     this.#links.set(peer, link)

@@ -2,17 +2,17 @@ import { hasCode, toWeightSyncError, type WeightSyncError } from '../../errors.j
 import type { Authority } from '../../history/records/authority.js'
 import type { Problem } from '../api.js'
 import { peerOfAddress } from '../members/addresses.js'
-import type { Directory } from '../members/directory.js'
+import type { Noticeboard } from '../members/noticeboard.js'
 import { backOff } from '../runtime/back-off.js'
 import type { Env } from '../runtime/env.js'
 import { type Problems, problemOf } from '../runtime/problems.js'
 import type { BackgroundJob, Tasks } from '../runtime/tasks.js'
 import { briefly, type Changes, onAbort } from '../runtime/waiting.js'
-import type { DirectorySync } from './directory-sync.js'
 import type { Greeter } from './greeter.js'
 import type { Link } from './link.js'
 import type { Links } from './links.js'
 import type { Request } from './messages.js'
+import type { NoticeSync } from './notice-sync.js'
 import type { Requests } from './requests.js'
 import type { Transport } from './transport.js'
 
@@ -31,11 +31,11 @@ interface NeighboursNeeds {
   changes: Changes
   peer: string
   authority: Authority
-  directory: Directory
+  noticeboard: Noticeboard
   links: Links
   requests: Requests
   greeter: Greeter
-  sync: DirectorySync
+  sync: NoticeSync
   transport: Pick<Transport, 'dial' | 'forget'>
   /** Addresses from the ticket. */
   contacts: string[]
@@ -59,13 +59,13 @@ export class Neighbours {
 
   constructor(needs: NeighboursNeeds) {
     this.#needs = needs
-    const { tasks, changes, directory, links, sync } = needs
+    const { tasks, changes, noticeboard, links, sync } = needs
     this.#tending = tasks.job(() => this.#tend())
     for (const address of needs.contacts) {
       const peer = peerOfAddress(address)
       if (peer !== '' && peer !== needs.peer) this.#contacts.set(peer, [...(this.#contacts.get(peer) ?? []), address])
     }
-    directory.on('notice', ({ type, author }) => type === 'card' && this.rediscovered(author))
+    noticeboard.on('notice', ({ type, author }) => type === 'card' && this.rediscovered(author))
     links.on('greeted', (link) => {
       this.#retries.delete(link.peer)
       this.shutOut = null
@@ -74,7 +74,7 @@ export class Neighbours {
       changes.notify()
     })
     links.on('unlinked', (link) => {
-      directory.unlinked(link)
+      noticeboard.unlinked(link)
       this.#tendSoon()
       changes.notify()
     })
@@ -102,7 +102,7 @@ export class Neighbours {
     this.#tendSoon()
   }
 
-  /** Resolves once the two have greeted each other, and this node has read the other's directory. */
+  /** Resolves once the two have greeted each other, and this node has read the other's noticeboard. */
   connect(peer: string): Promise<void> {
     const ended = (): void => {
       this.#dialling.delete(peer)
@@ -116,24 +116,24 @@ export class Neighbours {
   /** Tells the neighbours, as far as they listen within a moment. */
   async leave(): Promise<void> {
     this.#started = false
-    const { env, peer, directory, links, requests } = this.#needs
-    const bye = { stopping: true, report: directory.members.get(peer)?.report }
+    const { env, peer, noticeboard, links, requests } = this.#needs
+    const bye = { stopping: true, report: noticeboard.members.get(peer)?.report }
     await briefly(env, GOODBYE_MS, Promise.allSettled(links.all().map((link) => requests.ask(link.peer, 'bye', bye))))
   }
 
   async answerBye({ stopping, report }: Request<'bye'>, from: string): Promise<void> {
-    const { env, directory, links, sync } = this.#needs
+    const { env, noticeboard, links, sync } = this.#needs
     const link = links.get(from)
     if (link && !stopping) link.parting = true
     this.#retries.set(from, { failures: 1, after: env.now() + (stopping ? REDIAL_MS.first : REDIAL_MS.afterParting) })
-    // This is the last chance to take from its directory what gossip has not brought.
+    // This is the last chance to take from its noticeboard what gossip has not brought.
     if (link && stopping) await sync.compare(link)
-    if (report) await directory.issue(report)
+    if (report) await noticeboard.issue(report)
   }
 
   async #dial(peer: string): Promise<void> {
-    const { tasks, directory, transport, greeter, sync } = this.#needs
-    const addresses = [...(this.#contacts.get(peer) ?? []), ...(directory.members.get(peer)?.card.addresses ?? [])]
+    const { tasks, noticeboard, transport, greeter, sync } = this.#needs
+    const addresses = [...(this.#contacts.get(peer) ?? []), ...(noticeboard.members.get(peer)?.card.addresses ?? [])]
     await sync.compare(await greeter.greet(await transport.dial(peer, addresses, tasks.signal)))
   }
 
@@ -150,15 +150,15 @@ export class Neighbours {
   #tend(): void {
     if (!this.#started) return
     this.#tending.within(TEND_EVERY_MS)
-    const { env, tasks, authority, directory, links, transport } = this.#needs
+    const { env, tasks, authority, noticeboard, links, transport } = this.#needs
     const now = env.now()
     const dueAt = (peer: string): number => this.#retries.get(peer)?.after ?? -Infinity
     const isFree = (peer: string): boolean => !links.has(peer) && !this.#dialling.has(peer) && now >= dueAt(peer)
-    const reachable = directory
+    const reachable = noticeboard
       .others()
       .filter(({ peer, card }) => isFree(peer) && (card.addresses.length > 0 || this.#contacts.has(peer)))
       .filter(({ card, report }) => !(card.ephemeral && report?.next === 0))
-    const online = reachable.filter((member) => directory.isOnline(member))
+    const online = reachable.filter((member) => noticeboard.isOnline(member))
     const wanted = Math.min(online.length, LINKS.wanted - links.size - (this.#dialling.size - this.#probing.size))
     for (let left = wanted; left > 0; left--)
       this.#try(online.splice(Math.floor(env.random() * online.length), 1)[0].peer, REDIAL_MS.most)
@@ -166,10 +166,10 @@ export class Neighbours {
     const alone = links.size === 0
     const away = [
       ...reachable
-        .filter((member) => !directory.isOnline(member))
+        .filter((member) => !noticeboard.isOnline(member))
         .sort((a, b) => dueAt(a.peer) - dueAt(b.peer) || b.seenAt - a.seenAt),
       ...this.contacts
-        .filter((peer) => alone && !directory.members.has(peer) && !authority.isRevoked(peer, null) && isFree(peer))
+        .filter((peer) => alone && !noticeboard.members.has(peer) && !authority.isRevoked(peer, null) && isFree(peer))
         .map((peer) => ({ peer, seenAt: now })),
     ]
     const pace = alone ? Infinity : Math.floor((now - this.#probedAt) / PROBES.gapMs)
@@ -183,7 +183,7 @@ export class Neighbours {
     if (alone && [...this.#dialling.keys()].every((peer) => this.#retries.has(peer))) this.#settle()
 
     for (const peer of this.#retries.keys()) {
-      if (directory.members.has(peer) || this.#contacts.has(peer)) continue
+      if (noticeboard.members.has(peer) || this.#contacts.has(peer)) continue
       this.#retries.delete(peer)
       tasks.spawn(transport.forget(peer))
     }

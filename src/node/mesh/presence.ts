@@ -6,9 +6,9 @@ import {
   type ReportRecord,
 } from '../../history/records/member-records.js'
 import type { Signer } from '../../history/records/record.js'
-import type { Directory } from '../members/directory.js'
 import type { Identity } from '../members/identity.js'
 import { isDoubted } from '../members/member.js'
+import type { Noticeboard } from '../members/noticeboard.js'
 import type { Notice } from '../members/notices.js'
 import type { Env } from '../runtime/env.js'
 import type { Problems } from '../runtime/problems.js'
@@ -34,7 +34,7 @@ interface PresenceNeeds {
   problems: Problems
   identity: Identity
   signer: Signer
-  directory: Directory
+  noticeboard: Noticeboard
   links: Links
   transport: Pick<Transport, 'addresses'>
   /** Whether the node's key is lost when it stops. */
@@ -59,14 +59,14 @@ export class Presence extends EventEmitter<PresenceEvents> {
 
   constructor(needs: PresenceNeeds) {
     super()
-    const { env, tasks, directory, links } = needs
+    const { env, tasks, noticeboard, links } = needs
     this.#needs = needs
     this.#twins = new TwinWatch(env)
     this.#reporting = tasks.job(() => this.report())
     // The date is only a first guess at a counter above those of earlier runs. The mesh corrects it.
     this.#counter = Math.max(0, env.date())
     this.#countedAt = env.now()
-    directory.on('notice', (notice) => this.#heard(notice))
+    noticeboard.on('notice', (notice) => this.#heard(notice))
     // A report costs every member something, and one more link changes nothing that they rely on.
     links.on('greeted', (_, isNew) => (!isNew || links.size === 1) && this.changed())
     links.on('unlinked', () => this.changed())
@@ -86,7 +86,7 @@ export class Presence extends EventEmitter<PresenceEvents> {
 
   /** This node's card, made again if its addresses have changed. */
   async card(): Promise<CardRecord> {
-    const { signer, identity, directory, ephemeral } = this.#needs
+    const { signer, identity, noticeboard, ephemeral } = this.#needs
     const addresses = this.addresses()
     if (this.#card && String(this.#card.addresses) === String(addresses)) return this.#card
     const { credential, models, name, channel } = identity
@@ -94,25 +94,25 @@ export class Presence extends EventEmitter<PresenceEvents> {
     const body = { counter: this.nextCounter(), credential, addresses, ephemeral, models, ext }
     const card = await signer.sign<CardRecord>({ type: 'card', ...body })
     this.#card = card
-    await directory.issue(card)
+    await noticeboard.issue(card)
     return card
   }
 
   /** Asks for a report soon. Neighbours hear of heads directly, so there is no hurry when there are only those. */
   changed(): void {
-    const { env, directory, links } = this.#needs
-    const beyond = directory.others().some((member) => !links.has(member.peer) && directory.isOnline(member))
+    const { env, noticeboard, links } = this.#needs
+    const beyond = noticeboard.others().some((member) => !links.has(member.peer) && noticeboard.isOnline(member))
     const gap = beyond
-      ? Math.max(REPORT_GAP_MS.least, REPORT_GAP_MS.perMember * directory.members.size)
+      ? Math.max(REPORT_GAP_MS.least, REPORT_GAP_MS.perMember * noticeboard.members.size)
       : REPORT_GAP_MS.allNeighbours
     this.#reporting.within(Math.max(beyond ? 5 : REPORT_GAP_MS.least, this.#reportedAt + gap - env.now()))
   }
 
   /** Once one report has said that the node stops, so does any that was due just then. */
   async report(stopping = false): Promise<void> {
-    const { env, signer, directory, positions } = this.#needs
+    const { env, signer, noticeboard, positions } = this.#needs
     this.#stopping ||= stopping
-    const online = directory.others().filter((member) => directory.isOnline(member)).length
+    const online = noticeboard.others().filter((member) => noticeboard.isOnline(member)).length
     const heartbeat = Math.max(HEARTBEAT_MS.least, HEARTBEAT_MS.perMember * online)
     if (!this.#stopping) this.#reporting.within(heartbeat)
     await this.card()
@@ -123,16 +123,16 @@ export class Presence extends EventEmitter<PresenceEvents> {
       counter: this.nextCounter(),
       next,
       positions: positions(),
-      lost: directory.lost(),
+      lost: noticeboard.lost(),
       ext: { ...this.#twins.ext, ...(holds.length > 0 && { holds }), ...(promotions.length > 0 && { promotions }) },
     }
-    await directory.issue(await signer.sign<ReportRecord>({ type: 'report', ...body }))
+    await noticeboard.issue(await signer.sign<ReportRecord>({ type: 'report', ...body }))
   }
 
   #heard(notice: Notice): void {
     if (notice.type !== 'card' && notice.type !== 'report') return
-    const { identity, directory, problems } = this.#needs
-    const author = directory.members.get(notice.author)
+    const { identity, noticeboard, problems } = this.#needs
+    const author = noticeboard.members.get(notice.author)
     if (notice.author === identity.peer) {
       if (!this.#twins.isOurs(notice)) this.#overtake(notice)
       return
@@ -140,7 +140,7 @@ export class Presence extends EventEmitter<PresenceEvents> {
     if (author && hasTwin(notice) && author.blame?.code !== 'key_in_use')
       author.blame = problems.report(twinError(author.peer), { peer: author.peer })
     // A report is how a member shows that it is still there, when another says that it has lost it.
-    const own = directory.members.get(identity.peer)
+    const own = noticeboard.members.get(identity.peer)
     if (own && isDoubted(own)) this.changed()
   }
 

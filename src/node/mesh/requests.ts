@@ -3,8 +3,8 @@ import type { z } from 'zod'
 import { WeightSyncError } from '../../errors.js'
 import { decodeMessage, encodeMessage, MESSAGE_TYPES, type MessageName } from '../../framing/frames.js'
 import { checkForm } from '../../history/records/record.js'
-import type { MemoryPool } from '../../weights/memory.js'
-import type { Directory } from '../members/directory.js'
+import type { MemoryPool } from '../../weights/memory/ledger.js'
+import type { Noticeboard } from '../members/noticeboard.js'
 import type { Link } from './link.js'
 import type { Links } from './links.js'
 import { type Answer, MAX_HOPS, MESSAGES, type Request, SMALL_MESSAGE_BYTES } from './messages.js'
@@ -12,7 +12,7 @@ import { type Answer, MAX_HOPS, MESSAGES, type Request, SMALL_MESSAGE_BYTES } fr
 interface RequestsNeeds {
   stopped: AbortSignal
   links: Links
-  directory: Directory
+  noticeboard: Noticeboard
   inTransit: MemoryPool
 }
 
@@ -31,8 +31,8 @@ export class Requests {
 
   /** The link itself, or the one by which the member's newest report came first. Such steps never form a loop. */
   nextHop(peer: string): Link | undefined {
-    const { links, directory } = this.#needs
-    return links.get(peer) ?? links.get(directory.members.get(peer)?.via ?? '')
+    const { links, noticeboard } = this.#needs
+    return links.get(peer) ?? links.get(noticeboard.members.get(peer)?.via ?? '')
   }
 
   async ask<N extends MessageName>(

@@ -5,12 +5,13 @@ import { quote, WeightSyncError } from '../../errors.js'
 import { idOf } from '../../history/records/record.js'
 import { parseSelector } from '../../history/store/branch.js'
 import type { ModelHistory } from '../../history/store/model-history.js'
-import type { Change, FiledChange } from '../../weights/change.js'
-import { copyOut } from '../../weights/copy-out.js'
-import type { Layout } from '../../weights/layout.js'
-import { excludedOwners } from '../../weights/merge.js'
-import { scanOf, type TensorSource } from '../../weights/source.js'
-import { readTensors, sourceOfTensors, type TensorsInput } from '../../weights/tensors.js'
+import { excludedOwners } from '../../weights/merge/merge.js'
+import type { Change, FiledChange } from '../../weights/patch/change.js'
+import { withBase } from '../../weights/patch/patch.js'
+import { copyOut } from '../../weights/tensors/copy-out.js'
+import type { Layout } from '../../weights/tensors/layout.js'
+import { scanOf, type TensorSource } from '../../weights/tensors/source.js'
+import { readTensors, sourceOfTensors, type TensorsInput } from '../../weights/tensors/tensors.js'
 import type * as api from '../api.js'
 import { channelsOf } from '../channels/controls.js'
 import type { AttachedClient, HostedModel, OpenVersion } from '../daemon-api.js'
@@ -81,8 +82,16 @@ export class MeshModel extends TypedEventEmitter<api.ModelEvents> implements Hos
     return this.#publish(sourceOfTensors(tensors), options, true)
   }
 
-  publishFrom(source: TensorSource, options: api.PublishOptions = {}): Promise<api.Published> {
-    return this.#publish(source, options, false)
+  publishFrom(
+    source: TensorSource,
+    { since, ...options }: api.PublishOptions & { since?: string } = {},
+  ): Promise<api.Published> {
+    if (since === undefined) return this.#publish(source, options, false)
+    return this.#publish(
+      withBase(source, this.liveSource(since)),
+      { ...options, expect: options.expect ?? since },
+      false,
+    )
   }
 
   rollback(
@@ -166,7 +175,7 @@ export class MeshModel extends TypedEventEmitter<api.ModelEvents> implements Hos
   }
 
   open(selector?: api.VersionSelector, options: api.ProgressOptions = {}): Promise<OpenVersion> {
-    return this.#open(selector, options, (leases, opened) => leases.lend(opened))
+    return this.#open(selector, options, (leases, opened) => leases.lend(opened, this))
   }
 
   liveSource(id: string): TensorSource {

@@ -2,8 +2,8 @@ import { quote, WeightSyncError } from '../../errors.js'
 import { MAX_MODELS } from '../../history/records/member-records.js'
 import type { Store } from '../../history/store/store.js'
 import type { Directives } from '../members/directives.js'
-import type { Directory } from '../members/directory.js'
 import type { Identity } from '../members/identity.js'
+import type { Noticeboard } from '../members/noticeboard.js'
 import type { Problems } from '../runtime/problems.js'
 import type { ModelServices } from './services.js'
 
@@ -13,7 +13,7 @@ const MAX_CLAIMED_MODELS = 4 * MAX_MODELS
 interface ModelsNeeds {
   problems: Problems
   identity: Identity
-  directory: Directory
+  noticeboard: Noticeboard
   directives: Directives
   store: Pick<Store, 'histories' | 'dropIfBlank'>
   assemble(name: string): ModelServices
@@ -132,10 +132,13 @@ export class Models {
   }
 
   #dropIfUnused(name: string, { services: { tasks, replica }, users }: Entry): void {
-    const { identity, directory, store } = this.#needs
+    const { identity, noticeboard, store } = this.#needs
     if (users > 0 || !tasks.isIdle || replica.history.retained.size > 0 || replica.history.head || replica.isHalted)
       return
-    if (identity.follows(name) && directory.followers(name).some(({ peer }) => directory.positionOf(peer, name)?.head))
+    if (
+      identity.follows(name) &&
+      noticeboard.followers(name).some(({ peer }) => noticeboard.positionOf(peer, name)?.head)
+    )
       return
     tasks.end()
     store.dropIfBlank(replica.history)
@@ -143,8 +146,8 @@ export class Models {
   }
 
   #requireRoomFor(name: string): void {
-    const { directory, store } = this.#needs
-    const writers = directory.others().filter(({ peer }) => directory.roleOf(peer) === 'writer')
+    const { noticeboard, store } = this.#needs
+    const writers = noticeboard.others().filter(({ peer }) => noticeboard.roleOf(peer) === 'writer')
     const known = new Set([
       ...[...store.histories.values()].flatMap(({ model, head }) => (head ? model : [])),
       ...writers.flatMap(({ positions }) => [...positions.keys()]),

@@ -3,7 +3,7 @@ import { beats, nameOf } from '../../history/records/model-records.js'
 import type { Store } from '../../history/store/store.js'
 import type { Announcements } from '../follow/announcements.js'
 import type { Directives } from '../members/directives.js'
-import type { Directory } from '../members/directory.js'
+import type { Noticeboard } from '../members/noticeboard.js'
 import type { Notice } from '../members/notices.js'
 import type { Link } from '../mesh/link.js'
 import type { Links } from '../mesh/links.js'
@@ -24,7 +24,7 @@ interface NewsNeeds {
   problems: Problems
   changes: Changes
   peer: string
-  directory: Directory
+  noticeboard: Noticeboard
   directives: Directives
   links: Links
   store: Pick<Store, 'pieces' | 'missing'>
@@ -40,13 +40,13 @@ export class News {
 
   constructor(needs: NewsNeeds) {
     this.#needs = needs
-    const { tasks, directory, links, store, models } = needs
+    const { tasks, noticeboard, links, store, models } = needs
     this.#batching = tasks.job(() => {
       const concerned = [...this.#reported].flatMap((name) => models.find(name) ?? [])
       this.#reported.clear()
       concerned.forEach(lookAtMembers)
     })
-    directory.on('notice', (notice) => this.#noticed(notice))
+    noticeboard.on('notice', (notice) => this.#noticed(notice))
     needs.directives.on('changed', (model) => models.directed(model))
     links.on('greeted', (link) => this.#greeted(link))
     store.pieces.on('damaged', (hash) => this.#damaged(hash))
@@ -61,11 +61,11 @@ export class News {
 
   /** A neighbour's own word of where it stands with a model. */
   answerHead(request: Request<'head'>, from: string, tail: Uint8Array): void {
-    const { changes, directory, announcements, models } = this.#needs
+    const { changes, noticeboard, announcements, models } = this.#needs
     const { position, counter, promotion } = request
-    const member = directory.members.get(from)
+    const member = noticeboard.members.get(from)
     if (!member) return
-    directory.place(member, position, counter, promotion)
+    noticeboard.place(member, position, counter, promotion)
     changes.notify()
     const services = position.head && models.reported(position.model)
     if (!services) return
@@ -75,7 +75,7 @@ export class News {
   }
 
   #noticed(notice: Notice): void {
-    const { peer, directory, models } = this.#needs
+    const { peer, noticeboard, models } = this.#needs
     for (const { follower, signatures } of notice.type === 'roster' ? models.followed() : []) {
       follower.retry()
       signatures.seek()
@@ -87,7 +87,7 @@ export class News {
       if (!services) continue
       if (beats(head, services.replica.headRef)) services.follower.lookAtHeads()
       this.#reported.add(model)
-      this.#batching.within(BATCH_MS_PER_MEMBER * directory.members.size)
+      this.#batching.within(BATCH_MS_PER_MEMBER * noticeboard.members.size)
     }
   }
 

@@ -54,7 +54,7 @@ const MEANINGS = new Map(
     path: 'dir',
     folder: 'dir',
     datadir: 'dir',
-    directory: 'dir',
+    noticeboard: 'dir',
     port: 'listen',
     key: 'privateKey',
     version: 'at',

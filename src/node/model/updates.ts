@@ -1,8 +1,8 @@
 import { hasCode } from '../../errors.js'
-import { Layout } from '../../weights/layout.js'
 import type { Pacing } from '../../weights/pacing.js'
-import { scanOf } from '../../weights/source.js'
-import { readTensors } from '../../weights/tensors.js'
+import { Layout } from '../../weights/tensors/layout.js'
+import { scanOf } from '../../weights/tensors/source.js'
+import { readTensors } from '../../weights/tensors/tensors.js'
 import type { Update, Version } from '../api.js'
 import type { HostedModel } from '../daemon-api.js'
 

@@ -5,8 +5,8 @@ import { nameOf, refOf, type VersionRecord, type VersionRef } from '../../histor
 import type { ModelHistory } from '../../history/store/model-history.js'
 import type { AckOptions, FollowerAck, Laggard } from '../api.js'
 import type { Directives } from '../members/directives.js'
-import type { Directory } from '../members/directory.js'
 import { channelOfMember, labelOf, nameOfMember, peersCalled, targetOf } from '../members/names.js'
+import type { Noticeboard } from '../members/noticeboard.js'
 import type { AttachedClients } from '../replica/attached-clients.js'
 import { toVersion } from '../replica/public-version.js'
 import { knownCode } from '../runtime/problems.js'
@@ -31,7 +31,7 @@ interface AcksNeeds {
   clock: Clock
   changes: Changes
   peer: string
-  directory: Directory
+  noticeboard: Noticeboard
   directives: Directives
   history: ModelHistory
   clients: AttachedClients
@@ -50,20 +50,20 @@ export class Acks {
 
   /** Call it when the publish or the promotion begins. */
   audienceOf({ wait, waitFor, timeout }: AckOptions, channel?: string): Audience | undefined {
-    const { directory, peer: own } = this.#needs
+    const { noticeboard, peer: own } = this.#needs
     checkPositive(timeout, 'timeout')
     if (typeof waitFor === 'number') {
       if (Number.isSafeInteger(waitFor) && waitFor >= 0) return { count: waitFor, channel }
       throw new WeightSyncError('bad_argument', '`waitFor` must be a whole number of followers, or a list of them.')
     }
     if (!waitFor && !wait) return undefined
-    const named = waitFor?.flatMap((text) => peersCalled(directory, String(text))) ?? this.#followers(channel)
+    const named = waitFor?.flatMap((text) => peersCalled(noticeboard, String(text))) ?? this.#followers(channel)
     const peers = [...new Set(named)].filter((peer) => peer !== own)
     return { peers, count: peers.length, byOwnTarget: !waitFor, channel }
   }
 
   waitFor(version: VersionRecord, audience: Audience, options: AckOptions): Promise<FollowerAck[]> {
-    const { clock, changes, directory, history, clients, steering, serves, peer: own } = this.#needs
+    const { clock, changes, noticeboard, history, clients, steering, serves, peer: own } = this.#needs
     const { model, leaps } = history
     const { channel } = audience
     const ref = refOf(version)
@@ -85,7 +85,7 @@ export class Acks {
       laggards.sort((a, b) => Number(b.code === 'not_serving') - Number(a.code === 'not_serving'))
       const named = laggards
         .slice(0, NAMED_LAGGARDS)
-        .map(({ peer, reason }) => ` ${labelOf(directory, peer)}: ${reason}`)
+        .map(({ peer, reason }) => ` ${labelOf(noticeboard, peer)}: ${reason}`)
       const more = laggards.length > NAMED_LAGGARDS ? ` And ${laggards.length - NAMED_LAGGARDS} more.` : ''
       const done = channel ? `Promoted ${nameOf(version)} to ${quote(channel)}` : `Published ${nameOf(version)}`
       const wanted = audience.count - excused.size
@@ -98,9 +98,9 @@ export class Acks {
     const check = async (): Promise<FollowerAck[] | undefined> => {
       await this.#requireStillWanted(version, channel, leaps)
       for (const peer of (audience.peers ?? this.#followers(channel)).filter(isOwed)) {
-        const { applied, bytes = 0 } = directory.positionOf(peer, model) ?? {}
+        const { applied, bytes = 0 } = noticeboard.positionOf(peer, model) ?? {}
         const hasIt = channel
-          ? applied?.id === ref.id && (directory.members.get(peer)?.positions.get(model)?.promotion ?? 0) >= promotion
+          ? applied?.id === ref.id && (noticeboard.members.get(peer)?.positions.get(model)?.promotion ?? 0) >= promotion
           : applied?.id === ref.id || (applied && applied.seq >= ref.seq && (await history.branch.includes(applied)))
         const facts = { from: version.author, bytesReceived: bytes, validFormat: true, version: { model, ...ref } }
         if (hasIt) acks.set(peer, { ...makeAck(facts), peer })
@@ -141,57 +141,58 @@ export class Acks {
 
   /** All who follow the model, or with a channel, those of them that serve it. */
   #members(channel: string | undefined): string[] {
-    const { directory, history } = this.#needs
-    return directory
+    const { noticeboard, history } = this.#needs
+    return noticeboard
       .others()
       .filter(
-        (member) => directory.follows(member.peer, history.model) && (!channel || channelOfMember(member) === channel),
+        (member) =>
+          noticeboard.follows(member.peer, history.model) && (!channel || channelOfMember(member) === channel),
       )
       .map(({ peer }) => peer)
   }
 
   /** Those of them that are online. */
   #followers(channel: string | undefined): string[] {
-    const { directory, history } = this.#needs
-    return directory
+    const { noticeboard, history } = this.#needs
+    return noticeboard
       .followers(history.model)
       .flatMap((member) => (!channel || channelOfMember(member) === channel ? member.peer : []))
   }
 
   #targetOf(peer: string): ReturnType<typeof targetOf> {
-    const { directory, directives, history } = this.#needs
-    return targetOf(directory.members.get(peer), history.model, directives)
+    const { noticeboard, directives, history } = this.#needs
+    return targetOf(noticeboard.members.get(peer), history.model, directives)
   }
 
   #isAtOtherTarget(peer: string, channel: string | undefined): boolean {
     const target = this.#targetOf(peer)
     if (target === 'head' || (channel && target !== 'held')) return false
-    const { applied } = this.#needs.directory.positionOf(peer, this.#needs.history.model) ?? {}
+    const { applied } = this.#needs.noticeboard.positionOf(peer, this.#needs.history.model) ?? {}
     return typeof target !== 'object' || applied?.id === target.id
   }
 
   /** Whether an engine or a client of its has failed to load what it is to serve now. */
   #failsWith(peer: string, { seq }: VersionRef): boolean {
-    const { problem, head } = this.#needs.directory.positionOf(peer, this.#needs.history.model) ?? {}
+    const { problem, head } = this.#needs.noticeboard.positionOf(peer, this.#needs.history.model) ?? {}
     return problem?.code === 'not_serving' && (head?.seq ?? 0) >= seq
   }
 
   #ownLaggard({ seq }: VersionRef): Laggard {
-    const { peer, directory, clients } = this.#needs
+    const { peer, noticeboard, clients } = this.#needs
     const { code, message } = clients.failure ?? {
       code: 'pending',
       message: "One of this node's own clients has yet to apply it.",
     }
-    return { peer, name: nameOfMember(directory.members.get(peer)), seq: seq - 1, code, reason: message }
+    return { peer, name: nameOfMember(noticeboard.members.get(peer)), seq: seq - 1, code, reason: message }
   }
 
   #laggard(peer: string, awaited: string | undefined): Laggard {
     const {
-      directory,
+      noticeboard,
       history: { model },
     } = this.#needs
-    const member = directory.members.get(peer)
-    const position = directory.positionOf(peer, model)
+    const member = noticeboard.members.get(peer)
+    const position = noticeboard.positionOf(peer, model)
     const [seq, channel] = [position?.applied?.seq ?? 0, channelOfMember(member)]
     const because = (code: ErrorCode, reason: string): Laggard => ({
       peer,
@@ -201,8 +202,8 @@ export class Acks {
       reason,
     })
     if (!member) return because('not_a_member', 'It is not a member that this node knows.')
-    if (!directory.follows(peer, model)) return because('not_found', `It does not follow ${quote(model)}.`)
-    if (!directory.isOnline(member)) return because('unreachable', 'It is offline.')
+    if (!noticeboard.follows(peer, model)) return because('not_found', `It does not follow ${quote(model)}.`)
+    if (!noticeboard.isOnline(member)) return because('unreachable', 'It is offline.')
     if (position?.problem) return because(knownCode(position.problem.code), printable(position.problem.message))
     if (this.#targetOf(peer) === 'held') return because('pending', `It is held at version ${seq}, until \`resume\`.`)
     if (channel !== (awaited ?? null))

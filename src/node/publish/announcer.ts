@@ -2,7 +2,7 @@ import type { Position } from '../../history/records/member-records.js'
 import { beats, refOf, sizeOf } from '../../history/records/model-records.js'
 import { isList } from '../../history/records/piece-list.js'
 import type { PieceStore } from '../../history/store/piece-store.js'
-import type { Directory } from '../members/directory.js'
+import type { Noticeboard } from '../members/noticeboard.js'
 import type { Link } from '../mesh/link.js'
 import type { Links } from '../mesh/links.js'
 import type { Request } from '../mesh/messages.js'
@@ -20,7 +20,7 @@ interface AnnouncerNeeds {
   tasks: Spawner
   peer: string
   pieces: PieceStore
-  directory: Directory
+  noticeboard: Noticeboard
   links: Links
   requests: Requests
   presence: Presence
@@ -104,12 +104,12 @@ export class Announcer {
     const {
       peer,
       pieces,
-      directory,
+      noticeboard,
       replica: { model, history },
     } = this.#needs
     const version = history.head
-    const theirs = directory.positionOf(link.peer, model)?.head
-    if (version?.author !== peer || !directory.follows(link.peer, model) || !beats(refOf(version), theirs)) return {}
+    const theirs = noticeboard.positionOf(link.peer, model)?.head
+    if (version?.author !== peer || !noticeboard.follows(link.peer, model) || !beats(refOf(version), theirs)) return {}
     if (theirs?.id !== version.parent || sizeOf(version.pieces) > INLINE_BYTES || version.pieces.some(isList))
       return { version }
     const tail = await Promise.all(version.pieces.map(({ hash }) => pieces.get(hash)))

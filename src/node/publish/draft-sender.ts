@@ -2,7 +2,7 @@ import type { Streaming } from '../../history/content/write-payload.js'
 import type { PieceRef, VersionRecord } from '../../history/records/model-records.js'
 import { idOf } from '../../history/records/record.js'
 import type { PieceStore } from '../../history/store/piece-store.js'
-import type { Directory } from '../members/directory.js'
+import type { Noticeboard } from '../members/noticeboard.js'
 import type { Link } from '../mesh/link.js'
 import type { Links } from '../mesh/links.js'
 import { MAX_KEYS } from '../mesh/messages.js'
@@ -25,7 +25,7 @@ interface DraftSenderNeeds {
   env: Pick<Env, 'random'>
   tasks: Spawner
   pieces: Pick<PieceStore, 'settled'>
-  directory: Pick<Directory, 'positionOf'>
+  noticeboard: Pick<Noticeboard, 'positionOf'>
   links: Pick<Links, 'all'>
   requests: Pick<Requests, 'ask'>
   grain: DraftGrain
@@ -62,10 +62,11 @@ class SentDraft implements Streaming {
   }
 
   #tellAll(): void {
-    const { tasks, links, directory } = this.#needs
+    const { tasks, links, noticeboard } = this.#needs
     const { model, parent } = this.#facts
     for (const link of this.#state === 'open' ? links.all() : []) {
-      const isReady = link.understands.includes('draft') && directory.positionOf(link.peer, model)?.head?.id === parent
+      const isReady =
+        link.understands.includes('draft') && noticeboard.positionOf(link.peer, model)?.head?.id === parent
       if (isReady && !this.#listeners.has(link)) this.#listeners.set(link, { told: 0, isBusy: false })
     }
     for (const [link, listener] of this.#listeners) if (!listener.isBusy) tasks.spawn(this.#tell(link, listener))

@@ -3,8 +3,8 @@ import { formatBytes, quote, WeightSyncError } from '../../errors.js'
 import { MAX_MODEL_BYTES, type VersionRecord } from '../../history/records/model-records.js'
 import { idOf } from '../../history/records/record.js'
 import { parseSelector, type Selector } from '../../history/store/branch.js'
-import { hasNonFinite } from '../../weights/block-codec.js'
-import type { Layout } from '../../weights/layout.js'
+import { hasNonFinite } from '../../weights/codecs/block-codec.js'
+import type { Layout } from '../../weights/tensors/layout.js'
 import type { Loaded } from '../replica/holder.js'
 
 export function checkExpected(model: string, head: VersionRecord | undefined, expect: Selector | undefined): void {

@@ -1,7 +1,7 @@
 // What a call, a push or a merge offers as the next version.
 import { WeightSyncError } from '../../errors.js'
 import { MAX_METADATA_BYTES, type VersionRecord } from '../../history/records/model-records.js'
-import type { BlockSource } from '../../weights/source.js'
+import type { BlockSource } from '../../weights/tensors/source.js'
 import type { Loaded, Opened } from '../replica/holder.js'
 
 export interface Proposal {

@@ -17,9 +17,9 @@ import { checkForm, idOf } from '../../history/records/record.js'
 import type { Selector } from '../../history/store/branch.js'
 import type { PieceStore } from '../../history/store/piece-store.js'
 import type { Reservation } from '../../history/store/reservation.js'
-import { checksumOf } from '../../weights/checksum.js'
-import type { Codec } from '../../weights/codec.js'
+import { checksumOf } from '../../weights/codecs/xxh3.js'
 import type { Pacing } from '../../weights/pacing.js'
+import type { Workers } from '../../weights/patch/jobs.js'
 import type { Directives } from '../members/directives.js'
 import type { Identity } from '../members/identity.js'
 import type { Holder, Staging } from '../replica/holder.js'
@@ -44,7 +44,7 @@ export interface MakeOptions extends Pick<Pacing, 'onBytes'> {
 
 interface VersionMakerNeeds {
   clock: Clock
-  codec: Codec
+  workers: Workers
   tasks: Spawner
   identity: Identity
   directives: Directives
@@ -97,7 +97,7 @@ export class VersionMaker {
     { signal, onBytes }: MakeOptions,
     onPending: (error: unknown) => void,
   ): Promise<VersionRecord> {
-    const { clock, codec, pieces, room, replica, stored, holder, drafts } = this.#needs
+    const { clock, workers, pieces, room, replica, stored, holder, drafts } = this.#needs
     const {
       model,
       current,
@@ -122,7 +122,7 @@ export class VersionMaker {
       })
       if (parent && !pieces.has(parent.version.layout.hash)) await reservation.add(encodeLayout(layout))
       staging = await (parent ? holder.stageDelta(purpose) : holder.stageWhole(layout, purpose))
-      const destination = { reservation, staging, coding: { clock, codec, signal, onBytes, streaming: draft } }
+      const destination = { reservation, staging, coding: { clock, workers, signal, onBytes, streaming: draft } }
       const content = await (parent
         ? encodeDelta(parent, proposal, destination)
         : encodeWhole(current, proposal, destination))
@@ -178,9 +178,9 @@ export class VersionMaker {
     signal: AbortSignal,
   ): Promise<VersionRecord['ext']> {
     if (!base) return {}
-    const { clock, codec, pieces } = this.#needs
+    const { clock, workers, pieces } = this.#needs
     const whole = { layout, pieces: content.pieces, read: storedPieces(pieces) }
-    const named = await writeDifference(whole, base, reservation, { clock, codec, signal }).finally(base.release)
+    const named = await writeDifference(whole, base, reservation, { clock, workers, signal }).finally(base.release)
     await reservation.flush()
     return named ? { base: named } : {}
   }

@@ -8,15 +8,15 @@ import { endOf, type WholeRoute } from '../../history/records/route.js'
 import { fileRoute } from '../../history/working/file-route.js'
 import type { FiledWeights } from '../../history/working/filed-weights.js'
 import { Filing } from '../../history/working/filing.js'
-import type { Change } from '../../weights/change.js'
-import type { Codec, Coding } from '../../weights/codec.js'
-import { elementCount, type Layout } from '../../weights/layout.js'
+import type { Change } from '../../weights/patch/change.js'
+import type { Coding, Workers } from '../../weights/patch/jobs.js'
+import { elementCount, type Layout } from '../../weights/tensors/layout.js'
 import type { DeltaOptions, Loaded, Lock, Opened, RebuildOptions, Staged, Staging, Switch } from './holder.js'
 import type { WorkingFiles } from './working-files.js'
 
 export interface DiskHolderNeeds {
   clock: Clock
-  codec: Codec
+  workers: Workers
   stopped: AbortSignal
   working: WorkingFiles
   /** Called in the tick in which a version goes live here. */
@@ -51,7 +51,7 @@ export class DiskHolder {
 
   constructor(needs: DiskHolderNeeds) {
     this.#needs = needs
-    this.#coding = { clock: needs.clock, codec: needs.codec, signal: needs.stopped }
+    this.#coding = { clock: needs.clock, workers: needs.workers, signal: needs.stopped }
   }
 
   get live(): Loaded | undefined {

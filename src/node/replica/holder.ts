@@ -3,12 +3,12 @@ import type { PieceReader } from '../../history/content/payload.js'
 import type { ArrivingRoute } from '../../history/content/replay.js'
 import type { VersionRecord } from '../../history/records/model-records.js'
 import type { Route, WholeRoute } from '../../history/records/route.js'
-import type { BlockChange } from '../../weights/block-codec.js'
-import type { Change } from '../../weights/change.js'
-import type { Block, Layout } from '../../weights/layout.js'
+import type { BlockChange } from '../../weights/codecs/block-codec.js'
 import type { Pacing } from '../../weights/pacing.js'
-import type { TensorSource, VersionSource } from '../../weights/source.js'
-import type { TypedTensors } from '../../weights/tensors.js'
+import type { Change } from '../../weights/patch/change.js'
+import type { Block, Layout } from '../../weights/tensors/layout.js'
+import type { TensorSource, VersionSource } from '../../weights/tensors/source.js'
+import type { TypedTensors } from '../../weights/tensors/tensors.js'
 
 /** A version whose weights are at hand. */
 export interface Loaded {

@@ -3,8 +3,8 @@ import { checkChecksum } from '../../history/content/payload.js'
 import type { CheckedSource } from '../../history/content/replay.js'
 import { writeDelta } from '../../history/content/write-payload.js'
 import { nameOf, type VersionRecord } from '../../history/records/model-records.js'
-import type { Coding } from '../../weights/codec.js'
-import type { BlockSource } from '../../weights/source.js'
+import type { Coding } from '../../weights/patch/jobs.js'
+import type { BlockSource } from '../../weights/tensors/source.js'
 import type { Holder, Loaded, Staged } from './holder.js'
 
 const NOWHERE = { add: async ({ length }: Uint8Array, hash = '') => ({ hash, size: length }) }

@@ -1,7 +1,10 @@
 import { WeightSyncError } from '../../errors.js'
 import { nameOf, type VersionRecord } from '../../history/records/model-records.js'
+import { sumBlock } from '../../weights/codecs/checksum.js'
+import { copyIndices, countOf, loadChange } from '../../weights/patch/change.js'
+import { unitBytes } from '../../weights/tensors/dtypes.js'
 import type { Lease } from '../api.js'
-import type { OpenVersion } from '../daemon-api.js'
+import type { HostedModel, OpenVersion } from '../daemon-api.js'
 import type { Opened } from './holder.js'
 import { toVersion } from './public-version.js'
 import type { StoredVersions } from './stored-versions.js'
@@ -22,8 +25,37 @@ export class Leases {
     return Object.defineProperty(handle, 'tensors', { get: weights, enumerable: true }) as Lease
   }
 
-  lend(opened: Opened): OpenVersion {
+  lend(opened: Opened, model: Pick<HostedModel, 'changesBetween'>): OpenVersion {
     const { weights, ...handle } = this.#handle(opened.version, { weights: opened.source, release: opened.release })
+    const { source } = opened
+    const sums = async (): Promise<BigUint64Array> => {
+      const found: bigint[] = []
+      for (const block of source.layout.blocks) found.push(sumBlock(await source.readBlock(block)))
+      return BigUint64Array.from(found)
+    }
+    const changesSince: OpenVersion['changesSince'] = async (id) => {
+      const changes = id === handle.version.id ? new Map() : model.changesBetween(id, handle.version.id)
+      if (!changes) return undefined
+      return async (visit) => {
+        for (const span of source.layout.spans) {
+          if (!changes.has(span.tensor.name)) continue
+          const change = await loadChange(changes.get(span.tensor.name))
+          if (change === 'whole') {
+            await visit(span, undefined)
+            continue
+          }
+          const width = unitBytes(span.tensor.dtype)
+          const indices = copyIndices(change, 0, new Uint32Array(countOf(change)))
+            .filter((at) => at * width >= span.offset && at * width < span.offset + span.length)
+            .map((at) => at - span.offset / width)
+          const bytes = await source.read(span.tensor.name, span.offset, span.length)
+          const values = new Uint8Array(indices.length * width)
+          for (const [i, at] of indices.entries()) values.set(bytes.subarray(at * width, (at + 1) * width), i * width)
+          if (indices.length > 0) await visit(span, { indices, values })
+        }
+      }
+    }
+    Object.assign(handle, { sums, changesSince })
     return Object.defineProperty(handle, 'source', { get: weights, enumerable: true }) as OpenVersion
   }
 
@@ -31,7 +63,7 @@ export class Leases {
   #handle<T>(
     version: VersionRecord,
     open: { weights: T; release(): void } | undefined,
-  ): Omit<OpenVersion, 'source'> & { weights(): T } {
+  ): Omit<OpenVersion, 'source' | 'sums' | 'changesSince'> & { weights(): T } {
     const weights = (): T => {
       if (open) return open.weights
       throw new WeightSyncError('released', `The lease on ${nameOf(version)} has been released. Check it out again.`)

@@ -5,12 +5,12 @@ import { alteredError, checkUnaltered, type PieceReader } from '../../history/co
 import { decodeDelta } from '../../history/content/replay.js'
 import { nameOf, type VersionRecord } from '../../history/records/model-records.js'
 import type { Route } from '../../history/records/route.js'
-import { hashBlock } from '../../weights/checksum.js'
-import type { Coding } from '../../weights/codec.js'
-import type { Block } from '../../weights/layout.js'
-import { lacksMemory } from '../../weights/memory.js'
+import { hashBlock } from '../../weights/codecs/xxh3.js'
+import { lacksMemory } from '../../weights/memory/ledger.js'
 import { eachBlock, type Pacing } from '../../weights/pacing.js'
-import type { ChangeVisitor } from '../../weights/span-codec.js'
+import type { Coding } from '../../weights/patch/jobs.js'
+import type { ChangeVisitor } from '../../weights/patch/span-codec.js'
+import type { Block } from '../../weights/tensors/layout.js'
 import type { Holder, Loaded, Lock, Staged, Staging, Switch } from './holder.js'
 
 /** Whether somebody has written to it, or the disk has lost it. */

@@ -5,17 +5,24 @@ import { type ArrivingRoute, patchInPlace, replay } from '../../history/content/
 import type { VersionRecord } from '../../history/records/model-records.js'
 import { idOf } from '../../history/records/record.js'
 import { endOf, type Route, type WholeRoute } from '../../history/records/route.js'
-import type { Allocate } from '../../weights/arrays.js'
-import type { Codec, Coding } from '../../weights/codec.js'
-import type { Layout, TensorSpec } from '../../weights/layout.js'
-import type { Allowance, MemoryLedger } from '../../weights/memory.js'
-import { Update } from '../../weights/update.js'
-import { arrayOf, emptyWeights, sourceOfWeights, tensorsOf, type Weights, writeBlock } from '../../weights/weights.js'
+import type { Allocate } from '../../weights/memory/arrays.js'
+import type { Allowance, MemoryLedger } from '../../weights/memory/ledger.js'
+import type { Coding, Workers } from '../../weights/patch/jobs.js'
+import { Update } from '../../weights/patch/update.js'
+import {
+  arrayOf,
+  emptyWeights,
+  sourceOfWeights,
+  tensorsOf,
+  type Weights,
+  writeBlock,
+} from '../../weights/patch/weights.js'
+import type { Layout, TensorSpec } from '../../weights/tensors/layout.js'
 import type { DeltaOptions, Holder, Loaded, Lock, Opened, RebuildOptions, Staged, Staging, Switch } from './holder.js'
 
 export interface MemoryHolderNeeds {
   clock: Clock
-  codec: Codec
+  workers: Workers
   stopped: AbortSignal
   memory: MemoryLedger
   allocate: Allocate
@@ -46,7 +53,7 @@ export class MemoryHolder implements Holder {
 
   constructor(needs: MemoryHolderNeeds) {
     this.#needs = needs
-    this.#coding = { clock: needs.clock, codec: needs.codec, signal: needs.stopped, allocate: needs.allocate }
+    this.#coding = { clock: needs.clock, workers: needs.workers, signal: needs.stopped, allocate: needs.allocate }
   }
 
   get live(): Loaded | undefined {

@@ -5,7 +5,7 @@ import { WeightSyncError } from '../../errors.js'
 import { baseNamedBy } from '../../history/records/base.js'
 import { refOf, sizeOf, type VersionRecord } from '../../history/records/model-records.js'
 import { mergeFactsOf } from '../../history/records/round-facts.js'
-import { changedNames } from '../../weights/weights.js'
+import { changedNames } from '../../weights/patch/weights.js'
 import type { Step, Version } from '../api.js'
 import type { Applied } from './replica.js'
 

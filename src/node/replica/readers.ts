@@ -2,7 +2,7 @@ import { raceSignal } from 'race-signal'
 import type { Clock } from '../../clock.js'
 import { quote, WeightSyncError } from '../../errors.js'
 import { nameOf, refOf, type VersionRecord } from '../../history/records/model-records.js'
-import { ReadWriteLock } from '../../weights/lock.js'
+import { ReadWriteLock } from '../../weights/memory/lock.js'
 import { sharedController, withSignals } from '../runtime/waiting.js'
 
 const DEFAULT_LOCK_MS = 5000

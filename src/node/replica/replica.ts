@@ -8,7 +8,7 @@ import type { Commit, ModelHistory } from '../../history/store/model-history.js'
 import type { Reservation } from '../../history/store/reservation.js'
 import type { Store } from '../../history/store/store.js'
 import { JobQueue } from '../../job-queue.js'
-import type { Codec, Coding } from '../../weights/codec.js'
+import type { Coding, Workers } from '../../weights/patch/jobs.js'
 import type { Problem } from '../api.js'
 import { backOff } from '../runtime/back-off.js'
 import type { Problems } from '../runtime/problems.js'
@@ -66,7 +66,7 @@ interface ReplicaEvents {
 
 interface ReplicaNeeds {
   clock: Clock
-  codec: Codec
+  workers: Workers
   tasks: Spawner
   problems: Problems
   signer: Signer
@@ -112,7 +112,7 @@ export class Replica extends EventEmitter<ReplicaEvents> {
     this.model = needs.history.model
     this.history = needs.history
     this.#needs = needs
-    this.#coding = { clock: needs.clock, codec: needs.codec, signal: needs.tasks.signal }
+    this.#coding = { clock: needs.clock, workers: needs.workers, signal: needs.tasks.signal }
     // A failure has been shown as the problem, and has asked for the next try.
     this.#reloading = needs.tasks.job(() => this.inTurn((turn) => turn.load()).catch(() => {}))
     this.#mending = needs.tasks.job(async () => void (await this.inTurn((turn) => turn.mend()).catch(() => {})))

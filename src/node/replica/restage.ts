@@ -1,11 +1,11 @@
 // A delta whose result goes to another place than its base lies in.
-import { copyInto } from '../../weights/buffers.js'
-import { BLOCK_BYTES, type Block, SPAN_BYTES } from '../../weights/layout.js'
-import { lacksMemory } from '../../weights/memory.js'
+import { copyInto } from '../../weights/memory/buffers.js'
+import { lacksMemory } from '../../weights/memory/ledger.js'
 import { eachBlock, type Pacing } from '../../weights/pacing.js'
-import { scanOf } from '../../weights/source.js'
-import type { Update } from '../../weights/update.js'
-import { writeBlock } from '../../weights/weights.js'
+import type { Update } from '../../weights/patch/update.js'
+import { writeBlock } from '../../weights/patch/weights.js'
+import { BLOCK_BYTES, type Block, SPAN_BYTES } from '../../weights/tensors/layout.js'
+import { scanOf } from '../../weights/tensors/source.js'
 import type { Loaded, Staging } from './holder.js'
 
 const blocksIn = ({ length }: Pick<Block, 'length'>): number => Math.ceil(length / BLOCK_BYTES)

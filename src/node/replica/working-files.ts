@@ -2,7 +2,7 @@ import { invariant } from '../../errors.js'
 import type { ScratchFile, Volume } from '../../history/folder/volume.js'
 import { filedBytes } from '../../history/working/filing.js'
 import { WorkingFile } from '../../history/working/working-file.js'
-import type { Layout } from '../../weights/layout.js'
+import type { Layout } from '../../weights/tensors/layout.js'
 import type { Room } from './room.js'
 
 /** Opens the node's working files, within the store's budget. */

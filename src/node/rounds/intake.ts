@@ -10,7 +10,7 @@ import {
 } from '../../history/records/model-records.js'
 import { idOf } from '../../history/records/record.js'
 import { JobQueue } from '../../job-queue.js'
-import type { MemoryPool } from '../../weights/memory.js'
+import type { MemoryPool } from '../../weights/memory/ledger.js'
 import type { Identity } from '../members/identity.js'
 import type { Replica } from '../replica/replica.js'
 import type { Room } from '../replica/room.js'

@@ -8,10 +8,10 @@ import { factsOf, MAX_METRICS, metricsField } from '../../history/records/round-
 import type { Reservation } from '../../history/store/reservation.js'
 import { JobQueue } from '../../job-queue.js'
 import { matchSchema } from '../../match-schema.js'
-import { checksumOf } from '../../weights/checksum.js'
-import type { Codec } from '../../weights/codec.js'
+import { checksumOf } from '../../weights/codecs/xxh3.js'
 import type { Pacing } from '../../weights/pacing.js'
-import { blocksOf, type TensorSource } from '../../weights/source.js'
+import type { Workers } from '../../weights/patch/jobs.js'
+import { blocksOf, type TensorSource } from '../../weights/tensors/source.js'
 import type { ContributeOptions, Contribution } from '../api.js'
 import type { Identity } from '../members/identity.js'
 import type { Neighbours } from '../mesh/neighbours.js'
@@ -40,7 +40,7 @@ interface Fate {
 
 interface LearnerNeeds {
   clock: Clock
-  codec: Codec
+  workers: Workers
   changes: Changes
   identity: Identity
   neighbours: Pick<Neighbours, 'settled'>
@@ -171,7 +171,7 @@ export class Learner {
       base.source,
       blocksOf(shared),
       reservation,
-      { ...pacing, codec: this.#needs.codec },
+      { ...pacing, workers: this.#needs.workers },
       { change: (run, made) => hashes.set(made, run.index) },
     )
     return { pieces: await reservation.listed(written, shared.layout.bytes), checksum: checksumOf(hashes) }

@@ -8,7 +8,7 @@ import {
   type VersionRecord,
 } from '../../history/records/model-records.js'
 import { checkSignature, idOf } from '../../history/records/record.js'
-import type { Directory } from '../members/directory.js'
+import type { Noticeboard } from '../members/noticeboard.js'
 import type { Requests } from '../mesh/requests.js'
 import type { Replica } from '../replica/replica.js'
 import type { Env } from '../runtime/env.js'
@@ -35,7 +35,7 @@ interface OffersNeeds {
   problems: Problems
   peer: string
   mesh: string
-  directory: Directory
+  noticeboard: Noticeboard
   requests: Requests
   policies: Policies
   replica: Replica
@@ -88,13 +88,13 @@ export class Offers extends EventEmitter<OfferEvents> {
       problems,
       peer,
       mesh,
-      directory,
+      noticeboard,
       policies,
       replica: { model, history },
     } = this.#needs
     const { author, contribution: id, attempt, refusal } = receipt
     await checkSignature(receipt, mesh)
-    if (directory.roleOf(author) !== 'writer')
+    if (noticeboard.roleOf(author) !== 'writer')
       throw new WeightSyncError('forbidden', `${author} is no writer, so its receipt counts for nothing.`)
     if (!refusal) this.emit('received', id)
     const kept = history.contributions.get(id)
@@ -120,10 +120,10 @@ export class Offers extends EventEmitter<OfferEvents> {
 
   /** If any of this changes, a writer may have let a contribution go, or come to be the one that can refuse it. */
   #settingOf(writer: string): string {
-    const { directory, policies, replica } = this.#needs
+    const { noticeboard, policies, replica } = this.#needs
     const { model, headRef } = replica
-    const theirs = directory.positionOf(writer, model)?.head
-    const counters = [directory.members.get(writer)?.card.counter, directory.policies.get(model)?.counter]
+    const theirs = noticeboard.positionOf(writer, model)?.head
+    const counters = [noticeboard.members.get(writer)?.card.counter, noticeboard.policies.get(model)?.counter]
     return String([headRef?.id, theirs?.id, policies.writers(model)[0], ...counters])
   }
 

@@ -8,7 +8,7 @@ import { keepsWeights } from '../../history/records/round-facts.js'
 import type { ModelHistory } from '../../history/store/model-history.js'
 import type { PieceStore } from '../../history/store/piece-store.js'
 import { JobQueue } from '../../job-queue.js'
-import type { Directory } from '../members/directory.js'
+import type { Noticeboard } from '../members/noticeboard.js'
 import { mergeOf } from './merge-of.js'
 import type { Policies } from './policies.js'
 import type { Receipts } from './receipts.js'
@@ -21,7 +21,7 @@ const RESUME_MS = 3000
 interface OpenRoundNeeds {
   clock: Clock
   authority: Authority
-  directory: Directory
+  noticeboard: Noticeboard
   pieces: PieceStore
   policies: Policies
   history: ModelHistory
@@ -96,8 +96,10 @@ export class OpenRound {
   }
 
   #learners(): string[] {
-    const { directory, history } = this.#needs
-    return directory.followers(history.model).flatMap(({ peer }) => (directory.roleOf(peer) === 'learner' ? peer : []))
+    const { noticeboard, history } = this.#needs
+    return noticeboard
+      .followers(history.model)
+      .flatMap(({ peer }) => (noticeboard.roleOf(peer) === 'learner' ? peer : []))
   }
 
   /** Its base, if it may be merged into the head. Nothing, if this node is behind the learner and cannot tell. */

@@ -4,12 +4,12 @@ import type { Signer } from '../../history/records/record.js'
 import { isFirstRelease, laterPolicyFields } from '../../history/records/round-facts.js'
 import { JobQueue } from '../../job-queue.js'
 import { matchSchema } from '../../match-schema.js'
-import { isNarrow } from '../../weights/merge-carry.js'
+import { isNarrow } from '../../weights/merge/carry.js'
 import type { RoundPolicy } from '../api.js'
 import { parsePeer } from '../members/addresses.js'
-import type { Directory } from '../members/directory.js'
-import type { DirectoryFiles } from '../members/directory-files.js'
 import type { Identity } from '../members/identity.js'
+import type { NoticeFiles } from '../members/notice-files.js'
+import type { Noticeboard } from '../members/noticeboard.js'
 import type { Presence } from '../mesh/presence.js'
 import type { Replica } from '../replica/replica.js'
 import { DEFAULT_POLICY, needsLaterWriter, orderWriters } from './rules.js'
@@ -43,8 +43,8 @@ function bodyOf(whole: RoundPolicy): Pick<PolicyRecord, 'policy' | 'ext'> {
 interface PoliciesNeeds {
   identity: Identity
   signer: Signer
-  directory: Directory
-  rules: Pick<DirectoryFiles, 'enact'>
+  noticeboard: Noticeboard
+  rules: Pick<NoticeFiles, 'enact'>
   presence: Pick<Presence, 'nextCounter'>
 }
 
@@ -58,16 +58,16 @@ export class Policies {
   }
 
   of(model: string): RoundPolicy {
-    const record = this.#needs.directory.policies.get(model)
+    const record = this.#needs.noticeboard.policies.get(model)
     return record ? policyOf(record) : DEFAULT_POLICY
   }
 
   /** The members of the first release that follow the model, online or not. */
   firstReleases(model: string): string[] {
-    const { directory } = this.#needs
-    return directory
+    const { noticeboard } = this.#needs
+    return noticeboard
       .others()
-      .flatMap(({ peer, card }) => (isFirstRelease(card) && directory.follows(peer, model) ? peer : []))
+      .flatMap(({ peer, card }) => (isFirstRelease(card) && noticeboard.follows(peer, model) ? peer : []))
   }
 
   /** Whether rounds must round as the first release does, for the sake of one of these members. */
@@ -80,31 +80,32 @@ export class Policies {
     const policy = this.of(model)
     const rounds = !!live?.version.merge && live.source.layout.tensors.some(({ dtype }) => isNarrow(dtype))
     return (
-      policy.topK !== null || (this.#needs.directory.roleOf(peer) === 'writer' && (rounds || needsLaterWriter(policy)))
+      policy.topK !== null ||
+      (this.#needs.noticeboard.roleOf(peer) === 'writer' && (rounds || needsLaterWriter(policy)))
     )
   }
 
   /** The writers that are online and follow the model, this node too, in the order in which they merge. */
   writers(model: string): string[] {
-    const { identity, signer, directory } = this.#needs
+    const { identity, signer, noticeboard } = this.#needs
     const peers = [
-      ...directory.followers(model).map(({ peer }) => peer),
+      ...noticeboard.followers(model).map(({ peer }) => peer),
       ...(identity.follows(model) ? [identity.peer] : []),
     ]
     return orderWriters(
-      peers.filter((peer) => directory.roleOf(peer) === 'writer'),
+      peers.filter((peer) => noticeboard.roleOf(peer) === 'writer'),
       this.of(model),
       signer.mesh,
     )
   }
 
   change(model: string, changes: Partial<RoundPolicy>): Promise<RoundPolicy> {
-    const { identity, signer, directory, rules, presence } = this.#needs
+    const { identity, signer, noticeboard, rules, presence } = this.#needs
     return this.#queue.run(async () => {
       identity.requireRole('writer', 'set a merge policy')
       const policy = this.#changed(model, changes)
-      const kept = directory.policies.get(model)
-      if (!kept && directory.policies.size >= MAX_MODELS)
+      const kept = noticeboard.policies.get(model)
+      if (!kept && noticeboard.policies.size >= MAX_MODELS)
         throw new WeightSyncError(
           'too_large',
           `A mesh can have merge policies for ${MAX_MODELS} models. Use another mesh for more.`,

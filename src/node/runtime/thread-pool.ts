@@ -3,10 +3,10 @@ import { setFlagsFromString } from 'node:v8'
 import { runInNewContext } from 'node:vm'
 import type { Piscina } from 'piscina'
 import { WeightSyncError } from '../../errors.js'
-import type { Sharing } from '../../weights/arrays.js'
-import type { BatchReply, BatchRequest } from '../../weights/batch.js'
-import { BatchingCodec } from '../../weights/batching-codec.js'
-import { type Codec, INLINE_CODEC } from '../../weights/codec.js'
+import type { Sharing } from '../../weights/memory/arrays.js'
+import type { BatchReply, BatchRequest } from '../../weights/patch/batch.js'
+import { BatchingWorkers } from '../../weights/patch/batching-workers.js'
+import { INLINE_WORKERS, type Workers } from '../../weights/patch/jobs.js'
 import { systemEnv } from './system-env.js'
 
 export const MAX_THREADS = 256
@@ -36,17 +36,17 @@ export class ThreadPool {
   }
 
   /** Its part of a node's `Host`. In a daemon, no other code sees the live arrays. */
-  host(isDaemon = false): { codec: Codec; sharing?: Sharing; declinesDrafts?: boolean } {
+  host(isDaemon = false): { workers: Workers; sharing?: Sharing; declinesDrafts?: boolean } {
     const sharing = { collect: () => this.#collect(), mayReuse: isDaemon }
-    if (this.#threads === 1) return { codec: INLINE_CODEC, ...(isDaemon ? { sharing } : { declinesDrafts: true }) }
-    const codec = new BatchingCodec({
+    if (this.#threads === 1) return { workers: INLINE_WORKERS, ...(isDaemon ? { sharing } : { declinesDrafts: true }) }
+    const workers = new BatchingWorkers({
       send: (request) => this.#send(request),
       window: this.#threads * BATCHES_PER_THREAD,
       batchBytes: 8 * MIB,
       leastBytes: MIB / 2,
       leastJobBytes: MIB / 64,
     })
-    return { codec, sharing }
+    return { workers, sharing }
   }
 
   async close(): Promise<void> {

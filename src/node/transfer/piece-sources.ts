@@ -1,5 +1,5 @@
 // The members from which one transfer draws, and what it knows of each.
-import type { Directory } from '../members/directory.js'
+import type { Noticeboard } from '../members/noticeboard.js'
 import type { Links } from '../mesh/links.js'
 import type { Requests } from '../mesh/requests.js'
 import type { Env } from '../runtime/env.js'
@@ -30,7 +30,7 @@ export interface Supply {
 
 export interface SourcesNeeds {
   env: Env
-  directory: Directory
+  noticeboard: Noticeboard
   links: Links
   requests: Requests
 }
@@ -89,19 +89,19 @@ export class Sources {
    * `reachesOut`, a far member is used only when the first step toward it will not bring the pieces by itself.
    */
   choose(reachesOut: boolean): { sources: Source[]; hasReserve: boolean } {
-    const { env, directory, links, requests } = this.#needs
+    const { env, noticeboard, links, requests } = this.#needs
     const { model, author, direct } = this.#supply
     const suppliers = new Set(this.#supply.suppliers())
     const usable = (peers: string[]): Source[] =>
       peers.map((peer) => this.#source(peer, suppliers.has(peer))).filter(({ dropped }) => !dropped)
     const near = usable(links.all().map(({ peer }) => peer)).filter(
-      ({ peer, supplies }) => supplies || (!direct && directory.follows(peer, model)),
+      ({ peer, supplies }) => supplies || (!direct && noticeboard.follows(peer, model)),
     )
     const far = usable([...suppliers]).filter(({ peer }) => !links.has(peer) && requests.nextHop(peer))
     const nearSupplier = near.some(({ supplies }) => supplies)
     const reached = far
       .filter(
-        ({ peer }) => reachesOut || (!nearSupplier && !directory.follows(requests.nextHop(peer)?.peer ?? '', model)),
+        ({ peer }) => reachesOut || (!nearSupplier && !noticeboard.follows(requests.nextHop(peer)?.peer ?? '', model)),
       )
       // One that has reclaimed what is wanted makes way for the next.
       .sort((a, b) => a.lacks.size - b.lacks.size)

@@ -1,13 +1,13 @@
 import { toWeightSyncError, WeightSyncError } from '../../errors.js'
 import type { VersionRef } from '../../history/records/model-records.js'
-import type { Directory } from '../members/directory.js'
+import type { Noticeboard } from '../members/noticeboard.js'
 import type { Links } from '../mesh/links.js'
 import type { Requests } from '../mesh/requests.js'
 import type { Problems } from '../runtime/problems.js'
 
 interface SuppliersNeeds {
   problems: Problems
-  directory: Directory
+  noticeboard: Noticeboard
   links: Links
   requests: Pick<Requests, 'nextHop'>
 }
@@ -22,17 +22,17 @@ export class Suppliers {
 
   /** The heads that members who are online report. */
   heads(model: string): VersionRef[] {
-    const { directory } = this.#needs
-    return directory.followers(model).flatMap(({ peer }) => directory.positionOf(peer, model)?.head ?? [])
+    const { noticeboard } = this.#needs
+    return noticeboard.followers(model).flatMap(({ peer }) => noticeboard.positionOf(peer, model)?.head ?? [])
   }
 
   /** Those in reach whose head is this version or a later one, the best placed first. */
   of(model: string, version?: VersionRef): string[] {
-    const { directory, links, requests } = this.#needs
-    return directory
+    const { noticeboard, links, requests } = this.#needs
+    return noticeboard
       .followers(model)
       .flatMap(({ peer }) => {
-        const head = directory.positionOf(peer, model)?.head
+        const head = noticeboard.positionOf(peer, model)?.head
         const supplies = head && (!version || head.id === version.id || head.seq > version.seq)
         if (!supplies || !requests.nextHop(peer)) return []
         return { peer, rank: (links.has(peer) ? 0 : 2) + (head.id === version?.id ? 0 : 1) }
@@ -43,13 +43,13 @@ export class Suppliers {
 
   /** The `seq` of the newest snapshot that it offers to joiners. */
   newestSnapshot(peer: string, model: string): number {
-    return this.#needs.directory.positionOf(peer, model)?.snapshot ?? 0
+    return this.#needs.noticeboard.positionOf(peer, model)?.snapshot ?? 0
   }
 
   /** Names one that failed, in the status. One that merely left is not to blame. */
   blame(peer: string, model: string, cause: unknown): void {
     const { code, message } = toWeightSyncError(cause)
-    const member = this.#needs.directory.members.get(peer)
+    const member = this.#needs.noticeboard.members.get(peer)
     if (!member || code === 'unreachable' || code === 'stopped') return
     const error = new WeightSyncError(code, `Dropped ${peer} as a source: ${message}`)
     member.blame = this.#needs.problems.report(error, { peer, model })

@@ -16,9 +16,9 @@ import { idOf } from '../../history/records/record.js'
 import type { WholeRoute } from '../../history/records/route.js'
 import type { Store } from '../../history/store/store.js'
 import type { JobQueue } from '../../job-queue.js'
-import type { Codec } from '../../weights/codec.js'
-import type { MemoryPool } from '../../weights/memory.js'
-import type { VersionSource } from '../../weights/source.js'
+import type { MemoryPool } from '../../weights/memory/ledger.js'
+import type { Workers } from '../../weights/patch/jobs.js'
+import type { VersionSource } from '../../weights/tensors/source.js'
 import type { Identity } from '../members/identity.js'
 import type { Holder, Opened } from '../replica/holder.js'
 import type { Replica } from '../replica/replica.js'
@@ -33,7 +33,7 @@ const REST = { fromShare: 1 / 8, bytesPerMs: 400_000, mostMs: 5000 }
 
 interface SnapshotsNeeds {
   clock: Clock
-  codec: Codec
+  workers: Workers
   tasks: Spawner
   problems: Problems
   identity: Identity
@@ -151,11 +151,11 @@ export class Snapshots extends EventEmitter<{ changed: [] }> {
   }
 
   async #write(version: VersionRecord, source: VersionSource, finish?: () => Promise<void>): Promise<void> {
-    const { clock, codec, tasks, identity, store, replica } = this.#needs
+    const { clock, workers, tasks, identity, store, replica } = this.#needs
     const { model, history } = replica
     const reservation = store.reservation(`A snapshot of ${nameOf(version)}`)
     try {
-      const written = await writeWhole(source, reservation, { clock, codec, signal: tasks.signal }, (run, hashes) =>
+      const written = await writeWhole(source, reservation, { clock, workers, signal: tasks.signal }, (run, hashes) =>
         checkUnaltered(source, run, hashes),
       )
       await finish?.()

@@ -1,4 +1,4 @@
-import type { DType } from '../dtypes.js'
+import type { DType } from '../tensors/dtypes.js'
 
 /** A unit's exponent is `(bits >> shift) & mask`. It is part of the sparse and dense formats. */
 interface ExponentField {

@@ -1,6 +1,6 @@
 import { WeightSyncError } from '../../errors.js'
-import { copyInto } from '../buffers.js'
-import { BLOCK_BYTES } from '../layout.js'
+import { copyInto } from '../memory/buffers.js'
+import { BLOCK_BYTES } from '../tensors/layout.js'
 import { KERNEL_BASE64 } from './wasm.generated.js'
 
 // Node's type definitions leave WebAssembly to the DOM's.
@@ -31,6 +31,9 @@ type Movement = (before: number, after: number, bytes: number) => number
  * `length` counts coded bytes. Truth is 0 or 1.
  */
 interface Functions {
+  makeKeys(): void
+  /** The result is signed. */
+  sumOf(at: number, bytes: number): bigint
   /** The result is signed. */
   xxh3(at: number, bytes: number): bigint
   /** Counts the units that differ between BASE and NEXT. */
@@ -69,6 +72,7 @@ class Kernel {
   constructor() {
     const { exports } = new WebAssembly.Instance(new WebAssembly.Module(Buffer.from(KERNEL_BASE64, 'base64')))
     this.run = exports
+    exports.makeKeys()
     this.at = Object.fromEntries(BUFFERS.map((name) => [name, exports[name].value])) as Kernel['at']
     this.#heap = new Uint8Array(exports.memory.buffer)
   }

@@ -2,7 +2,7 @@ import fc from 'fast-check'
 import { expect, test } from 'vitest'
 import { Assembler } from '../../../src/checkpoints/distributed/assembler.js'
 import { checkTiling } from '../../../src/checkpoints/distributed/tiling.js'
-import { elementCount } from '../../../src/weights/layout.js'
+import { elementCount } from '../../../src/weights/tensors/layout.js'
 import { noise } from '../../weights/codec-samples.js'
 
 const RUNS = { seed: 16, numRuns: 300 }

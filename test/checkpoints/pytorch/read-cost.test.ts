@@ -4,7 +4,7 @@ import { FileSet } from '../../../src/checkpoints/input-file.js'
 import { openCheckpoint } from '../../../src/checkpoints/open.js'
 import { ReadCost } from '../../../src/checkpoints/pytorch/read-cost.js'
 import { partsOf, viewReader } from '../../../src/checkpoints/pytorch/strided-view.js'
-import { elementCount } from '../../../src/weights/layout.js'
+import { elementCount } from '../../../src/weights/tensors/layout.js'
 import { directoryOf, writeArchive } from '../../fuzz/zip-archive.js'
 import { put, py, refusalOf, scratch, torchZip } from '../samples.js'
 

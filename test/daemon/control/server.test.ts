@@ -12,7 +12,7 @@ import { findEndpoint } from '../../../src/daemon/control/endpoint.js'
 import { startControl } from '../../../src/daemon/control/server.js'
 import { decodeWeights, encodeWeights } from '../../../src/daemon/control/weights-body.js'
 import { createHostedNode } from '../../../src/node/create-node.js'
-import { readTensors, sourceOfTensors } from '../../../src/weights/tensors.js'
+import { readTensors, sourceOfTensors } from '../../../src/weights/tensors/tensors.js'
 import { saveModel, scratch, smallModel } from '../../support/daemon.js'
 
 async function serve({ dir = scratch(), ...options } = {}) {

@@ -11,7 +11,7 @@ import { findEndpoint } from '../../../src/daemon/control/endpoint.js'
 import { startControl } from '../../../src/daemon/control/server.js'
 import { decodeUpload } from '../../../src/daemon/control/upload-forms.js'
 import { createHostedNode } from '../../../src/node/create-node.js'
-import { readTensors, sourceOfTensors } from '../../../src/weights/tensors.js'
+import { readTensors, sourceOfTensors } from '../../../src/weights/tensors/tensors.js'
 import { scratch } from '../../support/daemon.js'
 
 const WHOLE = 0xffffffff

@@ -4,7 +4,7 @@ import fc from 'fast-check'
 import { expect, test } from 'vitest'
 import { ByteReader } from '../../../src/daemon/control/byte-reader.js'
 import { decodeWeights, encodeWeights } from '../../../src/daemon/control/weights-body.js'
-import { readTensors, sourceOfTensors } from '../../../src/weights/tensors.js'
+import { readTensors, sourceOfTensors } from '../../../src/weights/tensors/tensors.js'
 import { scratch, smallModel } from '../../support/daemon.js'
 
 async function encode(tensors, facts = {}) {

@@ -1,6 +1,6 @@
 // An input is:  the piece's size u24 | the compressed piece
 import { Random } from '../../../scripts/testnet/random.js'
-import { compressPiece, decompressPiece } from '../../../src/weights/link-codec.js'
+import { compressPiece, decompressPiece } from '../../../src/weights/codecs/link-codec.js'
 import { trainingStep } from '../../weights/codec-samples.js'
 import { readPiece } from '../../weights/reference/planes.js'
 import { agree, assertSameBytes } from '../agree.js'

@@ -2,7 +2,7 @@
 import assert from 'node:assert/strict'
 import { WeightSyncError } from '../../../src/errors.js'
 import { parseStrictJson } from '../../../src/framing/strict-json.js'
-import { Layout } from '../../../src/weights/layout.js'
+import { Layout } from '../../../src/weights/tensors/layout.js'
 import { assertSameBytes } from '../agree.js'
 import { fixtures } from '../fixtures.js'
 import * as mesh from '../mesh-parsers.js'

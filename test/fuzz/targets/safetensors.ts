@@ -5,8 +5,8 @@ import {
   LENGTH_BYTES,
   parseSafetensorsHeader,
 } from '../../../src/checkpoints/safetensors-header.js'
-import { DTYPES } from '../../../src/weights/dtypes.js'
-import { tensorBytes } from '../../../src/weights/layout.js'
+import { DTYPES } from '../../../src/weights/tensors/dtypes.js'
+import { tensorBytes } from '../../../src/weights/tensors/layout.js'
 import { CheckpointReader } from '../checkpoint-reader.js'
 import { fixtures } from '../fixtures.js'
 import { mutateBytes } from '../mutate-bytes.js'

@@ -3,7 +3,7 @@ import { Random } from '../../../scripts/testnet/random.js'
 import { Classifier } from '../../../scripts/testnet/training/classifier.js'
 import { drawDigits } from '../../../scripts/testnet/training/digits.js'
 import { EXAMPLES_EACH, Federation, ROUNDS, SHARES } from '../../../scripts/testnet/training/federation.js'
-import { merge } from '../../../src/weights/merge.js'
+import { merge } from '../../../src/weights/merge/merge.js'
 
 test('gradients match finite differences', () => {
   const random = new Random(1)

@@ -1,4 +1,4 @@
-import { type DType, unitBytes } from '../../../src/weights/dtypes.js'
+import { type DType, unitBytes } from '../../../src/weights/tensors/dtypes.js'
 import { BitReader, BitWriter, bitLength, need } from './bits.js'
 import { readPlane } from './planes.js'
 

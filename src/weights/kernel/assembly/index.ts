@@ -8,6 +8,7 @@ import { compare, gather } from './units'
 export { movementBF16, movementF16, movementF32, movementF64 } from './floats'
 export { BASE, CODED, CODED_DENSE, INDICES, NEW_VALUES, NEXT, OLD_VALUES, RESULT, ZEROS } from './memory'
 export { decodeSegment, encodeSegment } from './segment'
+export { makeKeys, sumOf } from './sum'
 export { xxh3 } from './xxh3'
 
 export function compareUnits(unit: u32, units: usize): usize {

@@ -27,6 +27,8 @@ export const EXTRA_BITS: usize = 12 * REGION
 export const CODED_DENSE: usize = 13 * REGION
 /** Never written. */
 export const ZEROS: usize = 14 * REGION
+/** Written once. They lie past the half of that region which zeros need. */
+export const KEYS: usize = ZEROS + 512 * 1024
 
 const PIN = memory.data(16, 16)
 

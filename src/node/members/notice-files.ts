@@ -1,0 +1,146 @@
+import { type Rules, rostersOf } from '../../history/folder/data-folder.js'
+import type { Authority } from '../../history/records/authority.js'
+import type { CardRecord, PolicyRecord, RosterRecord } from '../../history/records/member-records.js'
+import { withRoster } from '../../history/records/roster.js'
+import type { Store } from '../../history/store/store.js'
+import { JobQueue } from '../../job-queue.js'
+import { backOff } from '../runtime/back-off.js'
+import type { Problems } from '../runtime/problems.js'
+import type { BackgroundJob, Tasks } from '../runtime/tasks.js'
+import type { LastSeen, Member } from './member.js'
+import type { Noticeboard } from './noticeboard.js'
+
+const RETRY_MS = { first: 1000, most: 60_000 }
+const REMEMBERED_MODELS = 32
+
+/** The file `members`. */
+type StoredMembers = { card: CardRecord; absentMs: number; last?: LastSeen }[]
+
+type FileName = 'rules' | 'members'
+
+interface NoticeFilesNeeds {
+  tasks: Tasks
+  problems: Problems
+  peer: string
+  authority: Authority
+  noticeboard: Noticeboard
+  store: Pick<Store, 'files' | 'writeSealed'>
+}
+
+/** Keeps the noticeboard's lasting part in the data folder: the rules, and the members' cards and last known state. */
+export class NoticeFiles {
+  readonly #needs: NoticeFilesNeeds
+  readonly #queue = new JobQueue()
+  readonly #outdated = new Set<FileName>()
+  readonly #saving: BackgroundJob
+  #failures = 0
+
+  constructor(needs: NoticeFilesNeeds) {
+    this.#needs = needs
+    this.#saving = needs.tasks.job(() => this.#saveOrRetry())
+  }
+
+  /** From then on, whatever the noticeboard hears is saved. */
+  async load(): Promise<void> {
+    const { store, noticeboard, problems, peer } = this.#needs
+    const rules = await store.files.readSealed<Rules>('rules')
+    for (const roster of rostersOf(rules)) await noticeboard.post(roster)
+    const members = await store.files.readSealed<StoredMembers>('members').catch((error) => void problems.report(error))
+    try {
+      for (const policy of rules?.policies ?? []) noticeboard.keep(policy)
+      for (const { card, absentMs, last } of members ?? []) {
+        noticeboard.keep(card, { age: absentMs })
+        const member = noticeboard.members.get(card.author)
+        if (member) member.remembered = last
+      }
+    } catch (error) {
+      problems.report(error)
+    }
+    noticeboard.on('notice', ({ type, author }) => {
+      if (type === 'roster' || type === 'policy') this.#saveWithin('rules', 0)
+      if (type === 'card' && author !== peer) this.#saveWithin('members', 50)
+    })
+    for (const event of ['forgot', 'lost'] as const) noticeboard.on(event, () => this.#saveWithin('members', 1000))
+  }
+
+  /** This node's own decision takes effect only once it is stored. If that fails, nothing has changed. */
+  enact(rule: RosterRecord | PolicyRecord): Promise<void> {
+    return this.#queue.run(async () => {
+      await this.#writeRules(rule).catch((error: unknown) => {
+        // A write can fail after its rename.
+        this.#saveWithin('rules', 0)
+        throw error
+      })
+      await this.#needs.noticeboard.issue(rule)
+    })
+  }
+
+  /** Resolves once what has been heard is stored. */
+  flush(): Promise<void> {
+    return this.#save()
+  }
+
+  /** At the node's end. A full disk must not keep it from stopping. */
+  async saveLast(): Promise<void> {
+    if (this.#needs.noticeboard.others().length > 0) this.#outdated.add('members')
+    await this.#save().catch(() => {})
+  }
+
+  #saveWithin(file: FileName, ms: number): void {
+    this.#outdated.add(file)
+    if (ms === 0) this.#saving.now()
+    else this.#saving.within(ms)
+  }
+
+  async #saveOrRetry(): Promise<void> {
+    try {
+      await this.#save()
+      this.#failures = 0
+    } catch (error) {
+      if (this.#failures === 0) this.#needs.problems.report(error)
+      this.#saving.within(backOff(this.#failures++, RETRY_MS))
+    }
+  }
+
+  #save(): Promise<void> {
+    return this.#queue.run(async () => {
+      for (const file of ['rules', 'members'] as const) {
+        if (!this.#outdated.delete(file)) continue
+        await (file === 'rules' ? this.#writeRules() : this.#writeMembers()).catch((error: unknown) => {
+          this.#outdated.add(file)
+          throw error
+        })
+      }
+    })
+  }
+
+  async #writeRules(added?: RosterRecord | PolicyRecord): Promise<void> {
+    const { authority, noticeboard, store } = this.#needs
+    if (!store.files.volume.durable) return
+    const policies = new Map(noticeboard.policies)
+    if (added?.type === 'policy') policies.set(added.model, added)
+    const [roster = null, ...rivals] =
+      (added?.type === 'roster' && withRoster(authority.rosters, added)) || authority.rosters
+    const rules: Rules = { roster, ...(rivals.length > 0 && { rivals }), policies: [...policies.values()] }
+    await store.writeSealed('rules', rules, "Storing the mesh's rules")
+  }
+
+  async #writeMembers(): Promise<void> {
+    const { noticeboard, store } = this.#needs
+    if (!store.files.volume.durable) return
+    const lastOf = (member: Member): LastSeen => {
+      const last = noticeboard.lastSeenOf(member)
+      return { ...last, versions: last.versions.slice(0, REMEMBERED_MODELS) }
+    }
+    // The file has no reports, so one that has left for good would look as if it had only vanished.
+    const members: StoredMembers = noticeboard
+      .others()
+      .filter(({ card, report }) => !card.ephemeral || report?.next !== 0)
+      .map((member) => ({
+        card: member.card,
+        absentMs: Math.round(noticeboard.absenceOf(member)),
+        last: lastOf(member),
+      }))
+    await store.writeSealed('members', members, "Storing the members' addresses")
+  }
+}

@@ -1,0 +1,238 @@
+import { EventEmitter } from 'node:events'
+import type { Clock } from '../../clock.js'
+import { WeightSyncError } from '../../errors.js'
+import type { Authority } from '../../history/records/authority.js'
+import { promotionsSchema } from '../../history/records/directives.js'
+import {
+  MAX_LOST,
+  MAX_MODELS,
+  type PolicyRecord,
+  type Position,
+  type ReportRecord,
+  type Role,
+  type RosterRecord,
+} from '../../history/records/member-records.js'
+import { checkSignature, idOf } from '../../history/records/record.js'
+import { matchSchema } from '../../match-schema.js'
+import type { MemoryPool } from '../../weights/memory/ledger.js'
+import { lastSeenOf } from './absence.js'
+import { isReportFresh, type LastSeen, type Member, newMember, noteDoubt, noteLoss, seemsOnline } from './member.js'
+import { checkNotice, keyOf, type Notice, NoticeTable, type Novelty } from './notices.js'
+
+const MAX_MEMBERS = 2048
+/** Counted only while this node runs, so that a mesh which was switched off does not forget itself. */
+const FORGET_AFTER_MS = 7 * 86_400_000
+
+export interface Arrival {
+  /** Milliseconds since its author was last heard of. */
+  age?: number
+  via?: string
+}
+
+interface NoticeboardEvents {
+  /** One that is news has taken effect. */
+  notice: [Notice]
+  /** This node has signed one, for the others to hear of. */
+  issued: [Notice]
+  forgot: [peer: string]
+  /** The link to a neighbour has broken. */
+  lost: [peer: string]
+}
+
+interface NoticeboardNeeds {
+  clock: Clock
+  peer: string
+  authority: Authority
+  links: { has(peer: string): boolean }
+  pool: MemoryPool
+}
+
+/** What this node knows of the mesh: the roster, the merge policies, and each member's card and report. */
+export class Noticeboard extends EventEmitter<NoticeboardEvents> {
+  readonly members = new Map<string, Member>()
+  readonly policies = new Map<string, PolicyRecord>()
+  readonly #needs: NoticeboardNeeds
+  readonly #notices: NoticeTable
+
+  constructor(needs: NoticeboardNeeds) {
+    super()
+    this.#needs = needs
+    this.#notices = new NoticeTable(needs.pool)
+  }
+
+  others(): Member[] {
+    return [...this.members.values()].filter(({ peer }) => peer !== this.#needs.peer)
+  }
+
+  roleOf(peer: string): Role | undefined {
+    return this.#needs.authority.roleOf(peer, this.members.get(peer)?.card.credential)
+  }
+
+  isOnline(member: Member): boolean {
+    const { peer, card, report } = member
+    if (peer === this.#needs.peer) return true
+    // A goodbye counts before the link has closed, and until a restart brings a newer card.
+    if (report?.next === 0 && report.counter > card.counter) return false
+    return this.#needs.links.has(peer) || seemsOnline(member, this.members.size, this.#needs.clock.now())
+  }
+
+  /** Former neighbours that have been silent since their link broke, and that others may still take for online. */
+  lost(): ReportRecord['lost'] {
+    const { links, clock } = this.#needs
+    return this.others()
+      .filter(
+        (member) => member.lostAt > member.reportedAt && !links.has(member.peer) && isReportFresh(member, clock.now()),
+      )
+      .slice(0, MAX_LOST)
+      .map(({ peer, report }) => ({ peer, counter: report?.counter ?? 0 }))
+  }
+
+  follows(peer: string, model: string): boolean {
+    return this.members.get(peer)?.card.models?.includes(model) ?? true
+  }
+
+  /** The other members that are online and follow the model. */
+  followers(model: string): Member[] {
+    return this.others().filter((member) => this.isOnline(member) && this.follows(member.peer, model))
+  }
+
+  positionOf(peer: string, model: string): Position | undefined {
+    return this.members.get(peer)?.positions.get(model)?.position
+  }
+
+  absenceOf({ peer, seenAt }: Member): number {
+    return this.#needs.links.has(peer) || peer === this.#needs.peer ? 0 : this.#needs.clock.now() - seenAt
+  }
+
+  /** For the next run, which cannot know why one that is online now will have gone. */
+  lastSeenOf(member: Member): LastSeen {
+    const { clock } = this.#needs
+    const last = lastSeenOf(member, clock)
+    return this.isOnline(member) ? { ...last, date: Math.max(0, clock.date()), cause: 'unknown' } : last
+  }
+
+  /** One that is `parting` has only ended the link, and is still there. */
+  unlinked({ peer, parting, lastHeard }: { peer: string; parting: boolean; lastHeard: number }): void {
+    const member = this.members.get(peer)
+    if (!member) return
+    member.seenAt = this.#needs.clock.now()
+    if (parting) return
+    noteLoss(member, lastHeard, member.seenAt)
+    this.emit('lost', peer)
+  }
+
+  /** Checks a notice, and keeps it if it is news. */
+  async post(value: unknown, arrival: Arrival = {}): Promise<Novelty> {
+    const notice = checkNotice(value)
+    if (notice.type === 'roster') return this.#postRoster(notice)
+    if (this.#notices.noveltyOf(notice) !== 'news') return this.#notices.noveltyOf(notice)
+    const { authority } = this.#needs
+    await (notice.type === 'report' ? checkSignature(notice, authority.mesh) : authority.authenticate(notice))
+    return this.keep(notice, arrival)
+  }
+
+  async issue(notice: Notice): Promise<void> {
+    await this.post(notice)
+    this.emit('issued', notice)
+  }
+
+  /** As `post`, for a notice that was checked before it was stored. */
+  keep(notice: Exclude<Notice, RosterRecord>, { age = 0, via }: Arrival = {}): Novelty {
+    const novelty = this.#notices.noveltyOf(notice)
+    if (novelty !== 'news') return novelty
+    if (!this.#mayPost(notice) || (notice.type === 'card' && age > FORGET_AFTER_MS)) return 'old'
+    this.#notices.put(keyOf(notice), notice, notice.author !== this.#needs.peer)
+    const at = this.#needs.clock.now() - age
+    const member = this.members.get(notice.author)
+    if (notice.type === 'policy') this.policies.set(notice.model, notice)
+    else if (notice.type === 'report') this.#takeReport(member as Member, notice, at, via)
+    else if (member) Object.assign(member, { card: notice, seenAt: Math.max(at, member.seenAt) })
+    else this.members.set(notice.author, newMember(notice, at, at + age))
+    this.emit('notice', notice)
+    return 'news'
+  }
+
+  /** A position can come in a report, or straight from a neighbour. Both count by one counter. */
+  place(member: Member, position: Position, counter: number, promotion?: number): void {
+    const known = member.positions.get(position.model)
+    if (known ? counter <= known.counter : member.positions.size >= MAX_MODELS) return
+    const hasMoved = known?.position.applied?.id !== position.applied?.id
+    const movedAt = hasMoved ? this.#needs.clock.now() : (known?.movedAt ?? member.knownAt)
+    member.positions.set(position.model, { counter, position, movedAt, promotion })
+  }
+
+  changedSince(cursor: number): ReturnType<NoticeTable['changedSince']> {
+    return this.#notices.changedSince(cursor)
+  }
+
+  get(key: string): { record: Notice; age: number } | undefined {
+    const record = this.#notices.get(key)
+    const member = record && this.members.get(record.author)
+    if (!record || !member) return record && { record, age: 0 }
+    return {
+      record,
+      age: record.type === 'report' ? this.#needs.clock.now() - member.reportedAt : this.absenceOf(member),
+    }
+  }
+
+  forgetAbsent(): void {
+    const byAbsence = this.others()
+      .filter(({ peer }) => peer !== this.#needs.authority.mesh)
+      .sort((a, b) => this.absenceOf(a) - this.absenceOf(b))
+    for (const [rank, member] of byAbsence.entries()) {
+      // One that keeps nothing, and has said that it stops, comes back only as a new peer.
+      const limit = member.card.ephemeral ? (member.report?.next === 0 ? 60_000 : 86_400_000) : FORGET_AFTER_MS
+      if (this.absenceOf(member) > limit || (rank >= MAX_MEMBERS - 64 && !this.isOnline(member)))
+        this.#forget(member.peer)
+    }
+  }
+
+  async #postRoster(roster: RosterRecord): Promise<Novelty> {
+    const { authority } = this.#needs
+    const isSame = (kept: RosterRecord): boolean => kept.signature === roster.signature && idOf(kept) === idOf(roster)
+    if (authority.rosters.some(isSame)) return 'same'
+    if (!(await authority.adopt(roster))) return 'old'
+    this.#notices.setRosters(authority.rosters)
+    for (const { peer } of this.others()) if (!this.roleOf(peer)) this.#forget(peer)
+    for (const policy of this.policies.values()) {
+      if (authority.isWriter(policy)) continue
+      this.policies.delete(policy.model)
+      this.#notices.delete(keyOf(policy))
+    }
+    this.emit('notice', roster)
+    return 'news'
+  }
+
+  #mayPost(notice: Exclude<Notice, RosterRecord>): boolean {
+    const { authority, peer } = this.#needs
+    if (notice.type === 'report') return this.members.has(notice.author)
+    if (notice.type === 'policy')
+      return authority.isWriter(notice) && (this.policies.size < MAX_MODELS || this.policies.has(notice.model))
+    if (notice.author === peer) return true
+    if (this.members.size >= MAX_MEMBERS && !this.members.has(notice.author)) {
+      throw new WeightSyncError('busy', `The mesh has its limit of ${MAX_MEMBERS} members.`)
+    }
+    return authority.roleOf(notice.author, notice.credential) !== undefined
+  }
+
+  #takeReport(member: Member, report: ReportRecord, at: number, via: string | undefined): void {
+    Object.assign(member, { report, reportedAt: at, seenAt: Math.max(at, member.seenAt), via })
+    const named = new Set(report.positions.map(({ model }) => model))
+    for (const [model, { counter }] of member.positions)
+      if (counter < report.counter && !named.has(model)) member.positions.delete(model)
+    const promotions = new Map(report.ext.promotions ? matchSchema(promotionsSchema, report.ext.promotions).data : [])
+    for (const position of report.positions)
+      this.place(member, position, report.counter, promotions.get(position.model))
+    for (const lost of report.lost) {
+      const doubted = this.members.get(lost.peer)
+      if (doubted) noteDoubt(doubted, lost.counter, at)
+    }
+  }
+
+  #forget(peer: string): void {
+    this.members.delete(peer)
+    this.#notices.delete(`card/${peer}`)
+    this.#notices.delete(`report/${peer}`)
+    this.emit('forgot', peer)
+  }
+}

@@ -1,0 +1,140 @@
+import type { Clock } from '../../clock.js'
+import { toWeightSyncError } from '../../errors.js'
+import { parseStrictJson } from '../../framing/strict-json.js'
+import type { Noticeboard } from '../members/noticeboard.js'
+import type { Notice } from '../members/notices.js'
+import type { Problems } from '../runtime/problems.js'
+import type { Tasks } from '../runtime/tasks.js'
+import type { Changes } from '../runtime/waiting.js'
+import type { Link } from './link.js'
+import type { Links } from './links.js'
+import { type Answer, MAX_KEYS, type Request } from './messages.js'
+import type { Requests } from './requests.js'
+import type { Transport } from './transport.js'
+
+const COMPARE_MS = { least: 4000, perMember: 150 }
+const GOODBYE_MS = 20_000
+/** A card needs the roster, and a report its card. */
+const POSTING_ORDER = ['roster', 'card', 'policy', 'report']
+
+interface NoticeSyncNeeds {
+  clock: Clock
+  tasks: Tasks
+  problems: Problems
+  changes: Changes
+  noticeboard: Noticeboard
+  links: Links
+  requests: Requests
+  transport: Pick<Transport, 'broadcast' | 'addToGossip' | 'removeFromGossip'>
+}
+
+/** Keeps the noticeboard in step with the neighbours': quickly by gossip, and surely by comparing with each. */
+export class NoticeSync {
+  readonly #needs: NoticeSyncNeeds
+  readonly #comparing = new Map<Link, Promise<void>>()
+
+  constructor(needs: NoticeSyncNeeds) {
+    this.#needs = needs
+    const { tasks, changes, noticeboard, links, transport } = needs
+    noticeboard.on('issued', (notice) => this.#broadcast(notice))
+    noticeboard.on('notice', ({ type }) => {
+      // Cards that were passed over, for want of this roster, may be good now.
+      if (type === 'roster') for (const link of links.all()) link.cursor = 0
+      changes.notify()
+    })
+    links.on('greeted', ({ connection }) => connection && transport.addToGossip(connection))
+    links.on('unlinked', ({ peer }) => transport.removeFromGossip(peer))
+    tasks.every(
+      () => Math.max(COMPARE_MS.least, COMPARE_MS.perMember * noticeboard.members.size),
+      () => {
+        for (const link of links.all()) if (!this.#comparing.has(link)) void this.compare(link)
+        noticeboard.forgetAbsent()
+        // Members go offline by the mere passing of time.
+        changes.notify()
+      },
+    )
+  }
+
+  answerSync({ since }: Request<'sync'>): Answer<'sync'> {
+    const { cursor, changed } = this.#needs.noticeboard.changedSince(since)
+    return { cursor, changed: changed.filter(([key]) => this.#isWorthOffering(key)), degree: this.#needs.links.size }
+  }
+
+  answerNotices({ keys }: Request<'notices'>): Answer<'notices'> {
+    return { notices: [...new Set(keys)].flatMap((key) => this.#needs.noticeboard.get(key) ?? []) }
+  }
+
+  /** For gossip: whether the message should be passed on. */
+  async hear(bytes: Uint8Array, via: string): Promise<boolean> {
+    try {
+      return (await this.#needs.noticeboard.post(parseStrictJson(bytes, 'A notice'), { via })) !== 'old'
+    } catch (error) {
+      this.#needs.problems.report(error, { peer: via })
+      return false
+    }
+  }
+
+  /** Takes what the neighbour's noticeboard has gained since last time. It never rejects. */
+  compare(link: Link): Promise<void> {
+    const comparison = (this.#comparing.get(link) ?? Promise.resolve())
+      .then(() => this.#pull(link))
+      .catch((error: unknown) => {
+        if (!toWeightSyncError(error).retryable) this.#needs.problems.report(error, { peer: link.peer })
+      })
+      .finally(() => this.#comparing.get(link) === comparison && this.#comparing.delete(link))
+    this.#comparing.set(link, comparison)
+    this.#needs.tasks.spawn(comparison)
+    return comparison
+  }
+
+  #broadcast(notice: unknown): void {
+    this.#needs.transport.broadcast(Buffer.from(JSON.stringify(notice)))
+  }
+
+  async #pull(link: Link): Promise<void> {
+    const { links, requests, noticeboard, problems } = this.#needs
+    const { peer, cursor: since } = link
+    if (links.get(peer) !== link) return
+    const { cursor, changed, degree } = await requests.ask(peer, 'sync', { since })
+    link.degree = degree
+    const keys = this.#keysToFetch(changed)
+    for (let start = 0; start < keys.length; start += MAX_KEYS) {
+      const { notices } = await requests.ask(peer, 'notices', { keys: keys.slice(start, start + MAX_KEYS) })
+      for (const { record, age } of notices) {
+        const outcome = await noticeboard
+          .post(record, { age, via: peer })
+          .catch((error) => problems.report(error, { peer }))
+        if (outcome !== 'news') continue
+        // Gossip loses what is sent just after connecting, which is when a newcomer speaks.
+        const { type, author } = record as Notice
+        if (author === peer || type === 'roster' || type === 'policy') this.#broadcast(record)
+      }
+    }
+    // A cursor that was set back meanwhile stays so.
+    if (link.cursor === since) link.cursor = cursor
+  }
+
+  #keysToFetch(changed: [string, number][]): string[] {
+    const { noticeboard } = this.#needs
+    const rank = (key: string): number => POSTING_ORDER.indexOf(key.split('/', 1)[0])
+    // Two writers can give a policy the same counter, and a roster with any counter can hold news.
+    const isNews = ([key, counter]: [string, number]): boolean =>
+      rank(key) === 0 ||
+      (rank(key) > 0 && counter + Number(key.startsWith('policy/')) > (noticeboard.get(key)?.record.counter ?? -1))
+    const keys = changed.filter(isNews).map(([key]) => key)
+    // A member that this node has forgotten, or was never offered, may be back with the same card.
+    const cards = keys.map((key) => key.replace(/^report\//, 'card/')).filter((key) => !noticeboard.get(key))
+    return [...new Set([...keys, ...cards])].sort((a, b) => rank(a) - rank(b))
+  }
+
+  /**
+   * A member that keeps no key and is away is not passed on, but for its goodbye. Directories forget it at different
+   * moments, and would else hand it back to one another for ever.
+   */
+  #isWorthOffering(key: string): boolean {
+    const { noticeboard, clock } = this.#needs
+    const member = noticeboard.members.get(/^(?:card|report)\/(.*)/.exec(key)?.[1] ?? '')
+    if (!member?.card.ephemeral || noticeboard.isOnline(member)) return true
+    return member.report?.next === 0 && clock.now() - member.reportedAt < GOODBYE_MS
+  }
+}

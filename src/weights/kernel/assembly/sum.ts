@@ -1,0 +1,45 @@
+// The sums of docs/codecs.md.
+import { INDICES, KEYS, NEW_VALUES, OLD_VALUES } from './memory'
+import { unitAt } from './units'
+
+/** Two keys for each 64-bit word of a block: the outputs of SplitMix64 from the seed 0. */
+export function makeKeys(): void {
+  let state: u64 = 0
+  for (let at: usize = 0; at < 512 * 1024; at += 8) {
+    state += 0x9e3779b97f4a7c15
+    let key = (state ^ (state >> 30)) * 0xbf58476d1ce4e5b9
+    key = (key ^ (key >> 27)) * 0x94d049bb133111eb
+    store<u64>(at, key ^ (key >> 31), KEYS)
+  }
+}
+
+/** `offset` is the word's, in bytes. */
+function termOf(word: i64, offset: usize): i64 {
+  return word * load<i64>(offset * 2, KEYS) + (word >> 32) * load<i64>(offset * 2, KEYS + 8)
+}
+
+/** Of a block that is padded with zeros. */
+export function sumOf(block: usize, bytes: usize): i64 {
+  let sum: i64 = 0
+  for (let at: usize = 0; at < bytes; at += 32) {
+    const word = block + at
+    const key = at * 2
+    sum += load<i64>(word) * load<i64>(key, KEYS) + i64(load<i32>(word, 4)) * load<i64>(key, KEYS + 8)
+    sum += load<i64>(word, 8) * load<i64>(key, KEYS + 16) + i64(load<i32>(word, 12)) * load<i64>(key, KEYS + 24)
+    sum += load<i64>(word, 16) * load<i64>(key, KEYS + 32) + i64(load<i32>(word, 20)) * load<i64>(key, KEYS + 40)
+    sum += load<i64>(word, 24) * load<i64>(key, KEYS + 48) + i64(load<i32>(word, 28)) * load<i64>(key, KEYS + 56)
+  }
+  return sum
+}
+
+/** What the listed changes add to their block's sum. */
+export function sumOfChanges<T>(count: usize): i64 {
+  let sum: i64 = 0
+  for (let i: usize = 0; i < count; i++) {
+    const offset = usize(load<u32>(i * 4, INDICES)) * sizeof<T>()
+    const shift = u64(offset & 7) * 8
+    sum += termOf(unitAt<T>(NEW_VALUES, i) << shift, offset & ~7)
+    sum -= termOf(unitAt<T>(OLD_VALUES, i) << shift, offset & ~7)
+  }
+  return sum
+}

@@ -1,0 +1,137 @@
+import { Batch, type BatchReply, type BatchRequest, roomFor } from './batch.js'
+import { INLINE_WORKERS, InlineJobs, type Job, type Jobs, type Use, type Workers } from './jobs.js'
+
+export interface BatchingOptions {
+  /** Has `doBatch` run somewhere else. */
+  send(request: BatchRequest): Promise<BatchReply>
+  batchBytes: number
+  /** How many batches one run may have out. All runs together may have twice as many. */
+  window: number
+  /** A smaller run is not worth the messages. */
+  leastBytes: number
+  /** Nor is a smaller job, unless it has to wait its turn behind others anyway. */
+  leastJobBytes: number
+}
+
+/** The batches' shared memory. It is made on demand, and kept, since no thread could say when it would be freed. */
+class Slots {
+  readonly #free: SharedArrayBuffer[] = []
+  readonly #bytes: number
+  #unmade: number
+
+  constructor(bytes: number, count: number) {
+    this.#bytes = bytes
+    this.#unmade = count
+  }
+
+  take(): SharedArrayBuffer | undefined {
+    if (this.#free.length > 0 || this.#unmade === 0) return this.#free.pop()
+    this.#unmade--
+    return new SharedArrayBuffer(this.#bytes)
+  }
+
+  giveBack({ request }: Batch): void {
+    this.#free.push(request.memory)
+  }
+}
+
+interface Sent {
+  batch: Batch
+  reply: Promise<BatchReply>
+  isBack: boolean
+}
+
+class Run implements Jobs {
+  readonly #options: BatchingOptions
+  readonly #slots: Slots
+  readonly #sent: Sent[] = []
+  readonly #inline = new InlineJobs()
+  #open: Batch | undefined
+
+  constructor(options: BatchingOptions, slots: Slots) {
+    this.#options = options
+    this.#slots = slots
+  }
+
+  async add<J extends Job>(job: J, use: Use<J>): Promise<unknown> {
+    const { batchBytes, window } = this.#options
+    const room = roomFor(job)
+    if (room < this.#options.leastJobBytes && !this.#open && this.#sent.length === 0) return this.#inline.add(job, use)
+    if (!this.#open?.hasRoom(room)) this.#send()
+    while (!this.#open) {
+      const hasToWait = this.#sent.length >= window || this.#sent[0]?.isBack || room > batchBytes
+      const memory = hasToWait ? undefined : this.#slots.take()
+      if (memory) this.#open = new Batch(memory)
+      else if (this.#sent.length > 0) await this.#useOldest()
+      // Other runs may keep their batches for as long as they wait for a peer, or for this very run.
+      else return this.#inline.add(job, use)
+    }
+    this.#open.add(job, use as Use)
+    if (!(job.bytes instanceof Uint8Array)) job.bytes.hurry = this.#send
+    // Pieces come one by one, and somebody may be waiting for each.
+    if (job.kind === 'digest') this.#send()
+    return undefined
+  }
+
+  poll(): Promise<void> | undefined {
+    return this.#sent[0]?.isBack ? this.#useOldest().then(() => this.poll()) : undefined
+  }
+
+  async finish(): Promise<void> {
+    this.#send()
+    while (this.#sent.length > 0) await this.#useOldest()
+  }
+
+  /** Memory is free only once the other thread has finished with it. */
+  abandon(): void {
+    this.#inline.end()
+    this.#open?.releaseRanges()
+    if (this.#open) this.#slots.giveBack(this.#open)
+    this.#open = undefined
+    for (const { batch, reply } of this.#sent) void reply.catch(() => {}).then(() => this.#slots.giveBack(batch))
+  }
+
+  readonly #send = (): void => {
+    const batch = this.#open
+    if (!batch) return
+    this.#open = undefined
+    const sent = { batch, reply: this.#options.send(batch.request), isBack: false }
+    const note = (): void => {
+      sent.isBack = true
+      batch.releaseRanges()
+    }
+    sent.reply.then(note, note)
+    this.#sent.push(sent)
+  }
+
+  async #useOldest(): Promise<void> {
+    const { batch, reply } = this.#sent.shift() as Sent
+    try {
+      await batch.use(await reply)
+    } finally {
+      this.#slots.giveBack(batch)
+    }
+  }
+}
+
+/** Sends jobs away in batches, and does them itself when no memory for a batch is free. So no run waits for another. */
+export class BatchingWorkers implements Workers {
+  readonly #options: BatchingOptions
+  readonly #slots: Slots
+
+  constructor(options: BatchingOptions) {
+    this.#options = options
+    this.#slots = new Slots(options.batchBytes, 2 * options.window)
+  }
+
+  async run(bytes: number, work: (jobs: Jobs) => Promise<unknown>): Promise<unknown> {
+    if (bytes < this.#options.leastBytes) return INLINE_WORKERS.run(bytes, work)
+    const run = new Run(this.#options, this.#slots)
+    try {
+      await work(run)
+      return await run.finish()
+    } finally {
+      run.abandon()
+    }
+  }
+}
