@@ -146,7 +146,7 @@ test("the readers' socket reads, and refuses every route that changes something"
   expect(await ask(readers, 'GET status')).toMatchObject({ models: { m: { id } } })
   expect(await ask(readers, `GET ${modelPath('m')}`)).toMatchObject({ id })
   const changing = [
-    ...['tickets', 'allow', 'revoke', 'gc', 'rings', 'push'].map((path) => `POST ${path}`),
+    ...['tickets', 'allow', 'revoke', 'gc', 'push'].map((path) => `POST ${path}`),
     ...['versions', 'rollback', 'contributions'].map((path) => `POST models/m/${path}`),
     ...['pins/p', 'channels/c', 'hold'].flatMap((path) => [`PUT models/m/${path}`, `DELETE models/m/${path}`]),
     'PATCH models/m/policy',

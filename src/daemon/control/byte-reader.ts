@@ -9,6 +9,10 @@ export function stalled(milliseconds: number): WeightSyncError {
   return new WeightSyncError('stalled', `The transfer made no progress for ${milliseconds / 1000} s. Try again.`)
 }
 
+export function truncated(): WeightSyncError {
+  return new WeightSyncError('truncated', 'The body ends before all that it lists has come. Send it whole.')
+}
+
 /** Reads an HTTP body by counts of bytes. The deadline runs only while a read is waiting. One read runs at a time. */
 export class ByteReader {
   readonly #stream: Readable
@@ -62,16 +66,13 @@ export class ByteReader {
     return chunk.length <= limit ? chunk : chunk.subarray(0, limit)
   }
 
-  /** Returns how many bytes it filled: fewer than fit only at the end. */
-  async fill(target: Uint8Array): Promise<number> {
-    let filled = 0
-    while (filled < target.length) {
+  async fill(target: Uint8Array): Promise<void> {
+    for (let filled = 0; filled < target.length; ) {
       const chunk = await this.next(target.length - filled)
-      if (!chunk) break
+      if (!chunk) throw truncated()
       target.set(chunk, filled)
       filled += chunk.length
     }
-    return filled
   }
 
   /** The next `limit` bytes, or all that are left. Memory grows only as they arrive. */

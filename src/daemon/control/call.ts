@@ -1,4 +1,4 @@
-import type { IncomingMessage, ServerResponse } from 'node:http'
+import type { IncomingMessage, OutgoingHttpHeaders, ServerResponse } from 'node:http'
 import type { z } from 'zod'
 import { type ErrorCode, printable, quote, WeightSyncError } from '../../errors.js'
 import { matchSchema } from '../../match-schema.js'
@@ -6,7 +6,7 @@ import type { Progress } from '../../node/api.js'
 import { errorJson, toJson } from '../json.js'
 import { redactTickets } from '../redact.js'
 import { ByteReader } from './byte-reader.js'
-import { type Body, joinSmall, writeChunk } from './write-chunks.js'
+import { type Body, joinSmall, type Write, writeChunk } from './write-chunks.js'
 
 const MAX_JSON_BYTES = 1024 * 1024
 const PROGRESS_INTERVAL_MS = 100
@@ -24,7 +24,7 @@ function statusOf({ code, retryable }: WeightSyncError): number {
   return STATUSES.find(([, codes]) => codes.includes(code))?.[0] ?? (retryable ? 503 : 400)
 }
 
-function check<T>(schema: z.ZodType<T>, value: unknown, what: string): T {
+export function check<T>(schema: z.ZodType<T>, value: unknown, what: string): T {
   const { data, issue } = matchSchema(schema, value)
   if (!issue) return data
   const message =
@@ -124,11 +124,18 @@ export class Call {
   }
 
   /** The chunks' memory is free again once this settles. */
-  async sendBytes(body: Body): Promise<void> {
+  sendBytes({ length, chunks }: Body): Promise<void> {
+    return this.send({ 'content-type': 'application/octet-stream', 'content-length': length }, async (write) => {
+      for await (const chunk of chunks) await write(chunk)
+    })
+  }
+
+  /** If `produce` fails, the reply is cut short. */
+  async send(headers: OutgoingHttpHeaders, produce: (write: Write) => Promise<void>): Promise<void> {
     this.#reply = 'bytes'
-    this.#response.writeHead(200, { 'content-type': 'application/octet-stream', 'content-length': body.length })
+    this.#response.writeHead(200, headers)
     try {
-      for await (const chunk of joinSmall(body)) await writeChunk(this.#response, chunk, this.#stallMs)
+      await joinSmall((chunk) => writeChunk(this.#response, chunk, this.#stallMs), produce)
     } catch (error) {
       this.#response.destroy()
       throw error

@@ -30,6 +30,20 @@ const metrics = list
   .pipe(z.array(z.tuple([z.string(), z.string({ error: 'it must be NAME=NUMBER' }).transform(Number)])))
   .transform((pairs) => Object.fromEntries(pairs))
 const waiting = { wait: flag, timeout: number.pipe(timeout).optional() }
+const upload = {
+  ...waiting,
+  dtype,
+  keepDtype: list.optional(),
+  partial: flag,
+  since: z
+    .string()
+    .regex(/^[0-9a-f]{64}$/, { error: 'it must be the full id of a version' })
+    .optional(),
+  parts: z
+    .never({ error: 'send a patch stream with "more" in its place. If this is the Python client, upgrade it' })
+    .optional(),
+}
+const download = { at: version.optional(), since: z.string().optional(), tree: flag }
 
 export const QUERIES = {
   none: z.strictObject({}),
@@ -37,31 +51,26 @@ export const QUERIES = {
   wait: z.strictObject({ version, timeout: waiting.timeout }),
   log: z.strictObject({ limit: number.pipe(z.int().min(1)).optional() }),
   layout: z.strictObject({ at: version.optional() }),
-  weights: z.strictObject({ at: version.optional(), since: z.string().optional(), files: flag, tree: flag }),
+  weights: z.strictObject({ ...download, files: flag }),
+  patches: z.strictObject({ ...download, whole: list.pipe(z.array(number.pipe(z.int().min(0)))).optional() }),
   file: z.strictObject({ at: version.optional(), name: z.string() }),
-  changes: z.strictObject({ since: z.string().optional(), tree: flag }),
+  changes: z.strictObject(download),
   publish: z.strictObject({
-    ...waiting,
+    ...upload,
     waitFor: waitFor.optional(),
     step: step.optional(),
     expect: version.optional(),
     base: z.string().min(1).optional(),
     newLayout: flag,
-    partial: flag,
     ignore: list.optional(),
-    dtype,
-    keepDtype: list.optional(),
     keepFiles: flag,
     allowNonFinite: flag,
   }),
   contribute: z.strictObject({
-    ...waiting,
+    ...upload,
     base: version,
     samples: z.string().transform(Number).optional(),
     metrics: metrics.optional(),
-    dtype,
-    keepDtype: list.optional(),
-    partial: flag,
   }),
 }
 

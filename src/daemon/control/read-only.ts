@@ -7,7 +7,19 @@ import { redactTickets } from '../redact.js'
 import type { Route } from './call.js'
 import { QUERIES } from './parameters.js'
 
-const OF_A_MODEL = ['', '/wait', '/log', '/layout', '/weights', '/file', '/changes', '/events', '/channels', '/round']
+const OF_A_MODEL = [
+  '',
+  '/wait',
+  '/log',
+  '/layout',
+  '/weights',
+  '/file',
+  '/changes',
+  '/patches',
+  '/events',
+  '/channels',
+  '/round',
+]
 /** A route that is added later is refused until it is listed. A client's id is known only to its own stream. */
 const ALLOWED = [
   ...OF_A_MODEL.map((route) => `GET /v1/models/*${route}`),

@@ -1,28 +1,19 @@
+import type { z } from 'zod'
 import { listNames } from '../../checkpoints/refusals.js'
 import { quote, WeightSyncError } from '../../errors.js'
 import type { Cutoff, CutoffOptions, Version } from '../../node/api.js'
-import type { HostedModel, HostedNode } from '../../node/daemon-api.js'
+import type { HostedModel, HostedNode, OpenVersion } from '../../node/daemon-api.js'
 import { describeTicket } from '../../node/members/tickets.js'
-import type { Layout } from '../../weights/tensors/layout.js'
-import type { TensorSource } from '../../weights/tensors/source.js'
+import { withBase } from '../../weights/patch/patch.js'
 import { formatDuration } from '../units.js'
 import type { Call, Route } from './call.js'
-import { sendChanges } from './changes.js'
 import { channelRoutes } from './channel-routes.js'
-import { type Held, sendFile, sendWeights } from './downloads.js'
+import { sendChanges, sendFile, sendWeights } from './downloads.js'
 import { Clients, FAILURE } from './events.js'
 import { BODIES, QUERIES } from './parameters.js'
-import { Rings } from './rings.js'
-import { StreamSource } from './stream-source.js'
-import { decodeUpload, UPLOAD_QUERIES, type UploadForm } from './upload-forms.js'
-import type { BodyFacts } from './weights-body.js'
-
-/** The node reads an owner once for each name of its tie that is not tied in the head. */
-function keepUntied(source: StreamSource, head: Layout | undefined): void {
-  const group = (name: string): string => head?.get(name)?.tiedTo ?? name
-  for (const { name, tiedTo } of source.layout.tensors)
-    if (tiedTo !== undefined && head?.get(name) && group(name) !== group(tiedTo)) source.keep(name)
-}
+import { sendPatches } from './patch-download.js'
+import { withUpload } from './uploads.js'
+import type { Decoded } from './weights-body.js'
 
 async function withCutoffs(decide: (options: CutoffOptions) => Promise<void>): Promise<{ cutoffs?: Cutoff[] }> {
   const cutoffs: Cutoff[] = []
@@ -32,7 +23,6 @@ async function withCutoffs(decide: (options: CutoffOptions) => Promise<void>): P
 
 export function createRoutes(node: HostedNode, dir: string): Record<string, Route> {
   const clients = new Clients()
-  const rings = new Rings()
 
   /** A model that has a version. */
   function held(name: string): HostedModel {
@@ -51,24 +41,37 @@ export function createRoutes(node: HostedNode, dir: string): Record<string, Rout
     return (pins.get(given) ?? channels.get(given))?.id ?? given
   }
 
-  async function upload<T>(
+  async function withOpen<T>(
     call: Call,
-    form: UploadForm,
-    model: HostedModel,
-    use: (source: TensorSource, facts: BodyFacts) => Promise<T>,
+    name: string,
+    at: number | string | undefined,
+    use: (opened: OpenVersion) => T | Promise<T>,
   ): Promise<T> {
-    const room = node.uploadRoom(call.signal)
+    const opened = await held(name).open(at, { signal: call.signal })
     try {
-      const { source, ...facts } = await decodeUpload(call, form, { dir, room })
-      try {
-        if (source instanceof StreamSource) keepUntied(source, model.head?.layout)
-        return await use(source, facts)
-      } finally {
-        await source.close()
-      }
+      return await use(opened)
     } finally {
-      await room.release()
+      opened.release()
     }
+  }
+
+  function download<Query extends { at?: number | string }>(
+    schema: z.ZodType<Query>,
+    send: (call: Call, opened: OpenVersion, query: Query) => Promise<void>,
+  ): Route {
+    return (call, name) => {
+      const query = call.query(schema)
+      return withOpen(call, name, select(name, query.at), (opened) => send(call, opened, query))
+    }
+  }
+
+  function upload<T>(
+    call: Call,
+    model: HostedModel,
+    since: string | undefined,
+    use: (upload: Decoded) => Promise<T>,
+  ): Promise<T> {
+    return withUpload(call, { since, head: model.head?.layout, spillDir: dir, room: node.uploadRoom(call.signal) }, use)
   }
 
   async function waitFor(call: Call, name: string): Promise<Version> {
@@ -98,50 +101,33 @@ export function createRoutes(node: HostedNode, dir: string): Record<string, Rout
       const { at } = call.query(QUERIES.layout)
       const { head } = held(name)
       if (at === undefined && head?.layout) return { version: head.version, tensors: head.layout.tensors }
-      const describe = ({ version, source }: Held): unknown => ({ version, tensors: source.layout.tensors })
-      if (at === undefined) return held(name).readSource(describe, { signal: call.signal })
-      const lease = await held(name).open(select(name, at), { signal: call.signal })
-      try {
-        return describe(lease)
-      } finally {
-        lease.release()
-      }
+      return withOpen(call, name, select(name, at), ({ version, source }) => ({
+        version,
+        tensors: source.layout.tensors,
+      }))
     },
-    'GET /v1/models/*/weights': (call, name) => {
-      const query = call.query(QUERIES.weights)
-      return sendWeights(call, held(name), { ...query, at: select(name, query.at) })
+    'GET /v1/models/*/patches': download(QUERIES.patches, sendPatches),
+    'GET /v1/models/*/weights': download(QUERIES.weights, sendWeights),
+    'GET /v1/models/*/changes': download(QUERIES.changes, sendChanges),
+    'GET /v1/models/*/file': download(QUERIES.file, sendFile),
+    'POST /v1/models/*/versions': (call, name) => {
+      const query = call.query(QUERIES.publish)
+      const model = node.model(name)
+      const options = { ...query, expect: select(name, query.expect), signal: call.signal, onProgress: call.progress() }
+      return upload(call, model, query.since, ({ source, metadata, files, step }) =>
+        model.publishFrom(source, { ...options, metadata, files, step: query.step ?? step }),
+      )
     },
-    'GET /v1/models/*/file': (call, name) => {
-      const query = call.query(QUERIES.file)
-      return sendFile(call, held(name), query.name, select(name, query.at))
+    'POST /v1/models/*/contributions': (call, name) => {
+      const { since, ...query } = call.query(QUERIES.contribute)
+      const model = held(name)
+      const options = { ...query, base: select(name, query.base), signal: call.signal, onProgress: call.progress() }
+      return upload(call, model, since, ({ source }) =>
+        since === undefined
+          ? model.contributeFrom(source, options)
+          : withOpen(call, name, since, (opened) => model.contributeFrom(withBase(source, opened.source), options)),
+      )
     },
-    'GET /v1/models/*/changes': (call, name) => sendChanges(call, held(name), call.query(QUERIES.changes)),
-    'POST /v1/models/*/versions': (call, name) =>
-      rings.use(call, (ring) => {
-        const { since, parts, ...query } = call.query(UPLOAD_QUERIES.publish)
-        const model = node.model(name)
-        const options = {
-          ...query,
-          expect: select(name, query.expect) ?? since,
-          signal: call.signal,
-          onProgress: call.progress(),
-        }
-        const form = { ring, parts, since: since === undefined ? undefined : model.liveSource(since) }
-        return upload(call, form, model, (source, { metadata, files, step }) =>
-          model.publishFrom(source, { ...options, metadata, files, step: query.step ?? step }),
-        )
-      }),
-    'POST /v1/models/*/contributions': (call, name) =>
-      rings.use(call, async (ring) => {
-        const { since, parts, ...query } = call.query(UPLOAD_QUERIES.contribute)
-        const model = held(name)
-        const options = { ...query, base: select(name, query.base), signal: call.signal, onProgress: call.progress() }
-        const opened = since === undefined ? undefined : await model.open(since, { signal: call.signal })
-        const form = { ring, parts, since: opened?.source }
-        return upload(call, form, model, (source) => model.contributeFrom(source, options)).finally(() =>
-          opened?.release(),
-        )
-      }),
   }
 
   const withoutQuery: Record<string, Route> = {
@@ -159,7 +145,6 @@ export function createRoutes(node: HostedNode, dir: string): Record<string, Rout
       return withCutoffs((options) => node.revoke(target, options))
     },
     'POST /v1/gc': async (call) => node.gc(await call.json(BODIES.gc)),
-    'POST /v1/rings': (call) => rings.serve(call),
     'PUT /v1/clients/*': async (call, client) => clients.holds(client, await call.json(BODIES.holds)),
     'PUT /v1/clients/*/failure': async (call, client) => clients.fails(client, await call.json(FAILURE)),
     'GET /v1/models/*': (call, name) =>

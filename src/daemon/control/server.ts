@@ -11,6 +11,8 @@ import { openEndpoint } from './endpoint.js'
 import { readOnly } from './read-only.js'
 import { createRoutes } from './routes.js'
 
+/** A client that names a revision must name this one. */
+const REVISION = 2
 /** How long calls get to send their last reply when the daemon stops. */
 const GRACE_MS = 1000
 /** Not refusals, so not logged. */
@@ -44,6 +46,13 @@ function checkToken({ headers }: IncomingMessage, token: string): void {
   throw new WeightSyncError('forbidden', 'Send the token in control.json as "Authorization: Bearer TOKEN".')
 }
 
+function checkRevision(given: string | undefined): void {
+  if (given === undefined || given === String(REVISION)) return
+  const older = Number(given) > REVISION ? 'daemon' : 'client'
+  const message = `The client speaks revision ${quote(given)} of the control API, and the daemon ${REVISION}. Upgrade the ${older}.`
+  throw new WeightSyncError('unsupported_version', message)
+}
+
 export async function startControl(node: HostedNode, options: ControlOptions): Promise<{ close(): Promise<void> }> {
   const { dir, readers, onProblem, stallMs = STALL_MS } = options
   const token = options.token ?? (process.platform === 'win32' ? randomBytes(32).toString('hex') : undefined)
@@ -53,6 +62,7 @@ export async function startControl(node: HostedNode, options: ControlOptions): P
   async function serve(call: Call, request: IncomingMessage): Promise<void> {
     try {
       if (token) checkToken(request, token)
+      checkRevision(call.header('weightsync-api'))
       const [route, names] = findRoute(routes, request)
       await call.succeed(await route(call, ...names))
     } catch (thrown) {
@@ -66,6 +76,7 @@ export async function startControl(node: HostedNode, options: ControlOptions): P
   const server = createServer({ requestTimeout: 0, requireHostHeader: false, maxHeaderSize: 1024 * 1024 })
   server.keepAliveTimeout = 0
   server.on('request', (request, response) => {
+    response.setHeader('Weightsync-Api', REVISION)
     const call = new Call(request, response, stallMs)
     calls.set(
       call,

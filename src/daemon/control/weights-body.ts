@@ -14,8 +14,9 @@ import type { UploadRoom } from '../../node/daemon-api.js'
 import { type TensorSpec, tensorBytes } from '../../weights/tensors/layout.js'
 import type { TensorSource } from '../../weights/tensors/source.js'
 import { toJson } from '../json.js'
-import type { ByteReader } from './byte-reader.js'
-import { StreamSource, type TensorBytes } from './stream-source.js'
+import { type ByteReader, truncated } from './byte-reader.js'
+import type { Spill } from './spill-file.js'
+import { type Run, StreamSource, type Sums } from './stream-source.js'
 import type { Body } from './write-chunks.js'
 
 const FILES = 'weightsync.files'
@@ -31,6 +32,9 @@ export interface BodyFacts extends HeaderFacts {
   version?: Version
   complete?: boolean
 }
+
+/** The caller closes `source`. */
+export type Decoded = BodyFacts & { source: StreamSource }
 
 function ownMetadata(metadata: Record<string, string> = {}): Record<string, string> {
   return Object.fromEntries(Object.entries(metadata).filter(([key]) => ![FILES, VERSION, COMPLETE].includes(key)))
@@ -63,65 +67,58 @@ export function encodeWeights(tensors: readonly TensorSpec[], read: TensorSource
   return { length: header.bytes.length + header.dataBytes, chunks: chunks() }
 }
 
-function decodeFiles(text: string | undefined): Map<string, Uint8Array> | undefined {
-  if (text === undefined) return undefined
-  const files = parseJson(text)
+export function decodeFiles(files: unknown): Map<string, Uint8Array> {
   if (!isRecord(files)) throw new WeightSyncError('malformed', `${FILES} must be the JSON text of an object.`)
   return new Map(
     Object.entries(files).map(([name, base64]) => {
       // Node's decoder skips what it does not know, which would store a damaged file in silence.
       if (typeof base64 === 'string' && !/[^\w+/=\s-]/.test(base64)) return [name, Buffer.from(base64, 'base64')]
-      throw new WeightSyncError('malformed', `The companion file ${quote(name)} in ${FILES} is not base64.`)
+      throw new WeightSyncError('malformed', `The companion file ${quote(name)} is not base64.`)
     }),
   )
 }
 
-async function readHeader(reader: ByteReader, room: UploadRoom | undefined): Promise<Buffer> {
+export async function readHeaderText(reader: ByteReader, length: number, room?: UploadRoom): Promise<Buffer> {
+  await room?.takeMemory(COPIES_OF_A_HEADER * length)
+  const json = await reader.collect(length)
+  if (json.length < length) throw truncated()
+  return json
+}
+
+async function* runsOf(reader: ByteReader, { layout, offsets }: SafetensorsHeader): AsyncGenerator<Run, Sums> {
+  const startOf = ({ name }: TensorSpec): number => offsets.get(name) as number
+  const stored = layout.owners.filter((spec) => tensorBytes(spec) > 0).sort((a, b) => startOf(a) - startOf(b))
+  for (const tensor of stored)
+    yield { tensor, offset: 0, length: tensorBytes(tensor), isLast: tensor === stored.at(-1) }
+  if (!(await reader.next())) return new Map()
+  throw new WeightSyncError('malformed', 'The body goes on after its last tensor. Send one safetensors file.')
+}
+
+/** Reads the header, and leaves the tensors to `source`. */
+export async function decodeWeights(
+  reader: ByteReader,
+  options: Spill & { length: number | undefined },
+): Promise<Decoded> {
   const start = await reader.collect(LENGTH_BYTES)
   if (start.length < LENGTH_BYTES || start.readUInt32LE(4) !== 0) {
     const message = 'The body is not a safetensors file. Other formats go through "weightsync publish" or "convert".'
     throw new WeightSyncError('bad_checkpoint', message)
   }
-  const length = safetensorsHeaderLength(start)
-  await room?.takeMemory(COPIES_OF_A_HEADER * length)
-  const json = await reader.collect(length)
-  if (json.length === length) return json
-  throw new WeightSyncError('truncated', 'The body ends inside its safetensors header. Send it whole.')
-}
-
-/** `bytes` is how much of the body that took. */
-export async function decodeHeader(
-  reader: ByteReader,
-  room: UploadRoom | undefined,
-): Promise<{ header: SafetensorsHeader; facts: BodyFacts; bytes: number }> {
-  const json = await readHeader(reader, room)
+  const json = await readHeaderText(reader, safetensorsHeaderLength(start), options.room)
   const header = parseSafetensorsHeader(json)
-  const { metadata, step, model } = header
-  const facts = {
-    step,
-    model,
-    metadata: ownMetadata(metadata),
-    files: decodeFiles(metadata[FILES]),
-    version: parseJson(metadata[VERSION] ?? '') as Version | undefined,
-  }
-  return { header, facts, bytes: LENGTH_BYTES + json.length }
-}
-
-/** Reads the header, and leaves the tensors to `source`, which the caller closes. They follow it, unless a `ring` has them. */
-export async function decodeWeights(
-  reader: ByteReader,
-  options: { length: number | undefined; spillDir: string; room?: UploadRoom; ring?: TensorBytes },
-): Promise<BodyFacts & { source: StreamSource }> {
-  const { header, facts, bytes } = await decodeHeader(reader, options.room)
-  const { layout, offsets, dataBytes } = header
-  const needed = bytes + dataBytes
-  const { length = needed, spillDir, room, ring } = options
-  if (!ring && length !== needed) {
+  const { layout, metadata, step, model, dataBytes } = header
+  const needed = LENGTH_BYTES + json.length + dataBytes
+  const { length = needed } = options
+  if (length !== needed) {
     const message = `The body has ${length} bytes, but its safetensors header describes ${needed}. Send one whole file.`
     throw new WeightSyncError(length < needed ? 'truncated' : 'malformed', message)
   }
   return {
-    ...facts,
-    source: new StreamSource(ring ?? reader, layout, offsets, { dir: spillDir, take: room?.takeDisk }),
+    step,
+    model,
+    metadata: ownMetadata(metadata),
+    files: metadata[FILES] === undefined ? undefined : decodeFiles(parseJson(metadata[FILES])),
+    version: parseJson(metadata[VERSION] ?? '') as Version | undefined,
+    source: new StreamSource(reader, { layout, runs: runsOf(reader, header) }, options),
   }
 }

@@ -3,7 +3,7 @@ import { WeightSyncError } from '../../errors.js'
 import { copyInto } from '../../weights/memory/buffers.js'
 import { stalled } from './byte-reader.js'
 
-const JOINED_BYTES = 256 * 1024
+const JOINED_BYTES = 1024 * 1024
 
 export interface Body {
   length: number
@@ -28,20 +28,23 @@ export function writeChunk(message: OutgoingMessage, chunk: Uint8Array | string,
   })
 }
 
-/** The same bytes with small chunks joined, since each write wakes the other process. */
-export async function* joinSmall({ length, chunks }: Body): AsyncGenerator<Uint8Array> {
-  const joined = Buffer.allocUnsafe(Math.min(length, JOINED_BYTES))
+/** Its memory is free again once this settles. */
+export type Write = (chunk: Uint8Array) => Promise<void>
+
+/** Passes on what `produce` writes with small chunks joined, since each write wakes the other process. */
+export async function joinSmall(write: Write, produce: (write: Write) => Promise<void>): Promise<void> {
+  const joined = Buffer.allocUnsafe(JOINED_BYTES)
   let filled = 0
-  for await (const chunk of chunks) {
-    if (filled > 0 && filled + chunk.length > joined.length) {
-      yield joined.subarray(0, filled)
-      filled = 0
-    }
-    if (chunk.length >= joined.length) yield chunk
-    else {
-      copyInto(joined.subarray(filled, filled + chunk.length), chunk)
-      filled += chunk.length
-    }
+  const flush = async (): Promise<void> => {
+    if (filled > 0) await write(joined.subarray(0, filled))
+    filled = 0
   }
-  if (filled > 0) yield joined.subarray(0, filled)
+  await produce(async (chunk) => {
+    const isLarge = chunk.length >= JOINED_BYTES / 4
+    if (isLarge || filled + chunk.length > joined.length) await flush()
+    if (isLarge) return write(chunk)
+    copyInto(joined.subarray(filled, filled + chunk.length), chunk)
+    filled += chunk.length
+  })
+  await flush()
 }
