@@ -3,7 +3,7 @@ import { type Command, CommanderError } from 'commander'
 import { type Context, createContext } from '../../src/cli/context.js'
 import { exitCodeOf, reportError } from '../../src/cli/output.js'
 import { notEmpty, option } from '../../src/cli/usage/define.js'
-import { parseCount } from '../../src/daemon/units.js'
+import { parseCount } from '../../src/daemon/setup/units.js'
 import { quote, toWeightSyncError, WeightSyncError } from '../../src/errors.js'
 import { Screen } from './screen.js'
 

@@ -1,5 +1,5 @@
 import { percent, table } from '../../src/cli/format.js'
-import { formatDuration } from '../../src/daemon/units.js'
+import { formatDuration } from '../../src/daemon/setup/units.js'
 import { formatBytes } from '../../src/errors.js'
 import type { Applied, Daemon } from './daemon.js'
 

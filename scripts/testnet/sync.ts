@@ -1,7 +1,7 @@
 // The default testnet: one trainer, and followers that must end with its bytes.
 import { percent } from '../../src/cli/format.js'
 import { toJson } from '../../src/daemon/json.js'
-import { formatDuration } from '../../src/daemon/units.js'
+import { formatDuration } from '../../src/daemon/setup/units.js'
 import { formatBytes, hasCode } from '../../src/errors.js'
 import { encodeCheckpoint } from '../../src/framing/spfc-codec.js'
 import type { Published, Role } from '../../src/node/api.js'

@@ -1,6 +1,6 @@
 import type { Checkpoint } from '../checkpoints/checkpoint.js'
 import { planFolder } from '../checkpoints/tree/plan.js'
-import { nameVersion } from '../daemon/node-log.js'
+import { nameVersion } from '../daemon/log/node-log.js'
 import { formatBytes, hasCode, quote } from '../errors.js'
 import { counterparts } from '../history/content/aligned.js'
 import { parseBase } from '../history/records/base.js'

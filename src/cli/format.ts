@@ -1,4 +1,4 @@
-import { formatDuration } from '../daemon/units.js'
+import { formatDuration } from '../daemon/setup/units.js'
 import { printable } from '../errors.js'
 
 /** Aligns the columns. The first row may be a heading; `right` lists the columns that hold numbers. */

@@ -1,6 +1,6 @@
 // Results go to stdout, and everything else to stderr. All text passes through `printable` here.
 import { errorJson, toJson } from '../daemon/json.js'
-import { redactTickets } from '../daemon/redact.js'
+import { redactTickets } from '../daemon/log/redact.js'
 import { formatBytes, printable, type WeightSyncError } from '../errors.js'
 import type { Progress } from '../node/api.js'
 

@@ -1,6 +1,6 @@
 import { readFileSync } from 'node:fs'
 import { Command, CommanderError } from 'commander'
-import { holdsTicket, redactTickets } from '../daemon/redact.js'
+import { holdsTicket, redactTickets } from '../daemon/log/redact.js'
 import { printable, toWeightSyncError, WeightSyncError } from '../errors.js'
 import { exitCodeOf, reportError } from './output.js'
 import { addCommonOptions, examples } from './usage/define.js'

@@ -1,5 +1,5 @@
 import { listNames } from '../checkpoints/refusals.js'
-import { nameVersion } from '../daemon/node-log.js'
+import { nameVersion } from '../daemon/log/node-log.js'
 import { formatBytes, quote } from '../errors.js'
 import type { AckOptions, FollowerAck, Published } from '../node/api.js'
 import type { Context } from './context.js'

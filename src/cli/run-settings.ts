@@ -3,7 +3,7 @@ import { createReadStream } from 'node:fs'
 import { buffer } from 'node:stream/consumers'
 import { decodeText, isRecord, parseJson } from '../checkpoints/json-text.js'
 import { about } from '../checkpoints/refusals.js'
-import { holdsTicket } from '../daemon/redact.js'
+import { holdsTicket } from '../daemon/log/redact.js'
 import {
   loadSettings,
   parseSettings,
@@ -13,8 +13,8 @@ import {
   settingsPath,
   splitSeed,
   type TypedSettings,
-} from '../daemon/settings.js'
-import { parseSwitch, parseTimeout } from '../daemon/units.js'
+} from '../daemon/setup/settings.js'
+import { parseSwitch, parseTimeout } from '../daemon/setup/units.js'
 import { quote, toWeightSyncError, WeightSyncError } from '../errors.js'
 import { nearest } from '../nearest.js'
 import { absolutePath } from './context.js'

@@ -1,6 +1,7 @@
 // The WEIGHTSYNC_* variables of `run`.
-import { HOOK_VARIABLES } from '../daemon/hook.js'
-import { holdsTicket } from '../daemon/redact.js'
+
+import { holdsTicket } from '../daemon/log/redact.js'
+import { HOOK_VARIABLES } from '../daemon/sinks/hook.js'
 import { quote, WeightSyncError } from '../errors.js'
 import { nearest } from '../nearest.js'
 

@@ -15,7 +15,7 @@ import { join } from 'node:path'
 import { expect, onTestFinished, test } from 'vitest'
 import { call, modelPath } from '../../src/cli/client.js'
 import { startDaemon as startHere } from '../../src/daemon/daemon.js'
-import { parseSettings } from '../../src/daemon/settings.js'
+import { parseSettings } from '../../src/daemon/setup/settings.js'
 import { joinDaemon, loadModel, saveModel, scratch, smallModel, startDaemon } from '../support/daemon.js'
 
 const WAIT = { wait: true, timeout: 30_000 }

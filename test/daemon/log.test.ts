@@ -1,7 +1,7 @@
 import { PassThrough } from 'node:stream'
 import { expect, test } from 'vitest'
-import { createLog } from '../../src/daemon/log.js'
-import { ProblemLog } from '../../src/daemon/problem-log.js'
+import { createLog } from '../../src/daemon/log/log.js'
+import { ProblemLog } from '../../src/daemon/log/problem-log.js'
 
 test.each([true, false])('text from a peer stays on one harmless line (json: %s)', (json) => {
   const stream = new PassThrough()

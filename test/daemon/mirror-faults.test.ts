@@ -1,7 +1,7 @@
 import { readdirSync } from 'node:fs'
 import { join } from 'node:path'
 import { expect, onTestFinished, test, vi } from 'vitest'
-import { Deliveries } from '../../src/daemon/deliveries.js'
+import { Deliveries } from '../../src/daemon/sinks/deliveries.js'
 import { dense, digest, MODEL_BYTES } from '../history/samples.js'
 import { nodeOn, noSpace, SimulatedDisk } from '../history/simulated-disk.js'
 import { loadModel, scratch } from '../support/daemon.js'

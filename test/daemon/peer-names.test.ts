@@ -1,5 +1,5 @@
 import { expect, test } from 'vitest'
-import { withNames } from '../../src/daemon/peer-names.js'
+import { withNames } from '../../src/daemon/log/peer-names.js'
 
 const [named, stranger] = ['a', 'b'].map((letter) => `12D3KooW${letter.repeat(44)}`)
 const names = new Map([[named, '$&`x`']])

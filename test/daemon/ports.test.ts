@@ -1,7 +1,7 @@
 import { once } from 'node:events'
 import { createServer } from 'node:net'
 import { expect, onTestFinished, test } from 'vitest'
-import { startListening } from '../../src/daemon/ports.js'
+import { startListening } from '../../src/daemon/setup/ports.js'
 import { WeightSyncError } from '../../src/errors.js'
 
 const listen = ['/ip4/127.0.0.1/tcp/0']

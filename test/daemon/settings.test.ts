@@ -1,6 +1,6 @@
 import { writeFileSync } from 'node:fs'
 import { expect, test } from 'vitest'
-import { loadSettings, parseSettings, saveSettings, settingsPath } from '../../src/daemon/settings.js'
+import { loadSettings, parseSettings, saveSettings, settingsPath } from '../../src/daemon/setup/settings.js'
 import { scratch } from '../support/daemon.js'
 
 const parse = (typed) => parseSettings(typed, (name) => `--${name}`)

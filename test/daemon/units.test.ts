@@ -1,6 +1,6 @@
 import fc from 'fast-check'
 import { expect, test } from 'vitest'
-import { formatDuration, parseDuration, parseRate, parseSize, parseTimeout } from '../../src/daemon/units.js'
+import { formatDuration, parseDuration, parseRate, parseSize, parseTimeout } from '../../src/daemon/setup/units.js'
 
 test.each([
   ['0', 0],

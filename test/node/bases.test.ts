@@ -1,7 +1,7 @@
 import { readdirSync, rmSync, statSync } from 'node:fs'
 import { join } from 'node:path'
 import { expect, onTestFinished, test } from 'vitest'
-import { FileSeed } from '../../src/daemon/seeds.js'
+import { FileSeed } from '../../src/daemon/setup/seeds.js'
 import { verifyFolder } from '../../src/history/verify/verify-folder.js'
 import { createHostedNode } from '../../src/node/create-node.js'
 import { saveModel } from '../support/daemon.js'

@@ -1,5 +1,5 @@
 // Holds a recorded history against the promises. No I/O, and no clock.
-import { nameVersion } from '../../../src/daemon/node-log.js'
+import { nameVersion } from '../../../src/daemon/log/node-log.js'
 import type { VersionRef } from '../../../src/node/api.js'
 import { type Entry, only } from './history.js'
 

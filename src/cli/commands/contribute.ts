@@ -1,4 +1,4 @@
-import { nameVersion, shortId } from '../../daemon/node-log.js'
+import { nameVersion, shortId } from '../../daemon/log/node-log.js'
 import { formatBytes } from '../../errors.js'
 import type { Contribution } from '../../node/api.js'
 import { call, modelPath } from '../client.js'

@@ -1,4 +1,4 @@
-import { nameVersion, shortId } from '../../daemon/node-log.js'
+import { nameVersion, shortId } from '../../daemon/log/node-log.js'
 import { formatBytes, quote } from '../../errors.js'
 import type { Contributor, LogEntry, NodeStatus, Published, ReclaimReport, Version } from '../../node/api.js'
 import { call, modelPath } from '../client.js'

@@ -1,5 +1,5 @@
-import { labelPeer, namesOf } from '../../daemon/peer-names.js'
-import { holdsTicket } from '../../daemon/redact.js'
+import { labelPeer, namesOf } from '../../daemon/log/peer-names.js'
+import { holdsTicket } from '../../daemon/log/redact.js'
 import { hasCode, quote } from '../../errors.js'
 import type { Cutoff, NodeStatus, Role } from '../../node/api.js'
 import { call } from '../client.js'

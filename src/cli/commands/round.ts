@@ -1,5 +1,5 @@
-import { nameVersion, shortId } from '../../daemon/node-log.js'
-import { formatDuration } from '../../daemon/units.js'
+import { nameVersion, shortId } from '../../daemon/log/node-log.js'
+import { formatDuration } from '../../daemon/setup/units.js'
 import type { Round, RoundPolicy } from '../../node/api.js'
 import { call, modelPath } from '../client.js'
 import type { Context } from '../context.js'

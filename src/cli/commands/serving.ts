@@ -1,6 +1,6 @@
 import { createInterface } from 'node:readline'
 import { listNames } from '../../checkpoints/refusals.js'
-import { nameVersion } from '../../daemon/node-log.js'
+import { nameVersion } from '../../daemon/log/node-log.js'
 import { printable, quote, WeightSyncError } from '../../errors.js'
 import type { Deleted, NodeStatus, Promoted, Version } from '../../node/api.js'
 import { call, modelPath } from '../client.js'

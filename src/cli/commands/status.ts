@@ -1,6 +1,6 @@
 import { whyApart } from '../../daemon/explain-readiness.js'
-import { shortId } from '../../daemon/node-log.js'
-import { namesOf, withNames } from '../../daemon/peer-names.js'
+import { shortId } from '../../daemon/log/node-log.js'
+import { namesOf, withNames } from '../../daemon/log/peer-names.js'
 import { describeAlike, stateOfMember, type Trouble, troublesOf } from '../../daemon/troubles.js'
 import { formatBytes } from '../../errors.js'
 import type { MemberStatus, ModelStatus, NodeStatus, Problem } from '../../node/api.js'

@@ -2,7 +2,7 @@
 import { parse } from 'node:path'
 import { withManifest } from '../../checkpoints/tree/manifest.js'
 import { type WriteOptions, writeCheckpoint } from '../../checkpoints/write.js'
-import { nameVersion } from '../../daemon/node-log.js'
+import { nameVersion } from '../../daemon/log/node-log.js'
 import { formatBytes, quote } from '../../errors.js'
 import type { TensorSource } from '../../weights/tensors/source.js'
 import type { Context } from '../context.js'

@@ -1,7 +1,7 @@
 // What the definitions of all commands share. A command's own module is loaded only when it runs.
 import { type Command, InvalidArgumentError, Option } from 'commander'
 import { parseStep } from '../../checkpoints/checkpoint.js'
-import { parseChoice } from '../../daemon/units.js'
+import { parseChoice } from '../../daemon/setup/units.js'
 import { toWeightSyncError } from '../../errors.js'
 import { type Context, createContext } from '../context.js'
 

@@ -1,5 +1,5 @@
 import type { Command, Option } from 'commander'
-import { parseSize } from '../../daemon/units.js'
+import { parseSize } from '../../daemon/setup/units.js'
 import { define, notEmpty, oneOf, option, repeated, step } from './define.js'
 
 export const readingOptions = (): Option[] => [

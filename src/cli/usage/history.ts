@@ -1,5 +1,5 @@
 import type { Command } from 'commander'
-import { parseCount, parseSize } from '../../daemon/units.js'
+import { parseCount, parseSize } from '../../daemon/setup/units.js'
 import { define, notEmpty, option } from './define.js'
 import { OUT_FORMATS, readingOptions, writingOptions } from './files.js'
 import { headOptions } from './publishing.js'

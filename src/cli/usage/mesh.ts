@@ -1,5 +1,5 @@
 import type { Command } from 'commander'
-import { parseDuration } from '../../daemon/units.js'
+import { parseDuration } from '../../daemon/setup/units.js'
 import { define, oneOf, option, repeated } from './define.js'
 
 const role = oneOf('reader', 'learner', 'writer')

@@ -1,5 +1,5 @@
 import { type Command, InvalidArgumentError, type Option } from 'commander'
-import { parseCount, parseDuration, parseTimeout } from '../../daemon/units.js'
+import { parseCount, parseDuration, parseTimeout } from '../../daemon/setup/units.js'
 import { define, notEmpty, oneOf, option, repeated, step } from './define.js'
 import { dtypeOptions, readingOptions } from './files.js'
 

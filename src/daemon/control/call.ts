@@ -4,7 +4,7 @@ import { type ErrorCode, printable, quote, WeightSyncError } from '../../errors.
 import { matchSchema } from '../../match-schema.js'
 import type { Progress } from '../../node/api.js'
 import { errorJson, toJson } from '../json.js'
-import { redactTickets } from '../redact.js'
+import { redactTickets } from '../log/redact.js'
 import { ByteReader } from './byte-reader.js'
 import { type Body, joinSmall, type Write, writeChunk } from './write-chunks.js'
 

@@ -1,7 +1,7 @@
 // What each route takes. Ranges that only the node can judge are left to it.
 import { z } from 'zod'
 import { parseStep } from '../../checkpoints/checkpoint.js'
-import { MAX_TIMER_MS } from '../units.js'
+import { MAX_TIMER_MS } from '../setup/units.js'
 
 const flag = z.stringbool({ error: 'it must be true or false' }).optional()
 const number = z

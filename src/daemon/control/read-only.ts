@@ -3,7 +3,7 @@ import { lstat, mkdir, readdir } from 'node:fs/promises'
 import { quote, WeightSyncError } from '../../errors.js'
 import type { HostedNode } from '../../node/daemon-api.js'
 import { toJson } from '../json.js'
-import { redactTickets } from '../redact.js'
+import { redactTickets } from '../log/redact.js'
 import type { Route } from './call.js'
 import { QUERIES } from './parameters.js'
 

@@ -1,6 +1,6 @@
 // Where a model's channels point, who holds it still, and where it has been taken back.
 import type { Channel, NodeStatus, Version } from '../../../node/api.js'
-import type { PeerNames } from '../../peer-names.js'
+import type { PeerNames } from '../../log/peer-names.js'
 import { type Content, html } from './html.js'
 import { age, peerList, peerName, pill } from './parts.js'
 

@@ -1,5 +1,5 @@
 import type { MemberStatus, NodeStatus } from '../../../node/api.js'
-import type { PeerNames } from '../../peer-names.js'
+import type { PeerNames } from '../../log/peer-names.js'
 import { stateOfMember, type Trouble } from '../../troubles.js'
 import { type Content, type Html, html } from './html.js'
 import { age, byName, omitted, pill, sentence, type Tone, table, whole } from './parts.js'

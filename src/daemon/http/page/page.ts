@@ -1,7 +1,7 @@
 // The whole status page, as the server sends it. The page's script only fetches it again.
 import { formatBytes, quote } from '../../../errors.js'
 import type { NodeStatus, Problem } from '../../../node/api.js'
-import { namesOf, type PeerNames, shortPeer } from '../../peer-names.js'
+import { namesOf, type PeerNames, shortPeer } from '../../log/peer-names.js'
 import { aloneSince, describeAlike, type Trouble, troublesOf } from '../../troubles.js'
 import type { Overview } from '../overview.js'
 import { type Content, type Html, html } from './html.js'

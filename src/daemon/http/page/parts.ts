@@ -1,6 +1,6 @@
 // The small pieces that the page's sections share.
-import { type PeerNames, partsOfMessage, shortPeer } from '../../peer-names.js'
-import { formatDuration } from '../../units.js'
+import { type PeerNames, partsOfMessage, shortPeer } from '../../log/peer-names.js'
+import { formatDuration } from '../../setup/units.js'
 import { type Content, type Html, html } from './html.js'
 
 export type Tone = 'good' | 'warn' | 'bad' | 'info' | 'idle'

@@ -1,6 +1,6 @@
 import type { NodeStatus, Round, Version } from '../../../node/api.js'
-import type { PeerNames } from '../../peer-names.js'
-import { formatDuration } from '../../units.js'
+import type { PeerNames } from '../../log/peer-names.js'
+import { formatDuration } from '../../setup/units.js'
 import { type Content, type Html, html } from './html.js'
 import { figure, folded, omitted, peerList, peerName, table, whole } from './parts.js'
 

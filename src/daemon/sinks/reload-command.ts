@@ -1,7 +1,7 @@
-import { WeightSyncError } from '../errors.js'
+import { WeightSyncError } from '../../errors.js'
+import type { Log } from '../log/log.js'
 import { runHook } from './hook.js'
-import type { Delivery, Loader } from './loader.js'
-import type { Log } from './log.js'
+import type { Delivery, Loader } from './sink.js'
 
 interface ReloadOptions {
   command: string

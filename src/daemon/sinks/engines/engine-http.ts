@@ -1,8 +1,8 @@
 import { type IncomingMessage, request as plainRequest } from 'node:http'
 import { request as secureRequest } from 'node:https'
-import { isRecord, parseJson } from '../../checkpoints/json-text.js'
-import { WeightSyncError } from '../../errors.js'
-import { formatDuration } from '../units.js'
+import { isRecord, parseJson } from '../../../checkpoints/json-text.js'
+import { WeightSyncError } from '../../../errors.js'
+import { formatDuration } from '../../setup/units.js'
 
 const PATIENCE_MS = { GET: 10_000, POST: 10 * 60_000 }
 const MAX_REPLY_CHARACTERS = 4 * 1024 * 1024

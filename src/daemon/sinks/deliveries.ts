@@ -1,13 +1,13 @@
-import type { VersionEvent } from '../node/api.js'
-import type { HostedNode } from '../node/daemon-api.js'
-import { sharedController } from '../node/runtime/waiting.js'
+import type { VersionEvent } from '../../node/api.js'
+import type { HostedNode } from '../../node/daemon-api.js'
+import { sharedController } from '../../node/runtime/waiting.js'
+import type { Log } from '../log/log.js'
+import type { Settings } from '../setup/settings.js'
 import { Courier } from './courier.js'
 import { createEngines, type EngineSettings } from './engines/engines.js'
-import type { Loader } from './loader.js'
-import type { Log } from './log.js'
-import { MirroredModels } from './mirrored-models.js'
+import { MirroredModels } from './mirror/mirrored-models.js'
 import { ReloadCommand } from './reload-command.js'
-import type { Settings } from './settings.js'
+import type { Loader } from './sink.js'
 
 export interface DeliveryOptions {
   dir: string

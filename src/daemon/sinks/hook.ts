@@ -1,9 +1,9 @@
 import { spawn } from 'node:child_process'
-import { quote } from '../errors.js'
-import type { Version } from '../node/api.js'
-import type { Log } from './log.js'
-import { nameVersion } from './node-log.js'
-import { formatDuration } from './units.js'
+import { quote } from '../../errors.js'
+import type { Version } from '../../node/api.js'
+import type { Log } from '../log/log.js'
+import { nameVersion } from '../log/node-log.js'
+import { formatDuration } from '../setup/units.js'
 
 const TIMEOUT_MS = 10 * 60_000
 const KILL_AFTER_MS = 2000

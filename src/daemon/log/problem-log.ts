@@ -1,5 +1,5 @@
-import type { ErrorCode } from '../errors.js'
-import type { Problem } from '../node/api.js'
+import type { ErrorCode } from '../../errors.js'
+import type { Problem } from '../../node/api.js'
 import type { Log } from './log.js'
 
 const WINDOW_MS = 10_000

@@ -1,9 +1,9 @@
 import { createHash } from 'node:crypto'
 import { link, stat } from 'node:fs/promises'
 import { join } from 'node:path'
-import type { ReuseFile } from '../checkpoints/write-safetensors.js'
-import { tensorBytes } from '../weights/tensors/layout.js'
-import type { VersionSource } from '../weights/tensors/source.js'
+import type { ReuseFile } from '../../../checkpoints/write-safetensors.js'
+import { tensorBytes } from '../../../weights/tensors/layout.js'
+import type { VersionSource } from '../../../weights/tensors/source.js'
 
 /** Changes if anybody writes to the file or replaces it. */
 const stampOf = (path: string): Promise<string | undefined> =>

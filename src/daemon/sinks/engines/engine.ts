@@ -1,6 +1,6 @@
-import { hasCode, quote, toWeightSyncError, WeightSyncError } from '../../errors.js'
-import type { Delivery, Loader } from '../loader.js'
-import { nameVersion, shortId } from '../node-log.js'
+import { hasCode, quote, toWeightSyncError, WeightSyncError } from '../../../errors.js'
+import { nameVersion, shortId } from '../../log/node-log.js'
+import type { Delivery, Loader } from '../sink.js'
 import type { EngineRoutes } from './routes.js'
 
 /** An engine keeps its label while the daemon restarts, so all that the next daemon must know is in it. */

@@ -1,4 +1,4 @@
-import { quote, WeightSyncError } from '../../errors.js'
+import { quote, WeightSyncError } from '../../../errors.js'
 
 export const ENGINE_KINDS = ['vllm', 'vllm-plugin', 'sglang'] as const
 

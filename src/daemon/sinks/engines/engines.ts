@@ -1,5 +1,5 @@
-import { quote, WeightSyncError } from '../../errors.js'
-import type { Settings } from '../settings.js'
+import { quote, WeightSyncError } from '../../../errors.js'
+import type { Settings } from '../../setup/settings.js'
 import type { EngineAddress } from './address.js'
 import { Engine } from './engine.js'
 import { sglangRoutes } from './sglang.js'

@@ -1,5 +1,5 @@
 // Sizes, durations and counts as people type them.
-import { quote, WeightSyncError } from '../errors.js'
+import { quote, WeightSyncError } from '../../errors.js'
 
 /** The longest wait that a timer can hold: almost 25 days. */
 export const MAX_TIMER_MS = 2 ** 31 - 1

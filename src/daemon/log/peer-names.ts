@@ -1,5 +1,5 @@
 // Machines by name. Any member can claim any name, so its id, or the end of that, always stays beside it.
-import type { NodeStatus } from '../node/api.js'
+import type { NodeStatus } from '../../node/api.js'
 
 export type PeerNames = ReadonlyMap<string, string>
 

@@ -1,6 +1,6 @@
 // Chooses the node's port, so that a restart finds it where its peers last saw it.
 import { type AddressInfo, createServer } from 'node:net'
-import { hasCode, WeightSyncError } from '../errors.js'
+import { hasCode, WeightSyncError } from '../../errors.js'
 
 export const DEFAULT_PORT = 7447
 const ANY_PORT = /\/tcp\/0$/

@@ -1,4 +1,4 @@
-import type { Version } from '../node/api.js'
+import type { Version } from '../../node/api.js'
 
 /** A version, as it is handed to what serves it. */
 export interface Delivery {

@@ -1,7 +1,7 @@
 import { createHash } from 'node:crypto'
-import { decodeText, isRecord, parseJson } from '../../checkpoints/json-text.js'
-import type { OpenVersion } from '../../node/daemon-api.js'
-import { mainTensors } from '../../weights/tensors/file-names.js'
+import { decodeText, isRecord, parseJson } from '../../../checkpoints/json-text.js'
+import type { OpenVersion } from '../../../node/daemon-api.js'
+import { mainTensors } from '../../../weights/tensors/file-names.js'
 
 /** Keys that trainers rewrite, and that do not change what a model computes. */
 const INCIDENTAL = /^(_.*|use_cache|transformers_version|(torch_)?dtype|.*_token_id)$/

@@ -1,5 +1,5 @@
-import { formatBytes, quote } from '../errors.js'
-import type { ModelStatus, VersionRef, WeightSync } from '../node/api.js'
+import { formatBytes, quote } from '../../errors.js'
+import type { ModelStatus, VersionRef, WeightSync } from '../../node/api.js'
 import type { Log } from './log.js'
 import { labelPeer, namesOf, type PeerNames, withNames } from './peer-names.js'
 import type { ProblemLog } from './problem-log.js'

@@ -1,7 +1,7 @@
 import type { Writable } from 'node:stream'
 import { styleText } from 'node:util'
-import { printable } from '../errors.js'
-import { toJson } from './json.js'
+import { printable } from '../../errors.js'
+import { toJson } from '../json.js'
 import { redactTickets } from './redact.js'
 
 export const LOG_LEVELS = ['debug', 'info', 'warn', 'error'] as const

@@ -1,6 +1,6 @@
 import { readFile, rename, writeFile } from 'node:fs/promises'
 import { join } from 'node:path'
-import { parseJson } from '../checkpoints/json-text.js'
+import { parseJson } from '../../../checkpoints/json-text.js'
 
 const FILE = 'mirrored.json'
 
