@@ -9,6 +9,7 @@ export const TARGET_NAMES = [
   'records',
   'tickets',
   'safetensors',
+  'patch-stream',
   'zip',
   'pickle',
   'distributed',
