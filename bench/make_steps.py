@@ -1,4 +1,4 @@
-"""Fine-tunes SmolLM2-135M and saves consecutive steps, as the benchmarks' workload.
+"""Fine-tunes a language model and saves consecutive steps, as the benchmarks' workload.
 
 python bench/make_steps.py .cache/steps/bf16-3e-6 --lr 3e-6 --dtype bf16 --steps 10
 """
@@ -11,13 +11,13 @@ import torch
 from safetensors.torch import save_file
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
-MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 DTYPES = {"bf16": torch.bfloat16, "f16": torch.float16, "f32": torch.float32}
 
 
 def parse_arguments() -> argparse.Namespace:
-    parser = argparse.ArgumentParser(description="Save consecutive AdamW steps of SmolLM2-135M.")
+    parser = argparse.ArgumentParser(description="Save consecutive AdamW steps of a language model.")
     parser.add_argument("out", type=Path, help="the folder for step-00.safetensors, step-01...")
+    parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct")
     parser.add_argument("--lr", type=float, default=3e-6)
     parser.add_argument(
         "--dtype",
@@ -32,9 +32,9 @@ def parse_arguments() -> argparse.Namespace:
     return parser.parse_args()
 
 
-def text_tokens() -> torch.Tensor:
+def text_tokens(model: str) -> torch.Tensor:
     """Python's own help topics: real prose that needs no download."""
-    tokenizer = AutoTokenizer.from_pretrained(MODEL)
+    tokenizer = AutoTokenizer.from_pretrained(model)
     text = "\n".join(topics[name] for name in sorted(topics))
     return torch.tensor(tokenizer(text, verbose=False)["input_ids"])
 
@@ -48,7 +48,7 @@ def save(model: torch.nn.Module, dtype: torch.dtype, path: Path) -> None:
 
 
 def fill_low_bits(model: torch.nn.Module) -> None:
-    """The download is bf16. A long run leaves its f32 weights anywhere between bf16 values, so more of them cross."""
+    """A download may be bf16. A long run leaves its f32 weights anywhere between bf16 values, so more of them cross."""
     for parameter in model.parameters():
         bits = parameter.detach().view(torch.int32)
         bits += torch.randint_like(bits, -0x7FFF, 0x8000) * (parameter != 0)
@@ -57,8 +57,8 @@ def fill_low_bits(model: torch.nn.Module) -> None:
 def main() -> None:
     arguments = parse_arguments()
     torch.manual_seed(0)
-    tokens = text_tokens()
-    model: torch.nn.Module = AutoModelForCausalLM.from_pretrained(MODEL)
+    tokens = text_tokens(arguments.model)
+    model: torch.nn.Module = AutoModelForCausalLM.from_pretrained(arguments.model)
     fill_low_bits(model.float().train())
     optimizer = torch.optim.AdamW(model.parameters(), lr=arguments.lr, fused=True)
     arguments.out.mkdir(parents=True, exist_ok=True)
