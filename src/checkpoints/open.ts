@@ -9,6 +9,7 @@ import { about, isForeign, naming } from './refusals.js'
 import { isUnparsedWeights } from './tree/file-kinds.js'
 import { matcher, type Patterns } from './tree/list.js'
 import { readLoneBytes, readTree, type Tree, type TreeOptions } from './tree/read.js'
+import { withholdSecrets } from './tree/withhold.js'
 
 export interface OpenOptions extends ContentOptions, Patterns {
   /** Stops the opening, and every later read. */
@@ -19,6 +20,8 @@ type Options = OpenOptions &
   TreeOptions & {
     /** Takes a lone file of a format that is not parsed, in place of refusing it. */
     bytes?: boolean
+    /** Nothing of it goes to anybody, so it is read with any secrets that it holds. */
+    isLocal?: boolean
   }
 
 function readerOf(path: string, layout: Layout, tensors: StoredTensor[]): Checkpoint['read'] {
@@ -59,7 +62,9 @@ export async function openCheckpoint(path: string, options: Options = {}): Promi
   }
   const set = new FileSet(options.signal)
   try {
-    const contents = await ((await isFolder(path)) ? readTree : readLoneFile)(set, path, options)
+    const lone = (await isFolder(path)) ? undefined : basename(path)
+    const contents = await (lone ? readLoneFile : readTree)(set, path, options)
+    if (!options.isLocal) await withholdSecrets(contents, lone, options)
     const { tensors, ...facts } = contents
     const layout = new Layout(tensors)
     return {

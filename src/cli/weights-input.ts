@@ -23,6 +23,7 @@ export interface ReadingOptions extends Patterns {
   keepPrefixes?: boolean
   dtype?: CastDType
   keepDtype?: string[]
+  isLocal?: boolean
 }
 
 /** Opens a checkpoint, cast as the options say, for as long as `use` runs. */
@@ -32,9 +33,9 @@ export async function withCheckpoint<T>(
   options: ReadingOptions & { head?: readonly TensorSpec[]; bytes?: boolean },
   use: (checkpoint: Checkpoint) => Promise<T>,
 ): Promise<T> {
-  const { key, keepPrefixes, include, exclude, head, bytes = true, dtype, keepDtype } = options
+  const { bytes = true, dtype, keepDtype } = options
   if (keepDtype && !dtype) throw new WeightSyncError('bad_argument', '--keep-dtype needs --dtype.')
-  const checkpoint = await openCheckpoint(path, { key, keepPrefixes, include, exclude, head, bytes, signal })
+  const checkpoint = await openCheckpoint(path, { ...options, bytes, signal })
   try {
     if (!dtype) return await use(checkpoint)
     const uncast = checkpoint.layout.tensors.flatMap(({ name }) => (isByteFile(name) ? fileOf(name) : []))

@@ -1,9 +1,9 @@
-import { existsSync, readFileSync, rmSync } from 'node:fs'
+import { existsSync, readdirSync, readFileSync, rmSync } from 'node:fs'
 import { join } from 'node:path'
 import { expect, test } from 'vitest'
 import { loadWeights, saveWeights } from '../../src/index.js'
 import { f32, fixture, put, scratch } from '../checkpoints/samples.js'
-import { cli, LOOPBACK, saveModel, smallModel, startDaemon } from '../support/daemon.js'
+import { cli, LOOPBACK, saveModel, smallModel, spawnCli, startDaemon } from '../support/daemon.js'
 
 async function mirroring() {
   const mirror = scratch()
@@ -101,4 +101,20 @@ test('SPFC 1 for a model whose order is not that of its numbers gets a warning',
 
   await json('publish', 'plain', await saveModel(join(scratch(), 'b.safetensors'), smallModel()))
   expect((await run('publish', 'plain', await saveModel(join(scratch(), 'b.spfc'), smallModel(1)))).stderr).toBe('')
+})
+
+test("a ticket and a node's key stay behind, and a watch takes a folder once its config is clean", async () => {
+  const { json, line, at, dir } = await mirroring()
+  const folder = scratch('folders/tied')
+  const { ticket } = await json('invite', '--role', 'writer')
+  const config = readFileSync(join(folder, 'config.json'), 'utf8')
+  put(folder, 'notes.txt', ticket)
+  put(folder, 'backup', readFileSync(join(dir, 'key')))
+  put(folder, 'config.json', JSON.stringify({ ticket }))
+  const watch = spawnCli(['publish', 'm', folder, '--watch', '--settle', '50ms', '--dir', dir])
+  await watch.said(/"config.json" seems to hold a ticket/)
+  put(folder, 'config.json', config)
+  await line({ event: 'mirror', seq: 1 })
+  expect(readdirSync(at('')).sort()).toEqual(['config.json', 'generation_config.json', 'model.safetensors'])
+  await watch.said(/Left out "backup".*private key.*Left out "notes.txt".*ticket/s)
 })

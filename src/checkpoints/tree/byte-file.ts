@@ -2,7 +2,7 @@
 // Such formats start with a header and end with the weights, so the weights stay in place when the header grows.
 import { quote, WeightSyncError } from '../../errors.js'
 import { qualify } from '../../weights/tensors/file-names.js'
-import type { StoredTensor } from '../checkpoint.js'
+import type { ReadRange, StoredTensor } from '../checkpoint.js'
 import type { InputFile } from '../input-file.js'
 import { about } from '../refusals.js'
 
@@ -32,6 +32,12 @@ export function byteFileTensor(path: string, file: InputFile, held = 0): StoredT
     shape: [capacity],
     read: (offset, length) => about(file.path, () => read(offset, length)),
   }
+}
+
+/** The file in a tensor that `byteFileTensor` made. */
+export async function byteFileIn({ shape, read }: StoredTensor): Promise<{ size: number; read: ReadRange }> {
+  const size = Number(Buffer.from(await read(0, SIZE_BYTES)).readBigUInt64LE())
+  return { size, read: (offset, length) => read(shape[0] - size + offset, length) }
 }
 
 /** Takes the tensor's blocks in order, and gives `write` the file's bytes. */

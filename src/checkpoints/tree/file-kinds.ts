@@ -17,12 +17,16 @@ const TRAINING_STATE =
 const LOG = /^events\.out\.tfevents\.|\.(log|out|err|pyc|lock|bak|swp)$|[._-](te?mp|part|partial|incomplete)$|~$/i
 const DATA =
   /\.(jsonl|csv|tsv|parquet|arrow|tfrecords?|sqlite|db|ipynb|png|jpe?g|gif|webp|svg|pdf|wav|mp3|flac|ogg|mp4|mov|webm|zip|t?gz|zst|xz|bz2|7z)$/i
-const SECRET = /\.(pem|key|p12|pfx|env)$|^id_(rsa|ecdsa|ed25519)|^(token|credentials)$/i
+/** Beside these, secrets.ts judges by content. */
+const SECRET =
+  /\.(pem|key|p12|pfx|jks|keystore|kdbx|env)$|^id_(rsa|dsa|ecdsa|ed25519)|^((hf_)?token|credentials|secrets?|passwords?)(\.(txt|json|ya?ml|toml|ini))?$/i
+const NEEDED =
+  /^((adapter|generation|tokenizer|(pre)?processor|scheduler|quantize|sentence_bert)_)?config\.json$|^(tokenizer|vocab|merges|special_tokens_map|added_tokens|chat_template|model_index|modules|params)\.(json|txt|model|jinja)$|^(modeling|configuration|tokenization|(image_)?processing)_\w+\.py$/
 const CHECKPOINT = /(^|[^a-z])(checkpoint|ckpt|step|iter|iteration|epoch|ep)s?[-_=]?\d|^\d+(\.\w+)?$/i
 const RANK = /(rank[-_]?|consolidated\.)(\d+)/
 const ALIAS = /(^|[^a-z])(best|last|latest|final)([^a-z]|$)/i
 
-export type Reason = 'hidden' | 'state' | 'log' | 'data' | 'secret' | 'checkpoint'
+export type Reason = 'hidden' | 'state' | 'log' | 'data' | 'secret' | 'node' | 'checkpoint'
 
 export const isIndex = (name: string): boolean => INDEX.test(name)
 export const isCompanion = (name: string): boolean => COMPANION.test(name)
@@ -30,6 +34,11 @@ export const isUnparsedWeights = (name: string): boolean => UNPARSED.test(name)
 /** Where Accelerate and the Trainer save a model that FSDP has sharded. */
 export const isFsdpModel = (name: string): boolean => /^pytorch_model_fsdp_\d+$/.test(name)
 export const isLibraryFile = (path: string): boolean => LIBRARY_FILE.test(posix.basename(path))
+/** Without it, a library would fail to load the model, or would load another. */
+export const isNeededToLoad = (path: string): boolean => NEEDED.test(posix.basename(path))
+/** By the names in it. */
+export const isDataFolder = (names: string[]): boolean =>
+  names.includes('format') && ['key', 'membership', 'pieces'].some((name) => names.includes(name))
 
 /** Whether a file's name suggests weights that we read, or their index. */
 export const looksLikeWeights = (name: string): boolean =>
@@ -52,10 +61,10 @@ export function rankShares(paths: readonly string[]): string[] {
 
 export function reasonAgainstFile(name: string): Reason | undefined {
   if (name.startsWith('.')) return 'hidden'
+  if (SECRET.test(name)) return 'secret'
   if (TRAINING_STATE.test(name)) return 'state'
   if (LOG.test(name)) return 'log'
-  if (DATA.test(name)) return 'data'
-  return SECRET.test(name) ? 'secret' : undefined
+  return DATA.test(name) ? 'data' : undefined
 }
 
 export function reasonAgainstFolder(name: string): Reason | undefined {

@@ -11,8 +11,9 @@ const REASONS = {
   link: 'no regular file, or a link that is broken or leads outside the folder',
   log: 'a log or a temporary file',
   name: 'not every system could write such a name',
+  node: "a node's data folder, which holds its key",
   ranks: "ranks' shards of a distributed checkpoint, beside other weights",
-  secret: 'it may be a secret',
+  secret: 'its name is that of a secret; only --include with its exact path sends it',
   size: `past the ${MAX_COMPANIONS} companion files, of ${formatBytes(MAX_COMPANION_BYTES)} together, that a version carries`,
   state: 'training state',
 }

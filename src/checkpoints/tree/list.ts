@@ -3,7 +3,8 @@ import { readdir, readlink, realpath, stat } from 'node:fs/promises'
 import { basename, dirname, join, resolve, sep } from 'node:path'
 import ignore from 'ignore'
 import { WeightSyncError } from '../../errors.js'
-import { looksLikeWeights, type Reason, reasonAgainstFile, reasonAgainstFolder } from './file-kinds.js'
+import { refusal } from '../refusals.js'
+import { isDataFolder, looksLikeWeights, type Reason, reasonAgainstFile, reasonAgainstFolder } from './file-kinds.js'
 
 const MAX_DEPTH = 6
 const MAX_FOLDERS = 256
@@ -40,6 +41,11 @@ export function matcher(patterns: readonly string[] = []): (path: string) => boo
   return (path) => rules.ignores(path)
 }
 
+/** A secret is never taken by a wildcard, by its folder, or by the name of a file at another depth. */
+export function namesExactly(patterns: readonly string[] = []): (path: string) => boolean {
+  return (path) => patterns.some((pattern) => pattern.replace(/^\.?\//, '') === path)
+}
+
 /** A downloaded folder could link to any private file, which would then be sent to peers. A hub cache links to blobs. */
 async function mayFollow(root: string, link: string): Promise<boolean> {
   const target = await realpath(link)
@@ -55,7 +61,12 @@ export type Listed = Entry & { stray: boolean }
 /** `leave` hears of all that is not listed. A folder from which nothing is taken is named once. */
 export async function listFolder(folder: string, patterns: Patterns, leave: Leave): Promise<Listed[]> {
   const [isIncluded, isExcluded] = [matcher(patterns.include), matcher(patterns.exclude)]
+  const isNamed = namesExactly(patterns.include)
   const root = await realpath(folder)
+  const isNodes = async (path: string): Promise<boolean> => isDataFolder(await readdir(path).catch(() => []))
+  if (await isNodes(root)) {
+    throw refusal("it is a node's data folder, which holds its key; give a model's own folder, or `export` one first.")
+  }
   const listed: Listed[] = []
   let folders = 0
 
@@ -64,9 +75,11 @@ export async function listFolder(folder: string, patterns: Patterns, leave: Leav
     for (const entry of entries.sort((a, b) => (a.name < b.name ? -1 : 1))) {
       const stats = await stat(join(root, prefix, entry.name)).catch(() => undefined)
       const path = prefix + entry.name + (stats?.isDirectory() ? '/' : '')
-      const own = (stats?.isDirectory() ? reasonAgainstFolder : reasonAgainstFile)(entry.name)
-      const included = own !== 'hidden' && isIncluded(path)
-      const reason = included ? undefined : (against ?? own)
+      let own = (stats?.isDirectory() ? reasonAgainstFolder : reasonAgainstFile)(entry.name)
+      if (own !== 'hidden' && stats?.isDirectory() && (await isNodes(join(root, path)))) own = 'node'
+      const isPrivate = own === 'secret' || own === 'node' || against === 'node'
+      const included = own !== 'hidden' && (isPrivate ? !!stats?.isFile() && isNamed(path) : isIncluded(path))
+      const reason = included ? undefined : own === 'node' ? own : (against ?? own)
       const stray =
         !!stats && entry.isSymbolicLink() && !included && !(await mayFollow(root, join(root, prefix, entry.name)))
       const say = (why: Unlisted): void => leave(why, path)

@@ -15,7 +15,7 @@ interface Operand {
 /** `--key` passes over formats that have no keys: such a file is what a training checkpoint is usually compared with. */
 async function keyFor(context: Context, path: string, key: string | undefined): Promise<string | undefined> {
   if (key === undefined) return undefined
-  const format = await withCheckpoint(context, path, {}, async ({ format }) => format).catch(() => '')
+  const format = await withCheckpoint(context, path, { isLocal: true }, async ({ format }) => format).catch(() => '')
   return /^(safetensors|spfc)/.test(format) ? undefined : key
 }
 
@@ -28,7 +28,8 @@ async function withOperand<T>(
 ): Promise<T> {
   const [, model, at] = /^(.+)@([^@/\\]+)$/s.exec(text) ?? []
   if (model === undefined || existsSync(text)) {
-    return withCheckpoint(context, text, { ...options, key: await keyFor(context, text, options.key) }, (side) => {
+    const key = await keyFor(context, text, options.key)
+    return withCheckpoint(context, text, { ...options, key, isLocal: true }, (side) => {
       context.out.note(...side.notes)
       return use({ side, nameless: side.format === 'spfc1' })
     })

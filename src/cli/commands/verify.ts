@@ -74,7 +74,7 @@ async function verifyWeights(
   const onBytes = (done: number, total: number): void => out.progress({ phase: 'read', done, total })
   // What is wrong with the attestation is said by the check itself.
   const head = (await attestedLayout(document, mesh.trim()).catch(() => undefined))?.tensors ?? []
-  const attested = await withCheckpoint(context, path, { ...options, head }, (checkpoint) => {
+  const attested = await withCheckpoint(context, path, { ...options, head, isLocal: true }, (checkpoint) => {
     const { layout, read } = wrappedAs(head, checkpoint)
     const covered = filesOf(head).add(MAIN)
     const others = [...filesOf(layout.tensors)].filter((file) => !covered.has(file))

@@ -22,7 +22,8 @@ export interface Found {
   stamps: Map<string, string>
   /** Those files, by the set of shards that each is in. By default they are one set. */
   sets?: string[][]
-  /** As a stamp, for all else in its folder. */
+  /** As a stamp, for the small files that travel with it, and for all that is in its folder. */
+  companions: string
   surroundings: string
   modified: number
   /** For the files in it. */
@@ -52,7 +53,7 @@ async function withoutLeftovers(parts: string[]): Promise<string[]> {
 async function inFolder(
   path: string,
   patterns: Patterns,
-): Promise<Pick<Found, 'weights' | 'isModel'> & { sets: string[][]; others: string[] }> {
+): Promise<Pick<Found, 'weights' | 'isModel'> & { sets: string[][]; small: string[]; top: string[] }> {
   const { folder, main, others, bytes, companions } = await surveyFolder(path, patterns)
   const sets = [...[main ?? [], others].flat().map(({ parts }) => parts), ...bytes.map((name) => [name])]
   const paths = sets.map((names) => names.map((name) => join(folder, name)))
@@ -64,22 +65,24 @@ async function inFolder(
       ? !main.unusual && isLibraryFile(main.path)
       : companions.some((name) => /^(model_index|modules)\.json$/.test(name)),
     sets: paths,
-    others: [...top.sort().map((name) => join(path, name)), ...companions.map((name) => join(folder, name))],
+    small: companions.map((name) => join(folder, name)),
+    top: top.sort().map((name) => join(path, name)),
   }
 }
 
 async function inFile(path: string): ReturnType<typeof inFolder> {
   const shards = /\.json$/i.test(path) ? (await shardsOf(path)).map((name) => join(path, '..', name)) : [path]
-  return { weights: path, isModel: false, sets: [shards], others: [] }
+  return { weights: path, isModel: false, sets: [shards], small: [], top: [] }
 }
 
 /** Throws while the path holds no whole model, as when its writer has only begun. */
 export async function examine(path: string, patterns: Patterns): Promise<Found> {
   const folder = await isFolder(path)
-  const { others, ...found } = await (folder ? inFolder(path, patterns) : inFile(path))
+  const { small, top, ...found } = await (folder ? inFolder(path, patterns) : inFile(path))
   const files = found.sets.flat()
   const stamps = new Map(await Promise.all(files.map(async (file) => [file, await stampOf(file)] as const)))
-  const surroundings = (await Promise.all(others.map(stampOf))).join()
+  const companions = (await Promise.all(small.map(stampOf))).join()
+  const surroundings = companions + (await Promise.all(top.map(stampOf))).join()
   const modified = (await stat(found.weights === path ? files[0] : found.weights)).mtimeMs
-  return { ...found, path, numbered: false, stamps, surroundings, modified, patterns }
+  return { ...found, path, numbered: false, stamps, companions, surroundings, modified, patterns }
 }

@@ -10,7 +10,7 @@ interface Track {
   stirred: number
   /** Its stamps when it was last published, or found to be old. */
   handled?: Map<string, string>
-  refused?: Map<string, string>
+  refused?: Found
   /** A later checkpoint was published first, so this one would take the model back. */
   overtaken?: boolean
 }
@@ -56,7 +56,8 @@ export class Tracker {
   decide(now: number): { next?: Found; mixed: Found[] } {
     const resting = [...(this.#tracks?.values() ?? [])].filter((track) => {
       const { found, changed, stirred, handled, refused, overtaken } = track
-      if (overtaken || same(found.stamps, handled) || same(found.stamps, refused)) return false
+      if (overtaken || same(found.stamps, handled)) return false
+      if (same(found.stamps, refused?.stamps) && found.companions === refused?.companions) return false
       if (now - changed < this.#settleMs) return false
       return now - stirred >= this.#settleMs || now - changed >= SURROUNDINGS_PATIENCE * this.#settleMs
     })
@@ -66,12 +67,12 @@ export class Tracker {
     }
   }
 
-  /** It is left alone until its files change. A refused one may be mended by rewriting just one shard. */
+  /** It is left alone until its files change. A refused one may be mended by rewriting one shard, or its config. */
   settle(found: Found, outcome: 'published' | 'refused'): void {
     for (const track of this.#tracks?.values() ?? []) {
       if (track.found.weights === found.weights) {
         if (outcome === 'published') track.handled = found.stamps
-        else track.refused = found.stamps
+        else track.refused = found
         return
       }
       if (outcome === 'published' && track.found.numbered && !track.handled) track.overtaken = true

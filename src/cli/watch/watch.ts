@@ -17,7 +17,7 @@ function stepReader(key: string | undefined): (found: Found) => Promise<bigint |
   return async ({ path, stamps, patterns }) => {
     const state = JSON.stringify([...stamps])
     if (!known.has(state)) {
-      const checkpoint = await openCheckpoint(path, { key, ...patterns }).catch(() => undefined)
+      const checkpoint = await openCheckpoint(path, { key, ...patterns, isLocal: true }).catch(() => undefined)
       await checkpoint?.close()
       known.set(state, { step: checkpoint?.step })
     }

@@ -34,7 +34,7 @@ export class FileSeed implements Seed {
 
   async use<T>(layout: Layout, signal: AbortSignal, work: (source: TensorSource) => Promise<T>): Promise<T> {
     const { model, path } = this.#about
-    const checkpoint = await openCheckpoint(path, { head: layout.tensors, bytes: true, signal })
+    const checkpoint = await openCheckpoint(path, { head: layout.tensors, bytes: true, isLocal: true, signal })
     this.#log('info', 'seeding', `Reading the seed of ${quote(model)}, ${quote(path)}.`, this.#about)
     try {
       return await work(checkpoint.format === 'spfc1' ? nameByPosition(checkpoint, layout.tensors) : checkpoint)
