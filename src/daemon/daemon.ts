@@ -54,7 +54,9 @@ export async function startDaemon(options: DaemonOptions): Promise<Daemon> {
   checkEngines(settings)
   const seeds = new Map([...(settings.seed ?? [])].map(([model, path]) => [model, new FileSeed(model, path, log)]))
   const stops: (() => unknown)[] = []
+  let running: HostedNode | undefined
   async function stop(): Promise<void> {
+    running?.daemonStopping()
     const last = stops.pop()
     if (!last) return
     try {
@@ -91,6 +93,7 @@ export async function startDaemon(options: DaemonOptions): Promise<Daemon> {
       }),
     )
     const { started: node, port, taken } = listening
+    running = node
     const problems = new ProblemLog(log)
     stops.push(
       () => problems.flush(),

@@ -79,6 +79,7 @@ export interface Assembled {
   handles: ModelHandles
   optionCheck: OptionCheck
   daemonAttached(): void
+  daemonStopping(): void
 }
 
 /** Opens the store. Nothing is loaded or heard yet, but timers run until `tasks.stop()`. */
@@ -218,6 +219,10 @@ export async function assemble(
     awaitsDaemon = false
     for (const { clients } of models.followed()) clients.emit('changed')
   }
+  const daemonStopping = (): void => {
+    for (const { clients } of models.followed()) clients.freeze()
+    awaitsDaemon = true
+  }
 
   const snapshotQueue = new JobQueue()
   const room = new StoreRoom({
@@ -326,6 +331,6 @@ export async function assemble(
   return {
     ...{ tasks, problems, memory, uploads: pools.uploads, store, snapshotQueue, authority, identity, noticeboard },
     ...{ directives, noticeFiles: rules, working, owner, links, presence, neighbours, listener },
-    ...{ models, handles, policies, optionCheck, daemonAttached },
+    ...{ models, handles, policies, optionCheck, daemonAttached, daemonStopping },
   }
 }

@@ -93,6 +93,8 @@ export interface HostedNode extends WeightSyncNode {
   freeDisk(bytes: number): Promise<void>
   /** For a node that `awaitsDaemon`. */
   daemonAttached(): void
+  /** From now on it acks nothing new, since its clients leave without the versions that they lack. */
+  daemonStopping(): void
   /** Shows a fault of the daemon's among the node's own problems. */
   report(error: unknown, about?: { model?: string }): void
   uploadRoom(signal: AbortSignal): UploadRoom

@@ -166,6 +166,10 @@ export class MeshNode extends TypedEventEmitter<api.NodeEvents> implements Hoste
     this.#node.daemonAttached()
   }
 
+  daemonStopping(): void {
+    this.#node.daemonStopping()
+  }
+
   report(error: unknown, about?: { model?: string }): void {
     this.#node.problems.report(error, about)
   }

@@ -54,6 +54,7 @@ export class AttachedClients extends EventEmitter<{ changed: [] }> {
   readonly #steps: Step[] = []
   /** Whether the last step was past the pool's spare part. It is then the only one. */
   #isLarge = false
+  #frozen: VersionRef | null | undefined
 
   constructor(needs: AttachedClientsNeeds) {
     super()
@@ -61,6 +62,7 @@ export class AttachedClients extends EventEmitter<{ changed: [] }> {
     needs.serving.on('applied', (applied) => {
       // The node is back at that version, but the client may be loading the one in between.
       for (const client of this.#clients) if (client.loaded?.id === idOf(applied.live.version)) client.loaded = null
+      if (this.#frozen?.id === idOf(applied.live.version)) this.#frozen = null
       this.#remember(applied)
     })
   }
@@ -97,6 +99,11 @@ export class AttachedClients extends EventEmitter<{ changed: [] }> {
     }
   }
 
+  /** `slowest` moves on no more, whoever detaches. */
+  freeze(): void {
+    this.#frozen = this.slowest
+  }
+
   /** How many more local clients the node needs. */
   get lacking(): number {
     return Math.max(0, this.#needs.least - [...this.#clients].filter(({ isDaemons }) => !isDaemons).length)
@@ -112,6 +119,7 @@ export class AttachedClients extends EventEmitter<{ changed: [] }> {
 
   /** What the node counts as having: the version that it serves, once all the clients that it needs have that too. */
   get slowest(): VersionRef | null {
+    if (this.#frozen !== undefined) return this.#frozen
     return this.lacking > 0 || this.#needs.awaitsDaemon() ? null : this.#oldest
   }
 
