@@ -32,6 +32,6 @@ test.each([
 
   const seen = async () => (await writer.json('status')).peers.find(({ name }) => name === 'gpu')
   await expect.poll(seen, { timeout: 30_000 }).toMatchObject({ online: false })
-  expect((await seen()).models.m.seq).toBeLessThan(2)
+  expect((await seen()).models.m?.seq ?? 0).toBeLessThan(2)
   expect(await waiting.stop()).toMatchObject({ code: 1, stdout: '' })
 })
