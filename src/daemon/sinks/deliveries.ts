@@ -3,11 +3,12 @@ import type { HostedNode } from '../../node/daemon-api.js'
 import { sharedController } from '../../node/runtime/waiting.js'
 import type { Log } from '../log/log.js'
 import type { Settings } from '../setup/settings.js'
+import { onVersionSink, reloadSink } from './commands.js'
 import { Courier } from './courier.js'
 import { createEngines, type EngineSettings } from './engines/engines.js'
+import { mirrorSink } from './mirror/mirror.js'
 import { MirroredModels } from './mirror/mirrored-models.js'
-import { ReloadCommand } from './reload-command.js'
-import type { Loader } from './sink.js'
+import type { Sink } from './sink.js'
 
 export interface DeliveryOptions {
   dir: string
@@ -22,19 +23,23 @@ export class Deliveries {
   readonly #stop = sharedController()
   readonly #couriers = new Map<string, Courier>()
   readonly #mirrored: MirroredModels
-  readonly #loadersOf: (model: string) => Loader[]
+  readonly #sinksOf: (model: string) => Sink[]
   readonly #onVersion = ({ detail }: CustomEvent<VersionEvent>): void => this.#courier(detail.version.model).moved()
   readonly #onDeleted = ({ detail }: CustomEvent<{ model: string }>): void => this.#courier(detail.model).deleted()
 
   constructor(node: HostedNode, options: DeliveryOptions) {
     const { dir, settings, log } = options
-    const { signal } = this.#stop
-    const enginesOf = createEngines(settings, dir, signal)
-    const commands = settings.reload ? [new ReloadCommand({ command: settings.reload, dir, log, signal })] : []
+    const { mirror: root, 'mirror-keep': spare = 1, reload, 'on-version': onVersion } = settings
+    const needs = { node, dir, log, signal: this.#stop.signal }
+    const enginesOf = createEngines(settings, needs)
+    const commands = [reload ? reloadSink(reload, needs) : [], onVersion ? onVersionSink(onVersion, needs) : []].flat()
     this.#node = node
     this.#options = options
     this.#mirrored = new MirroredModels(dir)
-    this.#loadersOf = (model) => [...enginesOf(model), ...commands]
+    this.#sinksOf = (model) => {
+      const readers = [...enginesOf(model), ...commands]
+      return root ? [mirrorSink({ root, spare, models: this.#mirrored, readers }, needs), ...readers] : readers
+    }
   }
 
   /** It has attached to every model by the time that it first waits. */
@@ -60,20 +65,11 @@ export class Deliveries {
   }
 
   #courier(name: string): Courier {
-    const { dir, settings, log } = this.#options
-    const { mirror: root, 'mirror-keep': spare = 1, 'on-version': onVersion } = settings
+    const [node, { signal }] = [this.#node, this.#stop]
+    const label = this.#options.settings.mirror ? 'mirror' : 'delivery'
     const courier =
       this.#couriers.get(name) ??
-      new Courier({
-        node: this.#node,
-        model: this.#node.model(name),
-        mirror: root ? { root, spare, models: this.#mirrored } : undefined,
-        loaders: this.#loadersOf(name),
-        signal: this.#stop.signal,
-        dir,
-        onVersion,
-        log,
-      })
+      new Courier({ node, model: node.model(name), sinks: this.#sinksOf(name), label, signal })
     this.#couriers.set(name, courier)
     return courier
   }

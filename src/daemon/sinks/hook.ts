@@ -1,9 +1,8 @@
 import { spawn } from 'node:child_process'
 import { quote } from '../../errors.js'
-import type { Version } from '../../node/api.js'
-import type { Log } from '../log/log.js'
 import { nameVersion } from '../log/node-log.js'
 import { formatDuration } from '../setup/units.js'
+import type { Delivery, SinkNeeds } from './sink.js'
 
 const TIMEOUT_MS = 10 * 60_000
 const KILL_AFTER_MS = 2000
@@ -13,15 +12,7 @@ const SHOWN_CHARACTERS = 500
 /** None is a setting of `run`, so a `weightsync` command inside the hook behaves as it does outside. */
 export const HOOK_VARIABLES = /^WEIGHTSYNC_VERSION_/
 
-export interface HookFacts {
-  dir: string
-  version: Version
-  /** The model's link in the mirror, and the folder behind it. */
-  path?: string
-  folder?: string
-}
-
-function environment({ dir, version, path, folder }: HookFacts): NodeJS.ProcessEnv {
+function environment({ version, path, folder }: Delivery, dir: string): NodeJS.ProcessEnv {
   const { model, seq, id, parent, kind, step, author, checksum } = version
   const facts = Object.entries({ model, seq, id, parent, kind, step, author, checksum, path, folder })
   return Object.fromEntries([
@@ -37,20 +28,20 @@ function environment({ dir, version, path, folder }: HookFacts): NodeJS.ProcessE
 
 /**
  * Runs the user's command in a shell. Facts reach it only as variables, so no name from a peer is ever parsed.
- * If it fails, returns how, as in "exited with 1. It printed: ...".
+ * If it fails, returns how, as in "exited with 1. It printed: ...". It throws once the daemon is stopping.
  */
 export async function runHook(
-  { flag, command }: { flag: 'on-version' | 'reload'; command: string },
-  facts: HookFacts,
-  log: Log,
-  signal: AbortSignal,
+  flag: 'on-version' | 'reload',
+  command: string,
+  delivery: Delivery,
+  { dir, log, signal }: SinkNeeds,
 ): Promise<string | undefined> {
-  if (signal.aborted) return undefined
+  signal.throwIfAborted()
   const grouped = process.platform !== 'win32'
   const began = performance.now()
   const child = spawn(command, {
     shell: true,
-    env: environment(facts),
+    env: environment(delivery, dir),
     stdio: ['ignore', 'pipe', 'pipe'],
     detached: grouped,
     windowsHide: true,
@@ -89,13 +80,13 @@ export async function runHook(
   })
   clearTimeout(timer)
   signal.removeEventListener('abort', stop)
-  if (signal.aborted) return undefined
+  signal.throwIfAborted()
 
-  const { model, seq, id } = facts.version
+  const { model, seq, id } = delivery.version
   const outcome = timedOut ? 'ran too long and was stopped' : (failure ?? 'finished')
   const printed = output.trim().replace(/\s*\n\s*/g, ' | ')
   const said = printed && ` It printed: ${printed}`
-  const message = `--${flag} for ${quote(model)} ${nameVersion(facts.version)} ${outcome} after ${formatDuration(performance.now() - began)}.${said}`
+  const message = `--${flag} for ${quote(model)} ${nameVersion(delivery.version)} ${outcome} after ${formatDuration(performance.now() - began)}.${said}`
   const ok = !failure && !timedOut
   log(ok ? 'info' : 'warn', flag === 'reload' ? flag : 'hook', message, { model, seq, id, ok, output })
   // The end of a traceback has the cause.

@@ -1,4 +1,6 @@
 import type { Version } from '../../node/api.js'
+import type { HostedNode, OpenVersion } from '../../node/daemon-api.js'
+import type { Log } from '../log/log.js'
 
 /** A version, as it is handed to what serves it. */
 export interface Delivery {
@@ -10,14 +12,29 @@ export interface Delivery {
   architecture?: string
 }
 
-/** Something that must have a version before the node acks it. */
-export interface Loader {
+export interface SinkNeeds {
+  node: Pick<HostedNode, 'freeDisk' | 'report'>
+  /** The data folder. */
+  dir: string
+  log: Log
+  /** Aborts when the daemon stops. */
+  signal: AbortSignal
+}
+
+/** Where versions go: the mirror, an engine or a command. The node acks a version once all of them have it. */
+export interface Sink {
   /** As messages name it. */
   readonly name: string
-  serves(model: string): Delivery | undefined
+  /** It only hears of a version, after the ack or the failure. */
+  readonly isObserver?: boolean
+  /** Takes what it needs of the bytes, and adds to the delivery. If this fails, no sink is asked to `load`. */
+  prepare?(lease: OpenVersion, delivery: Delivery): Promise<void>
+  /** Returns at once if it has that version. If this fails, the other sinks are still asked. */
+  load?(delivery: Delivery): Promise<void>
   /** The mirror keeps that folder, which it may read again. */
-  lastLoaded(model: string): Delivery | undefined
-  load(delivery: Delivery): Promise<void>
+  lastLoaded?(model: string): Delivery | undefined
+  /** After a failure: whether it is known to serve no version at all. */
+  isDown?(model: string): boolean
   /** Fails if it has lost what it was serving, as by a restart. */
   check?(model: string): Promise<void>
   /** The model has been deleted. */

@@ -1,6 +1,8 @@
 import { hasCode, quote, toWeightSyncError, WeightSyncError } from '../../../errors.js'
+import type { OpenVersion } from '../../../node/daemon-api.js'
 import { nameVersion, shortId } from '../../log/node-log.js'
-import type { Delivery, Loader } from '../sink.js'
+import type { Delivery, Sink, SinkNeeds } from '../sink.js'
+import { architectureOf } from './architecture.js'
 import type { EngineRoutes } from './routes.js'
 
 /** An engine keeps its label while the daemon restarts, so all that the next daemon must know is in it. */
@@ -12,9 +14,10 @@ const isAdapter = ({ version }: Delivery): boolean => version.files.includes('ad
 const refusal = (message: string): WeightSyncError => new WeightSyncError('not_serving', message)
 
 /** One inference server, with one whole model and any number of adapters. It does one thing at a time. */
-export class Engine implements Loader {
+export class Engine implements Sink {
   readonly name: string
   readonly #routes: EngineRoutes
+  readonly #needs: SinkNeeds
   /** The last of each model that loaded, to go back to. */
   readonly #good = new Map<string, Delivery>()
   readonly #serving = new Set<string>()
@@ -22,22 +25,28 @@ export class Engine implements Loader {
   #isDamaged = false
   #queue: Promise<unknown> = Promise.resolve()
 
-  constructor(name: string, routes: EngineRoutes) {
+  constructor(name: string, routes: EngineRoutes, needs: SinkNeeds) {
     this.name = name
     this.#routes = routes
+    this.#needs = needs
   }
 
-  serves(model: string): Delivery | undefined {
-    return this.#serving.has(model) ? this.#good.get(model) : undefined
+  isDown(model: string): boolean {
+    return !this.#serving.has(model)
   }
 
   lastLoaded(model: string): Delivery | undefined {
     return this.#good.get(model)
   }
 
-  load(delivery: Delivery): Promise<void> {
-    const { model } = delivery.version
-    return this.#inTurn(async () => {
+  async prepare(lease: OpenVersion, delivery: Delivery): Promise<void> {
+    delivery.architecture ??= await architectureOf(lease)
+  }
+
+  async load(delivery: Delivery): Promise<void> {
+    const { model, seq, id } = delivery.version
+    if (this.#served(model)?.version.id === id) return
+    await this.#inTurn(async () => {
       try {
         await (isAdapter(delivery) ? this.#loadAdapter(delivery) : this.#loadWhole(delivery))
       } catch (error) {
@@ -47,11 +56,13 @@ export class Engine implements Loader {
       this.#good.set(model, delivery)
       this.#serving.add(model)
     })
+    const message = `${this.name} serves ${quote(model)} ${nameVersion(delivery.version)}.`
+    this.#needs.log('info', 'engine', message, { model, seq, id, engine: this.name })
   }
 
   check(model: string): Promise<void> {
     return this.#inTurn(async () => {
-      const served = this.serves(model)
+      const served = this.#served(model)
       if (!served) return
       try {
         if (!(await this.#has(served))) throw refusal('It has restarted, or been given other weights.')
@@ -68,7 +79,14 @@ export class Engine implements Loader {
       this.#good.delete(model)
       this.#serving.delete(model)
       if (good && isAdapter(good) && (await this.#has(good))) await this.#routes.unloadAdapter(model)
+    }).catch((error) => {
+      const message = `${this.name} may still serve ${quote(model)}. ${toWeightSyncError(error).message}`
+      this.#needs.node.report(new WeightSyncError('not_serving', message), { model })
     })
+  }
+
+  #served(model: string): Delivery | undefined {
+    return this.#serving.has(model) ? this.#good.get(model) : undefined
   }
 
   #inTurn(work: () => Promise<void>): Promise<void> {

@@ -1,5 +1,6 @@
 import { quote, WeightSyncError } from '../../../errors.js'
 import type { Settings } from '../../setup/settings.js'
+import type { SinkNeeds } from '../sink.js'
 import type { EngineAddress } from './address.js'
 import { Engine } from './engine.js'
 import { sglangRoutes } from './sglang.js'
@@ -22,13 +23,14 @@ export function checkEngines({ engine = [], model: followed = [], mirror }: Engi
   }
 }
 
-/** Returns what finds a model's engines. The plugin is sent to the readers' folder, or else to `dir`. */
-export function createEngines(settings: EngineSettings, dir: string, signal: AbortSignal): (model: string) => Engine[] {
+/** Returns what finds a model's engines. The plugin is sent to the readers' folder, or else to the data folder. */
+export function createEngines(settings: EngineSettings, needs: SinkNeeds): (model: string) => Engine[] {
+  const { dir, signal } = needs
   const { engine: addresses = [], readers = dir } = settings
   const create = ({ kind, url }: EngineAddress): Engine =>
     kind === 'sglang'
-      ? new Engine(`SGLang at ${url}`, sglangRoutes(url, signal))
-      : new Engine(`vLLM at ${url}`, vllmRoutes(url, signal, kind === 'vllm-plugin' ? readers : undefined))
+      ? new Engine(`SGLang at ${url}`, sglangRoutes(url, signal), needs)
+      : new Engine(`vLLM at ${url}`, vllmRoutes(url, signal, kind === 'vllm-plugin' ? readers : undefined), needs)
   const engines = new Map(addresses.map((address) => [address.url, create(address)]))
   const gets = (model: string, at: string): boolean =>
     addresses.some((each) => each.url === at && (each.model ? each.model === model : settings.model?.includes(model)))
