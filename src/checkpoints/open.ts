@@ -22,6 +22,8 @@ type Options = OpenOptions &
     bytes?: boolean
     /** Nothing of it goes to anybody, so it is read with any secrets that it holds. */
     isLocal?: boolean
+    /** Its companion files are not wanted. */
+    weightsOnly?: boolean
   }
 
 function readerOf(path: string, layout: Layout, tensors: StoredTensor[]): Checkpoint['read'] {
@@ -64,6 +66,7 @@ export async function openCheckpoint(path: string, options: Options = {}): Promi
   try {
     const lone = (await isFolder(path)) ? undefined : basename(path)
     const contents = await (lone ? readLoneFile : readTree)(set, path, options)
+    if (options.weightsOnly) contents.files.clear()
     if (!options.isLocal) await withholdSecrets(contents, lone, options)
     const { tensors, ...facts } = contents
     const layout = new Layout(tensors)

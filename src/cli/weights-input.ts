@@ -24,6 +24,7 @@ export interface ReadingOptions extends Patterns {
   dtype?: CastDType
   keepDtype?: string[]
   isLocal?: boolean
+  weightsOnly?: boolean
 }
 
 /** Opens a checkpoint, cast as the options say, for as long as `use` runs. */

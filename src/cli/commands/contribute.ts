@@ -25,14 +25,20 @@ export function contribute(context: Context, model: string, path: string, option
   const { base, samples, metric: metrics, wait, timeout, partial } = options
   // The node casts, since it must see the steps that casting would round away.
   const { dtype, keepDtype, ...uncast } = options
-  return withCheckpointFor(context, model, path, dtype ? uncast : options, async (checkpoint) => {
-    context.out.note(...checkpoint.notes)
-    const upload = uploadOf(context, checkpoint, {})
-    const request = { query: { base, samples, metrics, wait, timeout, partial, dtype, keepDtype }, ...upload }
-    const sent = await call<Contribution>(context, `POST ${modelPath(model, 'contributions')}`, request)
-    context.out.result(
-      sent,
-      `Contribution ${shortId(sent.id)} (${formatBytes(sent.bytes)}${sent.lossy ? ', lossy' : ''}) ${fate(sent)}.`,
-    )
-  })
+  return withCheckpointFor(
+    context,
+    model,
+    path,
+    { ...(dtype ? uncast : options), weightsOnly: true },
+    async (checkpoint) => {
+      context.out.note(...checkpoint.notes)
+      const upload = uploadOf(context, checkpoint, {})
+      const request = { query: { base, samples, metrics, wait, timeout, partial, dtype, keepDtype }, ...upload }
+      const sent = await call<Contribution>(context, `POST ${modelPath(model, 'contributions')}`, request)
+      context.out.result(
+        sent,
+        `Contribution ${shortId(sent.id)} (${formatBytes(sent.bytes)}${sent.lossy ? ', lossy' : ''}) ${fate(sent)}.`,
+      )
+    },
+  )
 }

@@ -40,8 +40,9 @@ async function send(context: Context, address: string, path: string): Promise<Ac
 async function encode(context: Context, path: string, target: string, name: string | undefined): Promise<boolean> {
   let opened = false
   try {
-    await withCheckpoint(context, path, { bytes: false }, async (checkpoint) => {
+    await withCheckpoint(context, path, { bytes: false, weightsOnly: true }, async (checkpoint) => {
       opened = true
+      context.out.note(...checkpoint.notes)
       const { step, metadata, format } = checkpoint
       const model = name ?? checkpoint.model
       if (!model) throw new WeightSyncError('bad_argument', `${quote(path)} names no model. Name one with --model.`)

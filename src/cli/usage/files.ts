@@ -30,7 +30,7 @@ export function defineFileCommands(program: Command): void {
     options: [...readingOptions(), option('--checksum', 'read every byte, and print the checksum of the weights')],
     examples: [['inspect model.safetensors'], ['inspect run/last.ckpt --key ema']],
     load: async () => (await import('../commands/inspect.js')).inspect,
-  })
+  }).setOptionValue('isLocal', true)
   define(program, {
     syntax: 'convert <IN> <OUT>',
     summary: 'write a checkpoint in another format',
