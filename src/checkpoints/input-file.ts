@@ -1,5 +1,5 @@
 import type { BigIntStats } from 'node:fs'
-import { constants, type FileHandle, open } from 'node:fs/promises'
+import { constants, type FileHandle, open, stat } from 'node:fs/promises'
 import { cutShort, damaged, refusal } from './refusals.js'
 
 export const READ_AHEAD_BYTES = 4 * 1024 * 1024
@@ -213,6 +213,12 @@ export class FileSet {
     this.inflated.clear()
     await Promise.all([this.#recent, ...this.#handles.splice(0)].map((handle) => handle.close()))
   }
+}
+
+/** Changes if anybody writes to the file or replaces it. Empty while it is missing. */
+export async function stampOf(path: string): Promise<string> {
+  const stats = await stat(path, { bigint: true }).catch(() => undefined)
+  return stats ? `${stats.ino} ${stats.size} ${stats.mtimeNs}` : ''
 }
 
 export async function readSmallFile(path: string, maxBytes: number): Promise<Buffer> {

@@ -6,6 +6,7 @@ import { about } from '../checkpoints/refusals.js'
 import { holdsTicket } from '../daemon/log/redact.js'
 import {
   loadSettings,
+  parseFrom,
   parseSettings,
   SETTING_NAMES,
   type SettingName,
@@ -15,7 +16,7 @@ import {
   type TypedSettings,
 } from '../daemon/setup/settings.js'
 import { parseSwitch, parseTimeout } from '../daemon/setup/units.js'
-import { quote, toWeightSyncError, WeightSyncError } from '../errors.js'
+import { quote, WeightSyncError } from '../errors.js'
 import { nearest } from '../nearest.js'
 import { absolutePath } from './context.js'
 import { checkVariables, variableOf } from './variables.js'
@@ -42,17 +43,9 @@ export interface RunSettings {
 const usage = (message: string): WeightSyncError => new WeightSyncError('bad_argument', message)
 const misplaced = (variable: string): Error => usage(`${variable} holds a ticket, which belongs in WEIGHTSYNC_JOIN.`)
 
-function from<T>(origin: string, parse: () => T): T {
-  try {
-    return parse()
-  } catch (error) {
-    throw usage(`${origin}: ${toWeightSyncError(error).message}`)
-  }
-}
-
 function switchedOn(flag: string): boolean {
   const text = process.env[variableOf(flag)]
-  return Boolean(text) && from(variableOf(flag), () => parseSwitch(text as string))
+  return Boolean(text) && parseFrom(variableOf(flag), () => parseSwitch(text as string))
 }
 
 /** An empty variable counts as unset, because templates leave them so. */
@@ -145,7 +138,7 @@ export async function resolveRunSettings(dir: string, flags: RunFlags): Promise<
     typed,
     remembered,
     join: await readJoin(flags),
-    joinTimeout: timeout && from(timeout.origin, () => parseTimeout(String(timeout.value))),
+    joinTimeout: timeout && parseFrom(timeout.origin, () => parseTimeout(String(timeout.value))),
     json: flags.json === true || switchedOn('json'),
     warnings,
   }

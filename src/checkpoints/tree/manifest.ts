@@ -1,4 +1,4 @@
-// What tensor names do not say of a model's folder. It travels as a companion file, which every release hands on.
+// What tensor names do not say of a model's folder. It travels as a companion file.
 import { z } from 'zod'
 import { WeightSyncError } from '../../errors.js'
 import { matchSchema } from '../../match-schema.js'

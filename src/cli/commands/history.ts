@@ -1,4 +1,5 @@
 import { nameVersion, shortId } from '../../daemon/log/node-log.js'
+import { namesOf, type PeerNames } from '../../daemon/log/peer-names.js'
 import { formatBytes, quote } from '../../errors.js'
 import type { Contributor, LogEntry, NodeStatus, Published, ReclaimReport, Version } from '../../node/api.js'
 import { call, modelPath } from '../client.js'
@@ -8,13 +9,8 @@ import { type HeadOptions, reportPublished, waitingOf } from '../published.js'
 
 const shortPeer = (peer: string): string => `…${peer.slice(-6)}`
 
-/** What members call themselves, by peer id. Two may have one name, so it is shown with the id. */
-export type Names = ReadonlyMap<string, string | null | undefined>
-
-export async function namesOf(context: Context): Promise<Names> {
-  const status = await call<NodeStatus>(context, 'GET status')
-  return new Map([status, ...status.peers].map(({ peer, name }) => [peer, name]))
-}
+export const memberNames = async (context: Context): Promise<PeerNames> =>
+  namesOf(await call<NodeStatus>(context, 'GET status'))
 
 function remarks({ pins, channels = [], retained, restores, base, pushedBy, merge }: LogEntry): string {
   const said = [
@@ -36,7 +32,7 @@ export function remarksOn({ staleness, lossy, metrics = {} }: Contributor): stri
   return [staleness && `${staleness} behind`, lossy && 'lossy', ...figures].filter(Boolean).join(', ')
 }
 
-function mergeLines({ merge }: LogEntry, names: Names): string[] {
+function mergeLines({ merge }: LogEntry, names: PeerNames): string[] {
   if (!merge) return []
   const rows = merge.contributors.map((each) => [
     shortId(each.id),
@@ -51,7 +47,7 @@ function mergeLines({ merge }: LogEntry, names: Names): string[] {
 
 export async function log(context: Context, model: string, { limit }: { limit?: number }): Promise<void> {
   const reply = await call<{ versions: LogEntry[] }>(context, `GET ${modelPath(model, 'log')}`, { query: { limit } })
-  const names = await namesOf(context)
+  const names = await memberNames(context)
   const called = (peer: string): string => [names.get(peer), shortPeer(peer)].filter(Boolean).join(' ')
   const promotionLines = ({ promotions = [] }: LogEntry): string[] =>
     promotions.map(({ channel, by, time }) => `     promoted to ${channel} by ${called(by)} at ${localTime(time)}`)

@@ -1,10 +1,11 @@
-import { labelPeer, namesOf } from '../../daemon/log/peer-names.js'
+import { labelPeer } from '../../daemon/log/peer-names.js'
 import { holdsTicket } from '../../daemon/log/redact.js'
 import { hasCode, quote } from '../../errors.js'
 import type { Cutoff, NodeStatus, Role } from '../../node/api.js'
 import { call } from '../client.js'
 import type { Context } from '../context.js'
 import { localTime } from '../format.js'
+import { memberNames } from './history.js'
 
 interface Invitation {
   ticket: string
@@ -38,11 +39,8 @@ function describeCutoff({ model, kept, cut }: Cutoff): string {
   return `${quote(model)} ${stays}. What it signed of ${versions} is cut off.`
 }
 
-const labelOf = async (context: Context, peer: string): Promise<string> =>
-  labelPeer(peer, namesOf(await call<NodeStatus>(context, 'GET status')))
-
 export async function allow(context: Context, peer: string, { role = 'reader' }: { role?: Role }): Promise<void> {
-  const label = await labelOf(context, peer)
+  const label = labelPeer(peer, await memberNames(context))
   const { cutoffs } = await call<{ cutoffs?: Cutoff[] }>(context, 'POST allow', { json: { peer, role } })
   context.out.result({ peer, role, cutoffs }, `${label} is now a ${role}.`)
   context.out.note(...(cutoffs ?? []).map(describeCutoff))
@@ -51,7 +49,7 @@ export async function allow(context: Context, peer: string, { role = 'reader' }:
 export async function revoke(context: Context, given: string): Promise<void> {
   const target = given.trim()
   // Afterwards the node no longer knows its name.
-  const label = await labelOf(context, target)
+  const label = labelPeer(target, await memberNames(context))
   const { cutoffs } = await call<{ cutoffs?: Cutoff[] }>(context, 'POST revoke', { json: { target } })
   const revoked = holdsTicket(target)
     ? (await import('../../node/members/tickets.js')).describeTicket(target).id

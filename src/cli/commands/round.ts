@@ -1,10 +1,11 @@
 import { nameVersion, shortId } from '../../daemon/log/node-log.js'
+import type { PeerNames } from '../../daemon/log/peer-names.js'
 import { formatDuration } from '../../daemon/setup/units.js'
 import type { Round, RoundPolicy } from '../../node/api.js'
 import { call, modelPath } from '../client.js'
 import type { Context } from '../context.js'
 import { count, relativeTime, table } from '../format.js'
-import { type Names, namesOf, remarksOn } from './history.js'
+import { memberNames, remarksOn } from './history.js'
 
 type RoundOptions = Partial<Omit<RoundPolicy, 'quorum' | 'maxNorm' | 'topK'>> & {
   topK?: number | 'none'
@@ -38,7 +39,10 @@ function policyRows(policy: RoundPolicy): string[][] {
   ]
 }
 
-function roundLines({ policy, writer, base, quorum, contributions, missing, closesAt }: Round, names: Names): string[] {
+function roundLines(
+  { policy, writer, base, quorum, contributions, missing, closesAt }: Round,
+  names: PeerNames,
+): string[] {
   const progress = `${contributions.length} of ${count(quorum, 'contribution')}`
   const learners = [
     ...contributions.map((each) => [each.learner, count(each.samples), shortId(each.id), remarksOn(each)]),
@@ -72,6 +76,6 @@ export async function round(context: Context, model: string, options: RoundOptio
     context.out.result({ policy }, table(policyRows(policy)))
   } else {
     const open = await call<Round>(context, `GET ${modelPath(model, 'round')}`)
-    context.out.result(open, roundLines(open, await namesOf(context)))
+    context.out.result(open, roundLines(open, await memberNames(context)))
   }
 }

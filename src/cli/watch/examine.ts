@@ -5,6 +5,7 @@ import { LRUCache } from 'lru-cache'
 import { isMetadataFile } from '../../checkpoints/distributed/file-names.js'
 import { dataFilesNamedIn } from '../../checkpoints/distributed/native.js'
 import { isFolder } from '../../checkpoints/folder.js'
+import { stampOf } from '../../checkpoints/input-file.js'
 import { shardsOf } from '../../checkpoints/sharded.js'
 import { isLibraryFile } from '../../checkpoints/tree/file-kinds.js'
 import type { Patterns } from '../../checkpoints/tree/list.js'
@@ -30,11 +31,6 @@ export interface Found {
   patterns: Patterns
   /** A library would take this folder for a model. */
   isModel: boolean
-}
-
-async function stampOf(path: string): Promise<string> {
-  const stats = await stat(path, { bigint: true }).catch(() => undefined)
-  return stats ? `${stats.ino} ${stats.size} ${stats.mtimeNs}` : 'missing'
 }
 
 /** By the paths and stamps of a checkpoint's metadata, which is too large to read at every scan. */

@@ -1,3 +1,4 @@
+import { isDeepStrictEqual as same } from 'node:util'
 import type { Found } from './examine.js'
 
 /** A log that is written beside the weights never rests, so it delays them by at most this many settling times. */
@@ -14,9 +15,6 @@ interface Track {
   /** A later checkpoint was published first, so this one would take the model back. */
   overtaken?: boolean
 }
-
-const same = (a: Map<string, string>, b: Map<string, string> | undefined): boolean =>
-  a.size === b?.size && [...a].every(([file, stamp]) => b.get(file) === stamp)
 
 /** Shards that are rewritten in place are each valid alone, so a mix of old and new would load. */
 function isMixed({ found: { stamps, sets = [[...stamps.keys()]] }, handled }: Track): boolean {

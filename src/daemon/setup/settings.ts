@@ -1,5 +1,5 @@
 // What `run` remembers. A setting is kept as it was typed, so that settings.json can be read and edited.
-import { open, readFile, rename } from 'node:fs/promises'
+import { readFile, rename, writeFile } from 'node:fs/promises'
 import { join, resolve } from 'node:path'
 import { isDeepStrictEqual } from 'node:util'
 import { multiaddr } from '@multiformats/multiaddr'
@@ -121,15 +121,19 @@ export type Settings = { [Name in SettingName]?: ReturnType<(typeof PARSERS)[Nam
 export const SETTING_NAMES = Object.keys(PARSERS) as SettingName[]
 
 /** `origin` names where a setting came from, for the error if it is wrong. */
-export function parseSettings(typed: TypedSettings, origin: (name: SettingName) => string): Settings {
-  const parse = (name: SettingName): [string, unknown] => {
-    try {
-      return [name, PARSERS[name](typed[name] as Typed)]
-    } catch (error) {
-      throw new WeightSyncError('bad_argument', `${origin(name)}: ${toWeightSyncError(error).message}`)
-    }
+export function parseFrom<T>(origin: string, parse: () => T): T {
+  try {
+    return parse()
+  } catch (error) {
+    throw new WeightSyncError('bad_argument', `${origin}: ${toWeightSyncError(error).message}`)
   }
-  return Object.fromEntries(SETTING_NAMES.filter((name) => typed[name] !== undefined).map(parse))
+}
+
+export function parseSettings(typed: TypedSettings, origin: (name: SettingName) => string): Settings {
+  const parse = (name: SettingName): unknown => parseFrom(origin(name), () => PARSERS[name](typed[name] as Typed))
+  return Object.fromEntries(
+    SETTING_NAMES.filter((name) => typed[name] !== undefined).map((name) => [name, parse(name)]),
+  )
 }
 
 export const settingsPath = (dir: string): string => join(dir, 'settings.json')
@@ -159,13 +163,12 @@ export async function loadSettings(dir: string): Promise<TypedSettings> {
 /** Writes nothing if nothing has changed, so that a daemon can start on a full disk. */
 export async function saveSettings(dir: string, typed: TypedSettings): Promise<void> {
   if (isDeepStrictEqual(await loadSettings(dir).catch(() => undefined), typed)) return
-  const temporary = join(dir, 'tmp-settings.json')
-  const file = await open(temporary, 'w', 0o600)
-  try {
-    await file.writeFile(`${JSON.stringify(typed, null, 2)}\n`)
-    await file.sync()
-  } finally {
-    await file.close()
-  }
-  await rename(temporary, settingsPath(dir))
+  await saveJson(dir, 'settings.json', typed)
+}
+
+/** Replaces a small file of the daemon's own in the data folder. */
+export async function saveJson(dir: string, name: string, value: unknown): Promise<void> {
+  const temporary = join(dir, `tmp-${name}`)
+  await writeFile(temporary, `${JSON.stringify(value, null, 2)}\n`, { mode: 0o600, flush: true })
+  await rename(temporary, join(dir, name))
 }

@@ -1,16 +1,10 @@
 import { createHash } from 'node:crypto'
-import { link, stat } from 'node:fs/promises'
+import { link } from 'node:fs/promises'
 import { join } from 'node:path'
+import { stampOf } from '../../../checkpoints/input-file.js'
 import type { ReuseFile } from '../../../checkpoints/write-safetensors.js'
 import { tensorBytes } from '../../../weights/tensors/layout.js'
 import type { VersionSource } from '../../../weights/tensors/source.js'
-
-/** Changes if anybody writes to the file or replaces it. */
-const stampOf = (path: string): Promise<string | undefined> =>
-  stat(path, { bigint: true }).then(
-    ({ ino, size, mtimeNs }) => `${ino} ${size} ${mtimeNs}`,
-    () => undefined,
-  )
 
 /** Of all that goes into a file: its header, and the hashes of its tensors' blocks. */
 function digestOf({ layout, hashes }: VersionSource, header: Uint8Array, tensors: readonly string[]): string {
@@ -25,7 +19,7 @@ function digestOf({ layout, hashes }: VersionSource, header: Uint8Array, tensors
 
 /** What the files of weights in a model's mirror hold, so that the next version links those that it leaves alone. */
 export class MirrorLinks {
-  #files = new Map<string, { path: string; stamp: string | undefined }>()
+  #files = new Map<string, { path: string; stamp: string }>()
 
   /** For a version that is being written into `staging`. Call `keep` once that has become `folder`. */
   begin(source: VersionSource, staging: string): { reuse: ReuseFile; keep(folder: string): Promise<void> } {

@@ -1,6 +1,7 @@
-import { readFile, rename, writeFile } from 'node:fs/promises'
+import { readFile } from 'node:fs/promises'
 import { join } from 'node:path'
 import { parseJson } from '../../../checkpoints/json-text.js'
+import { saveJson } from '../../setup/settings.js'
 
 const FILE = 'mirrored.json'
 
@@ -32,9 +33,7 @@ export class MirroredModels {
   async #save(name: string, isMirrored: boolean): Promise<void> {
     if (this.#names.has(name) === isMirrored) return
     const names = isMirrored ? [...this.#names, name] : [...this.#names].filter((other) => other !== name)
-    const temporary = join(this.#dir, `tmp-${FILE}`)
-    await writeFile(temporary, `${JSON.stringify(names)}\n`, { mode: 0o600 })
-    await rename(temporary, join(this.#dir, FILE))
+    await saveJson(this.#dir, FILE, names)
     this.#names = new Set(names)
   }
 }
