@@ -14,6 +14,8 @@ const FORMS: [kind: string, form: RegExp][] = [
     'a private key',
     word(
       /BEGIN [A-Z0-9 ]{0,24}PRIVATE KEY[\s\S]{0,200}?[A-Za-z0-9+/]{32}/,
+      // The same in base64, as a kubeconfig has it.
+      /LS0tLS1CRUdJTiB(?:SU0EgUFJJ|QUklWQVRF|FQyBQUklW|PUEVOU1NI)/,
       /PuTTY-User-Key-File-\d|AGE-SECRET-KEY-1\w{50}/,
       // An Ed25519 key as libp2p writes it, and so a node's own.
       /CAESQ[\w+/-]{86}(?![\w+/-])/,
@@ -48,7 +50,7 @@ const GIVEN =
 
 /** NAME=VALUE, `name: value`, `"name": "value"`, `env["NAME"] = "value"`, `<name>value` or `--name value`. */
 const ASSIGNMENT =
-  /(?:token|key|secret|pass(?:word|wd|phrase)?|pwd|auth|credentials?)(?<=([\w.-]{1,64}))(?:\\?["'”]?\]?(?:: ?str)?[ \t]{0,32}(:=|[:=>])|(?<=--[\w-]{1,64}) )(?=\s{0,64}\\?["'“]([^"'”\\\r\n]{1,256})|[ \t]{0,32}([^\s"'`]{1,256})(?:([ \t]{0,64}(?:#|$))|))/gim
+  /(?:token|key|secret|pass(?:word|wd|phrase)?|pwd|auth|credentials?)(?<=([\w.-]{1,64}))(?:\\?["'”]?\]?(?:: ?str)?[ \t]{0,32}(:=|[:=>])|(?<=--[\w-]{1,64}) )(?=\s{0,64}\\?["'“]([^"'”\\\r\n]{1,256})|[ \t]{0,32}([^\s"'`]{1,256}))/gi
 /** People choose these, so any value may be one. */
 const PASSWORD_NAME = /(password|passwd|passphrase|_pwd|(db|smtp|ftp|admin|user)_pass|secret(_key)?)$/
 /** Services hand these out. */
@@ -72,16 +74,16 @@ function looksRandom(value: string): boolean {
 
 const isLiteral = (value: string): boolean => !PLACEHOLDER.test(value) && !FILLER.test(value)
 
-function assignsSecret([, written, sign, quoted, bare, rest]: RegExpMatchArray, isCode: boolean): boolean {
+function assignsSecret([, written, sign, quoted, bare]: RegExpMatchArray, isCode: boolean): boolean {
   const name = written.replace(/(?<=[a-z])(?=[A-Z])|[.-]/g, '_').toLowerCase()
   const value = quoted ?? bare
   if (HARMLESS_NAME.test(name)) return false
   if (looksRandom(value.split(/[,;&<]/)[0])) return true
   if (value.length < 5 || sign === '>' || !isLiteral(value) || name.endsWith(value.toLowerCase())) return false
   // A vocabulary gives the word "password" a number.
-  if (bare !== undefined && (isCode || !sign || rest === undefined || (sign === ':' && /^\d{1,7}$/.test(bare))))
-    return false
-  return PASSWORD_NAME.test(name) || (!isCode && TOKEN_NAME.test(name))
+  if (bare !== undefined && (isCode || !sign || (sign === ':' && /^\d{1,7}$/.test(bare)))) return false
+  const isVariable = /^(token|[A-Z_]*(TOKEN|KEY))$/.test(written) && /^(?=.*\d)(?=.*[a-z])[a-z\d-]{10,}$/i.test(value)
+  return PASSWORD_NAME.test(name) || (!isCode && (isVariable || TOKEN_NAME.test(name)))
 }
 
 function secretInText(text: string, name: string): string | undefined {
