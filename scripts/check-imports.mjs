@@ -17,7 +17,7 @@ const NODE = [
   'members',
   'runtime',
 ]
-const HISTORY = ['verify', 'working', 'content', 'store', 'folder', 'records']
+const HISTORY = ['verify', 'working', 'content', 'store', 'folder', 'format-1', 'records']
 const LAYERS = [
   'scripts/simulate/',
   'scripts/testnet/',

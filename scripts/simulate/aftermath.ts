@@ -92,6 +92,7 @@ export class Aftermath {
   async #endChannels(): Promise<void> {
     const { operator } = this.#users
     await operator.resumeAll(this.#members)
+    await this.#require('a channel, deletion or policy is lost', () => operator.lostRules(this.#members))
     await this.#require('a deleted model lives on', () => operator.undeleted(this.#members))
     await this.#require('a channel is not served', () => operator.offTarget(this.#members))
     await this.#clearChannels()

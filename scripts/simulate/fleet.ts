@@ -1,7 +1,10 @@
 // What an operator does: channels, holds and deletion, and what must come of them.
+
+import type { Rule } from '../../src/history/records/rules.js'
 import type { Version } from '../../src/node/api.js'
 import type { HostedModel } from '../../src/node/daemon-api.js'
 import type { Member } from './member.js'
+import { keyOf, rulesOf } from './revocations.js'
 import { shortName } from './truth.js'
 import type { World } from './world.js'
 
@@ -11,6 +14,8 @@ export class Operator {
   readonly #world: World
   /** Versions that were live on a writer when it deleted their model. */
   readonly #deleted: { by: Member; version: Version }[] = []
+  /** What the owner had stored of members' channels, deletions and policies when it changed their roles. */
+  readonly #beforeCutoff: Rule[] = []
 
   constructor(world: World) {
     this.#world = world
@@ -47,6 +52,30 @@ export class Operator {
       this.#deleted.push({ by: member, version })
   }
 
+  /** Call it before the owner changes a member's role. */
+  noteCutoff({ peer }: Member): void {
+    this.#beforeCutoff.push(...rulesOf(this.#world.owner).filter(({ author }) => author === peer))
+  }
+
+  /** Members that lack a rule which has outlived its writer's role, or that differ from the owner on one. */
+  lostRules(members: readonly Member[]): string[] {
+    const { owner } = this.#world
+    const listed = (member: Member): string =>
+      String(
+        rulesOf(member)
+          .map((rule) => `${keyOf(rule)} ${rule.counter}`)
+          .sort(),
+      )
+    const lost = this.#lasting.filter(
+      (rule) => !rulesOf(owner).some((kept) => keyOf(kept) === keyOf(rule) && kept.counter >= rule.counter),
+    )
+    const differing = members.filter((member) => member.plan.hasFolder && listed(member) !== listed(owner))
+    return [
+      ...lost.map(keyOf),
+      ...differing.map((member) => `${member.name} has ${listed(member)}, and not ${listed(owner)}`),
+    ]
+  }
+
   async resumeAll(members: readonly Member[]): Promise<void> {
     for (const member of members)
       for (const [name, { onHold }] of Object.entries(member.node?.status().models ?? {}))
@@ -55,9 +84,7 @@ export class Operator {
 
   /** Members that serve something else than a writer's channel names, though that writer retains it. */
   offTarget(members: readonly Member[]): string[] {
-    const isSound = this.#world.members.every(
-      ({ flipped, hasOtherRole, revoked }) => flipped.size === 0 && !hasOtherRole && !revoked,
-    )
+    const isSound = this.#world.members.every(({ flipped }) => flipped.size === 0)
     return members.flatMap(({ name, node, plan }) =>
       Object.entries((isSound && plan.options.channel && node?.status().models) || {}).flatMap(([model, status]) => {
         const [{ version, promotions = [] } = { version: null }] = node?.model(model).channels() ?? []
@@ -77,13 +104,24 @@ export class Operator {
 
   /** Members that have a version which a lasting deletion has retired. */
   undeleted(members: readonly Member[]): string[] {
-    const lasting = this.#deleted.filter(({ by }) => members.includes(by) && !by.hasOtherRole && !by.wasRestored)
+    const lasting = this.#deleted.filter(({ by, version }) =>
+      by.hasOtherRole || by.revoked
+        ? this.#lasting.some(
+            (rule) => rule.type === 'deletion' && rule.author === by.peer && rule.last.id === version.id,
+          )
+        : members.includes(by) && !by.wasRestored,
+    )
     return lasting.flatMap(({ version }) =>
       members.flatMap(({ name, node }) => {
         const { id, head } = node?.status().models[version.model] ?? {}
         return id === version.id || head?.id === version.id ? `${name} has ${shortName(version)}` : []
       }),
     )
+  }
+
+  /** An owner that is restored from a backup may have had the only copy. */
+  get #lasting(): Rule[] {
+    return this.#world.owner.wasRestored ? [] : this.#beforeCutoff
   }
 
   async #resume(member: Member, model: string): Promise<void> {

@@ -50,6 +50,10 @@ export const KNOWN_FAULTS: Record<string, { what: string; edits: Edit[] }> = {
       ],
     ],
   },
+  'rules-end-with-role': {
+    what: "A writer's channels, deletions and policies are dropped when it loses the role",
+    edits: [['node/members/owner.js', /union\(settled\.records, theirs\(\)\)/, 'settled.records']],
+  },
   'ack-before-sync': {
     what: 'A version is acked before the name of its head file is synced',
     edits: [['history/folder/files.js', /await this\.place\(path, bytes\);/, "$& if (path.endsWith('/head')) return;"]],

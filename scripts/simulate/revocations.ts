@@ -1,10 +1,25 @@
+import type { RosterRecord } from '../../src/history/records/member-records.js'
+import { sha256 } from '../../src/history/records/record.js'
+import { isRule, keyOfRule, type Rule } from '../../src/history/records/rules.js'
 import { POWER_LOSS } from './machine/disk.js'
 import type { Member } from './member.js'
 import type { World } from './world.js'
 
-function knowsOf(witness: Member, revoked: Member): boolean {
-  const rules = witness.machine.disk.image(POWER_LOSS).get('rules')?.toString() ?? ''
-  return [...rules.matchAll(/"revoked":\[[^\]]*/g)].some(([list]) => list.includes(revoked.peer))
+/** What a member's file `rules` would hold after a power loss. */
+function storedBy({ machine }: Member): (RosterRecord | Rule)[] {
+  const file = machine.disk.image(POWER_LOSS).get('rules')?.toString() ?? ''
+  const copies = [file.slice(0, file.length / 2 - 1), file.slice(file.length / 2, -1)]
+  return JSON.parse(copies.find((line) => line.startsWith(sha256(line.slice(65))))?.slice(65) ?? '[]')
+}
+
+export const rulesOf = (member: Member): Rule[] => storedBy(member).filter(isRule)
+
+export const keyOf = (rule: Rule): string =>
+  keyOfRule(rule.type, rule.model, rule.type === 'channel' ? rule.channel : undefined)
+
+function knowsOf(witness: Member, { peer }: Member): boolean {
+  const standings = storedBy(witness).flatMap((record) => (record.type === 'roster' ? record.standings : []))
+  return standings.some(({ subject, role }) => subject === peer && role === 'revoked')
 }
 
 /**

@@ -116,6 +116,7 @@ export class Users {
     const role = random.oneOf('reader', 'learner', 'writer')
     if (!member || !owner.node || member.plan.isStarved) return
     member.hasOtherRole = true
+    this.operator.noteCutoff(member)
     if (role === 'writer') truth.writers.add(member.peer)
     await owner.call(`makes ${member.name} a ${role}`, async () => owner.node?.allow(member.peer, role))
   }
@@ -312,6 +313,7 @@ export class Users {
     const member = this.#other()
     if (!member || !owner.node || members.filter(({ revoked }) => revoked).length >= 2) return
     member.revoked = 'perhaps'
+    this.operator.noteCutoff(member)
     const isDone = await owner.call(`revokes ${member.name}`, async () =>
       owner.node?.revoke(member.peer).then(() => true),
     )

@@ -33,7 +33,12 @@ export const ABSENCES: Record<Absence['cause'], { state: string; why: string }> 
   unknown: { state: 'not heard from', why: 'This node has had no word of it since starting.' },
 }
 
-export function stateOfMember({ online, absence }: Pick<MemberStatus, 'online' | 'absence'>): string {
+export function stateOfMember({
+  online,
+  absence,
+  otherRelease,
+}: Pick<MemberStatus, 'online' | 'absence' | 'otherRelease'>): string {
+  if (otherRelease) return `${otherRelease} release`
   return online ? 'online' : absence ? ABSENCES[absence.cause].state : 'never seen'
 }
 
@@ -97,7 +102,14 @@ function describeLag({ model, seq, target, lag }: MemberLag, channel: string | n
 }
 
 function ofMember(member: MemberStatus, status: NodeStatus, now: number): Trouble[] {
-  const { peer, channel, absence, behind, faults, tooOldFor } = member
+  const { peer, channel, absence, behind, faults, otherRelease } = member
+  if (otherRelease) {
+    const [what, older] = otherRelease === 'older' ? ['an older', 'it'] : ['a newer', 'this node']
+    const why = `The two cannot talk, and each keeps what it has. Upgrade weightsync on ${older}.`
+    return [
+      { isFault: true, what: `${peer} runs ${what} release.`, since: null, why, peer, code: 'unsupported_version' },
+    ]
+  }
   if (absence) {
     // A node that is shut out hears of nobody, and that says nothing about them.
     if (status.shutOut || status.contacting) return []
@@ -121,19 +133,7 @@ function ofMember(member: MemberStatus, status: NodeStatus, now: number): Troubl
     const what = `${peer} has a problem with ${quote(model ?? '')}.`
     return { ...gravityOf(fault), what, since: fault.time, why: stateProblem(fault), peer, model }
   })
-  const tooOld = (tooOldFor ?? []).map((model): Trouble => {
-    const what = `${peer} runs a release that is too old for ${quote(model)}.`
-    return {
-      isFault: false,
-      what,
-      since: null,
-      code: 'unsupported_version',
-      why: "It cannot do all that the model's folder, size, rounds or deletion need. Upgrade it.",
-      peer,
-      model,
-    }
-  })
-  return [...lagging, ...failing, ...tooOld]
+  return [...lagging, ...failing]
 }
 
 /** This node's own come first, and then the members' faults. `only` leaves out those with other models. */

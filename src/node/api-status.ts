@@ -86,6 +86,8 @@ export interface MemberStatus {
   online: boolean
   /** Whether this node has a connection of its own to it. */
   connected: boolean
+  /** It runs a release that cannot talk to this one. The older of the two must be upgraded. */
+  otherRelease: 'older' | 'newer' | null
   /** `null` while it is online, and for a peer that has been allowed and never seen. */
   absence: Absence | null
   addresses: string[]
@@ -96,8 +98,6 @@ export interface MemberStatus {
   faults: Problem[]
   /** What it last reported about itself, or what this node last held against it as a source. */
   lastError: Problem | null
-  /** The models that use something which its release lacks, such as a folder of several files or sparse uploads. */
-  tooOldFor?: string[]
 }
 
 export interface NodeStatus {

@@ -66,7 +66,7 @@ export interface Contributor {
   id: string
   learner: string
   samples: number
-  /** How many versions with other weights came after its base. A writer of the first release does not say. */
+  /** How many versions with other weights came after its base. The oldest merges do not say. */
   staleness?: number
   metrics?: Record<string, number>
   /** Only its largest changes were sent. */
@@ -95,7 +95,8 @@ export interface AckOptions extends ProgressOptions {
   waitFor?: number | string[]
   /**
    * Milliseconds, default 5 minutes. Then fails with `timeout`, and `details` of `{ seq, id, bytes, acks, laggards }`.
-   * It fails sooner, with `not_serving`, if an engine or a client that it waits for cannot load the version.
+   * It fails sooner, with `not_serving`, if an engine or a client that it waits for cannot load the version, and
+   * with `unsupported_version` once only members of another release are left.
    */
   timeout?: number
 }

@@ -9,7 +9,6 @@ import type { MemoryLedger, MemoryPool } from '../weights/memory/ledger.js'
 import type { Workers } from '../weights/patch/jobs.js'
 import type { ServiceOptions } from './api.js'
 import { Controls } from './channels/controls.js'
-import type { Directing } from './channels/directing.js'
 import { Retirement } from './channels/retirement.js'
 import { Steering } from './channels/steering.js'
 import type { Announcements } from './follow/announcements.js'
@@ -20,10 +19,12 @@ import { Follower } from './follow/follower.js'
 import { PastFetch } from './follow/past-fetch.js'
 import type { RecordClient } from './follow/record-client.js'
 import { type Seed, Seeder } from './follow/seeder.js'
-import type { Directives } from './members/directives.js'
+import type { Channels } from './members/channels.js'
+import type { Deletions } from './members/deletions.js'
 import type { Identity } from './members/identity.js'
 import type { NoticeFiles } from './members/notice-files.js'
 import type { Noticeboard } from './members/noticeboard.js'
+import type { RuleMaker } from './members/rule-maker.js'
 import type { Links } from './mesh/links.js'
 import type { Neighbours } from './mesh/neighbours.js'
 import type { Presence } from './mesh/presence.js'
@@ -87,8 +88,9 @@ interface Shared {
   minClients: number
   awaitsDaemon(): boolean
   isInService(): boolean
-  directives: Directives
-  directing: Directing
+  channels: Channels
+  deletions: Deletions
+  ruleMaker: RuleMaker
   rules: Pick<NoticeFiles, 'flush'>
   snapshotQueue: JobQueue
   signer: Signer
@@ -124,7 +126,7 @@ export function assembleModel(name: string, shared: Shared, emitModel: EmitModel
     emitNode,
   } = shared
   const { signer, authority, identity, noticeboard, links, neighbours, presence, requests } = shared
-  const { allocate, working, mayMoveToDisk, directives, directing, rules } = shared
+  const { allocate, working, mayMoveToDisk, channels, deletions, ruleMaker, rules } = shared
   const { channel } = identity
   const { suppliers, transfers, records, announcements, policies, bases } = shared
   const { inTransit, records: pool } = pools
@@ -191,7 +193,7 @@ export function assembleModel(name: string, shared: Shared, emitModel: EmitModel
   const catchingUp = { drafts, authority, pieces, room, pool, suppliers, records, transfers, replica, holder, applier }
   const seed = shared.seeds?.get(name)
   const cuttingShort = { workers, stopped, problems, bases, seeder: seed && new Seeder(seed, replica, stopped) }
-  const follower = new Follower({ clock, tasks, changes, announcements, directives, ...catchingUp, ...cuttingShort })
+  const follower = new Follower({ clock, tasks, changes, announcements, deletions, ...catchingUp, ...cuttingShort })
   const past = new PastFetch({
     pacing: coding,
     authority,
@@ -203,13 +205,13 @@ export function assembleModel(name: string, shared: Shared, emitModel: EmitModel
     transfers,
     history,
   })
-  const steering = new Steering({ tasks, channel, directives, rules, replica, serving, follower, past })
-  const retirement = new Retirement({ tasks, problems, directives, rules, store, replica, serving, steering })
+  const steering = new Steering({ tasks, channel, channels, deletions, rules, replica, serving, follower, past })
+  const retirement = new Retirement({ tasks, problems, deletions, rules, store, replica, serving, steering })
 
   const sender = new DraftSender({ env, tasks, pieces, noticeboard, links, requests, grain: shared.draftGrain })
   const maker = new VersionMaker({
     drafts: sender,
-    directives,
+    deletions,
     clock,
     workers,
     tasks,
@@ -222,7 +224,7 @@ export function assembleModel(name: string, shared: Shared, emitModel: EmitModel
     readers,
   })
   const serves = (wanted: string | undefined): boolean => wanted === channel && !serving.isHeld
-  const acks = new Acks({ clock, changes, peer, noticeboard, directives, history, clients, steering, serves })
+  const acks = new Acks({ clock, changes, peer, noticeboard, channels, deletions, history, clients, steering, serves })
   const publisher = new Publisher({
     clock,
     changes,
@@ -236,8 +238,18 @@ export function assembleModel(name: string, shared: Shared, emitModel: EmitModel
     maker,
     acks,
   })
-  const controls = new Controls({ identity, directives, directing, replica, publisher, acks, retirement })
-  const position = (): ReturnType<typeof positionOf> => positionOf({ replica, serving, clients }, authority)
+  const controls = new Controls({
+    clock,
+    identity,
+    channels,
+    deletions,
+    ruleMaker,
+    replica,
+    publisher,
+    acks,
+    retirement,
+  })
+  const position = (): ReturnType<typeof positionOf> => positionOf({ replica, serving, clients, steering }, authority)
   const announcer = new Announcer({
     env,
     tasks,
@@ -249,7 +261,6 @@ export function assembleModel(name: string, shared: Shared, emitModel: EmitModel
     presence,
     replica,
     position,
-    steering,
   })
 
   const snapshots = new Snapshots({
@@ -307,7 +318,7 @@ export function assembleModel(name: string, shared: Shared, emitModel: EmitModel
     links,
     neighbours,
     channel,
-    directives,
+    channels,
     replica,
     serving,
     steering,

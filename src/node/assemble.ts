@@ -11,17 +11,18 @@ import { MemoryLedger, MemoryPool } from '../weights/memory/ledger.js'
 import { allocate as allocateArray } from '../weights/tensors/tensors.js'
 import type { ServiceOptions } from './api.js'
 import { assembleModel } from './assemble-model.js'
-import { Directing } from './channels/directing.js'
 import { Announcements } from './follow/announcements.js'
 import { Bases } from './follow/bases.js'
 import { RecordClient } from './follow/record-client.js'
 import type { Host } from './host.js'
+import { Channels } from './members/channels.js'
 import { Cutoffs } from './members/cutoffs.js'
-import { Directives } from './members/directives.js'
+import { Deletions } from './members/deletions.js'
 import { Identity } from './members/identity.js'
 import { NoticeFiles } from './members/notice-files.js'
 import { Noticeboard } from './members/noticeboard.js'
 import { Owner } from './members/owner.js'
+import { RuleMaker } from './members/rule-maker.js'
 import { Answers, type Handlers } from './mesh/answers.js'
 import { Gate } from './mesh/gate.js'
 import { Greeter } from './mesh/greeter.js'
@@ -67,7 +68,8 @@ export interface Assembled {
   authority: Authority
   identity: Identity
   noticeboard: Noticeboard
-  directives: Directives
+  channels: Channels
+  deletions: Deletions
   noticeFiles: NoticeFiles
   owner: Owner
   links: Links
@@ -142,7 +144,8 @@ export async function assemble(
   )
   const links = new Links(clock)
   const noticeboard = new Noticeboard({ clock, peer, authority, links, pool: pools.notices })
-  const directives = new Directives(noticeboard)
+  const deletions = new Deletions(noticeboard)
+  const channels = new Channels(noticeboard, deletions)
   const rules = new NoticeFiles({ tasks, problems, peer, authority, noticeboard, store })
 
   const positions = (): Position[] =>
@@ -163,13 +166,8 @@ export async function assemble(
     transport,
     ephemeral,
     positions,
-    promotions: () =>
-      models
-        .followed()
-        .flatMap(({ replica, steering: { reached } }) => (reached === undefined ? [] : [[replica.model, reached]])),
-    holds: () => models.followed().flatMap(({ replica, serving }) => (serving.isHeld ? replica.model : [])),
   })
-  const greeter = new Greeter({ clock, tasks, authority, noticeboard, links, presence, transport })
+  const greeter = new Greeter({ clock, tasks, problems, authority, noticeboard, links, presence, transport })
   const sync = new NoticeSync({ clock, tasks, problems, changes, noticeboard, links, requests, transport })
   const dialling = { peer, authority, noticeboard, links, requests, greeter, sync, transport, contacts }
   const neighbours = new Neighbours({ env, tasks, problems, changes, ...dialling })
@@ -209,10 +207,19 @@ export async function assemble(
 
   const cutoffs = new Cutoffs({ identity, noticeboard, histories, witnesses: records.witnesses })
   const addresses = (): string[] => presence.addresses()
-  const owner = new Owner({ env, tasks, signer, authority, noticeboard, rules, cutoffs, store, addresses })
-  const policies = new Policies({ identity, signer, noticeboard, rules, presence })
-
-  const directing = new Directing({ clock, identity, signer, noticeboard, directives, rules, presence })
+  const owner = new Owner({
+    env,
+    tasks,
+    signer,
+    authority,
+    noticeboard,
+    rules,
+    cutoffs,
+    addresses,
+    hearAll: () => sync.compareAll(),
+  })
+  const ruleMaker = new RuleMaker({ identity, signer, noticeboard, rules, nextCounter: () => presence.nextCounter() })
+  const policies = new Policies({ mesh, identity, noticeboard, ruleMaker })
 
   let awaitsDaemon = host.awaitsDaemon ?? false
   const daemonAttached = (): void => {
@@ -233,7 +240,7 @@ export async function assemble(
   })
   const working = new WorkingFiles(files.volume, room)
   const shared = {
-    ...{ working, directives, directing, rules },
+    ...{ working, channels, deletions, ruleMaker, rules },
     isInService: (): boolean => models.followed().some(({ serving }) => serving.live),
     awaitsDaemon: () => awaitsDaemon,
     minClients: host.minClients ?? 0,
@@ -259,7 +266,7 @@ export async function assemble(
     ...{ suppliers, transfers, records, announcements, policies, bases, seeds: host.seeds },
   }
   const models: Models = new Models({
-    ...{ problems, identity, noticeboard, directives, store },
+    ...{ problems, identity, noticeboard, deletions, store },
     assemble: (name) => assembleModel(name, shared, (type, detail) => handles.emit(name, type, detail)),
   })
   const optionCheck = new OptionCheck(problems)
@@ -269,7 +276,7 @@ export async function assemble(
     changes,
     identity,
     policies,
-    directives,
+    channels,
     models,
     histories,
     optionCheck,
@@ -281,7 +288,6 @@ export async function assemble(
     changes,
     peer,
     noticeboard,
-    directives,
     links,
     store,
     announcements,
@@ -330,7 +336,7 @@ export async function assemble(
 
   return {
     ...{ tasks, problems, memory, uploads: pools.uploads, store, snapshotQueue, authority, identity, noticeboard },
-    ...{ directives, noticeFiles: rules, working, owner, links, presence, neighbours, listener },
     ...{ models, handles, policies, optionCheck, daemonAttached, daemonStopping },
+    ...{ channels, deletions, noticeFiles: rules, working, owner, links, presence, neighbours, listener },
   }
 }

@@ -3,9 +3,9 @@ import type { Clock } from '../clock.js'
 import { type Authority, ticketOf } from '../history/records/authority.js'
 import type { Absence, MemberLag, MemberStatus, Problem, VersionRef } from './api.js'
 import { dateOf, lastSeenOf } from './members/absence.js'
-import type { Directives } from './members/directives.js'
+import type { Channels } from './members/channels.js'
 import type { Member } from './members/member.js'
-import { channelOfMember, holdsOfMember, nameOfMember, targetOf } from './members/names.js'
+import { targetOf } from './members/names.js'
 import type { Noticeboard } from './members/noticeboard.js'
 import type { Links } from './mesh/links.js'
 import type { Models } from './model/models.js'
@@ -14,7 +14,7 @@ import { knownCode, problemOf } from './runtime/problems.js'
 interface Sources {
   clock: Clock
   noticeboard: Noticeboard
-  directives: Directives
+  channels: Channels
   links: Links
   models: Models
   /** The best head of each model, here or on a member that is online. */
@@ -35,16 +35,16 @@ function faultsOf({ positions, peer }: Member): Problem[] {
   )
 }
 
-function behindOf(member: Member, { clock, noticeboard, directives, models, newest, shown }: Sources): MemberLag[] {
+function behindOf(member: Member, { clock, noticeboard, channels, models, newest, shown }: Sources): MemberLag[] {
   const serving = [...member.positions].flatMap(([model, { position }]) => (position.applied ? model : []))
   const owed = new Set([...shown.filter((model) => noticeboard.follows(member.peer, model)), ...serving])
   return [...owed].flatMap((model) => {
     const { position, movedAt = member.knownAt } = member.positions.get(model) ?? {}
     const { applied = null, head = null } = position ?? {}
-    const target = targetOf(member, model, directives)
+    const target = targetOf(member, model, channels)
     const lag = lagOf(applied, target, newest.get(model))
     if (lag === 0) return []
-    const channel = channelOfMember(member) ?? undefined
+    const channel = member.card.channel ?? undefined
     const seq = applied?.seq ?? 0
     const wanted = typeof target === 'object' ? target.seq : seq + lag
     const dueAt = models.find(model)?.readiness.dueSince(seq, channel) ?? movedAt
@@ -60,25 +60,26 @@ function absenceOf(member: Member, clock: Clock): Absence {
 }
 
 export function memberStatusOf(member: Member, sources: Sources): MemberStatus {
-  const { clock, noticeboard, directives, links, newest } = sources
+  const { clock, noticeboard, channels, links, newest } = sources
   const { peer, card, positions, blame } = member
   const held = [...positions].flatMap(([model, { position }]) => {
     const { applied } = position
     if (!applied) return []
-    const lag = lagOf(applied, targetOf(member, model, directives), newest.get(model))
+    const lag = lagOf(applied, targetOf(member, model, channels), newest.get(model))
     return [[model, { ...applied, lag }] as const]
   })
   const online = noticeboard.isOnline(member)
   const faults = faultsOf(member)
   return {
     peer,
-    name: nameOfMember(member),
-    channel: channelOfMember(member),
-    holds: holdsOfMember(member),
+    name: card.name,
+    channel: card.channel,
+    holds: [...positions].flatMap(([model, { position }]) => (position.held ? model : [])),
     role: noticeboard.roleOf(peer) ?? 'reader',
     ticket: ticketOf(card.credential),
     online,
     connected: links.has(peer),
+    otherRelease: noticeboard.otherReleaseOf(member),
     absence: online ? null : absenceOf(member, clock),
     addresses: [...card.addresses],
     models: Object.fromEntries(held),
@@ -89,9 +90,9 @@ export function memberStatusOf(member: Member, sources: Sources): MemberStatus {
 }
 
 /** Peers that the owner has allowed by id, and of which this node has no card. */
-export function unseenMembers({ roster }: Authority, noticeboard: Noticeboard): MemberStatus[] {
-  return (roster?.allowed ?? [])
-    .filter(({ peer }) => !noticeboard.members.has(peer))
+export function unseenMembers({ standings }: Authority, noticeboard: Noticeboard): MemberStatus[] {
+  return [...standings.values()]
+    .flatMap(({ subject: peer, role }) => (role === 'revoked' || noticeboard.members.has(peer) ? [] : { peer, role }))
     .map(({ peer, role }) => ({
       peer,
       name: null,
@@ -101,6 +102,7 @@ export function unseenMembers({ roster }: Authority, noticeboard: Noticeboard): 
       ticket: null,
       online: false,
       connected: false,
+      otherRelease: null,
       absence: null,
       addresses: [],
       models: {},

@@ -1,4 +1,5 @@
 // A record of every type: those of test/fixtures/data-folder-1, and the rest signed by its owner.
+import { cardBody, reportBody } from '../support/records.js'
 import { storedValues } from './fixtures.js'
 import { idOf, keyFromSeed, Signer } from './mesh-parsers.js'
 import { placesIn } from './mutate-json.js'
@@ -23,13 +24,26 @@ export async function sampleRecords() {
   const version = versions.at(-1)
   const ref = { seq: version.seq, id: idOf(version) }
   const problem = { code: 'busy', message: 'Later.' }
-  const position = { model: 'policy', head: ref, applied: ref, bytes: 9, snapshot: 1, problem: { ...problem, time: 1 } }
+  const position = {
+    model: 'policy',
+    head: ref,
+    applied: ref,
+    bytes: 9,
+    held: false,
+    promotion: 0,
+    snapshot: 1,
+    problem: { ...problem, time: 1 },
+  }
   const sign = (body) => new Signer(OWNER_KEY, MESH).sign(body)
-  const heads = [{ model: 'policy', ...ref }]
+  const retirement = { heads: [{ model: 'policy', ...ref }], open: false, records: [ref.id] }
+  const rule = { counter: 1, model: 'policy', credential: null }
   const made = await Promise.all([
-    sign({ type: 'report', counter: 1, next: 5000, positions: [position], lost: [{ peer: MESH, counter: 2 }] }),
+    sign(cardBody({ name: 'gpu-1', channel: 'stable' })),
+    sign(reportBody({ positions: [position], lost: [{ peer: MESH, counter: 2 }] })),
+    sign({ type: 'channel', ...rule, channel: 'stable', after: 0, promotions: [{ version: ref, by: MESH, time: 1 }] }),
+    sign({ type: 'deletion', ...rule, last: ref, time: 1 }),
     sign({ type: 'receipt', model: 'policy', contribution: ref.id, attempt: 1, refusal: { ...problem, head: ref } }),
-    sign({ type: 'roster', counter: 2, allowed: [], revoked: [ref.id], retired: [{ subject: ref.id, heads }] }),
+    sign({ type: 'roster', counter: 2, standings: [{ subject: ref.id, role: 'revoked', tags: ['a'], retirement }] }),
   ])
   const kinds = new Map(versions.map((record) => [`${record.kind} ${!record.delta} ${!record.step}`, record]))
   const others = records.filter(({ type }) => type !== 'version')

@@ -60,7 +60,7 @@ test('the result names attester and author separately', async () => {
   await expect(check(attestation, sparse(2), fixture.mesh)).rejects.toMatchObject({ code: 'wrong_mesh' })
 })
 
-test('spacing, the order of keys and signed keys in `ext` do not matter', async () => {
+test('spacing, the order of keys and signed keys in the `ext` of format 1 do not matter', async () => {
   const document = JSON.parse(TEXT)
   const reordered = JSON.stringify(Object.fromEntries(Object.entries(document).reverse()), null, 2)
   expect((await check(reordered)).fingerprint).toBe(withFingerprint(document).fingerprint)
@@ -118,9 +118,9 @@ const FAULTS = [
   ['an unknown key', /Unrecognized key/, (document) => Object.assign(document, { note: 1 })],
   ['an unknown key within', /Unrecognized key/, ({ request }) => Object.assign(request, { note: 1 })],
   ['an unknown key in a record', /Unrecognized key/, ({ lineage }) => Object.assign(lineage[0], { note: 1 })],
-  ['a later format', /format 2/, (document) => Object.assign(document, { format: 2 })],
+  ['a later format', /format 3/, (document) => Object.assign(document, { format: 3 })],
   ['an earlier format', /format 0/, (document) => Object.assign(document, { format: 0 })],
-  ['a record of a later format', /lineage.0.format/, ({ lineage }) => Object.assign(lineage[0], { format: 2 })],
+  ['a record of a later format', /lineage.0.format/, ({ lineage }) => Object.assign(lineage[0], { format: 3 })],
   ['unsorted tensors', /sorted/, (document) => document.tensors.reverse()],
   ['a repeated tensor', /sorted/, (document) => document.tensors.unshift(document.tensors[0])],
   ['unsorted contributors', /sorted/, ({ lineage }) => lineage[1].merge.contributors.reverse()],

@@ -1,5 +1,4 @@
 import { expect, test } from 'vitest'
-import { baseNamedBy } from '../../src/history/records/base.js'
 import { decodePieceList, encodePieceList } from '../../src/history/records/piece-list.js'
 import { sha256 } from '../../src/history/records/record.js'
 import { seeded } from '../support/nodes.js'
@@ -18,8 +17,4 @@ test('a list of pieces comes back as it was, and one of another length or size i
     const extra = 1 + Math.floor(random() * 35)
     expect(() => decodePieceList(Buffer.concat([list, Buffer.alloc(extra)]), bytes - list.length)).toThrow(/disagrees/)
   }
-})
-
-test.each([1, 'llama', [], { model: 'llama' }])('a base of the form %j counts as none', (base) => {
-  expect(baseNamedBy({ delta: null, ext: { base } })).toBeUndefined()
 })

@@ -57,11 +57,11 @@ test('a folder of format 1 opens with its versions, pin, roster and policy, and 
 
 test('a folder from a later release is refused untouched', async () => {
   const dir = copyOfFixture()
-  await new Files(diskVolume(dir)).writeSealed('format', { format: 2 })
+  await new Files(diskVolume(dir)).writeSealed('format', { format: 3 })
   writeFileSync(join(dir, 'key.tmp1'), 'what a crash left')
   const state = () => [readdirSync(dir), statSync(dir).mtimeMs, filesIn(dir).size, String([...filesIn(dir)])]
   const before = state()
-  const refusal = { code: 'future_format', message: expect.stringContaining('format 2') }
+  const refusal = { code: 'future_format', message: expect.stringContaining('format 3') }
   await expect(createNode({ dir, listen: [] })).rejects.toMatchObject(refusal)
   await expect(verifyFolder(dir, 'policy')).rejects.toMatchObject(refusal)
   expect(state()).toEqual(before)

@@ -1,13 +1,20 @@
+import { spawnSync } from 'node:child_process'
 import { deflateRawSync, inflateRawSync } from 'node:zlib'
+import { privateKeyFromProtobuf } from '@libp2p/crypto/keys'
 import { describe, expect, test } from 'vitest'
+import { MESSAGE_TYPES } from '../../src/framing/frames.js'
+import { readDataFolder } from '../../src/history/folder/data-folder.js'
 import { checkAttested } from '../../src/history/verify/attestation.js'
 import { verifyFolder } from '../../src/history/verify/verify-folder.js'
 import { sourceOfTensors } from '../../src/weights/tensors/tensors.js'
 import { released } from '../support/format-1.js'
 import { joinNode, scratchDir, startNode } from '../support/nodes.js'
+import { message, rawPeer } from '../support/raw-peer.js'
 import { digest, digestAt, eventually, liveDigest } from './samples.js'
 
 const [first, second] = ['2d4d28a', '440bb22'].map(released)
+
+const sealed = async (dir, path) => (await readDataFolder(dir)).readSealed(path)
 
 const rejoin = (dir, owner, options = {}) => startNode({ dir, join: owner.addresses[0], listen: [], ...options })
 
@@ -102,6 +109,48 @@ describe.each([first, second])('the folders of release $commit', (release) => {
     expect(await liveDigest(learner.model('rounds'))).toBe(await liveDigest(owner.model('rounds')))
     expect(await verifyFolder(dir, 'rounds')).toMatchObject({ problems: [], counts: { merges: 3 } })
   })
+})
+
+test('a kill at any step of the migration leaves a folder of either format, and all that it held', async () => {
+  const formats = []
+  for (let signal = 'SIGKILL'; signal; ) {
+    const dir = second.folderOf('server')
+    signal = spawnSync(process.execPath, ['test/history/killed-opening.mjs', dir, `${formats.length + 1}`]).signal
+    formats.push((await sealed(dir, 'format')).format)
+    const server = await startNode({ dir, channel: 'stable', models: ['steps', 'rounds'], listen: [] })
+    expect(server.status()).toMatchObject({ problems: [], models: { steps: { seq: 102 }, rounds: { onHold: true } } })
+    await server.stop()
+    expect(await sealed(dir, 'format')).toEqual({ format: 2 })
+  }
+  expect(formats.join('')).toMatch(/^1{4,}2{2,}$/)
+})
+
+test('a member that greets as format 1 did is named in status and to a waiting publisher, on every member', async () => {
+  const { peers, folderOf } = second
+  const dir = folderOf('owner')
+  const { card } = (await sealed(dir, 'members')).find(({ card }) => card.author === peers.learner)
+  const owner = await startNode({ dir })
+  const writer = await rejoin(folderOf('writer'), owner)
+  const { key } = await sealed(folderOf('learner'), 'key')
+  const old = await rawPeer({ privateKey: privateKeyFromProtobuf(Buffer.from(key, 'base64')) })
+  const { stream, ack } = await old.open(owner)
+  stream.send(message(MESSAGE_TYPES.hello, { card, roster: null, degree: 0 }))
+  expect(await ack()).toMatchObject({ code: 'future_format', error: expect.stringMatching(/Upgrade weightsync on it/) })
+
+  for (const node of [owner, writer])
+    await eventually(() => node.status().peers.flatMap(({ peer, otherRelease }) => (otherRelease ? peer : []))).toEqual(
+      [peers.learner],
+    )
+  const { tensors } = await trained(writer.model('steps'))
+  await expect(writer.model('steps').publish(tensors, { wait: true })).rejects.toMatchObject({
+    code: 'unsupported_version',
+    message: expect.stringContaining(`${peers.learner}: It runs an older release. Upgrade weightsync on it.`),
+    details: { seq: 105, acks: [{ peer: peers.owner }] },
+  })
+
+  await old.libp2p.stop()
+  await (await rejoin(folderOf('learner'), owner)).model('steps').waitFor(105)
+  await eventually(() => writer.status().peers.filter(({ otherRelease }) => otherRelease)).toEqual([])
 })
 
 describe('what only the second release had', () => {

@@ -24,7 +24,7 @@ test('a model of 4 TiB has its blocks numbered, and a larger one is refused befo
   })
 })
 
-test('a record names lists past 128 GiB, and up to there the pieces that the first release expects', async () => {
+test('a record names lists past 128 GiB, and up to there the pieces themselves', async () => {
   const store = await Store.open(new Files(memoryVolume()))
   const reservation = store.reservation('A test')
   const pieces = Array.from({ length: 40_000 }, (_, at) => ({

@@ -2,7 +2,16 @@ import { expect, test } from 'vitest'
 import { checkForm } from '../../src/history/records/record.js'
 import { MESSAGES } from '../../src/node/mesh/messages.js'
 
-const position = { model: 'm', head: null, applied: null, bytes: 0, snapshot: 0, problem: null }
+const position = {
+  model: 'm',
+  head: null,
+  applied: null,
+  bytes: 0,
+  held: false,
+  promotion: 0,
+  snapshot: 0,
+  problem: null,
+}
 const [sound, unsound] = [
   { hash: '0'.repeat(64), size: 1 },
   { hash: '', size: 'x' },

@@ -5,7 +5,12 @@ import { rosterAfter, standingsUnder, withRoster } from '../../src/history/recor
 let decisions = 0
 function decide(before, subject, role) {
   const standings = new Map(standingsUnder(before))
-  standings.set(subject, { role, base: 0, tags: [...(standings.get(subject)?.tags ?? []), `tag${decisions++}`] })
+  standings.set(subject, {
+    subject,
+    role,
+    retirement: null,
+    tags: [...(standings.get(subject)?.tags ?? []), `tag${decisions++}`],
+  })
   return rosterAfter(before, standings)
 }
 const heard = (rosters) => rosters.reduce((known, roster) => withRoster(known, roster) ?? known, [])

@@ -1,10 +1,12 @@
 import { generateKeyPair } from '@libp2p/crypto/keys'
+import { peerIdFromPrivateKey } from '@libp2p/peer-id'
 import { expect, test } from 'vitest'
 import { readKey } from '../../src/history/folder/data-folder.js'
 import { Files } from '../../src/history/folder/files.js'
 import { diskVolume } from '../../src/history/folder/volume.js'
+import { upgraded } from '../../src/history/format-1/records.js'
 import { refOf } from '../../src/history/records/model-records.js'
-import { Signer } from '../../src/history/records/record.js'
+import { canonicalBytes, Signer } from '../../src/history/records/record.js'
 import { Store } from '../../src/history/store/store.js'
 import { verifyFiles, verifyFolder } from '../../src/history/verify/verify-folder.js'
 import { scratchDir, startNode } from '../support/nodes.js'
@@ -15,9 +17,11 @@ async function verifyRewrittenMerge(change) {
   const dir = copyOfFixture()
   const files = new Files(diskVolume(dir))
   const history = (await Store.open(files)).history('policy')
-  const merge = structuredClone(await history.branch.at(102))
+  const merge = JSON.parse(JSON.stringify(await history.branch.at(102)))
   const { by = await readKey(files), ...changes } = await change(merge, history)
-  const record = { ...(await new Signer(by, fixture.mesh).sign({ ...merge, ...changes })), ...changes }
+  const body = { ...merge, ...changes, author: peerIdFromPrivateKey(by).toString(), signature: undefined }
+  const signature = changes.signature ?? Buffer.from(await by.sign(canonicalBytes(body))).toString('base64url')
+  const record = upgraded({ ...body, signature })
   await history.commit({ records: [record], payloads: [record] })
   return verifyFolder(dir, 'policy', { from: 101, attest: true })
 }

@@ -9,6 +9,7 @@ import { MemoryLedger, MemoryPool } from '../../src/weights/memory/ledger.js'
 import { startDaemon } from '../support/daemon.js'
 import { startNode } from '../support/nodes.js'
 import { message, rawPeer } from '../support/raw-peer.js'
+import { cardBody, reportBody } from '../support/records.js'
 
 const SOON = { timeout: 60_000 }
 const HOUR = 3_600_000
@@ -26,12 +27,17 @@ async function noticeboardOfThree() {
     links: new Set(),
     pool,
   })
-  const allowed = sortBy([witness, far], ({ peer }) => peer).map(({ peer }) => ({ peer, role: 'reader' }))
-  await noticeboard.post(await owner.sign({ type: 'roster', counter: 1, allowed, revoked: [], retired: [] }))
-  const card = { type: 'card', counter: 1, credential: null, addresses: [], ephemeral: false, models: null }
+  const standings = sortBy([witness, far], ({ peer }) => peer).map(({ peer }) => ({
+    subject: peer,
+    role: 'reader',
+    tags: [],
+    retirement: null,
+  }))
+  await noticeboard.post(await owner.sign({ type: 'roster', counter: 1, standings }))
+  const card = cardBody({ ephemeral: false })
   for (const member of [witness, far]) await noticeboard.post(await member.sign(card))
   const report = async (member, counter, { lost = [], age = 0 } = {}) =>
-    noticeboard.post(await member.sign({ type: 'report', counter, next: HOUR, positions: [], lost }), { age })
+    noticeboard.post(await member.sign(reportBody({ counter, next: HOUR, lost })), { age })
   return {
     report: (counter) => report(far, counter),
     lose: (own, counter, age) => report(witness, own, { lost: [{ peer: far.peer, counter }], age }),

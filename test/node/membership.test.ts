@@ -12,6 +12,7 @@ import { createNode } from '../../src/index.js'
 import { describeTicket, parseTicket, redeem } from '../../src/node/members/tickets.js'
 import { bitsOf, joinNode, liveBits, nextEvent, randomModel, scratchDir, startNode } from '../support/nodes.js'
 import { frame, message, rawPeer } from '../support/raw-peer.js'
+import { cardBody } from '../support/records.js'
 
 const SOON = { timeout: 60_000 }
 const knows = (node, peer) => node.status().peers.some((member) => member.peer === peer)
@@ -22,9 +23,9 @@ async function greeter(node, credentialFor = async () => null, roster = null) {
   const raw = await rawPeer({ privateKey })
   const signer = new Signer(privateKey, node.mesh)
   const credential = await credentialFor(raw.peer)
-  const card = await signer.sign({ type: 'card', counter: 1, credential, addresses: [], ephemeral: true, models: null })
+  const card = await signer.sign(cardBody({ credential }))
   const channel = await raw.open(node)
-  channel.stream.send(message(MESSAGE_TYPES.hello, { card, roster, degree: 0 }))
+  channel.stream.send(message(MESSAGE_TYPES.hello, { card, roster, degree: 0, format: 2 }))
   return { ...raw, ...channel, signer, credential }
 }
 
@@ -34,7 +35,7 @@ describe('a stranger', () => {
     await node.model('secret-model').publish(randomModel())
     const { stream, reply } = await (await rawPeer()).open(node)
     for (const type of [7, ...Object.values(MESSAGE_TYPES)]) {
-      stream.send(message(type, { since: 0, model: 'secret-model', card: null, roster: null, degree: 0 }))
+      stream.send(message(type, { since: 0, model: 'secret-model', card: null, roster: null, degree: 0, format: 2 }))
       const { type: replyType, payload } = await reply()
       expect([replyType, JSON.parse(payload).code]).toEqual([7, 'not_a_member'])
       expect(payload.toString()).not.toContain('secret')
@@ -181,22 +182,15 @@ describe('revoking', () => {
     let older
     const allowThenRevoke = async (peer) => {
       await owner.allow(peer, 'writer')
-      older = (await new Files(diskVolume(dir), true).readSealed('rules')).roster
+      older = (await new Files(diskVolume(dir), true).readSealed('rules'))[0]
       await owner.revoke(peer)
       return null
     }
     const { signer, open } = await greeter(owner, allowThenRevoke)
     await owner.stop()
     const { stream, ack } = await open(await startNode({ dir }))
-    const card = await signer.sign({
-      type: 'card',
-      counter: 2,
-      credential: null,
-      addresses: [],
-      ephemeral: true,
-      models: null,
-    })
-    stream.send(message(MESSAGE_TYPES.hello, { card, roster: older, degree: 0 }))
+    const card = await signer.sign(cardBody({ counter: 2 }))
+    stream.send(message(MESSAGE_TYPES.hello, { card, roster: older, degree: 0, format: 2 }))
     expect((await ack()).code).toBe('revoked')
   })
 
@@ -240,6 +234,8 @@ describe('a version that a member announces', () => {
     await reply()
     const body = {
       type: 'version',
+      base: null,
+      after: 0,
       model: 'm',
       seq: 1,
       parent: null,
@@ -262,6 +258,8 @@ describe('a version that a member announces', () => {
       head: { seq: 1, id: idOf(version) },
       applied: null,
       bytes: 0,
+      held: false,
+      promotion: 0,
       snapshot: 0,
       problem: null,
     }

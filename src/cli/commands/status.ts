@@ -10,21 +10,6 @@ import { count, percent, relativeTime, table } from '../format.js'
 
 const SHOWN = { problems: 5, troubles: 50 }
 
-/** A daemon that has been running since before an upgrade leaves out the later fields. */
-function complete(node: NodeStatus): NodeStatus {
-  const clients = { lacking: 0, behind: false, failure: null }
-  const model = { head: null, onHold: false, channels: {}, behindSince: null, required: true, clients }
-  const member = { name: null, channel: null, holds: [], absence: null, behind: [], faults: [] }
-  const filled = <T extends object>(defaults: Partial<T>, given: T): T => ({ ...defaults, ...given })
-  return {
-    ...filled<NodeStatus>({ name: null, channel: null, contacting: false, shutOut: null, follows: null }, node),
-    models: Object.fromEntries(
-      Object.entries(node.models).map(([name, each]) => [name, filled<ModelStatus>(model, each)]),
-    ),
-    peers: node.peers.map((each) => filled<MemberStatus>(member, each)),
-  }
-}
-
 const describe = ({ time, message, code }: Problem): string => `${relativeTime(time)}: ${message} [${code}]`
 
 function summary({ peer, name, channel, mesh, role, ready, addresses, memory, disk, traffic }: NodeStatus): string[] {
@@ -100,8 +85,12 @@ function versionsOf({ online, absence, models, behind, holds, channel }: MemberS
 function memberLines(members: MemberStatus[], say: (line: string) => string): string[] {
   if (members.length === 0) return ['No other members yet. The owner adds them with "weightsync invite".']
   const rows = members.map((member) => {
-    const { name, peer, role, online, connected, absence } = member
-    const away = absence ? `offline (${stateOfMember(member)}, ${relativeTime(absence.since)})` : 'offline'
+    const { name, peer, role, online, connected, absence, otherRelease } = member
+    const away = otherRelease
+      ? stateOfMember(member)
+      : absence
+        ? `offline (${stateOfMember(member)}, ${relativeTime(absence.since)})`
+        : 'offline'
     return [name ?? '-', peer, role, online || connected ? 'online' : away, versionsOf(member)]
   })
   const [heading, ...lines] = table([['NAME', 'MEMBER', 'ROLE', 'STATE', 'VERSIONS'], ...rows])
@@ -116,15 +105,14 @@ function memberLines(members: MemberStatus[], say: (line: string) => string): st
 }
 
 export async function status(context: Context): Promise<void> {
-  const given = await call<NodeStatus>(context, 'GET status')
-  const node = complete(given)
+  const node = await call<NodeStatus>(context, 'GET status')
   const names = namesOf(node)
   const say = (line: string): string => withNames(line, names, { isShort: true })
   const section = (heading: string, lines: string[]): string[] =>
     lines.length > 0 ? ['', heading, ...lines.map(say)] : []
   const byName = node.peers.toSorted((a, b) => (a.name ?? '').localeCompare(b.name ?? '', 'en', { numeric: true }))
   const problems = node.problems.slice(0, SHOWN.problems).map((problem) => `  ${describe(problem)}`)
-  context.out.result(given, [
+  context.out.result(node, [
     ...summary(node),
     ...section('Needs attention:', troubleLines(troublesOf(node))),
     '',

@@ -10,9 +10,8 @@ import { unitBytes } from '../../weights/tensors/dtypes.js'
 import type { Block } from '../../weights/tensors/layout.js'
 import type { BlockSource, VersionSource } from '../../weights/tensors/source.js'
 import { bytesOf } from '../../weights/tensors/tensors.js'
-import type { ContributionRecord, PieceRef } from '../records/model-records.js'
+import type { ContributionRecord, Merge, PieceRef } from '../records/model-records.js'
 import { idOf, sortBy } from '../records/record.js'
-import type { MergeFacts } from '../records/round-facts.js'
 import { entryOfPlanes, joinPlanes, type Planes, takePlanes } from './carried.js'
 import { STEPS, voteOf } from './contribution.js'
 import type { EntryWriter } from './entry-writer.js'
@@ -26,8 +25,9 @@ export interface BasedContribution {
   staleness?: number
 }
 
-/** What the first release's merges lack. */
-export interface Carrying extends Pick<MergeFacts, 'staleWeight' | 'roundsToNearest' | 'outer'> {
+export interface Carrying extends Pick<Merge, 'staleWeight' | 'outer'> {
+  /** Only to repeat a merge of format 1. */
+  roundsToNearest?: boolean
   /** The state to begin with. */
   from: readonly PieceRef[]
   /** Takes the state that the merge leaves. */

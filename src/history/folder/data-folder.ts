@@ -4,14 +4,16 @@ import { privateKeyFromProtobuf, privateKeyToProtobuf } from '@libp2p/crypto/key
 import type { PrivateKey } from '@libp2p/interface'
 import type { Clock } from '../../clock.js'
 import { quote, toWeightSyncError, WeightSyncError } from '../../errors.js'
+import { upgradedRules } from '../format-1/records.js'
 import { keyFromSeed } from '../records/keys.js'
-import type { Credential, PolicyRecord, RosterRecord } from '../records/member-records.js'
+import type { Credential, RosterRecord } from '../records/member-records.js'
+import type { Rule } from '../records/rules.js'
 import { Files } from './files.js'
 import { HostLock, isHostFile } from './host-lock.js'
 import { isLockFile, lockBySocket } from './socket-lock.js'
 import { diskVolume, guardedVolume, memoryVolume } from './volume.js'
 
-export const FOLDER_FORMAT = 1
+export const FOLDER_FORMAT = 2
 
 /** The daemon's own files, and what file systems and desktops put into an empty folder. */
 const HARMLESS = /^(settings\.json|control|tmp|format\.tmp|lost\+found$|\.)/
@@ -26,15 +28,11 @@ export interface Membership {
   contacts: string[]
 }
 
-/** The file `rules`: what the owner and the writers have decided. */
-export interface Rules {
-  roster: RosterRecord | null
-  /** Older rosters with decisions that `roster` lacks. */
-  rivals?: RosterRecord[]
-  policies: PolicyRecord[]
+/** The file `rules`: what the owner has decided, and the writers. */
+export async function readRules(files: Files): Promise<{ rosters: RosterRecord[]; rules: Rule[] }> {
+  const all = upgradedRules((await files.readSealed<(RosterRecord | Rule)[]>('rules')) ?? [])
+  return { rosters: all.filter((each) => each.type === 'roster'), rules: all.filter((each) => each.type !== 'roster') }
 }
-
-export const rostersOf = (rules: Rules | undefined): RosterRecord[] => [rules?.roster ?? [], rules?.rivals ?? []].flat()
 
 export interface DataFolder {
   files: Files
@@ -46,7 +44,7 @@ export interface DataFolder {
 /** Says whether it is a data folder already. */
 async function checkFormat(dir: string): Promise<boolean> {
   const stored = await new Files(diskVolume(dir), true).readSealed<{ format: number }>('format')
-  if (stored && stored.format !== FOLDER_FORMAT) {
+  if (stored && stored.format !== 1 && stored.format !== FOLDER_FORMAT) {
     throw new WeightSyncError(
       'future_format',
       `The data folder ${quote(dir)} has format ${stored.format}, and this release reads format ${FOLDER_FORMAT}. ` +
@@ -96,7 +94,9 @@ export async function openDataFolder(
     close = () => lock.release().finally(unlock)
     for (const name of names.filter((entry) => TEMPORARY.test(entry))) await rm(join(dir, name), { force: true })
     const files = new Files(guardedVolume(diskVolume(dir), () => lock.confirm()))
-    if (!(await files.readSealed('format'))) await files.writeSealed('format', { format: FOLDER_FORMAT })
+    // All files of format 1 can be read as they are. This one write only keeps earlier releases out.
+    if ((await files.readSealed<{ format: number }>('format'))?.format !== FOLDER_FORMAT)
+      await files.writeSealed('format', { format: FOLDER_FORMAT })
     return { files, lost: lock.lost, close }
   } catch (error) {
     await close?.()

@@ -1,5 +1,6 @@
 import { posix } from 'node:path'
 import { toWeightSyncError, WeightSyncError } from '../../errors.js'
+import { upgraded } from '../format-1/records.js'
 import { type Envelope, jsonBytesOf, sha256 } from '../records/record.js'
 import type { Volume } from './volume.js'
 
@@ -133,7 +134,7 @@ export class Files {
     if (!whole) {
       throw new WeightSyncError('damaged', `The data folder's file ${path} is damaged. Restore it from a backup.`)
     }
-    const value: T = JSON.parse(whole.toString('utf8', 65))
+    const value: T = upgraded(JSON.parse(whole.toString('utf8', 65)))
     if (halves.length < 2) {
       if (!this.repaired.includes(path)) this.repaired.push(path)
       if (!this.readOnly) await this.writeSealed(path, value).catch(unlessDiskFull)

@@ -1,9 +1,17 @@
 import { LRUCache } from 'lru-cache'
 import { WeightSyncError } from '../../errors.js'
-import { type Credential, ROLES, type Role, type RosterRecord } from './member-records.js'
-import { describe, refOf, type SnapshotRecord, type VersionRecord } from './model-records.js'
+import {
+  type Credential,
+  type Retirement,
+  ROLES,
+  type Role,
+  type RosterRecord,
+  type Standing,
+} from './member-records.js'
+import { describe, refOf, type SnapshotRecord, type VersionRecord, type VersionRef } from './model-records.js'
 import { checkSignature, type Envelope, idOf } from './record.js'
-import { type Cutoff, type Retirement, type Standing, type Standings, standingsUnder, withRoster } from './roster.js'
+import { type Standings, standingsUnder, UNSETTLED, withRoster } from './roster.js'
+import type { Rule } from './rules.js'
 
 /** A record that carries the proof of its author's role. */
 export type Credited = Envelope & { credential: Credential | null }
@@ -19,7 +27,7 @@ export function ticketOf(credential: Credential | null | undefined): string | nu
 /** An owner that gave a peer a lesser role, unaware that a ticket had made it a writer, has yet to name its cut-offs. */
 export function retirementOf(standing: Standing, credential: Credential | null | undefined): Retirement | undefined {
   const wasWriter = standing.role !== 'writer' && credential?.grant.role === 'writer'
-  return standing.retirement ?? (wasWriter ? { heads: [], open: true } : undefined)
+  return standing.retirement ?? (wasWriter ? UNSETTLED : undefined)
 }
 
 /** Who may do what in a mesh, judged from its id (the owner's peer id), the roster and credentials alone. */
@@ -114,12 +122,9 @@ export class Authority {
     return this.#retirements(version).every(({ open }) => !open)
   }
 
-  /** Whether others may rely on a snapshot: a writer signed it, or the owner named it when its author lost the role. */
-  vouchesFor(snapshot: SnapshotRecord): boolean {
-    return (
-      this.isWriter(snapshot) ||
-      this.#retirements(snapshot).some(({ snapshots }) => snapshots?.includes(idOf(snapshot)))
-    )
+  /** Whether it counts: a writer signed it, or the owner named it when its author lost the role. */
+  vouchesFor(record: SnapshotRecord | Rule): boolean {
+    return this.isWriter(record) || this.#retirements(record).some(({ records }) => records.includes(idOf(record)))
   }
 
   isByFormerWriter(record: Credited): boolean {
@@ -136,7 +141,7 @@ export class Authority {
     return named.length > 0 ? named : standings.slice(0, 1).flatMap((each) => retirementOf(each, credential) ?? [])
   }
 
-  #cutoffs(version: VersionRecord): Cutoff[] {
+  #cutoffs(version: VersionRecord): VersionRef[] {
     return this.#retirements(version).flatMap(({ heads }) => heads.filter(({ model }) => model === version.model))
   }
 

@@ -1,30 +1,10 @@
-// What a whole version says of the version that it was started from, in `ext.base`.
-import { z } from 'zod'
+// The version that a whole version was started from.
 import { quote, WeightSyncError } from '../../errors.js'
-import { matchSchema } from '../../match-schema.js'
-import { checksumField, pieceField, type VersionRecord } from './model-records.js'
-import { countField, nameField, versionRefField } from './record.js'
+import type { VersionRecord } from './model-records.js'
 
 export const BASE_SAMPLES = 16
 
-const baseSchema = z.object({
-  model: nameField,
-  version: versionRefField,
-  checksum: checksumField,
-  /** Of some of the base's blocks, by which a seed is recognised as the base. */
-  samples: z.array(checksumField).length(BASE_SAMPLES),
-  /** The piece that lists the pieces of the difference. */
-  list: pieceField,
-  /** The size of the difference, with its list. */
-  bytes: countField,
-})
-
-export type Base = z.infer<typeof baseSchema>
-
-/** One that cannot be understood counts as none, since the version is whole without it. */
-export function baseNamedBy({ delta, ext }: VersionRecord): Base | undefined {
-  return delta || !ext.base ? undefined : matchSchema(baseSchema, ext.base).data
-}
+export type Base = NonNullable<VersionRecord['base']>
 
 /** The size of the pieces that its list names. */
 export const listedBytes = ({ bytes, list }: Base): number => bytes - list.size

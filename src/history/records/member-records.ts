@@ -1,6 +1,5 @@
 // The records that say who is in a mesh, and what each member tells the others.
 import { z } from 'zod'
-import { MERGE_STRATEGIES } from '../../weights/merge/merge.js'
 import {
   countField,
   envelope,
@@ -19,7 +18,11 @@ export type Role = (typeof ROLES)[number]
 export const MAX_MODELS = 1024
 export const MAX_ADDRESSES = 16
 export const MAX_LOST = 128
-export const MAX_STALENESS = 64
+export const MAX_OTHER_RUNS = 8
+
+export const channelField = z.string().regex(/^\w[\w.-]{0,63}$/)
+/** It must fit a list of names with commas or spaces, and not look like a count. */
+export const nodeNameField = z.string().regex(/^(?!\d+$)[^\p{C}\p{Z},]{1,64}$/u)
 
 /** By the owner: whoever holds `key` may admit peers in this role until `expires`. Its id is the ticket's id. */
 export const grantSchema = z.strictObject({
@@ -34,28 +37,49 @@ export const admissionSchema = z.strictObject({ ...envelope('admission'), peer: 
 
 export const credentialSchema = z.strictObject({ grant: grantSchema, admission: admissionSchema })
 
-/** A peer id, or a ticket's id. */
-const subjectField = z.union([peerField, hashField])
+/** What stays good of a former writer's work. */
+const retirementField = z.strictObject({
+  /** Its cut-offs: the best head of each model when it lost the role. */
+  heads: z.array(versionRefField.extend({ model: nameField })),
+  /** The owner may not have known of every model. One that `heads` lacks is left as its followers have it. */
+  open: z.boolean(),
+  /** The ids of its snapshots that joiners may still use, and of its channels, deletions and policies that stand. */
+  records: z.array(hashField),
+})
+
+/** The owner's word on one peer or ticket. */
+const standingField = z.strictObject({
+  /** A peer id, or a ticket's id. */
+  subject: z.union([peerField, hashField]),
+  role: z.enum([...ROLES, 'revoked']),
+  /** One for each decision that led here. */
+  tags: z.array(z.string()),
+  retirement: retirementField.nullable(),
+})
 
 /** By the owner. */
 export const rosterSchema = z.strictObject({
   ...envelope('roster'),
   counter: countField,
-  allowed: sortedList(z.strictObject({ peer: peerField, role: roleField }), ({ peer }) => peer),
-  revoked: sortedList(subjectField, (subject) => subject),
-  /** Former writers, with the owner's head of each model when they lost the role. */
-  retired: sortedList(
-    z.strictObject({
-      subject: subjectField,
-      heads: sortedList(versionRefField.extend({ model: nameField }), ({ model }) => model),
-    }),
-    ({ subject }) => subject,
-  ),
+  standings: sortedList(standingField, ({ subject }) => subject),
 })
+
+const runField = z.string().max(16)
+
+/** They tell a second node with the same key from this one's past. */
+const runFields = {
+  /** A random name for this run of the node. */
+  run: runField,
+  /** The other runs with its key that it has heard of. */
+  seen: z.array(runField).max(MAX_OTHER_RUNS),
+  /** One of those has heard of this one, so both are alive. */
+  twin: z.boolean(),
+}
 
 /** By a member: why it is one, and where to reach it. */
 export const cardSchema = z.strictObject({
   ...envelope('card'),
+  ...runFields,
   counter: countField,
   credential: credentialSchema.nullable(),
   addresses: z.array(z.string().max(512)).max(MAX_ADDRESSES),
@@ -63,6 +87,9 @@ export const cardSchema = z.strictObject({
   ephemeral: z.boolean(),
   /** The models that it follows; `null` for all. */
   models: z.array(nameField).max(MAX_MODELS).nullable(),
+  name: nodeNameField.nullable(),
+  /** What it serves in place of the heads. */
+  channel: channelField.nullable(),
 })
 
 const problemField = z.strictObject({ code: z.string().max(64), message: z.string().max(2000), time: timeField })
@@ -74,6 +101,10 @@ export const positionSchema = z.strictObject({
   /** What it and its attached clients hold live, and the bytes fetched for it. */
   applied: versionRefField.nullable(),
   bytes: countField,
+  /** Whether `hold` keeps it where it is. */
+  held: z.boolean(),
+  /** The counter of the last promotion that it has carried out, or 0. */
+  promotion: countField,
   /** The `seq` of its newest snapshot that a writer signed. */
   snapshot: countField,
   /** Why it has not applied a newer version. */
@@ -83,43 +114,23 @@ export const positionSchema = z.strictObject({
 /** By a member, on every change and at intervals. */
 export const reportSchema = z.strictObject({
   ...envelope('report'),
+  ...runFields,
   counter: countField,
   /** Milliseconds until the next one at the latest; 0 when it is stopping. */
   next: countField.max(3_600_000),
   positions: z.array(positionSchema).max(MAX_MODELS),
   /** Neighbours whose link broke, with the counter of the last report that each had made. */
   lost: z.array(z.strictObject({ peer: peerField, counter: countField })).max(MAX_LOST),
-})
-
-/** Timers hold 2^31 ms, and a writer waits for the deadline and several takeovers. */
-export const durationField = countField.max(14 * 86_400_000)
-
-export const policyFields = z.strictObject({
-  quorum: z.int().positive().nullable(),
-  deadline: durationField.positive(),
-  strategy: z.enum(MERGE_STRATEGIES),
-  trim: z.number().min(0).lt(0.5),
-  maxStaleness: countField.max(MAX_STALENESS),
-  maxNorm: z.number().positive().nullable(),
-  exclude: z.array(nameField).max(1024),
-  writers: z.array(peerField).max(64),
-  takeover: durationField,
-})
-
-/** By a writer. */
-export const policySchema = z.strictObject({
-  ...envelope('policy'),
-  counter: countField,
-  model: nameField,
-  policy: policyFields,
-  credential: credentialSchema.nullable(),
+  /** Members that it has lately found to run an older release. */
+  outdated: z.array(peerField).max(MAX_LOST),
 })
 
 export type GrantRecord = z.infer<typeof grantSchema>
 export type AdmissionRecord = z.infer<typeof admissionSchema>
 export type Credential = z.infer<typeof credentialSchema>
 export type RosterRecord = z.infer<typeof rosterSchema>
+export type Standing = z.infer<typeof standingField>
+export type Retirement = z.infer<typeof retirementField>
 export type CardRecord = z.infer<typeof cardSchema>
 export type Position = z.infer<typeof positionSchema>
 export type ReportRecord = z.infer<typeof reportSchema>
-export type PolicyRecord = z.infer<typeof policySchema>

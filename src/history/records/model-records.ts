@@ -2,8 +2,8 @@
 import { z } from 'zod'
 import { checkCompanions } from '../../checkpoints/companions.js'
 import { quote } from '../../errors.js'
-import { MERGE_STRATEGIES } from '../../weights/merge/merge.js'
-import { credentialSchema, policyFields } from './member-records.js'
+import { BASE_SAMPLES } from './base.js'
+import { credentialSchema } from './member-records.js'
 import {
   countField,
   envelope,
@@ -15,18 +15,65 @@ import {
   timeField,
   versionRefField,
 } from './record.js'
+import { MAX_STALENESS, policyFields } from './rules.js'
 
 /** Pieces of weights hold about 1 MiB. A layout or a companion file is one piece, and may reach this size. */
 export const MAX_PIECE_BYTES = 64 * 2 ** 20
 export const MAX_METADATA_BYTES = 64 * 2 ** 10
 export const MAX_MODEL_BYTES = 2 ** 42
+export const MAX_METRICS = 16
 
 export const pieceField = z.strictObject({ hash: hashField, size: countField.max(MAX_PIECE_BYTES) })
 /** With `lists`, the piece is a list of others, which have so many bytes together. */
 export const weightsField = z.array(pieceField.extend({ lists: countField.max(2 * MAX_MODEL_BYTES).optional() }))
 export const checksumField = z.string().regex(/^[0-9a-f]{16}$/)
 export const stepField = z.string().refine((text) => /^(0|[1-9]\d{0,19})$/.test(text) && BigInt(text) < 2n ** 64n)
-const samplesField = z.number().positive()
+export const metricsField = z
+  .record(z.string().regex(/^[\p{L}\p{N}][\p{L}\p{N}_./@ -]{0,63}$/u), z.number())
+  .refine((metrics) => Object.keys(metrics).length <= MAX_METRICS)
+
+/** What a learner says of its work. `lossy` means that only its largest changes were sent. */
+const workFields = {
+  samples: z.number().positive(),
+  metrics: metricsField.optional(),
+  lossy: z.literal(true).optional(),
+}
+
+export const contributorField = z.strictObject({
+  id: hashField,
+  learner: peerField,
+  ...workFields,
+  /** How many versions with other weights came after its base, if that is known. */
+  staleness: countField.max(MAX_STALENESS).optional(),
+})
+
+const { shape: policy } = policyFields
+
+const mergeField = policyFields.pick({ strategy: true, trim: true, exclude: true, staleWeight: true }).extend({
+  /** How many merges there have been since weights were last published, with this one. */
+  number: countField,
+  contributors: sortedList(contributorField, ({ id }) => id),
+  outer: z.strictObject({ lr: policy.outerLr, momentum: policy.outerMomentum, buffers: policy.buffers }).nullable(),
+  /** The merge whose state it began with. */
+  from: z.strictObject({ seq: z.int().positive(), hash: hashField }).nullable(),
+  /** The momentum and remainders that it left, if any. */
+  state: z.strictObject({ hash: hashField, pieces: weightsField }).nullable(),
+  mergedElements: countField,
+  norm: z.number().nonnegative(),
+})
+
+/** A whole version can also be made from this one's weights and a difference. */
+const baseField = z.strictObject({
+  model: nameField,
+  version: versionRefField,
+  checksum: checksumField,
+  /** Of some of the base's blocks, by which a seed is recognised as the base. */
+  samples: z.array(checksumField).length(BASE_SAMPLES),
+  /** The piece that lists the pieces of the difference. */
+  list: pieceField,
+  /** The size of the difference, with its list. */
+  bytes: countField,
+})
 
 function areSafeFiles(files: { name: string; size: number }[]): boolean {
   try {
@@ -66,23 +113,15 @@ export const versionSchema = z
     extraBytes: countField,
     push: z.strictObject({ peer: peerField, hash: hashField }).nullable(),
     restores: versionRefField.nullable(),
-    merge: z
-      .strictObject({
-        strategy: z.enum(MERGE_STRATEGIES),
-        trim: policyFields.shape.trim,
-        exclude: policyFields.shape.exclude,
-        contributors: sortedList(
-          z.strictObject({ id: hashField, learner: peerField, samples: samplesField }),
-          ({ id }) => id,
-        ),
-        mergedElements: countField,
-        norm: z.number().nonnegative(),
-      })
-      .nullable(),
+    merge: mergeField.nullable(),
+    base: baseField.nullable(),
+    /** The counter of the deletion that it was published after, or 0. */
+    after: countField,
     credential: credentialSchema.nullable(),
   })
   .refine(({ seq, parent }) => (seq === 1) === (parent === null), 'only the first version has no parent')
   .refine(({ parent, delta }) => parent !== null || delta === null, 'the first version cannot be a delta')
+  .refine(({ base, delta }) => base === null || delta === null, 'only a whole version has a base')
   .refine(({ kind, merge }) => (kind === 'merge') === (merge !== null), 'kind and merge disagree')
   .refine(({ kind, restores }) => (kind === 'rollback') === (restores !== null), 'kind and restores disagree')
 
@@ -100,7 +139,7 @@ export const contributionSchema = z.strictObject({
   ...envelope('contribution'),
   model: nameField,
   base: versionRefField,
-  samples: samplesField,
+  ...workFields,
   /** Of the base patched by `pieces`, but for their entries in the codecs that only contributions have. */
   checksum: checksumField,
   pieces: weightsField,
@@ -122,6 +161,8 @@ export const receiptSchema = z.strictObject({
 export type PieceRef = z.infer<typeof weightsField>[number]
 export type VersionRef = z.infer<typeof versionRefField>
 export type VersionRecord = z.infer<typeof versionSchema>
+export type Merge = z.infer<typeof mergeField>
+export type Contributor = z.infer<typeof contributorField>
 export type SnapshotRecord = z.infer<typeof snapshotSchema>
 export type ContributionRecord = z.infer<typeof contributionSchema>
 export type ReceiptRecord = z.infer<typeof receiptSchema>
@@ -153,6 +194,14 @@ export function describe(model: string, version: VersionRef): string {
 }
 
 export const nameOf = (version: VersionRecord): string => describe(version.model, refOf(version))
+
+export function contributorOf(record: ContributionRecord, staleness: number | undefined): Contributor {
+  const { author: learner, samples, metrics, lossy } = record
+  return { id: idOf(record), learner, samples, staleness, ...(metrics && { metrics }), ...(lossy && { lossy }) }
+}
+
+/** Whether it only published its parent's weights again. */
+export const keepsWeights = ({ kind, delta }: VersionRecord): boolean => kind !== 'merge' && delta?.changed === 0
 
 /** The `seq` of the newest version, up to this one, at which its author asked for a snapshot. */
 export const snapshotDueAt = ({ seq, delta }: VersionRecord): number => seq - (delta?.run ?? 0)

@@ -9,6 +9,7 @@ import { matchSchema } from '../../match-schema.js'
 import { signerOf, verifierOf } from './keys.js'
 import { isName } from './names.js'
 
+/** Of the records that this release signs, and of its messages. */
 export const RECORD_FORMAT = 2
 /** More than any record has. */
 const MOST_FIELDS = 64
@@ -40,8 +41,9 @@ export interface Envelope {
   format: number
   mesh: string
   author: string
-  ext: Record<string, unknown>
   signature: string
+  /** Only a record of an earlier format has it, and gives itself as it was signed. So a record is never copied. */
+  toJSON?: () => object
 }
 
 export function envelope<T extends string>(type: T) {
@@ -50,7 +52,6 @@ export function envelope<T extends string>(type: T) {
     format: z.literal([1, RECORD_FORMAT]),
     mesh: peerField,
     author: peerField,
-    ext: z.record(z.string(), z.unknown()),
     signature: z
       .string()
       .max(128)
@@ -58,7 +59,7 @@ export function envelope<T extends string>(type: T) {
   }
 }
 
-export type Body<R extends Envelope> = Omit<R, Exclude<keyof Envelope, 'type'>> & Partial<Pick<Envelope, 'ext'>>
+export type Body<R extends Envelope> = Omit<R, Exclude<keyof Envelope, 'type'>>
 
 export function sha256(bytes: Uint8Array | string): string {
   return hash('sha256', bytes)
@@ -74,7 +75,8 @@ export function canonicalBytes(value: unknown): Buffer {
 }
 
 const ids = new WeakMap<object, string>()
-const signedBytes = (record: object): Buffer => canonicalBytes({ ...record, signature: undefined })
+const signedBytes = (record: Partial<Envelope>): Buffer =>
+  canonicalBytes({ ...(record.toJSON?.() ?? record), signature: undefined })
 
 /** The SHA-256 of the bytes that are signed. Records are never changed once made. */
 export function idOf(record: Envelope): string {
@@ -104,7 +106,7 @@ export class Signer {
   }
 
   async sign<R extends Envelope>(body: Body<R>): Promise<R> {
-    const unsigned = { ...body, format: RECORD_FORMAT, mesh: this.mesh, author: this.peer, ext: body.ext ?? {} }
+    const unsigned = { ...body, format: RECORD_FORMAT, mesh: this.mesh, author: this.peer }
     const bytes = signedBytes(unsigned)
     const record = { ...unsigned, signature: Buffer.from(await this.#sign(bytes)).toString('base64url') }
     ids.set(record, sha256(bytes))

@@ -2,7 +2,7 @@ import { invariant, quote, WeightSyncError } from '../../errors.js'
 import { JobQueue } from '../../job-queue.js'
 import { type Files, footprint, sealedRecordBytes, unlessDiskFull } from '../folder/files.js'
 import { modelFolder } from '../folder/paths.js'
-import { baseNamedBy, listedBytes } from '../records/base.js'
+import { listedBytes } from '../records/base.js'
 import {
   type PieceRef,
   payloadOf,
@@ -477,7 +477,7 @@ export class ModelHistory {
 
   /** Nothing, unless the version has a base and the list of its difference is here and sound. */
   async #differenceOf(version: VersionRecord): Promise<PieceRef[] | undefined> {
-    const base = baseNamedBy(version)
+    const { base } = version
     if (!base || !this.#pieces.has(base.list.hash)) return undefined
     return this.#pieces
       .get(base.list.hash)

@@ -1,6 +1,7 @@
 import { LRUCache } from 'lru-cache'
 import { JobQueue } from '../../job-queue.js'
 import type { Files } from '../folder/files.js'
+import { upgraded } from '../format-1/records.js'
 import type { VersionRecord, VersionRef } from '../records/model-records.js'
 import { idOf, jsonBytesOf, sha256 } from '../records/record.js'
 
@@ -134,7 +135,7 @@ export class VersionLog {
     for (const line of lines) {
       const json = line.slice(CHECK_DIGITS + 1)
       if (line.startsWith(`${sha256(json).slice(0, CHECK_DIGITS)} `)) {
-        const record: VersionRecord = JSON.parse(json)
+        const record: VersionRecord = upgraded(JSON.parse(json))
         segment.records.set(idOf(record), record)
       } else segment.damagedLines++
     }

@@ -9,6 +9,7 @@ import { formatShape, Layout, type TensorSpec } from '../../weights/tensors/layo
 import { matchByName } from '../../weights/tensors/match.js'
 import type { TensorSource } from '../../weights/tensors/source.js'
 import { encodeLayout } from '../content/layout-piece.js'
+import { readForm } from '../format-1/records.js'
 import { Authority } from '../records/authority.js'
 import {
   type Credential,
@@ -20,7 +21,6 @@ import {
 import { refOf, type VersionRecord, type VersionRef, versionSchema } from '../records/model-records.js'
 import {
   canonicalBytes,
-  checkForm,
   countField,
   envelope,
   hashField,
@@ -60,13 +60,13 @@ const attestationSchema = z.strictObject({
   roster: rosterSchema.nullable(),
   counts: z.strictObject({ versions: countField, inputs: countField, tensors: countField, bytes: countField }),
   tensors: sortedList(tensorField, ({ name }) => name),
-  fingerprint: hashField,
 })
 
-export type Attestation = z.infer<typeof attestationSchema>
+export type Attestation = Signed & { fingerprint: string }
+type Signed = z.infer<typeof attestationSchema>
 type TensorDigest = z.infer<typeof tensorField>
 
-const fingerprintOf = (document: object): string => sha256(canonicalBytes({ ...document, fingerprint: undefined }))
+const fingerprintOf = (signed: Signed): string => sha256(canonicalBytes(signed))
 
 /** The SHA-256 of each tensor's bytes, by name. `onBlock` gets each block's checksum value. */
 export async function digestTensors(
@@ -113,7 +113,7 @@ export async function makeAttestation(
       version: refOf(version),
     }
   })
-  const signed = await signer.sign<Omit<Attestation, 'fingerprint'>>({
+  const signed = await signer.sign<Signed>({
     type: 'attestation',
     time,
     credential,
@@ -186,8 +186,9 @@ async function readAttestation(
   mesh: string,
 ): Promise<{ attestation: Attestation; layout: Layout; role: Role }> {
   demand(bytes.length <= MAX_ATTESTATION_BYTES, 'it is larger than 256 MiB')
-  const attestation = checkForm(attestationSchema, parseStrictJson(bytes, 'The attestation'), 'The attestation')
-  const { fingerprint, ...signed } = attestation
+  const { fingerprint, ...rest } = Object(parseStrictJson(bytes, 'The attestation'))
+  const signed = readForm(attestationSchema, rest, 'The attestation')
+  const attestation = { ...signed, fingerprint }
   demand(fingerprint === fingerprintOf(signed), 'its fingerprint does not match its content')
   const authority = new Authority(mesh)
   await authority.authenticate(signed)

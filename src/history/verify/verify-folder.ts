@@ -5,7 +5,7 @@ import { realCoding } from '../../weights/patch/jobs.js'
 import { scanOf } from '../../weights/tensors/source.js'
 import type { PieceReader } from '../content/payload.js'
 import { storedPieces } from '../content/replay.js'
-import { type Membership, type Rules, readDataFolder, readKey, rostersOf } from '../folder/data-folder.js'
+import { type Membership, readDataFolder, readKey, readRules } from '../folder/data-folder.js'
 import type { Files } from '../folder/files.js'
 import { modelFolder } from '../folder/paths.js'
 import { Authority } from '../records/authority.js'
@@ -74,7 +74,7 @@ async function verifyOnce(
     throw new WeightSyncError('not_found', `The data folder has no model ${quote(model)}. It has: ${held}.`)
   }
   const authority = new Authority(membership.mesh)
-  for (const roster of rostersOf(await files.readSealed<Rules>('rules'))) await authority.adopt(roster)
+  for (const roster of (await readRules(files)).rosters) await authority.adopt(roster)
   const key = await readKey(files)
   for (const path of ['format', 'members']) await files.readSealed(path)
 

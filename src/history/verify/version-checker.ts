@@ -6,6 +6,7 @@ import { type BlockSource, blocksOf, scanOf, type VersionSource } from '../../we
 import { type BasedContribution, mergeSource } from '../content/merge-source.js'
 import { type PieceReader, readAll } from '../content/payload.js'
 import { streamRoute } from '../content/replay.js'
+import { roundsToNearest } from '../format-1/records.js'
 import type { Authority } from '../records/authority.js'
 import {
   contributionSchema,
@@ -18,7 +19,6 @@ import {
   versionSchema,
 } from '../records/model-records.js'
 import { checkForm, idOf } from '../records/record.js'
-import { requireMergeFacts } from '../records/round-facts.js'
 import type { ModelHistory } from '../store/model-history.js'
 import { SEGMENT_VERSIONS } from '../store/version-log.js'
 import type { Rebuilt, Workspace } from './workspace.js'
@@ -173,9 +173,7 @@ export class VersionChecker {
     const head = parent.source
     const bases = new Map<string, VersionSource | undefined>([[version.parent ?? '', head]])
     const contributions: BasedContribution[] = []
-    const facts = requireMergeFacts(version)
-    for (const [at, { id, learner, samples }] of merge.contributors.entries()) {
-      const staleness = facts?.contributors[at].staleness
+    for (const { id, learner, samples, staleness } of merge.contributors) {
       const record = this.#history.contributions.get(id)?.record
       if (!record) continue
       await this.#authority.authenticate(checkForm(contributionSchema, record, 'A contribution'))
@@ -196,13 +194,13 @@ export class VersionChecker {
       if (base) contributions.push({ record, base, staleness })
     }
     if (contributions.length < merge.contributors.length) return undefined
-    const from = facts?.from ? this.#history.contributions.carried.state(facts.from)?.pieces : []
+    const from = merge.from ? this.#history.contributions.carried.state(merge.from)?.pieces : []
     if (!from) return undefined
-    const carrying = facts && { ...facts, from, state: undefined }
+    const carrying = { ...merge, from, state: undefined, roundsToNearest: roundsToNearest(version) }
     const source = mergeSource(head, contributions, merge, this.#read, carrying)
     const merged = await this.#sha256Of(source)
     const { mergedElements, norm, state } = source.totals()
-    if (state !== facts?.state?.hash)
+    if (state !== merge.state?.hash)
       throw new WeightSyncError('bad_record', 'Merging its contributions leaves another state than it records.')
     if (mergedElements !== merge.mergedElements || norm !== merge.norm) {
       throw new WeightSyncError('bad_record', 'Merging its contributions gives another norm or count than it records.')

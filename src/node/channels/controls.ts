@@ -1,29 +1,34 @@
+import type { Clock } from '../../clock.js'
 import { quote, WeightSyncError } from '../../errors.js'
-import { nameOf, refOf, type VersionRecord } from '../../history/records/model-records.js'
+import { nameOf, refOf, type VersionRecord, type VersionRef } from '../../history/records/model-records.js'
 import { idOf } from '../../history/records/record.js'
+import { REMEMBERED_PROMOTIONS } from '../../history/records/rules.js'
 import type { Channel, Deleted, Promoted, PromoteOptions } from '../api.js'
-import type { Directives } from '../members/directives.js'
+import type { Channels } from '../members/channels.js'
+import type { Deletions } from '../members/deletions.js'
 import type { Identity } from '../members/identity.js'
 import { checkChannel } from '../members/names.js'
+import type { RuleMaker } from '../members/rule-maker.js'
 import type { Acks } from '../publish/acks.js'
 import type { Publisher } from '../publish/publisher.js'
 import { toVersion } from '../replica/public-version.js'
 import type { Replica } from '../replica/replica.js'
-import type { Directing } from './directing.js'
 import type { Retirement } from './retirement.js'
 
 interface ControlsNeeds {
+  clock: Clock
   identity: Identity
-  directives: Directives
-  directing: Directing
+  channels: Channels
+  deletions: Deletions
+  ruleMaker: RuleMaker
   replica: Replica
   publisher: Pick<Publisher, 'catchUp'>
   acks: Acks
   retirement: Retirement
 }
 
-export function channelsOf(directives: Directives, model: string): Channel[] {
-  return directives.channelsOf(model).map(({ channel, promotions }) => ({
+export function channelsOf(channels: Channels, model: string): Channel[] {
+  return channels.of(model).map(({ channel, promotions }) => ({
     name: channel,
     version: structuredClone(promotions[0].version),
     promotions: promotions.map(({ version, by, time }) => ({
@@ -43,18 +48,18 @@ export class Controls {
   }
 
   async promote(channel: string, options: PromoteOptions & { signal: AbortSignal }): Promise<Promoted> {
-    const { directives, directing, replica, acks } = this.#needs
+    const { channels, deletions, replica, acks } = this.#needs
     const { model, history } = replica
     checkChannel(channel)
     const head = await this.#begin('promote', options.signal)
     const version = options.at === undefined ? head : await history.branch.resolve(options.at)
     const audience = acks.audienceOf(options, channel)
-    if (!history.baseOf(idOf(version)) || directives.isDeleted(version)) {
+    if (!history.baseOf(idOf(version)) || deletions.covers(version)) {
       const message = `The weights of ${nameOf(version)} are not retained on this node, so it cannot be promoted here.`
       throw new WeightSyncError('gone', `${message} \`log\` shows those that are.`)
     }
-    const previous = structuredClone(directives.versionOn(model, channel) ?? null)
-    await directing.point(head, channel, refOf(version)).finally(history.protect(idOf(version)))
+    const previous = structuredClone(channels.versionOn(model, channel) ?? null)
+    await this.#point(head, channel, refOf(version)).finally(history.protect(idOf(version)))
     return {
       ...toVersion(version),
       channel,
@@ -64,24 +69,35 @@ export class Controls {
   }
 
   async clear(channel: string, signal: AbortSignal): Promise<void> {
-    const { directives, directing, replica } = this.#needs
+    const { channels, replica } = this.#needs
     const head = await this.#begin('clear a channel', signal)
-    if (!directives.versionOn(replica.model, channel))
+    if (!channels.versionOn(replica.model, channel))
       throw new WeightSyncError(
         'not_found',
         `Model ${quote(replica.model)} has no channel ${quote(String(channel))}. \`status\` lists them.`,
       )
-    await directing.point(head, channel, null)
+    await this.#point(head, channel, null)
   }
 
   async delete(signal: AbortSignal): Promise<Deleted> {
-    const { directing, replica, retirement } = this.#needs
+    const { clock, ruleMaker, replica, retirement } = this.#needs
     const { model, history } = replica
-    const last = refOf(await this.#begin('delete a model', signal))
-    await directing.delete(model, last)
+    const head = await this.#begin('delete a model', signal)
+    const last = refOf(head)
+    await ruleMaker.make(() => ({ type: 'deletion', model, last, time: Math.max(0, clock.date()) }), head.after)
     // The deletion stands, and this node goes on trying.
     await retirement.run().catch(() => {})
     return { model, last, pins: [...history.pins.keys()] }
+  }
+
+  /** `null` clears the channel. */
+  #point({ model, after }: VersionRecord, channel: string, version: VersionRef | null): Promise<unknown> {
+    const { clock, identity, channels, ruleMaker } = this.#needs
+    return ruleMaker.make(() => {
+      const promotion = { version, by: identity.peer, time: Math.max(0, clock.date()) }
+      const promotions = [promotion, ...(channels.get(model, channel)?.promotions ?? [])]
+      return { type: 'channel', model, channel, after, promotions: promotions.slice(0, REMEMBERED_PROMOTIONS) }
+    })
   }
 
   /** Gives the head. */

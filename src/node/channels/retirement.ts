@@ -1,6 +1,6 @@
 import { EventEmitter } from 'node:events'
 import type { Store } from '../../history/store/store.js'
-import type { Directives } from '../members/directives.js'
+import type { Deletions } from '../members/deletions.js'
 import type { NoticeFiles } from '../members/notice-files.js'
 import type { Replica } from '../replica/replica.js'
 import type { Serving } from '../replica/serving.js'
@@ -13,7 +13,7 @@ const AGAIN_MS = 2000
 interface RetirementNeeds {
   tasks: Spawner
   problems: Problems
-  directives: Directives
+  deletions: Deletions
   rules: Pick<NoticeFiles, 'flush'>
   store: Pick<Store, 'dropSpare'>
   replica: Replica
@@ -31,24 +31,24 @@ export class Retirement extends EventEmitter<{ deleted: [] }> {
     super()
     this.#needs = needs
     this.#retiring = needs.tasks.job(() => this.run().catch(() => {}))
-    needs.replica.on('stored', (head) => needs.directives.isDeleted(head) && this.soon())
+    needs.replica.on('stored', (head) => needs.deletions.covers(head) && this.soon())
   }
 
   /** Call it when there may be something to delete. */
   soon(): void {
-    if (this.#needs.directives.deletionOf(this.#needs.replica.model)) this.#retiring.now()
+    if (this.#needs.deletions.of(this.#needs.replica.model)) this.#retiring.now()
   }
 
   /** After a failure it is tried again. */
   async run(): Promise<void> {
-    const { problems, directives, store, replica } = this.#needs
+    const { problems, deletions, store, replica } = this.#needs
     const { model, history } = replica
-    if (!directives.deletionOf(model)) return
+    if (!deletions.of(model)) return
     try {
       if (this.#holdsDeleted) await replica.inTurn((turn) => this.#retire(turn.retire))
       // Why it could not be fetched is of no interest any more.
       if (!history.head) replica.setProblem(undefined)
-      const isInUse = await store.dropSpare(history, (version) => directives.isDeleted(version))
+      const isInUse = await store.dropSpare(history, (version) => deletions.covers(version))
       if (isInUse) this.#retiring.within(AGAIN_MS)
       this.#hasFailed = false
     } catch (error) {
@@ -60,7 +60,7 @@ export class Retirement extends EventEmitter<{ deleted: [] }> {
   }
 
   get #holdsDeleted(): boolean {
-    const { directives, replica, serving } = this.#needs
+    const { deletions, replica, serving } = this.#needs
     const { head, served, retained } = replica.history
     const versions = [
       head,
@@ -68,18 +68,18 @@ export class Retirement extends EventEmitter<{ deleted: [] }> {
       serving.live?.version,
       retained.get(served?.version.id ?? '')?.version,
     ]
-    return versions.some((version) => version && directives.isDeleted(version))
+    return versions.some((version) => version && deletions.covers(version))
   }
 
   async #retire(retireHead: () => Promise<void>): Promise<void> {
-    const { directives, rules, replica, serving, steering } = this.#needs
+    const { deletions, rules, replica, serving, steering } = this.#needs
     const { history } = replica
     if (!this.#holdsDeleted) return
     // A node that had lost the deletion in a crash would fetch the model again.
     await rules.flush()
     await history.setServed(undefined)
     await serving.vacate()
-    if (!history.head || directives.isDeleted(history.head)) await retireHead()
+    if (!history.head || deletions.covers(history.head)) await retireHead()
     steering.soon()
     this.emit('deleted')
   }

@@ -2,7 +2,8 @@ import { hasCode, quote, WeightSyncError } from '../../errors.js'
 import { refOf, type VersionRecord, type VersionRef } from '../../history/records/model-records.js'
 import type { Follower } from '../follow/follower.js'
 import type { PastFetch } from '../follow/past-fetch.js'
-import type { Directives } from '../members/directives.js'
+import type { Channels } from '../members/channels.js'
+import type { Deletions } from '../members/deletions.js'
 import type { NoticeFiles } from '../members/notice-files.js'
 import type { Replica, Turn } from '../replica/replica.js'
 import type { Serving } from '../replica/serving.js'
@@ -14,7 +15,8 @@ const RETRY_MS = { first: 200, most: 10_000 }
 interface SteeringNeeds {
   tasks: Spawner
   channel: string | undefined
-  directives: Directives
+  channels: Channels
+  deletions: Deletions
   rules: Pick<NoticeFiles, 'flush'>
   replica: Replica
   serving: Serving
@@ -44,12 +46,12 @@ export class Steering {
 
   /** Nothing for a node that serves the head, or whose channel has no version. */
   get target(): VersionRef | undefined {
-    const { channel, directives, replica } = this.#needs
+    const { channel, channels, replica } = this.#needs
     const { served } = replica.history
     if (served?.isHeld) return served.version
     if (channel === undefined) return undefined
-    // A channel is lost with the writer that last moved it. The node then stays where it was.
-    return directives.versionOn(replica.model, channel) ?? (served?.channel === channel ? served.version : undefined)
+    // If its channel has been cleared, the node stays where it was.
+    return channels.versionOn(replica.model, channel) ?? (served?.channel === channel ? served.version : undefined)
   }
 
   /** At the node's start, from what it has stored. */
@@ -97,8 +99,8 @@ export class Steering {
 
   /** What any channel names is kept, so that every node can supply it, and so is what this node serves. */
   #protect(): void {
-    const { directives, replica, serving } = this.#needs
-    const named = directives.channelsOf(replica.model).map(({ promotions: [{ version }] }) => version)
+    const { channels, replica, serving } = this.#needs
+    const named = channels.of(replica.model).map(({ promotions: [{ version }] }) => version)
     const live = serving.isApart && serving.live ? refOf(serving.live.version) : undefined
     const before = this.#unprotect
     this.#unprotect = [...named, this.target, live].flatMap((ref) => (ref ? replica.history.protect(ref.id) : []))
@@ -106,16 +108,16 @@ export class Steering {
   }
 
   async #steer({ mayFetch }: { mayFetch: boolean }): Promise<void> {
-    const { tasks, channel, directives, replica, serving, follower, past } = this.#needs
+    const { tasks, channel, channels, replica, serving, follower, past } = this.#needs
     const { model, history } = replica
     const { target } = this
-    const promotion = channel === undefined ? undefined : directives.channel(model, channel)
+    const promotion = channel === undefined ? undefined : channels.get(model, channel)
     if (!serving.isApart || replica.isHalted) return
     try {
       if (target && !serving.isAt(target) && !history.baseOf(target.id)) {
         // A promotion may come just ahead of its version.
         if (!mayFetch || (follower.isMovingOn && target.seq > (history.head?.seq ?? 0))) return this.#later()
-        await past.fetch(target, channel && directives.channel(model, channel)?.promotions[0].by)
+        await past.fetch(target, channel && channels.get(model, channel)?.promotions[0].by)
       }
       if (target ? !serving.isAt(target) : channel === undefined) await replica.inTurn((turn) => this.#move(turn))
       serving.setProblem(this.#lack())
@@ -140,13 +142,13 @@ export class Steering {
   }
 
   async #move(turn: Turn): Promise<void> {
-    const { channel, directives, rules, replica, serving } = this.#needs
+    const { channel, deletions, rules, replica, serving } = this.#needs
     const { history } = replica
     const { target } = this
     if (!serving.isApart) return
     if (!target) return channel === undefined ? serving.rejoin(turn) : undefined
     const version = history.retained.get(target.id)?.version
-    if (!version || directives.isDeleted(version)) return
+    if (!version || deletions.covers(version)) return
     if (channel !== undefined && !serving.isHeld && history.served?.version.id !== target.id) {
       // What goes live must be the target after a crash too.
       await rules.flush()
@@ -156,9 +158,9 @@ export class Steering {
   }
 
   #lack(): WeightSyncError | undefined {
-    const { channel, directives, replica, serving } = this.#needs
+    const { channel, channels, replica, serving } = this.#needs
     if (channel === undefined || serving.isHeld || !replica.history.head) return undefined
-    if (directives.versionOn(replica.model, channel)) return undefined
+    if (channels.versionOn(replica.model, channel)) return undefined
     const message = `The channel ${quote(channel)} of ${quote(replica.model)} names no version.`
     return new WeightSyncError('not_found', `${message} A writer gives it one with \`weightsync promote\`.`)
   }

@@ -12,7 +12,7 @@ import {
 import { idOf } from '../../history/records/record.js'
 import { endOf, payloadsOf } from '../../history/records/route.js'
 import type { MemoryPool } from '../../weights/memory/ledger.js'
-import type { Directives } from '../members/directives.js'
+import type { Deletions } from '../members/deletions.js'
 import type { Holder } from '../replica/holder.js'
 import type { Replica } from '../replica/replica.js'
 import type { Suppliers } from '../transfer/suppliers.js'
@@ -45,7 +45,7 @@ export interface Target {
 
 export interface CatchUpNeeds extends ShortCutsNeeds {
   authority: Authority
-  directives: Pick<Directives, 'isDeleted'>
+  deletions: Deletions
   /** For records that are not stored yet. */
   pool: MemoryPool
   suppliers: Suppliers
@@ -129,7 +129,7 @@ export class CatchUp {
     } = this.#needs
     const cutOff = head && authority.isPastCutoff(head) ? { fallback: undefined } : undefined
     return (
-      !this.#needs.directives.isDeleted(version) &&
+      !this.#needs.deletions.covers(version) &&
       improves(refOf(version), { head: head && refOf(head), isStranded, cutOff }) &&
       !(cutOff && authority.isPastCutoff(version))
     )
@@ -148,7 +148,7 @@ export class CatchUp {
       all: isStranded || this.#takesAll,
     })
     const last = this.#last
-    if (this.#needs.directives.isDeleted(last))
+    if (this.#needs.deletions.covers(last))
       throw new WeightSyncError('revoked', `Refused ${nameOf(last)}, which has been deleted.`, {
         details: { isDeleted: true },
       })

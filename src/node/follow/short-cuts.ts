@@ -4,7 +4,7 @@ import { alignedTo } from '../../history/content/aligned.js'
 import { withDifference, writeWanted } from '../../history/content/difference.js'
 import { decodeLayout } from '../../history/content/layout-piece.js'
 import { storedPieces } from '../../history/content/replay.js'
-import { type Base, baseNamedBy, listedBytes } from '../../history/records/base.js'
+import { type Base, listedBytes } from '../../history/records/base.js'
 import {
   describe,
   nameOf,
@@ -64,14 +64,14 @@ export class ShortCuts {
   /** Call it before `costOf`. */
   async lookForBase(lineage: readonly VersionRecord[]): Promise<void> {
     const whole = lastWhole(lineage)
-    const base = whole && baseNamedBy(whole)
+    const base = whole?.base
     if (base) await this.#needs.bases.hearOf(base, this.#needs.stopped)
   }
 
   /** About what it takes to fetch to get a whole version's pieces by way of its base. Infinity if there is no way. */
   readonly costOf = (version: VersionRecord): number => {
     const { bases, seeder } = this.#needs
-    const base = baseNamedBy(version)
+    const { base } = version
     if (!base || this.#tried.has(idOf(version))) return Infinity
     if (bases.find(base)) return base.bytes
     const likeness = seeder?.likeness(version, base) ?? 0
@@ -95,7 +95,7 @@ export class ShortCuts {
   /** For a version that has a cost. Whatever goes wrong, it has none afterwards. */
   async takeBase(version: VersionRecord): Promise<void> {
     const { stopped, problems, pieces, bases, seeder } = this.#needs
-    const base = baseNamedBy(version) as Base
+    const base = version.base as Base
     const likeness = seeder?.likeness(version, base) ?? 0
     this.#tried.add(idOf(version))
     try {

@@ -1,9 +1,9 @@
 import type { Credited } from '../../history/records/authority.js'
 import { ticketOf } from '../../history/records/authority.js'
-import { MAX_MODELS } from '../../history/records/member-records.js'
+import { MAX_MODELS, type Retirement } from '../../history/records/member-records.js'
 import { beats, refOf, type SnapshotRecord, type VersionRef } from '../../history/records/model-records.js'
 import { type Envelope, idOf } from '../../history/records/record.js'
-import type { Retirement } from '../../history/records/roster.js'
+import { UNSETTLED, union } from '../../history/records/roster.js'
 import type { ModelHistory } from '../../history/store/model-history.js'
 import type { Cutoff } from '../api.js'
 import type { Identity } from './identity.js'
@@ -38,7 +38,7 @@ export class Cutoffs {
   }
 
   /** Adds to `before` a cut-off for each model that it lacks, as far as one is known. */
-  async settle(subject: string, before: Retirement = { heads: [], open: true }): Promise<Retirement> {
+  async settle(subject: string, before = UNSETTLED): Promise<Retirement> {
     const { identity, noticeboard } = this.#needs
     const models = this.#models().filter((model) => this.lacks(before, model))
     const settled = await Promise.all(models.map((model) => this.#settleModel(subject, model)))
@@ -46,7 +46,7 @@ export class Cutoffs {
     const isInTouch = noticeboard.others().some((member) => noticeboard.isOnline(member) && !isBy(subject, member.card))
     return {
       heads: [...before.heads, ...found.flatMap(({ heads }) => heads)].slice(0, 4 * MAX_MODELS),
-      snapshots: [...new Set([...(before.snapshots ?? []), ...found.flatMap(({ snapshots }) => snapshots)])],
+      records: union(before.records, ...found.map(({ records }) => records)),
       open: before.open && (identity.models !== null || !isInTouch),
     }
   }
@@ -58,7 +58,7 @@ export class Cutoffs {
   lacks(retirement: Retirement, model: string): boolean {
     const { identity, noticeboard, histories } = this.#needs
     const lowest = lowestCutoff(retirement, model)
-    if (lowest === Infinity) return retirement.open === true
+    if (lowest === Infinity) return retirement.open
     const online = noticeboard.others().filter((member) => noticeboard.isOnline(member))
     const heads = [histories.get(model)?.head, ...online.map(({ peer }) => noticeboard.positionOf(peer, model)?.head)]
     return identity.follows(model) && heads.every((head) => (head?.seq ?? 0) < lowest)
@@ -90,7 +90,7 @@ export class Cutoffs {
     ].sort()
   }
 
-  async #settleModel(subject: string, model: string): Promise<Required<Omit<Retirement, 'open'>>> {
+  async #settleModel(subject: string, model: string): Promise<Omit<Retirement, 'open'>> {
     const { identity, noticeboard, histories, witnesses } = this.#needs
     const history = identity.follows(model) ? histories.get(model) : undefined
     const reports = noticeboard
@@ -125,6 +125,6 @@ export class Cutoffs {
       )),
     ]
     const theirs = snapshots.filter((snapshot) => isBy(subject, snapshot) && snapshot.version.seq <= (best?.seq ?? 0))
-    return { heads: best ? [{ model, ...best }] : [], snapshots: [...new Set(theirs.map(idOf))] }
+    return { heads: best ? [{ model, ...best }] : [], records: theirs.map(idOf) }
   }
 }

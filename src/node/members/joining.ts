@@ -2,10 +2,12 @@
 import { raceSignal } from 'race-signal'
 import type { Clock } from '../../clock.js'
 import { toWeightSyncError, WeightSyncError } from '../../errors.js'
-import { type Membership, type Rules, rostersOf } from '../../history/folder/data-folder.js'
+import { type Membership, readRules } from '../../history/folder/data-folder.js'
 import type { Files } from '../../history/folder/files.js'
 import { Authority, atLeast } from '../../history/records/authority.js'
+import type { GrantRecord } from '../../history/records/member-records.js'
 import { idOf } from '../../history/records/record.js'
+import { standingsUnder } from '../../history/records/roster.js'
 import { backOff } from '../runtime/back-off.js'
 import { sleep, withSignals } from '../runtime/waiting.js'
 import { peerOfAddress } from './addresses.js'
@@ -82,12 +84,12 @@ async function fromTicket(ticket: Ticket, peer: string, date: number): Promise<M
 /** A later ticket for the same mesh takes the place of the first unless that would lose the node something. */
 async function renewed(stored: Membership, ticket: Ticket, files: Files, date: number): Promise<Membership> {
   const contacts = [...new Set([...ticket.addresses, ...stored.contacts])].slice(0, MAX_CONTACTS)
-  const revoked = rostersOf(await files.readSealed<Rules>('rules')).flatMap((roster) => roster.revoked)
+  const standings = standingsUnder((await readRules(files)).rosters)
+  const isRevoked = (grant: GrantRecord): boolean => standings.get(idOf(grant))?.role === 'revoked'
   const held = stored.credential?.grant
   const { grant } = ticket
-  const usable = stored.peer !== stored.mesh && date < (grant.expires ?? Infinity) && !revoked.includes(idOf(grant))
-  const better =
-    !held || (idOf(held) !== idOf(grant) && (atLeast(grant.role, held.role) || revoked.includes(idOf(held))))
+  const usable = stored.peer !== stored.mesh && date < (grant.expires ?? Infinity) && !isRevoked(grant)
+  const better = !held || (idOf(held) !== idOf(grant) && (atLeast(grant.role, held.role) || isRevoked(held)))
   return { ...(usable && better ? await fromTicket(ticket, stored.peer, date) : stored), contacts }
 }
 

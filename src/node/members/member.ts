@@ -36,7 +36,9 @@ export interface Member {
   /** The neighbour that brought its newest report. */
   via?: string
   /** `movedAt` is when the version that it serves last changed. */
-  readonly positions: Map<string, { counter: number; position: Position; movedAt: number; promotion?: number }>
+  readonly positions: Map<string, { counter: number; position: Position; movedAt: number }>
+  /** This node has found it to speak another version of the messages. That counts `until` then. */
+  mismatch?: { release: 'older' | 'newer'; until: number; wasDialled: boolean }
   /** What this node last held against it. */
   blame?: Problem
 }

@@ -1,7 +1,7 @@
-import { type Rules, rostersOf } from '../../history/folder/data-folder.js'
+import { readRules } from '../../history/folder/data-folder.js'
 import type { Authority } from '../../history/records/authority.js'
-import type { CardRecord, PolicyRecord, RosterRecord } from '../../history/records/member-records.js'
-import { withRoster } from '../../history/records/roster.js'
+import type { CardRecord, RosterRecord } from '../../history/records/member-records.js'
+import { isRule, type Rule } from '../../history/records/rules.js'
 import type { Store } from '../../history/store/store.js'
 import { JobQueue } from '../../job-queue.js'
 import { backOff } from '../runtime/back-off.js'
@@ -43,11 +43,11 @@ export class NoticeFiles {
   /** From then on, whatever the noticeboard hears is saved. */
   async load(): Promise<void> {
     const { store, noticeboard, problems, peer } = this.#needs
-    const rules = await store.files.readSealed<Rules>('rules')
-    for (const roster of rostersOf(rules)) await noticeboard.post(roster)
+    const { rosters, rules } = await readRules(store.files)
+    for (const roster of rosters) await noticeboard.post(roster)
     const members = await store.files.readSealed<StoredMembers>('members').catch((error) => void problems.report(error))
     try {
-      for (const policy of rules?.policies ?? []) noticeboard.keep(policy)
+      for (const rule of rules) noticeboard.keep(rule)
       for (const { card, absentMs, last } of members ?? []) {
         noticeboard.keep(card, { age: absentMs })
         const member = noticeboard.members.get(card.author)
@@ -56,22 +56,27 @@ export class NoticeFiles {
     } catch (error) {
       problems.report(error)
     }
-    noticeboard.on('notice', ({ type, author }) => {
-      if (type === 'roster' || type === 'policy') this.#saveWithin('rules', 0)
-      if (type === 'card' && author !== peer) this.#saveWithin('members', 50)
+    noticeboard.on('notice', (notice) => {
+      if (notice.type === 'roster' || isRule(notice)) this.#saveWithin('rules', 0)
+      if (notice.type === 'card' && notice.author !== peer) this.#saveWithin('members', 50)
     })
     for (const event of ['forgot', 'lost'] as const) noticeboard.on(event, () => this.#saveWithin('members', 1000))
   }
 
-  /** This node's own decision takes effect only once it is stored. If that fails, nothing has changed. */
-  enact(rule: RosterRecord | PolicyRecord): Promise<void> {
+  /**
+   * This node's own decision takes effect only once it is stored. If that fails, nothing has changed. The `standing`
+   * rules are put back afterwards, in case one that the decision voids has replaced them meanwhile.
+   */
+  enact(decision: RosterRecord | Rule, standing: Rule[] = []): Promise<void> {
+    const { noticeboard } = this.#needs
     return this.#queue.run(async () => {
-      await this.#writeRules(rule).catch((error: unknown) => {
+      await this.#writeRules([decision, ...standing]).catch((error: unknown) => {
         // A write can fail after its rename.
         this.#saveWithin('rules', 0)
         throw error
       })
-      await this.#needs.noticeboard.issue(rule)
+      await noticeboard.issue(decision)
+      for (const rule of standing) noticeboard.keep(rule)
     })
   }
 
@@ -114,15 +119,11 @@ export class NoticeFiles {
     })
   }
 
-  async #writeRules(added?: RosterRecord | PolicyRecord): Promise<void> {
+  /** Of records that replace one another, loading keeps the right one. */
+  async #writeRules(added: (RosterRecord | Rule)[] = []): Promise<void> {
     const { authority, noticeboard, store } = this.#needs
-    if (!store.files.volume.durable) return
-    const policies = new Map(noticeboard.policies)
-    if (added?.type === 'policy') policies.set(added.model, added)
-    const [roster = null, ...rivals] =
-      (added?.type === 'roster' && withRoster(authority.rosters, added)) || authority.rosters
-    const rules: Rules = { roster, ...(rivals.length > 0 && { rivals }), policies: [...policies.values()] }
-    await store.writeSealed('rules', rules, "Storing the mesh's rules")
+    const records = new Set([...authority.rosters, ...noticeboard.rules.values(), ...added])
+    if (store.files.volume.durable) await store.writeSealed('rules', [...records], "Storing the mesh's rules")
   }
 
   async #writeMembers(): Promise<void> {

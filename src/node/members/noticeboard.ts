@@ -2,18 +2,16 @@ import { EventEmitter } from 'node:events'
 import type { Clock } from '../../clock.js'
 import { WeightSyncError } from '../../errors.js'
 import type { Authority } from '../../history/records/authority.js'
-import { promotionsSchema } from '../../history/records/directives.js'
 import {
   MAX_LOST,
   MAX_MODELS,
-  type PolicyRecord,
   type Position,
   type ReportRecord,
   type Role,
   type RosterRecord,
 } from '../../history/records/member-records.js'
-import { checkSignature, idOf } from '../../history/records/record.js'
-import { matchSchema } from '../../match-schema.js'
+import { checkSignature, idOf, RECORD_FORMAT } from '../../history/records/record.js'
+import { isRule, keyOfRule, MAX_RULES, type Rule } from '../../history/records/rules.js'
 import type { MemoryPool } from '../../weights/memory/ledger.js'
 import { lastSeenOf } from './absence.js'
 import { isReportFresh, type LastSeen, type Member, newMember, noteDoubt, noteLoss, seemsOnline } from './member.js'
@@ -22,6 +20,9 @@ import { checkNotice, keyOf, type Notice, NoticeTable, type Novelty } from './no
 const MAX_MEMBERS = 2048
 /** Counted only while this node runs, so that a mesh which was switched off does not forget itself. */
 const FORGET_AFTER_MS = 7 * 86_400_000
+
+/** A member that runs dials again within this. */
+const MISMATCH_MS = 400_000
 
 export interface Arrival {
   /** Milliseconds since its author was last heard of. */
@@ -34,6 +35,8 @@ interface NoticeboardEvents {
   notice: [Notice]
   /** This node has signed one, for the others to hear of. */
   issued: [Notice]
+  /** A rule has taken effect, or has been dropped. */
+  ruled: [Rule]
   forgot: [peer: string]
   /** The link to a neighbour has broken. */
   lost: [peer: string]
@@ -47,10 +50,10 @@ interface NoticeboardNeeds {
   pool: MemoryPool
 }
 
-/** What this node knows of the mesh: the roster, the merge policies, and each member's card and report. */
+/** What this node knows of the mesh: the roster, the writers' rules, and each member's card and report. */
 export class Noticeboard extends EventEmitter<NoticeboardEvents> {
   readonly members = new Map<string, Member>()
-  readonly policies = new Map<string, PolicyRecord>()
+  readonly rules = new Map<string, Rule>()
   readonly #needs: NoticeboardNeeds
   readonly #notices: NoticeTable
 
@@ -62,6 +65,10 @@ export class Noticeboard extends EventEmitter<NoticeboardEvents> {
 
   others(): Member[] {
     return [...this.members.values()].filter(({ peer }) => peer !== this.#needs.peer)
+  }
+
+  rule<T extends Rule['type']>(type: T, model: string, channel?: string): Extract<Rule, { type: T }> | undefined {
+    return this.rules.get(keyOfRule(type, model, channel)) as Extract<Rule, { type: T }> | undefined
   }
 
   roleOf(peer: string): Role | undefined {
@@ -85,6 +92,29 @@ export class Noticeboard extends EventEmitter<NoticeboardEvents> {
       )
       .slice(0, MAX_LOST)
       .map(({ peer, report }) => ({ peer, counter: report?.counter ?? 0 }))
+  }
+
+  /** Says whether that is news. */
+  noteMismatch(peer: string, release: 'older' | 'newer', isDialled: boolean): boolean {
+    const member = this.members.get(peer)
+    if (!member) return false
+    const before = member.mismatch
+    member.seenAt = this.#needs.clock.now()
+    member.mismatch = { release, until: member.seenAt + MISMATCH_MS, wasDialled: isDialled || !!before?.wasDialled }
+    return before?.release !== release
+  }
+
+  /** The members that this node has itself found to run an older release. */
+  outdated(): string[] {
+    const older = this.others().filter((member) => this.#mismatchOf(member) === 'older')
+    return older.slice(0, MAX_LOST).map(({ peer }) => peer)
+  }
+
+  /** For a member that runs, but cannot be talked to. One that reaches only others is known from their reports. */
+  otherReleaseOf(member: Member): 'older' | 'newer' | null {
+    const isReported = (): boolean =>
+      this.others().some((other) => other.report?.outdated.includes(member.peer) && this.isOnline(other))
+    return this.#mismatchOf(member) ?? (member.card.format < RECORD_FORMAT && isReported() ? 'older' : null)
   }
 
   follows(peer: string, model: string): boolean {
@@ -144,21 +174,22 @@ export class Noticeboard extends EventEmitter<NoticeboardEvents> {
     this.#notices.put(keyOf(notice), notice, notice.author !== this.#needs.peer)
     const at = this.#needs.clock.now() - age
     const member = this.members.get(notice.author)
-    if (notice.type === 'policy') this.policies.set(notice.model, notice)
+    if (isRule(notice)) this.rules.set(keyOf(notice), notice)
     else if (notice.type === 'report') this.#takeReport(member as Member, notice, at, via)
-    else if (member) Object.assign(member, { card: notice, seenAt: Math.max(at, member.seenAt) })
+    else if (member) Object.assign(member, { card: notice, seenAt: Math.max(at, member.seenAt), mismatch: undefined })
     else this.members.set(notice.author, newMember(notice, at, at + age))
     this.emit('notice', notice)
+    if (isRule(notice)) this.emit('ruled', notice)
     return 'news'
   }
 
   /** A position can come in a report, or straight from a neighbour. Both count by one counter. */
-  place(member: Member, position: Position, counter: number, promotion?: number): void {
+  place(member: Member, position: Position, counter: number): void {
     const known = member.positions.get(position.model)
     if (known ? counter <= known.counter : member.positions.size >= MAX_MODELS) return
     const hasMoved = known?.position.applied?.id !== position.applied?.id
     const movedAt = hasMoved ? this.#needs.clock.now() : (known?.movedAt ?? member.knownAt)
-    member.positions.set(position.model, { counter, position, movedAt, promotion })
+    member.positions.set(position.model, { counter, position, movedAt })
   }
 
   changedSince(cursor: number): ReturnType<NoticeTable['changedSince']> {
@@ -194,10 +225,11 @@ export class Noticeboard extends EventEmitter<NoticeboardEvents> {
     if (!(await authority.adopt(roster))) return 'old'
     this.#notices.setRosters(authority.rosters)
     for (const { peer } of this.others()) if (!this.roleOf(peer)) this.#forget(peer)
-    for (const policy of this.policies.values()) {
-      if (authority.isWriter(policy)) continue
-      this.policies.delete(policy.model)
-      this.#notices.delete(keyOf(policy))
+    for (const [key, rule] of this.rules) {
+      if (authority.vouchesFor(rule)) continue
+      this.rules.delete(key)
+      this.#notices.delete(key)
+      this.emit('ruled', rule)
     }
     this.emit('notice', roster)
     return 'news'
@@ -206,8 +238,8 @@ export class Noticeboard extends EventEmitter<NoticeboardEvents> {
   #mayPost(notice: Exclude<Notice, RosterRecord>): boolean {
     const { authority, peer } = this.#needs
     if (notice.type === 'report') return this.members.has(notice.author)
-    if (notice.type === 'policy')
-      return authority.isWriter(notice) && (this.policies.size < MAX_MODELS || this.policies.has(notice.model))
+    if (isRule(notice))
+      return authority.vouchesFor(notice) && (this.rules.size < MAX_RULES || this.rules.has(keyOf(notice)))
     if (notice.author === peer) return true
     if (this.members.size >= MAX_MEMBERS && !this.members.has(notice.author)) {
       throw new WeightSyncError('busy', `The mesh has its limit of ${MAX_MEMBERS} members.`)
@@ -220,13 +252,16 @@ export class Noticeboard extends EventEmitter<NoticeboardEvents> {
     const named = new Set(report.positions.map(({ model }) => model))
     for (const [model, { counter }] of member.positions)
       if (counter < report.counter && !named.has(model)) member.positions.delete(model)
-    const promotions = new Map(report.ext.promotions ? matchSchema(promotionsSchema, report.ext.promotions).data : [])
-    for (const position of report.positions)
-      this.place(member, position, report.counter, promotions.get(position.model))
+    for (const position of report.positions) this.place(member, position, report.counter)
     for (const lost of report.lost) {
       const doubted = this.members.get(lost.peer)
       if (doubted) noteDoubt(doubted, lost.counter, at)
     }
+  }
+
+  #mismatchOf(member: Member): 'older' | 'newer' | undefined {
+    const { mismatch } = member
+    return mismatch && this.#needs.clock.now() < mismatch.until && !this.isOnline(member) ? mismatch.release : undefined
   }
 
   #forget(peer: string): void {

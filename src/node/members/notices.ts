@@ -1,29 +1,44 @@
 import { z } from 'zod'
+import { readForm } from '../../history/format-1/records.js'
 import {
   type CardRecord,
   cardSchema,
-  type PolicyRecord,
-  policySchema,
   type ReportRecord,
   type RosterRecord,
   reportSchema,
   rosterSchema,
 } from '../../history/records/member-records.js'
-import { checkForm, idOf } from '../../history/records/record.js'
+import { idOf } from '../../history/records/record.js'
+import {
+  channelSchema,
+  deletionSchema,
+  isRule,
+  keyOfRule,
+  policySchema,
+  type Rule,
+} from '../../history/records/rules.js'
 import type { MemoryPool } from '../../weights/memory/ledger.js'
 
-const noticeSchema = z.discriminatedUnion('type', [rosterSchema, cardSchema, reportSchema, policySchema])
+const noticeSchema = z.discriminatedUnion('type', [
+  rosterSchema,
+  cardSchema,
+  reportSchema,
+  channelSchema,
+  deletionSchema,
+  policySchema,
+])
 
 /** A record that replaces an earlier one, and that every member keeps. */
-export type Notice = RosterRecord | CardRecord | ReportRecord | PolicyRecord
+export type Notice = RosterRecord | CardRecord | ReportRecord | Rule
 
 /** `same` means that this very one is kept already. */
 export type Novelty = 'news' | 'same' | 'old'
 
-export const checkNotice = (value: unknown): Notice => checkForm<Notice>(noticeSchema, value, 'A notice')
+export const checkNotice = (value: unknown): Notice => readForm<Notice>(noticeSchema, value, 'A notice')
 
 export function keyOf(notice: Exclude<Notice, RosterRecord>): string {
-  return `${notice.type}/${notice.type === 'policy' ? notice.model : notice.author}`
+  if (!isRule(notice)) return `${notice.type}/${notice.author}`
+  return keyOfRule(notice.type, notice.model, notice.type === 'channel' ? notice.channel : undefined)
 }
 
 /** The notices that a node keeps, by key and in the order in which they changed. */
@@ -45,7 +60,7 @@ export class NoticeTable {
     if (!kept || notice.counter > kept.counter) return 'news'
     if (notice.counter < kept.counter) return 'old'
     if (notice.signature === kept.signature && idOf(notice) === idOf(kept)) return 'same'
-    return notice.type === 'policy' && idOf(notice) > idOf(kept) ? 'news' : 'old'
+    return isRule(notice) && idOf(notice) > idOf(kept) ? 'news' : 'old'
   }
 
   /** Another member's notice counts against the memory budget, and may be refused for that. */
@@ -62,11 +77,9 @@ export class NoticeTable {
     this.#notices.delete(key)
   }
 
-  /** The newest has the key that the first release knows, and any rivals have keys of their own. */
   setRosters(rosters: readonly RosterRecord[]): void {
     for (const key of this.#notices.keys()) if (key.startsWith('roster/')) this.delete(key)
-    for (const [rank, roster] of rosters.entries())
-      this.put(rank === 0 ? 'roster' : `roster/${idOf(roster)}`, roster, false)
+    for (const roster of rosters) this.put(`roster/${idOf(roster)}`, roster, false)
   }
 
   changedSince(cursor: number): { cursor: number; changed: [string, number][] } {

@@ -1,10 +1,15 @@
 import { quote, WeightSyncError } from '../../errors.js'
 import { type Authority, retirementOf, ticketOf } from '../../history/records/authority.js'
-import { type PolicyRecord, ROLES, type Role, type RosterRecord } from '../../history/records/member-records.js'
-import type { SnapshotRecord } from '../../history/records/model-records.js'
+import {
+  type Retirement,
+  ROLES,
+  type Role,
+  type RosterRecord,
+  type Standing,
+} from '../../history/records/member-records.js'
 import { idOf, type Signer } from '../../history/records/record.js'
-import { type Retirement, rosterAfter, type Standing } from '../../history/records/roster.js'
-import type { Store } from '../../history/store/store.js'
+import { rosterAfter, union } from '../../history/records/roster.js'
+import { isRule, type Rule } from '../../history/records/rules.js'
 import { JobQueue } from '../../job-queue.js'
 import type { Cutoff } from '../api.js'
 import type { Env } from '../runtime/env.js'
@@ -31,7 +36,8 @@ interface OwnerNeeds {
   noticeboard: Noticeboard
   rules: Pick<NoticeFiles, 'enact'>
   cutoffs: Cutoffs
-  store: Pick<Store, 'histories' | 'pieces'>
+  /** Reads the neighbours' noticeboards, as far as they answer within seconds. */
+  hearAll(): Promise<unknown>
   addresses(): string[]
 }
 
@@ -53,7 +59,7 @@ export class Owner {
     if (signer.peer !== authority.mesh) return
     noticeboard.on('notice', (notice) => {
       if (authority.rosters.length > 1) this.#completing.within(notice.type === 'roster' ? 0 : HEAR_ALL_MS)
-      if (notice.type === 'policy') return
+      if (isRule(notice)) return
       const retired = this.#retired()
       const lacks = (model: string): boolean => retired.some(({ before }) => cutoffs.lacks(before, model))
       const mayTellMore =
@@ -118,15 +124,20 @@ export class Owner {
 
   #decide(subject: string, role: Standing['role']): Promise<Cutoff[]> {
     return this.#queue.run(async () => {
-      const { authority, noticeboard, cutoffs } = this.#needs
-      const retired = authority.standings.get(subject)?.retirement
+      const { authority, noticeboard, cutoffs, hearAll } = this.#needs
+      const rules = (): Rule[] => [...noticeboard.rules.values()]
+      const theirs = (): string[] => rules().flatMap((rule) => (isBy(subject, rule) ? idOf(rule) : []))
+      const retired = role === 'writer' ? null : (authority.standings.get(subject)?.retirement ?? null)
       const known = noticeboard.roleOf(subject)
       // A ticket, or a peer whose card this node has not seen, may have been a writer's too.
-      const losesRole = role !== 'writer' && !retired && (known === 'writer' || (!known && role === 'revoked'))
-      const retirement = losesRole ? await cutoffs.settle(subject) : role === 'writer' ? undefined : retired
-      const described = losesRole && retirement ? cutoffs.describe(retirement) : []
-      if (losesRole) await this.#takeOver(subject)
-      await this.#enact(new Map([[subject, { role, retirement }]]))
+      const mayBeWriter = known ? known === 'writer' : role === 'revoked' || theirs().length > 0
+      if (role === 'writer' || retired || !mayBeWriter)
+        return this.#enact([{ subject, role, retirement: retired }]).then(() => [])
+      await hearAll()
+      const settled = await cutoffs.settle(subject)
+      const described = cutoffs.describe(settled)
+      const retirement = { ...settled, records: union(settled.records, theirs()) }
+      await this.#enact([{ subject, role, retirement }], rules())
       return described
     })
   }
@@ -143,43 +154,24 @@ export class Owner {
   /** Reconciles rosters that disagree, and names the cut-offs that were not known when a writer lost its role. */
   async #complete(): Promise<void> {
     const { authority, cutoffs } = this.#needs
-    const changes = new Map<string, Pick<Standing, 'role' | 'retirement'>>()
+    const changes: Standing[] = []
     for (const { subject, standing, before } of this.#retired()) {
       const retirement = await cutoffs.settle(subject, before)
       // A roster that came meanwhile may have more to say of it.
       if (authority.standings.get(subject) !== standing) return this.#completing.within(HEAR_ALL_MS)
-      if (retirement.heads.length > before.heads.length) changes.set(subject, { ...standing, retirement })
+      if (retirement.heads.length > before.heads.length) changes.push({ ...standing, retirement })
     }
-    if (changes.size > 0 || authority.rosters.length > 1) await this.#enact(changes)
+    if (changes.length > 0 || authority.rosters.length > 1) await this.#enact(changes)
   }
 
-  async #enact(changes: ReadonlyMap<string, Pick<Standing, 'role' | 'retirement'>>): Promise<void> {
+  async #enact(changes: Omit<Standing, 'tags'>[], standing?: Rule[]): Promise<void> {
     const { env, authority, signer, rules } = this.#needs
     const standings = new Map(authority.standings)
-    for (const [subject, change] of changes) {
-      const tags = [...(standings.get(subject)?.tags ?? []), env.randomBytes(6).toString('base64url')]
-      standings.set(subject, { base: 0, ...change, tags })
+    for (const change of changes) {
+      const tags = [...(standings.get(change.subject)?.tags ?? []), env.randomBytes(6).toString('base64url')]
+      standings.set(change.subject, { ...change, tags })
     }
-    await rules.enact(await signer.sign<RosterRecord>({ type: 'roster', ...rosterAfter(authority.rosters, standings) }))
-  }
-
-  /** Signs again the policies that would lose their standing, and for members of the first release, the snapshots. */
-  async #takeOver(subject: string): Promise<void> {
-    const { signer, store, noticeboard, rules } = this.#needs
-    for (const history of store.histories.values()) {
-      for (const snapshot of [...history.snapshots.values()].filter((record) => isBy(subject, record))) {
-        const { model, version, pieces } = snapshot
-        const signed = await signer.sign<SnapshotRecord>({ type: 'snapshot', model, version, pieces, credential: null })
-        // The roster names the old one too, so a full disk need not hold up the revocation.
-        await history.replaceSnapshot(signed).catch(() => {})
-      }
-    }
-    for (const { model, policy, counter } of [...noticeboard.policies.values()].filter((record) =>
-      isBy(subject, record),
-    )) {
-      await rules.enact(
-        await signer.sign<PolicyRecord>({ type: 'policy', counter: counter + 1, model, policy, credential: null }),
-      )
-    }
+    const roster = await signer.sign<RosterRecord>({ type: 'roster', ...rosterAfter(authority.rosters, standings) })
+    await rules.enact(roster, standing)
   }
 }

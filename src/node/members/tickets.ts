@@ -3,6 +3,7 @@ import { peerIdFromPrivateKey } from '@libp2p/peer-id'
 import { z } from 'zod'
 import { WeightSyncError } from '../../errors.js'
 import { parseStrictJson } from '../../framing/strict-json.js'
+import { readForm } from '../../history/format-1/records.js'
 import { keyFromSeed } from '../../history/records/keys.js'
 import {
   type AdmissionRecord,
@@ -11,9 +12,10 @@ import {
   grantSchema,
   type Role,
 } from '../../history/records/member-records.js'
-import { checkForm, idOf, Signer } from '../../history/records/record.js'
+import { idOf, RECORD_FORMAT, Signer } from '../../history/records/record.js'
 
-const PREFIX = 'wst1'
+/** It ends in its grant's format, so that an earlier release can say what is wrong. */
+const PREFIX = `wst${RECORD_FORMAT}`
 const MAX_TICKET_BYTES = 64 * 1024
 
 const ticketSchema = z.object({
@@ -45,13 +47,13 @@ export function parseTicket(given: string): Ticket {
       `The ticket ${fault}. Copy the whole line that \`weightsync invite\` prints on the owner's node.`,
     )
   if (text === '') throw refuse('is empty')
-  if (!text.startsWith(PREFIX))
-    throw refuse(looksLikeTicket(text) ? 'is from a later release' : `does not start with ${PREFIX}`)
+  if (!looksLikeTicket(text)) throw refuse(`does not start with ${PREFIX}`)
+  if (Number(text[3]) > RECORD_FORMAT) throw refuse('is from a later release')
   try {
     const json = inflateRawSync(Buffer.from(text.slice(PREFIX.length), 'base64url'), {
       maxOutputLength: MAX_TICKET_BYTES,
     })
-    return checkForm(ticketSchema, parseStrictJson(json, 'A ticket'), 'A ticket')
+    return readForm(ticketSchema, parseStrictJson(json, 'A ticket'), 'A ticket')
   } catch {
     throw refuse('is cut short or damaged')
   }

@@ -1,7 +1,7 @@
 import type { z } from 'zod'
 import { WeightSyncError } from '../../errors.js'
 import { decodeMessage, encodeMessage, type MessageName, messageName } from '../../framing/frames.js'
-import { checkForm } from '../../history/records/record.js'
+import { readForm } from '../../history/format-1/records.js'
 import type { Reply } from '../../streams/handler.js'
 import { type Answer, FORWARDED, MESSAGES, type Request } from './messages.js'
 import type { Requests } from './requests.js'
@@ -48,7 +48,7 @@ export class Answers {
 
   async answer(name: MessageName, payload: Uint8Array, connection: Connection): Promise<Reply> {
     const { body, tail } = decodeMessage(payload)
-    const request = checkForm(MESSAGES[name].request as z.ZodType, body, `A ${name} message`)
+    const request = readForm(MESSAGES[name].request as z.ZodType, body, `A ${name} message`)
     if (name === 'forward') return this.#forward(request as Request<'forward'>, tail, connection)
     const outcome = await this.#needs.handlers[name](request as never, { connection, tail })
     if (!(outcome instanceof Upload)) return { parts: encodeMessage(outcome ?? {}) }

@@ -71,8 +71,9 @@ export class Gate {
       onAck: (ack, type) => {
         const isMessage = type !== undefined && messageName(type) !== undefined
         if (!isMessage) onPushAck(ack)
-        // Between members, a message that fails for the moment is routine, and its sender deals with it.
-        if (ack.code === 'applied' || (isMessage && ack.retryable)) return
+        // Between members, a message that fails for the moment is routine, and its sender deals with it. A member
+        // that must be upgraded is reported once, and not at each of its greetings.
+        if (ack.code === 'applied' || (isMessage && (ack.retryable || ack.code === 'future_format'))) return
         problems.report(new WeightSyncError(ack.code, `Refused a frame from ${from}: ${ack.error}`), { peer: from })
       },
       ended: () => stranger && stranger.streams--,

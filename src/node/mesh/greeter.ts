@@ -1,14 +1,16 @@
 import { raceSignal } from 'race-signal'
 import type { Clock } from '../../clock.js'
-import { WeightSyncError } from '../../errors.js'
+import { hasCode, WeightSyncError } from '../../errors.js'
 import type { Authority } from '../../history/records/authority.js'
+import { RECORD_FORMAT } from '../../history/records/record.js'
 import { admit, strangerError } from '../members/admission.js'
 import type { Noticeboard } from '../members/noticeboard.js'
+import type { Problems } from '../runtime/problems.js'
 import type { Tasks } from '../runtime/tasks.js'
-import { provingRoster, sayHello } from './greeting.js'
+import { provingRoster, sayHello, upgradeAdvice } from './greeting.js'
 import type { Link } from './link.js'
 import type { Links } from './links.js'
-import { type Answer, LATER_MESSAGES, type Request } from './messages.js'
+import type { Answer, Request } from './messages.js'
 import type { Presence } from './presence.js'
 import type { Connection, Transport } from './transport.js'
 
@@ -17,6 +19,7 @@ const MAX_LINKS = 128
 interface GreeterNeeds {
   clock: Clock
   tasks: Tasks
+  problems: Problems
   authority: Authority
   noticeboard: Noticeboard
   links: Links
@@ -54,7 +57,7 @@ export class Greeter {
   }
 
   async answerHello(hello: Request<'hello'>, connection: Connection): Promise<Answer<'hello'>> {
-    const { authority, noticeboard, links, presence, tasks } = this.#needs
+    const { authority, noticeboard, links, presence, tasks, problems } = this.#needs
     const { peer } = connection
     if (links.size >= MAX_LINKS && !links.has(peer)) {
       throw new WeightSyncError('busy', `This member has its limit of ${MAX_LINKS} neighbours.`)
@@ -62,12 +65,12 @@ export class Greeter {
     // A peer that was allowed by id first comes with no card, to learn which mesh this is.
     if (hello.card) await admit(this.#needs, peer, hello, false)
     else if (!noticeboard.roleOf(peer)) throw strangerError(peer, authority.isRevoked(peer, null))
-    const answer = {
-      card: await presence.card(),
-      roster: authority.roster,
-      degree: links.size,
-      understands: LATER_MESSAGES,
+    if (hello.format !== RECORD_FORMAT) {
+      if (this.#noteMismatch(peer, 'older', false))
+        problems.report(new WeightSyncError('unsupported_version', upgradeAdvice(peer)), { peer })
+      throw new WeightSyncError('future_format', upgradeAdvice(peer))
     }
+    const answer = { card: await presence.card(), roster: authority.roster, degree: links.size }
     tasks.signal.throwIfAborted()
     if (hello.card) links.add(connection, hello)
     return answer
@@ -78,20 +81,23 @@ export class Greeter {
     const { peer } = connection
     try {
       const card = await presence.card()
-      const hello = {
-        card,
-        roster: provingRoster(card, authority.rosters),
-        degree: links.size,
-        understands: LATER_MESSAGES,
-      }
+      const hello = { card, roster: provingRoster(card, authority.rosters), degree: links.size }
       const reply = await raceSignal(sayHello(clock, connection, links.meter(peer), hello), tasks.signal)
       await admit(this.#needs, peer, reply, true)
       tasks.signal.throwIfAborted()
       return links.add(connection, reply)
     } catch (error) {
+      if (hasCode(error, 'unsupported_version', 'future_format'))
+        this.#noteMismatch(peer, error.code === 'future_format' ? 'newer' : 'older', true)
       if (!links.has(peer) && connection.isOutbound) connection.abort(error as Error)
       throw error
     }
+  }
+
+  #noteMismatch(...facts: Parameters<Noticeboard['noteMismatch']>): boolean {
+    const isNews = this.#needs.noticeboard.noteMismatch(...facts)
+    if (isNews) this.#needs.presence.changed()
+    return isNews
   }
 
   #dropRevoked(): void {

@@ -18,8 +18,6 @@ export class Link {
   readonly since: number
   /** How many neighbours it says that it has. */
   degree = 0
-  /** The later messages that it has named in its greeting. */
-  understands: readonly string[] = []
   /** How far this node has read its noticeboard. */
   cursor = 0
   /** It said goodbye, so the end of the link is no sign that it is gone. */

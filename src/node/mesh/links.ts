@@ -39,13 +39,13 @@ export class Links extends EventEmitter<LinkEvents> {
     return [...this.#links.values()]
   }
 
-  add(connection: Connection, { degree, understands = [] }: { degree: number; understands?: string[] }): Link {
+  add(connection: Connection, { degree }: { degree: number }): Link {
     const { peer } = connection
     if (!connection.isOpen) throw new WeightSyncError('unreachable', `${peer} closed the connection.`)
     const known = this.#links.get(peer)
     const link = known ?? new Link(this.#clock, peer, this.meter(peer))
     // After a restart, its noticeboard counts from the start.
-    Object.assign(link, { degree, understands, cursor: 0, parting: false })
+    Object.assign(link, { degree, cursor: 0, parting: false })
     link.add(connection)
     this.#links.set(peer, link)
     this.emit('greeted', link, !known)

@@ -4,6 +4,7 @@ import type { MessageName } from '../../framing/frames.js'
 import { cardSchema, positionSchema, reportSchema, rosterSchema } from '../../history/records/member-records.js'
 import {
   contributionSchema,
+  contributorField,
   pieceField,
   receiptSchema,
   snapshotSchema,
@@ -17,7 +18,6 @@ import {
   timeField,
   versionRefField,
 } from '../../history/records/record.js'
-import { metricsField } from '../../history/records/round-facts.js'
 
 export const MAX_HOPS = 48
 export const MAX_KEYS = 256
@@ -26,13 +26,12 @@ export const MAX_VERSIONS = 256
 export const SMALL_MESSAGE_BYTES = 64 * 1024
 
 const nothing = z.object({})
-/** The messages that the first release lacks. Each is sent only to a neighbour that has named it in its greeting. */
-export const LATER_MESSAGES: MessageName[] = ['draft']
 const greeting = z.object({
+  /** The version of the messages. Format 1 did not say. */
+  format: countField.optional(),
   card: cardSchema.nullable(),
   roster: rosterSchema.nullable(),
   degree: countField,
-  understands: z.array(z.string()).max(MAX_KEYS).optional(),
 })
 /** Milliseconds since the author was last heard of. */
 const age = z.number().nonnegative()
@@ -52,8 +51,6 @@ export const MESSAGES = {
     request: z.object({
       counter: countField,
       position: positionSchema,
-      /** The counter of the last promotion that it has carried out. */
-      promotion: countField.optional(),
       version: versionSchema.optional(),
       /** The pieces that follow the JSON. */
       pieces: z.array(pieceField).optional(),
@@ -86,16 +83,7 @@ export const MESSAGES = {
     reply: z.object({
       base: versionRefField.nullable(),
       quorum: countField,
-      contributions: z.array(
-        z.object({
-          id: hashField,
-          learner: peerField,
-          samples: z.number(),
-          staleness: countField.optional(),
-          metrics: metricsField.optional(),
-          lossy: z.literal(true).optional(),
-        }),
-      ),
+      contributions: z.array(contributorField),
       missing: z.array(peerField),
       closesAt: timeField.nullable(),
     }),

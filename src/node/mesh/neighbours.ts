@@ -195,7 +195,7 @@ export class Neighbours {
   }
 
   #try(peer: string, most: number): void {
-    const { env, tasks, problems } = this.#needs
+    const { env, tasks, problems, noticeboard } = this.#needs
     const failed = (cause: unknown): void => {
       const error = toWeightSyncError(cause, 'unreachable')
       const { failures = 0, refusal } = this.#retries.get(peer) ?? {}
@@ -206,6 +206,8 @@ export class Neighbours {
         refusal: error.retryable ? undefined : error.code,
       })
       if (!error.retryable && error.code !== refusal) problems.report(error, { peer })
+      const member = noticeboard.members.get(peer)
+      if (error.retryable && member?.mismatch?.wasDialled) member.mismatch = undefined
       // The same codes are this node's own, when it is the other that is no member.
       if (hasCode(error, 'revoked', 'not_a_member', 'ticket_expired') && error.message.includes(this.#needs.peer))
         this.#noteRefusal(error, peer)

@@ -1,11 +1,12 @@
 import type { Clock } from '../../clock.js'
 import { toWeightSyncError } from '../../errors.js'
 import { parseStrictJson } from '../../framing/strict-json.js'
+import { isRule } from '../../history/records/rules.js'
 import type { Noticeboard } from '../members/noticeboard.js'
 import type { Notice } from '../members/notices.js'
 import type { Problems } from '../runtime/problems.js'
 import type { Tasks } from '../runtime/tasks.js'
-import type { Changes } from '../runtime/waiting.js'
+import { briefly, type Changes } from '../runtime/waiting.js'
 import type { Link } from './link.js'
 import type { Links } from './links.js'
 import { type Answer, MAX_KEYS, type Request } from './messages.js'
@@ -14,8 +15,8 @@ import type { Transport } from './transport.js'
 
 const COMPARE_MS = { least: 4000, perMember: 150 }
 const GOODBYE_MS = 20_000
-/** A card needs the roster, and a report its card. */
-const POSTING_ORDER = ['roster', 'card', 'policy', 'report']
+/** A card and a rule need the roster, and a report its card. */
+const POSTING_ORDER = ['roster', 'card', 'deletion', 'channel', 'policy', 'report']
 
 interface NoticeSyncNeeds {
   clock: Clock
@@ -38,7 +39,7 @@ export class NoticeSync {
     const { tasks, changes, noticeboard, links, transport } = needs
     noticeboard.on('issued', (notice) => this.#broadcast(notice))
     noticeboard.on('notice', ({ type }) => {
-      // Cards that were passed over, for want of this roster, may be good now.
+      // Notices that were passed over, for want of this roster, may be good now.
       if (type === 'roster') for (const link of links.all()) link.cursor = 0
       changes.notify()
     })
@@ -74,6 +75,12 @@ export class NoticeSync {
     }
   }
 
+  /** It waits only for neighbours that answer soon. */
+  compareAll(): Promise<unknown> {
+    const { clock, links } = this.#needs
+    return briefly(clock, COMPARE_MS.least, Promise.all(links.all().map((link) => this.compare(link))))
+  }
+
   /** Takes what the neighbour's noticeboard has gained since last time. It never rejects. */
   compare(link: Link): Promise<void> {
     const comparison = (this.#comparing.get(link) ?? Promise.resolve())
@@ -106,8 +113,8 @@ export class NoticeSync {
           .catch((error) => problems.report(error, { peer }))
         if (outcome !== 'news') continue
         // Gossip loses what is sent just after connecting, which is when a newcomer speaks.
-        const { type, author } = record as Notice
-        if (author === peer || type === 'roster' || type === 'policy') this.#broadcast(record)
+        const notice = record as Notice
+        if (notice.author === peer || notice.type === 'roster' || isRule(notice)) this.#broadcast(record)
       }
     }
     // A cursor that was set back meanwhile stays so.
@@ -116,11 +123,11 @@ export class NoticeSync {
 
   #keysToFetch(changed: [string, number][]): string[] {
     const { noticeboard } = this.#needs
-    const rank = (key: string): number => POSTING_ORDER.indexOf(key.split('/', 1)[0])
-    // Two writers can give a policy the same counter, and a roster with any counter can hold news.
+    const typeOf = (key: string): string => key.split('/', 1)[0]
+    const rank = (key: string): number => POSTING_ORDER.indexOf(typeOf(key))
+    // Two writers can give a rule the same counter.
     const isNews = ([key, counter]: [string, number]): boolean =>
-      rank(key) === 0 ||
-      (rank(key) > 0 && counter + Number(key.startsWith('policy/')) > (noticeboard.get(key)?.record.counter ?? -1))
+      rank(key) >= 0 && counter + Number(isRule({ type: typeOf(key) })) > (noticeboard.get(key)?.record.counter ?? -1)
     const keys = changed.filter(isNews).map(([key]) => key)
     // A member that this node has forgotten, or was never offered, may be back with the same card.
     const cards = keys.map((key) => key.replace(/^report\//, 'card/')).filter((key) => !noticeboard.get(key))
@@ -128,7 +135,7 @@ export class NoticeSync {
   }
 
   /**
-   * A member that keeps no key and is away is not passed on, but for its goodbye. Directories forget it at different
+   * A member that keeps no key and is away is not passed on, but for its goodbye. Noticeboards forget it at different
    * moments, and would else hand it back to one another for ever.
    */
   #isWorthOffering(key: string): boolean {

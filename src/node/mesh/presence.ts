@@ -15,7 +15,7 @@ import type { Problems } from '../runtime/problems.js'
 import type { BackgroundJob, Tasks } from '../runtime/tasks.js'
 import type { Links } from './links.js'
 import type { Transport } from './transport.js'
-import { hasTwin, TwinWatch, twinError } from './twin-watch.js'
+import { TwinWatch, twinError } from './twin-watch.js'
 
 /** Reports slow down as the mesh grows, since each one reaches every member. */
 const HEARTBEAT_MS = { least: 5000, perMember: 1000 }
@@ -40,10 +40,6 @@ interface PresenceNeeds {
   /** Whether the node's key is lost when it stops. */
   ephemeral: boolean
   positions(): Position[]
-  /** The models that this node holds where they are. */
-  holds(): string[]
-  /** For each model, the counter of the last promotion that it has carried out. */
-  promotions(): [string, number][]
 }
 
 /** Tells the mesh about this node, in its card and its reports. */
@@ -89,10 +85,9 @@ export class Presence extends EventEmitter<PresenceEvents> {
     const { signer, identity, noticeboard, ephemeral } = this.#needs
     const addresses = this.addresses()
     if (this.#card && String(this.#card.addresses) === String(addresses)) return this.#card
-    const { credential, models, name, channel } = identity
-    const ext = { ...this.#twins.ext, ...(name && { name }), ...(channel && { channel }) }
-    const body = { counter: this.nextCounter(), credential, addresses, ephemeral, models, ext }
-    const card = await signer.sign<CardRecord>({ type: 'card', ...body })
+    const { credential, models, name = null, channel = null } = identity
+    const body = { counter: this.nextCounter(), credential, addresses, ephemeral, models, name, channel }
+    const card = await signer.sign<CardRecord>({ type: 'card', ...body, ...this.#twins.fields })
     this.#card = card
     await noticeboard.issue(card)
     return card
@@ -117,14 +112,14 @@ export class Presence extends EventEmitter<PresenceEvents> {
     if (!this.#stopping) this.#reporting.within(heartbeat)
     await this.card()
     this.#reportedAt = env.now()
-    const [holds, promotions] = [this.#needs.holds(), this.#needs.promotions()]
     const next = this.#stopping ? 0 : heartbeat
     const body = {
       counter: this.nextCounter(),
       next,
       positions: positions(),
       lost: noticeboard.lost(),
-      ext: { ...this.#twins.ext, ...(holds.length > 0 && { holds }), ...(promotions.length > 0 && { promotions }) },
+      outdated: noticeboard.outdated(),
+      ...this.#twins.fields,
     }
     await noticeboard.issue(await signer.sign<ReportRecord>({ type: 'report', ...body }))
   }
@@ -137,7 +132,7 @@ export class Presence extends EventEmitter<PresenceEvents> {
       if (!this.#twins.isOurs(notice)) this.#overtake(notice)
       return
     }
-    if (author && hasTwin(notice) && author.blame?.code !== 'key_in_use')
+    if (author && notice.twin && author.blame?.code !== 'key_in_use')
       author.blame = problems.report(twinError(author.peer), { peer: author.peer })
     // A report is how a member shows that it is still there, when another says that it has lost it.
     const own = noticeboard.members.get(identity.peer)

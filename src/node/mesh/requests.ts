@@ -2,7 +2,7 @@ import { raceSignal } from 'race-signal'
 import type { z } from 'zod'
 import { WeightSyncError } from '../../errors.js'
 import { decodeMessage, encodeMessage, MESSAGE_TYPES, type MessageName } from '../../framing/frames.js'
-import { checkForm } from '../../history/records/record.js'
+import { readForm } from '../../history/format-1/records.js'
 import type { MemoryPool } from '../../weights/memory/ledger.js'
 import type { Noticeboard } from '../members/noticeboard.js'
 import type { Link } from './link.js'
@@ -18,7 +18,7 @@ interface RequestsNeeds {
 
 export function readAnswer<N extends MessageName>(name: N, payload: Uint8Array): { body: Answer<N>; tail: Uint8Array } {
   const { body, tail } = decodeMessage(payload)
-  return { body: checkForm(MESSAGES[name].reply as z.ZodType, body, `The reply to ${name}`) as Answer<N>, tail }
+  return { body: readForm(MESSAGES[name].reply as z.ZodType, body, `The reply to ${name}`) as Answer<N>, tail }
 }
 
 /** Carries requests to any member, through others if it is no neighbour. */

@@ -3,16 +3,11 @@
 // Both show as a card or report under our peer id that this run did not sign. So each run has a random name, and lists
 // in its notices the names of the others that it has seen. A run that has ended cannot know ours.
 import { WeightSyncError } from '../../errors.js'
-import type { CardRecord, ReportRecord } from '../../history/records/member-records.js'
+import { type CardRecord, MAX_OTHER_RUNS, type ReportRecord } from '../../history/records/member-records.js'
 import type { Env } from '../runtime/env.js'
 
-const MAX_OTHER_RUNS = 8
-/** The first release names no runs, but only a live node can overtake this one so many times. */
-const NAMELESS_OVERTAKINGS = 6
 /** A twin that has not been heard of for this long has stopped. */
 const REMEMBER_MS = 10 * 60_000
-
-export const hasTwin = (notice: CardRecord | ReportRecord | undefined): boolean => notice?.ext.twin === true
 
 export function twinError(peer: string): WeightSyncError {
   return new WeightSyncError(
@@ -25,7 +20,6 @@ export class TwinWatch {
   readonly #env: Env
   readonly #run: string
   #others: string[] = []
-  #nameless = 0
   #twinAt = -Infinity
 
   constructor(env: Env) {
@@ -37,25 +31,18 @@ export class TwinWatch {
     return this.#env.now() - this.#twinAt < REMEMBER_MS
   }
 
-  /** For the `ext` of this run's cards and reports. */
-  get ext(): Record<string, unknown> {
-    return {
-      run: this.#run,
-      ...(this.#others.length > 0 && { seen: this.#others }),
-      ...(this.hasTwin && { twin: true }),
-    }
+  /** For this run's cards and reports. */
+  get fields(): Pick<CardRecord, 'run' | 'seen' | 'twin'> {
+    return { run: this.#run, seen: this.#others, twin: this.hasTwin }
   }
 
-  isOurs({ ext }: CardRecord | ReportRecord): boolean {
-    return ext.run === this.#run
+  isOurs({ run }: CardRecord | ReportRecord): boolean {
+    return run === this.#run
   }
 
   /** Takes a notice of another run with this key, and says whether that run is new. */
-  note({ ext: { run, seen } }: CardRecord | ReportRecord): boolean {
-    const isNamed = typeof run === 'string'
-    const isLive = isNamed ? Array.isArray(seen) && seen.includes(this.#run) : ++this.#nameless >= NAMELESS_OVERTAKINGS
-    if (isLive) this.#twinAt = this.#env.now()
-    if (!isNamed) return this.#nameless === 1
+  note({ run, seen }: CardRecord | ReportRecord): boolean {
+    if (seen.includes(this.#run)) this.#twinAt = this.#env.now()
     if (this.#others.includes(run)) return false
     this.#others = [...this.#others, run].slice(-MAX_OTHER_RUNS)
     return true

@@ -15,7 +15,7 @@ import { readTensors, sourceOfTensors, type TensorsInput } from '../../weights/t
 import type * as api from '../api.js'
 import { channelsOf } from '../channels/controls.js'
 import type { AttachedClient, HostedModel, OpenVersion } from '../daemon-api.js'
-import type { Directives } from '../members/directives.js'
+import type { Channels } from '../members/channels.js'
 import type { Identity } from '../members/identity.js'
 import type { Loaded, Opened } from '../replica/holder.js'
 import type { Leases } from '../replica/leases.js'
@@ -39,7 +39,7 @@ export interface MeshModelNeeds {
   changes: Changes
   identity: Identity
   policies: Policies
-  directives: Directives
+  channels: Channels
   models: Models
   histories: ReadonlyMap<string, ModelHistory>
   optionCheck: OptionCheck
@@ -216,7 +216,7 @@ export class MeshModel extends TypedEventEmitter<api.ModelEvents> implements Hos
   }
 
   channels(): api.Channel[] {
-    return channelsOf(this.#needs.directives, this.name)
+    return channelsOf(this.#needs.channels, this.name)
   }
 
   hold(options: api.WaitOptions = {}): Promise<api.Version> {

@@ -1,7 +1,7 @@
 import { quote, WeightSyncError } from '../../errors.js'
 import { MAX_MODELS } from '../../history/records/member-records.js'
 import type { Store } from '../../history/store/store.js'
-import type { Directives } from '../members/directives.js'
+import type { Deletions } from '../members/deletions.js'
 import type { Identity } from '../members/identity.js'
 import type { Noticeboard } from '../members/noticeboard.js'
 import type { Problems } from '../runtime/problems.js'
@@ -14,7 +14,7 @@ interface ModelsNeeds {
   problems: Problems
   identity: Identity
   noticeboard: Noticeboard
-  directives: Directives
+  deletions: Deletions
   store: Pick<Store, 'histories' | 'dropIfBlank'>
   assemble(name: string): ModelServices
 }
@@ -49,17 +49,17 @@ export class Models {
       await replica.inTurn((turn) => turn.load()).catch(() => {})
       repair.soon()
     }
-    for (const name of store.histories.keys()) if (!identity.follows(name)) this.directed(name)
+    for (const name of store.histories.keys()) if (!identity.follows(name)) this.ruled(name)
     if (names.length <= MAX_MODELS) return
     const message = `The folder has ${names.length} models, and only ${MAX_MODELS} are offered to other members. Choose them with --model.`
     problems.report(new WeightSyncError('too_large', message))
   }
 
   /** Call it when a model's channels or its deletion may have changed. */
-  directed(name: string): void {
-    const { store, directives } = this.#needs
+  ruled(name: string): void {
+    const { store, deletions } = this.#needs
     if (!this.#hasStarted) return
-    const isStored = directives.deletionOf(name) && store.histories.get(name)?.retained.size
+    const isStored = deletions.of(name) && store.histories.get(name)?.retained.size
     const services = isStored ? this.#entry(name).services : this.find(name)
     services?.retirement.soon()
     services?.steering.soon()

@@ -2,7 +2,6 @@ import { WeightSyncError } from '../../errors.js'
 import { beats, nameOf } from '../../history/records/model-records.js'
 import type { Store } from '../../history/store/store.js'
 import type { Announcements } from '../follow/announcements.js'
-import type { Directives } from '../members/directives.js'
 import type { Noticeboard } from '../members/noticeboard.js'
 import type { Notice } from '../members/notices.js'
 import type { Link } from '../mesh/link.js'
@@ -25,7 +24,6 @@ interface NewsNeeds {
   changes: Changes
   peer: string
   noticeboard: Noticeboard
-  directives: Directives
   links: Links
   store: Pick<Store, 'pieces' | 'missing'>
   announcements: Announcements
@@ -47,7 +45,9 @@ export class News {
       concerned.forEach(lookAtMembers)
     })
     noticeboard.on('notice', (notice) => this.#noticed(notice))
-    needs.directives.on('changed', (model) => models.directed(model))
+    noticeboard.on('ruled', ({ type, model }) =>
+      type === 'policy' ? models.find(model)?.merger.closeIfDue() : models.ruled(model),
+    )
     links.on('greeted', (link) => this.#greeted(link))
     store.pieces.on('damaged', (hash) => this.#damaged(hash))
     tasks.every(
@@ -62,10 +62,10 @@ export class News {
   /** A neighbour's own word of where it stands with a model. */
   answerHead(request: Request<'head'>, from: string, tail: Uint8Array): void {
     const { changes, noticeboard, announcements, models } = this.#needs
-    const { position, counter, promotion } = request
+    const { position, counter } = request
     const member = noticeboard.members.get(from)
     if (!member) return
-    noticeboard.place(member, position, counter, promotion)
+    noticeboard.place(member, position, counter)
     changes.notify()
     const services = position.head && models.reported(position.model)
     if (!services) return
@@ -80,7 +80,6 @@ export class News {
       follower.retry()
       signatures.seek()
     }
-    if (notice.type === 'policy') models.find(notice.model)?.merger.closeIfDue()
     if (notice.type !== 'report' || notice.author === peer) return
     for (const { model, head } of notice.positions) {
       const services = head && models.reported(model)

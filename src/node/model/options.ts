@@ -1,5 +1,4 @@
-// The options that each public call takes. A program may have passed others since the first release, so one that is
-// not known is a problem to report, and no reason to fail.
+// The options that each public call takes. One that is not known is a problem to report, and no reason to fail.
 import { quote, WeightSyncError } from '../../errors.js'
 import { nearest } from '../../nearest.js'
 import type * as api from '../api.js'
@@ -54,7 +53,7 @@ const MEANINGS = new Map(
     path: 'dir',
     folder: 'dir',
     datadir: 'dir',
-    noticeboard: 'dir',
+    directory: 'dir',
     port: 'listen',
     key: 'privateKey',
     version: 'at',

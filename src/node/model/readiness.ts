@@ -4,7 +4,7 @@ import type { ModelStatus } from '../api.js'
 import type { Steering } from '../channels/steering.js'
 import type { Follower } from '../follow/follower.js'
 import { dateOf } from '../members/absence.js'
-import type { Directives } from '../members/directives.js'
+import type { Channels } from '../members/channels.js'
 import type { Links } from '../mesh/links.js'
 import type { Neighbours } from '../mesh/neighbours.js'
 import type { AttachedClients } from '../replica/attached-clients.js'
@@ -25,7 +25,7 @@ interface ReadinessNeeds {
   replica: Replica
   serving: Serving
   steering: Pick<Steering, 'target'>
-  directives: Directives
+  channels: Channels
   follower: Pick<Follower, 'best' | 'transfer'>
   clients: AttachedClients
   leases: Leases
@@ -90,10 +90,10 @@ export class Readiness {
   }
 
   status(): Omit<ModelStatus, 'required'> {
-    const { clock, neighbours, directives, replica, serving, follower, clients, leases } = this.#needs
+    const { clock, neighbours, replica, serving, follower, clients, leases } = this.#needs
     const [{ live }, { history }, problem] = [serving, replica, problemIn(this.#needs)]
-    const channels = directives
-      .channelsOf(replica.model)
+    const channels = this.#needs.channels
+      .of(replica.model)
       .flatMap(({ channel, promotions: [{ version }] }) => (version ? [[channel, { ...version }]] : []))
     const id = live ? refOf(live.version).id : null
     const lag = this.measureLag()
@@ -123,14 +123,14 @@ export class Readiness {
   }
 
   #noteTargets(seq: number): void {
-    const { clock, directives, replica } = this.#needs
+    const { clock, channels, replica } = this.#needs
     const [heads, at] = [this.#heads, clock.now()]
     // A deletion or a revocation takes the head back.
     while ((heads.at(-1)?.seq ?? 0) > seq) heads.pop()
     if (seq < this.#forgottenSeq) this.#forgottenSeq = 0
     if (seq > (heads.at(-1)?.seq ?? 0)) heads.push({ seq, at })
     if (heads.length > REMEMBERED_HEADS) this.#forgottenSeq = heads.shift()?.seq ?? 0
-    for (const { channel, promotions } of directives.channelsOf(replica.model)) {
+    for (const { channel, promotions } of channels.of(replica.model)) {
       const id = promotions[0].version?.id
       if (this.#promotions.get(channel)?.id !== id) this.#promotions.set(channel, { id, at })
     }

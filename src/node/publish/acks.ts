@@ -4,8 +4,10 @@ import { makeAck } from '../../framing/ack.js'
 import { nameOf, refOf, type VersionRecord, type VersionRef } from '../../history/records/model-records.js'
 import type { ModelHistory } from '../../history/store/model-history.js'
 import type { AckOptions, FollowerAck, Laggard } from '../api.js'
-import type { Directives } from '../members/directives.js'
-import { channelOfMember, labelOf, nameOfMember, peersCalled, targetOf } from '../members/names.js'
+import type { Channels } from '../members/channels.js'
+import type { Deletions } from '../members/deletions.js'
+import type { Member } from '../members/member.js'
+import { labelOf, peersCalled, targetOf } from '../members/names.js'
 import type { Noticeboard } from '../members/noticeboard.js'
 import type { AttachedClients } from '../replica/attached-clients.js'
 import { toVersion } from '../replica/public-version.js'
@@ -16,6 +18,8 @@ const DEFAULT_WAIT_MS = 300_000
 /** An engine or a client gets a few more tries before its failure ends the wait. */
 const FAILING_MS = 8000
 const NAMED_LAGGARDS = 10
+/** Laggards with these are named first. */
+const URGENT: ErrorCode[] = ['not_serving', 'unsupported_version']
 
 /** Whom a call waits for. `peers` is absent when any `count` followers will do. */
 export interface Audience {
@@ -32,7 +36,8 @@ interface AcksNeeds {
   changes: Changes
   peer: string
   noticeboard: Noticeboard
-  directives: Directives
+  channels: Channels
+  deletions: Deletions
   history: ModelHistory
   clients: AttachedClients
   steering: { readonly reached: number | undefined }
@@ -67,7 +72,7 @@ export class Acks {
     const { model, leaps } = history
     const { channel } = audience
     const ref = refOf(version)
-    const promotion = (channel && this.#needs.directives.channel(model, channel)?.counter) || 0
+    const promotion = (channel && this.#needs.channels.get(model, channel)?.counter) || 0
     const acks = new Map<string, FollowerAck>()
     const excused = new Set<string>()
     const failingSince = new Map<string, number>()
@@ -79,10 +84,10 @@ export class Acks {
         ? clients.slowest?.id === ref.id && (steering.reached ?? 0) >= promotion
         : (clients.slowest?.seq ?? 0) >= ref.seq)
     const failure = (code: ErrorCode, when: string): WeightSyncError => {
-      const asked = audience.peers ?? this.#members(channel)
+      const asked = audience.peers ?? this.#members(channel).map(({ peer }) => peer)
       const laggards = asked.filter(isOwed).map((peer) => this.#laggard(peer, channel))
       if (!ownClientsHaveIt()) laggards.push(this.#ownLaggard(ref))
-      laggards.sort((a, b) => Number(b.code === 'not_serving') - Number(a.code === 'not_serving'))
+      laggards.sort((a, b) => Number(URGENT.includes(b.code)) - Number(URGENT.includes(a.code)))
       const named = laggards
         .slice(0, NAMED_LAGGARDS)
         .map(({ peer, reason }) => ` ${labelOf(noticeboard, peer)}: ${reason}`)
@@ -97,10 +102,11 @@ export class Acks {
     }
     const check = async (): Promise<FollowerAck[] | undefined> => {
       await this.#requireStillWanted(version, channel, leaps)
-      for (const peer of (audience.peers ?? this.#followers(channel)).filter(isOwed)) {
-        const { applied, bytes = 0 } = noticeboard.positionOf(peer, model) ?? {}
+      const asked = audience.peers ?? this.#followers(channel)
+      for (const peer of asked.filter(isOwed)) {
+        const { applied, bytes = 0, promotion: reached = 0 } = noticeboard.positionOf(peer, model) ?? {}
         const hasIt = channel
-          ? applied?.id === ref.id && (noticeboard.members.get(peer)?.positions.get(model)?.promotion ?? 0) >= promotion
+          ? applied?.id === ref.id && reached >= promotion
           : applied?.id === ref.id || (applied && applied.seq >= ref.seq && (await history.branch.includes(applied)))
         const facts = { from: version.author, bytesReceived: bytes, validFormat: true, version: { model, ...ref } }
         if (hasIt) acks.set(peer, { ...makeAck(facts), peer })
@@ -109,6 +115,9 @@ export class Acks {
       const done = acks.size + excused.size
       options.onProgress?.({ phase: 'wait', done: Math.min(done, audience.count), total: audience.count })
       if (done >= audience.count && ownClientsHaveIt()) return [...acks.values()]
+      const owed = asked.filter(isOwed).map((peer) => noticeboard.members.get(peer))
+      if (owed.length > 0 && ownClientsHaveIt() && owed.every((member) => member && noticeboard.otherReleaseOf(member)))
+        throw failure('unsupported_version', '')
       const failing = (audience.peers ?? []).filter((peer) => isOwed(peer) && this.#failsWith(peer, ref))
       if (!ownClientsHaveIt() && clients.failure) failing.push(own)
       for (const peer of failingSince.keys()) if (!failing.includes(peer)) failingSince.delete(peer)
@@ -122,13 +131,13 @@ export class Acks {
   }
 
   async #requireStillWanted(version: VersionRecord, channel: string | undefined, leaps: number): Promise<void> {
-    const { directives, history } = this.#needs
+    const { channels, deletions, history } = this.#needs
     const { branch } = history
     const ref = refOf(version)
     const moved = (message: string): WeightSyncError => new WeightSyncError('head_moved', message, { details: ref })
-    if (directives.isDeleted(version)) throw moved(`The model has been deleted, with ${nameOf(version)}.`)
+    if (deletions.covers(version)) throw moved(`The model has been deleted, with ${nameOf(version)}.`)
     if (channel) {
-      if (directives.versionOn(version.model, channel)?.id === ref.id) return
+      if (channels.versionOn(version.model, channel)?.id === ref.id) return
       throw moved(`The channel ${quote(channel)} has been moved on from ${nameOf(version)}. \`log\` shows by whom.`)
     }
     if (ref.seq >= branch.floor && !(await branch.includes(ref)))
@@ -140,28 +149,24 @@ export class Acks {
   }
 
   /** All who follow the model, or with a channel, those of them that serve it. */
-  #members(channel: string | undefined): string[] {
+  #members(channel: string | undefined): Member[] {
     const { noticeboard, history } = this.#needs
     return noticeboard
       .others()
-      .filter(
-        (member) =>
-          noticeboard.follows(member.peer, history.model) && (!channel || channelOfMember(member) === channel),
-      )
-      .map(({ peer }) => peer)
+      .filter(({ peer, card }) => noticeboard.follows(peer, history.model) && (!channel || card.channel === channel))
   }
 
-  /** Those of them that are online. */
+  /** Those of them that run, if only another release. */
   #followers(channel: string | undefined): string[] {
-    const { noticeboard, history } = this.#needs
-    return noticeboard
-      .followers(history.model)
-      .flatMap((member) => (!channel || channelOfMember(member) === channel ? member.peer : []))
+    const { noticeboard } = this.#needs
+    return this.#members(channel).flatMap((member) =>
+      noticeboard.isOnline(member) || noticeboard.otherReleaseOf(member) ? member.peer : [],
+    )
   }
 
   #targetOf(peer: string): ReturnType<typeof targetOf> {
-    const { noticeboard, directives, history } = this.#needs
-    return targetOf(noticeboard.members.get(peer), history.model, directives)
+    const { noticeboard, channels, history } = this.#needs
+    return targetOf(noticeboard.members.get(peer), history.model, channels)
   }
 
   #isAtOtherTarget(peer: string, channel: string | undefined): boolean {
@@ -183,7 +188,7 @@ export class Acks {
       code: 'pending',
       message: "One of this node's own clients has yet to apply it.",
     }
-    return { peer, name: nameOfMember(noticeboard.members.get(peer)), seq: seq - 1, code, reason: message }
+    return { peer, name: noticeboard.members.get(peer)?.card.name ?? null, seq: seq - 1, code, reason: message }
   }
 
   #laggard(peer: string, awaited: string | undefined): Laggard {
@@ -193,16 +198,22 @@ export class Acks {
     } = this.#needs
     const member = noticeboard.members.get(peer)
     const position = noticeboard.positionOf(peer, model)
-    const [seq, channel] = [position?.applied?.seq ?? 0, channelOfMember(member)]
+    const [seq, channel] = [position?.applied?.seq ?? 0, member?.card.channel ?? null]
     const because = (code: ErrorCode, reason: string): Laggard => ({
       peer,
-      name: nameOfMember(member),
+      name: member?.card.name ?? null,
       seq,
       code,
       reason,
     })
     if (!member) return because('not_a_member', 'It is not a member that this node knows.')
     if (!noticeboard.follows(peer, model)) return because('not_found', `It does not follow ${quote(model)}.`)
+    const release = noticeboard.otherReleaseOf(member)
+    if (release)
+      return because(
+        'unsupported_version',
+        `It runs ${release === 'older' ? 'an older release. Upgrade weightsync on it' : 'a newer release. Upgrade weightsync on this node'}.`,
+      )
     if (!noticeboard.isOnline(member)) return because('unreachable', 'It is offline.')
     if (position?.problem) return because(knownCode(position.problem.code), printable(position.problem.message))
     if (this.#targetOf(peer) === 'held') return because('pending', `It is held at version ${seq}, until \`resume\`.`)

@@ -26,7 +26,6 @@ interface AnnouncerNeeds {
   presence: Presence
   replica: Replica
   position(): Position
-  steering: { readonly reached: number | undefined }
 }
 
 /** Tells neighbours where this node stands with a model, as soon as that changes. It doubles as the ack. */
@@ -78,19 +77,14 @@ export class Announcer {
     try {
       while (state.again) {
         state.again = false
-        const [first, promotion] = [this.#needs.position(), this.#needs.steering.reached]
-        if (this.#told.get(link) === JSON.stringify([first, promotion]) || (!first.head && !first.problem)) continue
+        const first = this.#needs.position()
+        if (this.#told.get(link) === JSON.stringify(first) || (!first.head && !first.problem)) continue
         const { tail, ...attached } = await this.#attachments(link)
         // The author has usually applied the version by now, and saying so here saves a second announcement.
         const latest = this.#needs.position()
         const position = latest.head?.id === first.head?.id ? latest : first
-        await requests.ask(
-          link.peer,
-          'head',
-          { counter: presence.nextCounter(), position, promotion, ...attached },
-          tail,
-        )
-        this.#told.set(link, JSON.stringify([position, promotion]))
+        await requests.ask(link.peer, 'head', { counter: presence.nextCounter(), position, ...attached }, tail)
+        this.#told.set(link, JSON.stringify(position))
       }
     } catch {
       // The next report tells it the same.

@@ -65,8 +65,7 @@ class SentDraft implements Streaming {
     const { tasks, links, noticeboard } = this.#needs
     const { model, parent } = this.#facts
     for (const link of this.#state === 'open' ? links.all() : []) {
-      const isReady =
-        link.understands.includes('draft') && noticeboard.positionOf(link.peer, model)?.head?.id === parent
+      const isReady = noticeboard.positionOf(link.peer, model)?.head?.id === parent
       if (isReady && !this.#listeners.has(link)) this.#listeners.set(link, { told: 0, isBusy: false })
     }
     for (const [link, listener] of this.#listeners) if (!listener.isBusy) tasks.spawn(this.#tell(link, listener))

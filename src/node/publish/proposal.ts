@@ -7,10 +7,10 @@ import type { Loaded, Opened } from '../replica/holder.js'
 export interface Proposal {
   /** It becomes a delta if it has the very layout of the head, and else a whole copy. */
   source: BlockSource
-  /** Asked for once the source has been read. */
+  /** Asked for last. */
   facts(): Partial<Pick<VersionRecord, 'kind' | 'step' | 'metadata' | 'push' | 'restores' | 'merge'>>
   /** Called once the source has been read. It stores what else the version names, and may give a shorter delta. */
-  complete?(): Promise<Pick<VersionRecord, 'ext'> & Partial<Pick<VersionRecord, 'pieces'>>>
+  complete?(): Promise<Partial<Pick<VersionRecord, 'pieces'>>>
   /** Whether `complete` gives a delta, so that the pieces which are made first must not be sent as a draft. */
   recodes?: boolean
   /** New companion files, or stored ones. By default the head's. */

@@ -4,7 +4,6 @@ import { writeDifference } from '../../history/content/difference.js'
 import { encodeLayout } from '../../history/content/layout-piece.js'
 import { checkChecksum } from '../../history/content/payload.js'
 import { storedPieces } from '../../history/content/replay.js'
-import { deletionBefore } from '../../history/records/directives.js'
 import {
   payloadOf,
   refOf,
@@ -20,7 +19,7 @@ import type { Reservation } from '../../history/store/reservation.js'
 import { checksumOf } from '../../weights/codecs/xxh3.js'
 import type { Pacing } from '../../weights/pacing.js'
 import type { Workers } from '../../weights/patch/jobs.js'
-import type { Directives } from '../members/directives.js'
+import type { Deletions } from '../members/deletions.js'
 import type { Identity } from '../members/identity.js'
 import type { Holder, Staging } from '../replica/holder.js'
 import type { Readers } from '../replica/readers.js'
@@ -47,7 +46,7 @@ interface VersionMakerNeeds {
   workers: Workers
   tasks: Spawner
   identity: Identity
-  directives: Directives
+  deletions: Deletions
   pieces: PieceStore
   room: Room
   replica: Replica
@@ -129,7 +128,7 @@ export class VersionMaker {
       if (proposal.checksum !== undefined) checkChecksum(staging.hashes, proposal.checksum, 'the result')
       const named = await reservation.listed(content.pieces, layout.bytes)
       await reservation.flush()
-      const ext = await this.#storeDifference(proposal, content, reservation, signal)
+      const base = await this.#storeDifference(proposal, content, reservation, signal)
       const completion = await proposal.complete?.()
       signal.throwIfAborted()
       invariant(replica.history.head === head, 'the head stays where it is during a turn')
@@ -140,7 +139,8 @@ export class VersionMaker {
       const version = await this.#sign(proposal, follows, {
         ...content,
         pieces: completion?.pieces ?? named,
-        ext: { ...ext, ...completion?.ext, ...(after > 0 && { after }) },
+        base,
+        after,
         files,
         modelBytes: layout.bytes,
         checksum: checksumOf(staging.hashes),
@@ -163,10 +163,10 @@ export class VersionMaker {
 
   /** A model that is published again after its deletion goes on counting, and says that it knows of that. */
   #nextPlace(): { follows: VersionRef | undefined; after: number } {
-    const { directives, replica } = this.#needs
-    const [{ head }, deletion] = [replica.history, directives.deletionOf(replica.model)]
+    const { deletions, replica } = this.#needs
+    const [{ head }, deletion] = [replica.history, deletions.of(replica.model)]
     if (!head) return { follows: deletion?.last, after: deletion?.counter ?? 0 }
-    if (!directives.isDeleted(head)) return { follows: refOf(head), after: deletionBefore(head) }
+    if (!deletions.covers(head)) return { follows: refOf(head), after: head.after }
     throw new WeightSyncError('busy', `Model ${quote(replica.model)} is being deleted. Publish again to start it anew.`)
   }
 
@@ -176,19 +176,19 @@ export class VersionMaker {
     content: Content,
     reservation: Reservation,
     signal: AbortSignal,
-  ): Promise<VersionRecord['ext']> {
-    if (!base) return {}
+  ): Promise<VersionRecord['base']> {
+    if (!base) return null
     const { clock, workers, pieces } = this.#needs
     const whole = { layout, pieces: content.pieces, read: storedPieces(pieces) }
     const named = await writeDifference(whole, base, reservation, { clock, workers, signal }).finally(base.release)
     await reservation.flush()
-    return named ? { base: named } : {}
+    return named ?? null
   }
 
   async #sign(
     proposal: Proposal,
     follows: VersionRef | undefined,
-    content: Content & Pick<VersionRecord, 'ext' | 'files' | 'modelBytes' | 'checksum'>,
+    content: Content & Pick<VersionRecord, 'base' | 'after' | 'files' | 'modelBytes' | 'checksum'>,
   ): Promise<VersionRecord> {
     const { clock, identity, replica } = this.#needs
     const {

@@ -28,7 +28,10 @@ export function problemIn({ replica, serving, clients }: Standing): Problem | nu
 }
 
 /** Where this node stands with a model, as other members are told. */
-export function positionOf({ replica, serving, clients }: Standing, authority: Authority): Position {
+export function positionOf(
+  { replica, serving, clients, steering }: Standing & { steering: { reached: number | undefined } },
+  authority: Authority,
+): Position {
   const { model, history, fetchedBytes, isStranded } = replica
   const problem = problemIn({ replica, serving, clients })
   const { head } = history
@@ -38,6 +41,8 @@ export function positionOf({ replica, serving, clients }: Standing, authority: A
     head: canSupply ? refOf(head) : null,
     applied: clients.slowest,
     bytes: serving.isApart ? 0 : fetchedBytes,
+    held: serving.isHeld,
+    promotion: steering.reached ?? 0,
     snapshot: newestVouched(history, authority),
     problem: problem && { code: problem.code, message: problem.message, time: Math.max(0, Date.parse(problem.time)) },
   }

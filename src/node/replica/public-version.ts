@@ -2,9 +2,7 @@
 
 import { MANIFEST_FILE } from '../../checkpoints/tree/manifest.js'
 import { WeightSyncError } from '../../errors.js'
-import { baseNamedBy } from '../../history/records/base.js'
 import { refOf, sizeOf, type VersionRecord } from '../../history/records/model-records.js'
-import { mergeFactsOf } from '../../history/records/round-facts.js'
 import { changedNames } from '../../weights/patch/weights.js'
 import type { Step, Version } from '../api.js'
 import type { Applied } from './replica.js'
@@ -20,8 +18,7 @@ export function encodeStep(step: Step | undefined): string | null {
 
 export function toVersion(record: VersionRecord): Version {
   const { model, parent, kind, author, push, step, metadata, checksum, modelBytes, delta, restores, merge } = record
-  const base = baseNamedBy(record)
-  const facts = mergeFactsOf(record)
+  const { base } = record
   return {
     model,
     ...refOf(record),
@@ -42,13 +39,11 @@ export function toVersion(record: VersionRecord): Version {
     ...(merge && {
       merge: {
         strategy: merge.strategy,
-        contributors: structuredClone(
-          merge.contributors.map((listed, at) => ({ ...facts?.contributors[at], ...listed })),
-        ),
+        contributors: structuredClone(merge.contributors),
         mergedElements: merge.mergedElements,
         norm: merge.norm,
-        ...(facts?.outer && { outer: { lr: facts.outer.lr, momentum: facts.outer.momentum } }),
-        ...((facts?.from || facts?.state) && { state: facts.from ? ('carried' as const) : ('afresh' as const) }),
+        ...(merge.outer && { outer: { lr: merge.outer.lr, momentum: merge.outer.momentum } }),
+        ...((merge.from || merge.state) && { state: merge.from ? ('carried' as const) : ('afresh' as const) }),
       },
     }),
   }

@@ -20,7 +20,7 @@ import type { Transfers } from '../transfer/transfers.js'
 import { mergeOf } from './merge-of.js'
 import type { Merger } from './merger.js'
 import type { OpenRound } from './open-round.js'
-import { type Policies, STANDSTILL } from './policies.js'
+import type { Policies } from './policies.js'
 import type { Receipts } from './receipts.js'
 
 /** Contributions are taken in two at a time, so that memory does not grow with the number of learners. */
@@ -155,13 +155,6 @@ export class Intake {
     )
     const { maxNorm } = policies.of(replica.model)
     if (maxNorm === null || norm <= maxNorm) return
-    if (maxNorm === STANDSTILL.maxNorm) {
-      const message = 'The policy was last set by a writer of another release, and part of it is lost.'
-      throw new WeightSyncError(
-        'unsupported_version',
-        `${message} Set it again from an up-to-date writer, with --quorum, --deadline and --max-norm.`,
-      )
-    }
     throw new WeightSyncError(
       'norm_exceeded',
       `It moves the weights by ${norm.toPrecision(4)}, and --max-norm is ${maxNorm}.`,

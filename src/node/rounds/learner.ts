@@ -2,9 +2,15 @@ import type { Clock } from '../../clock.js'
 import { hasCode, quote, WeightSyncError } from '../../errors.js'
 import { type WrittenContribution, writeContribution } from '../../history/content/contribution.js'
 import { writeDelta } from '../../history/content/write-payload.js'
-import { type ContributionRecord, describe, refOf, sizeOf } from '../../history/records/model-records.js'
+import {
+  type ContributionRecord,
+  describe,
+  MAX_METRICS,
+  metricsField,
+  refOf,
+  sizeOf,
+} from '../../history/records/model-records.js'
 import { canonicalBytes, idOf, sha256 } from '../../history/records/record.js'
-import { factsOf, MAX_METRICS, metricsField } from '../../history/records/round-facts.js'
 import type { Reservation } from '../../history/store/reservation.js'
 import { JobQueue } from '../../job-queue.js'
 import { matchSchema } from '../../match-schema.js'
@@ -131,8 +137,7 @@ export class Learner {
     } = replica
     const { signal, onProgress, samples, metrics = {} } = options
     const policy = policies.of(model)
-    const roundsFirst = policies.keepsToFirstRelease(model, policies.writers(model))
-    const shared = sharedWeights(base.source, given, { ...options, peer, exclude: policy.exclude, roundsFirst })
+    const shared = sharedWeights(base.source, given, { ...options, peer, exclude: policy.exclude })
     const onBytes = (done: number, total: number): void => onProgress?.({ phase: 'encode', done, total })
     const pacing = { clock, signal, onBytes }
     const feedback = await unsent.open(base, policy)
@@ -143,14 +148,14 @@ export class Learner {
           ? await writeContribution(base.source, shared, reservation, { ...pacing, sparsity: feedback?.sparsity })
           : await this.#writeDelta(base, shared, reservation, pacing)
       await reservation.flush()
-      const ext = {
+      const facts = {
         ...(Object.keys(metrics).length > 0 && { metrics: { ...metrics } }),
-        ...(feedback && { lossy: true }),
+        ...(feedback && { lossy: true as const }),
       }
-      const body = { model, base: refOf(base.version), samples, checksum, pieces, credential, ext }
+      const body = { model, base: refOf(base.version), samples, checksum, pieces, credential, ...facts }
       let record = await replica.sign<ContributionRecord>({ type: 'contribution', ...body })
       if (feedback && left) {
-        const work = sha256(canonicalBytes([body.base, samples, ext, left.digest]))
+        const work = sha256(canonicalBytes([body.base, samples, facts, left.digest]))
         record = await feedback.keep({ record, work }, left.unsent, reservation)
       }
       await reservation.forRecords(contributions.bytesOf(record), () => contributions.keep(record, { outgoing: true }))
@@ -180,7 +185,7 @@ export class Learner {
   async #await(record: ContributionRecord, fate: Fate, { wait, timeout, signal }: Options): Promise<Contribution> {
     const { clock, changes, neighbours, policies, replica } = this.#needs
     const { model, history } = replica
-    const facts = { id: fate.id, bytes: sizeOf(record.pieces), ...(factsOf(record).lossy && { lossy: true as const }) }
+    const facts = { id: fate.id, bytes: sizeOf(record.pieces), ...(record.lossy && { lossy: true as const }) }
     const check = async (): Promise<Contribution | undefined> => {
       const merge = await mergeOf(history, record)
       if (merge && (replica.live?.version.seq ?? 0) >= merge.seq)

@@ -2,8 +2,8 @@ import { quote, WeightSyncError } from '../../errors.js'
 import { EntryWriter } from '../../history/content/entry-writer.js'
 import { type BasedContribution, mergeSource } from '../../history/content/merge-source.js'
 import { storedPieces } from '../../history/content/replay.js'
+import { contributorOf, type Merge } from '../../history/records/model-records.js'
 import { idOf, sortBy } from '../../history/records/record.js'
-import { factsOf, type MergeFacts } from '../../history/records/round-facts.js'
 import { keyOfState } from '../../history/store/carry-box.js'
 import type { PieceStore } from '../../history/store/piece-store.js'
 import type { Reservation } from '../../history/store/reservation.js'
@@ -83,15 +83,12 @@ export class MergeMaker {
     const policy = policies.of(replica.model)
     const { strategy, trim, exclude, staleWeight, outerLr: lr, outerMomentum: momentum, buffers } = policy
     const outer = hasOuterStep(policy) && rounds >= policy.outerWarmup ? { lr, momentum, buffers } : null
-    // A member of the first release that holds all the contributions must be able to verify their merge.
-    const holders = [...policies.writers(replica.model), ...(based.length === 1 ? [based[0].record.author] : [])]
-    const roundsToNearest = policies.keepsToFirstRelease(replica.model, holders)
     const state = new EntryWriter(head.layout, reservation)
-    // The first release could not decode the mean of steps.
-    const recodes = policy.topK !== null && policies.firstReleases(replica.model).length === 0
+    const recodes = policy.topK !== null
     const delta = recodes ? new EntryWriter(head.layout, reservation) : undefined
-    const carrying = { staleWeight, roundsToNearest, outer, from: from?.pieces ?? [], state, delta }
+    const carrying = { staleWeight, outer, from: from?.pieces ?? [], state, delta }
     const source = mergeSource(head, based, { strategy, trim, exclude }, storedPieces(pieces), carrying)
+    let left: Merge['state'] = null
     return {
       source,
       allowNonFinite: true,
@@ -99,32 +96,20 @@ export class MergeMaker {
       recodes,
       async complete() {
         const hash = source.totals().state
-        const left = hash === undefined ? null : { hash, pieces: await state.finish() }
+        left = hash === undefined ? null : { hash, pieces: await state.finish() }
         const recoded = await delta?.finish()
         await reservation.flush()
         const kept = left && { seq: version.seq + 1, ...left }
         if (kept) await reservation.forRecords(carried.bytesOf(kept), () => carried.keep(kept))
-        const round: MergeFacts = {
-          number: rounds + 1,
-          contributors: based.map(({ record, staleness }) => ({ staleness, ...factsOf(record) })),
-          ...{
-            staleWeight,
-            roundsToNearest,
-            outer,
-            from: from ? { seq: from.seq, hash: from.hash } : null,
-            state: left,
-          },
-        }
-        return { ext: { round }, pieces: recoded }
+        return { pieces: recoded }
       },
       facts() {
         const { mergedElements, norm } = source.totals()
-        const contributors = based.map(({ record }) => ({
-          id: idOf(record),
-          learner: record.author,
-          samples: record.samples,
-        }))
-        const merge = { strategy, trim, exclude, contributors, mergedElements, norm }
+        const merge: Merge = {
+          ...{ strategy, trim, exclude, staleWeight, outer, mergedElements, norm, number: rounds + 1, state: left },
+          contributors: based.map(({ record, staleness }) => contributorOf(record, staleness)),
+          from: from ? { seq: from.seq, hash: from.hash } : null,
+        }
         return { kind: 'merge', metadata: version.metadata, merge }
       },
     }

@@ -1,6 +1,6 @@
-import { MAX_STALENESS } from '../../history/records/member-records.js'
 import type { ContributionRecord, VersionRecord } from '../../history/records/model-records.js'
 import { idOf } from '../../history/records/record.js'
+import { MAX_STALENESS } from '../../history/records/rules.js'
 import type { ModelHistory } from '../../history/store/model-history.js'
 
 /** The version of the current branch that lists a contribution. */

@@ -1,8 +1,7 @@
 import { hasCode, WeightSyncError } from '../../errors.js'
 import { readAll } from '../../history/content/payload.js'
 import { storedPieces } from '../../history/content/replay.js'
-import { nameOf, type VersionRecord } from '../../history/records/model-records.js'
-import { keepsWeights, type MergeFacts, mergeFactsOf } from '../../history/records/round-facts.js'
+import { keepsWeights, nameOf, type VersionRecord } from '../../history/records/model-records.js'
 import { keyOfState, type MergeState } from '../../history/store/carry-box.js'
 import type { PieceStore } from '../../history/store/piece-store.js'
 import { JobQueue } from '../../job-queue.js'
@@ -48,15 +47,15 @@ export class MergeStates {
     const { tasks, replica } = needs
     this.#following = tasks.job(() => this.#follow())
     replica.on('applied', ({ live }) => {
-      if (live.version.ext.round || replica.history.contributions.carried.states().length > 0) this.#following.now()
+      if (live.version.merge || replica.history.contributions.carried.states().length > 0) this.#following.now()
     })
   }
 
   /** A state that no member in reach has whole is reported, and left behind. */
   async inherit(): Promise<Inheritance> {
     const { problems, pieces, replica } = this.#needs
-    const { version, facts, state } = await this.#last()
-    const rounds = facts?.number ?? 0
+    const { version, state } = await this.#last()
+    const rounds = version?.merge?.number ?? 0
     if (!version || !state) return { rounds }
     const check = async (): Promise<void> => {
       await this.#fetch(state)
@@ -76,11 +75,10 @@ export class MergeStates {
   }
 
   /** The merge whose weights the head has, if there is one. */
-  async #last(): Promise<{ version?: VersionRecord; facts?: MergeFacts; state?: MergeState }> {
+  async #last(): Promise<{ version?: VersionRecord; state?: MergeState }> {
     for await (const version of this.#needs.replica.history.branch.walk()) {
       if (keepsWeights(version)) continue
-      const facts = mergeFactsOf(version)
-      return { version, facts, ...(facts?.state && { state: { seq: version.seq, ...facts.state } }) }
+      return { version, ...(version.merge?.state && { state: { seq: version.seq, ...version.merge.state } }) }
     }
     return {}
   }

@@ -1,8 +1,7 @@
 import { raceSignal } from 'race-signal'
 import type { Clock } from '../../clock.js'
 import { hasCode } from '../../errors.js'
-import { idOf } from '../../history/records/record.js'
-import { factsOf } from '../../history/records/round-facts.js'
+import { contributorOf } from '../../history/records/model-records.js'
 import type { Round } from '../api.js'
 import type { Answer } from '../mesh/messages.js'
 import type { Requests } from '../mesh/requests.js'
@@ -54,13 +53,7 @@ export class Merger {
     return {
       base: replica.headRef ?? null,
       quorum,
-      contributions: round.queued().map((record) => ({
-        id: idOf(record),
-        learner: record.author,
-        samples: record.samples,
-        staleness: round.knownStalenessOf(record),
-        ...factsOf(record),
-      })),
+      contributions: round.queued().map((record) => contributorOf(record, round.knownStalenessOf(record))),
       missing,
       closesAt: closesAt === null ? null : Math.max(0, Math.round(clock.date() + closesAt - now)),
     }

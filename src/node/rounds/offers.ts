@@ -1,6 +1,5 @@
 import { EventEmitter } from 'node:events'
 import { printable, WeightSyncError } from '../../errors.js'
-import { MAX_STALENESS } from '../../history/records/member-records.js'
 import {
   type ContributionRecord,
   nameOf,
@@ -8,6 +7,7 @@ import {
   type VersionRecord,
 } from '../../history/records/model-records.js'
 import { checkSignature, idOf } from '../../history/records/record.js'
+import { MAX_STALENESS } from '../../history/records/rules.js'
 import type { Noticeboard } from '../members/noticeboard.js'
 import type { Requests } from '../mesh/requests.js'
 import type { Replica } from '../replica/replica.js'
@@ -18,7 +18,7 @@ import type { Intake } from './intake.js'
 import { mergeOf } from './merge-of.js'
 import type { Policies } from './policies.js'
 import type { Receipts } from './receipts.js'
-import { needsLaterWriter, WRITERS_OFFERED } from './rules.js'
+import { WRITERS_OFFERED } from './rules.js'
 
 const OFFER_EVERY_MS = 2000
 /** For a writer that has it. A record is a good part of a sparse upload, and a round may last for minutes. */
@@ -109,11 +109,7 @@ export class Offers extends EventEmitter<OfferEvents> {
     this.#forget(id)
     if (!refusal) return
     const details = { id, head: refusal.head }
-    const isTooOld = needsLaterWriter(policies.of(model)) && policies.firstReleases(model).includes(author)
-    const tooOld = `Writer ${author} is too old for this model's merge policy. Upgrade it, or put another first with --writers.`
-    const error = isTooOld
-      ? new WeightSyncError('unsupported_version', tooOld, { details })
-      : new WeightSyncError(knownCode(refusal.code), printable(refusal.message), { details })
+    const error = new WeightSyncError(knownCode(refusal.code), printable(refusal.message), { details })
     this.emit('refused', id, error)
     if (author !== peer) problems.report(error, { model })
   }
@@ -123,7 +119,7 @@ export class Offers extends EventEmitter<OfferEvents> {
     const { noticeboard, policies, replica } = this.#needs
     const { model, headRef } = replica
     const theirs = noticeboard.positionOf(writer, model)?.head
-    const counters = [noticeboard.members.get(writer)?.card.counter, noticeboard.policies.get(model)?.counter]
+    const counters = [noticeboard.members.get(writer)?.card.counter, noticeboard.rule('policy', model)?.counter]
     return String([headRef?.id, theirs?.id, policies.writers(model)[0], ...counters])
   }
 

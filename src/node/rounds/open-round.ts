@@ -1,10 +1,15 @@
 import type { Clock } from '../../clock.js'
 import { toWeightSyncError, WeightSyncError } from '../../errors.js'
 import { type Authority, atLeast } from '../../history/records/authority.js'
-import { MAX_STALENESS } from '../../history/records/member-records.js'
-import { type ContributionRecord, describe, refOf, type VersionRecord } from '../../history/records/model-records.js'
+import {
+  type ContributionRecord,
+  describe,
+  keepsWeights,
+  refOf,
+  type VersionRecord,
+} from '../../history/records/model-records.js'
 import { idOf } from '../../history/records/record.js'
-import { keepsWeights } from '../../history/records/round-facts.js'
+import { MAX_STALENESS } from '../../history/records/rules.js'
 import type { ModelHistory } from '../../history/store/model-history.js'
 import type { PieceStore } from '../../history/store/piece-store.js'
 import { JobQueue } from '../../job-queue.js'

@@ -27,12 +27,6 @@ export const DEFAULT_POLICY: RoundPolicy = {
 
 export const hasOuterStep = ({ outerLr, outerMomentum }: RoundPolicy): boolean => outerLr !== 1 || outerMomentum > 0
 
-/** Whether a writer of the first release would merge otherwise than it asks. */
-export function needsLaterWriter(policy: RoundPolicy): boolean {
-  const { minimum, grace, staleWeight, topK } = policy
-  return minimum > 1 || grace > 0 || staleWeight < 1 || topK !== null || hasOuterStep(policy)
-}
-
 /** Those that the policy names come first, then the owner, then the rest by peer id. */
 export function orderWriters(online: readonly string[], { writers }: RoundPolicy, owner: string): string[] {
   const rank = (peer: string): number =>

@@ -13,8 +13,6 @@ import { castTo } from '../publish/call-proposal.js'
 interface Sharing extends Pick<ContributeOptions, 'dtype' | 'keepDtype' | 'partial'> {
   peer: string
   exclude: readonly string[]
-  /** For a writer of the first release, which takes only the model's own dtypes. */
-  roundsFirst: boolean
 }
 
 const ownerOf = ({ name, tiedTo }: TensorSpec): string => tiedTo ?? name
@@ -41,12 +39,12 @@ function inDTypesOf(model: Layout, given: TensorSource, wide: ReadonlySet<string
 
 /** It has the base's very layout, unless some narrow tensors were given with more precision. Those are then F32. */
 export function sharedWeights(base: TensorSource, given: TensorSource, options: Sharing): TensorSource {
-  const { peer, partial, exclude, roundsFirst } = options
+  const { peer, partial, exclude } = options
   // What is excluded stays local: it never leaves this node.
   const local = excludedOwners(base.layout, exclude)
   const isFiner = ({ name, dtype }: TensorSpec): boolean =>
     isNarrow(dtype) && ['F32', 'F64'].includes(given.layout.get(name)?.dtype ?? '')
-  const finer = roundsFirst ? [] : base.layout.tensors.filter(isFiner).map(ownerOf)
+  const finer = base.layout.tensors.filter(isFiner).map(ownerOf)
   const wide = new Set(finer.filter((name) => !local.has(name)))
   const widen = (spec: TensorSpec): TensorSpec => (wide.has(ownerOf(spec)) ? { ...spec, dtype: 'F32' } : spec)
   const layout = wide.size === 0 ? base.layout : new Layout(base.layout.tensors.map(widen))

@@ -15,7 +15,7 @@ import {
 } from '../../../src/framing/frames.js'
 import { assertSameBytes } from '../agree.js'
 import { fixtures } from '../fixtures.js'
-import { checkForm, MESSAGES } from '../mesh-parsers.js'
+import { MESSAGES, readForm } from '../mesh-parsers.js'
 import { JSON_WORDS, mutateJson } from '../mutate-json.js'
 import { MESH, sampleRecords } from '../sample-records.js'
 import type { Target } from '../target.js'
@@ -34,7 +34,7 @@ async function sampleMessages() {
   const { card, roster, report, version, snapshot, contribution, receipt } = byType
   const [position] = report.positions
   const { model, head } = position
-  const greeting = { card, roster, degree: 3, understands: ['draft'] }
+  const greeting = { card, roster, degree: 3, format: 2 }
   const contributions = [{ id: head.id, learner: MESH, samples: 1 }]
   return {
     hello: [greeting, greeting],
@@ -75,8 +75,8 @@ function readMessage(type: number, side: 'request' | 'reply', payload: Uint8Arra
   const { body, tail } = decodeMessage(payload)
   const name = messageName(type)
   if (!name) return 'unknown'
-  const message = checkForm(MESSAGES[name][side], body, 'A message')
-  assert(MESSAGES[name][side].safeParse(body).success, 'The compiled schema takes what the plain one refuses')
+  const message = readForm(MESSAGES[name][side], body, 'A message')
+  assert(MESSAGES[name][side].safeParse(message).success, 'The compiled schema takes what the plain one refuses')
   return name === 'forward' && side === 'request' ? readMessage(message.type, side, tail) : `${name} ${side}`
 }
 

@@ -40,8 +40,8 @@ function readLayout(bytes: Buffer): string {
 
 async function readRecord(value, signedAgain: boolean): Promise<string> {
   const schema = SCHEMAS.get(value?.type) ?? mesh.versionSchema
-  const record = mesh.checkForm(schema, value, 'A record')
-  assert(schema.safeParse(value).success, 'The compiled schema takes what the plain one refuses')
+  const record = mesh.readForm(schema, value, 'A record')
+  assert(schema.safeParse(record).success, 'The compiled schema takes what the plain one refuses')
   const canonical = mesh.canonicalBytes(record)
   assertSameBytes(mesh.canonicalBytes(parseStrictJson(canonical, 'It')), canonical, 'The canonical form is not stable')
   await mesh.checkSignature(record, MESH)
@@ -54,7 +54,8 @@ async function readRecord(value, signedAgain: boolean): Promise<string> {
 }
 
 export const target: Target = {
-  covers: /src\/.*\/(record|(model|member)-records|keys|authority|attestation|strict-json|layout|companions)\.js/,
+  covers:
+    /src\/.*\/(records?|rules|(model|member)-records|keys|authority|attestation|strict-json|layout|companions)\.js/,
   words: [...JSON_WORDS, '['.repeat(33)],
   seeds: () =>
     [...RECORDS.map(jsonBytes), ATTESTATION, LAYOUT].flatMap((json) =>

@@ -21,7 +21,8 @@ function ownRow(status: NodeStatus): Member {
   const models = Object.entries(status.models)
   const faults = models.flatMap(([model, { problem }]) => (problem ? { ...problem, model } : []))
   const holds = models.flatMap(([model, { onHold }]) => (onHold ? model : []))
-  return { ...status, online: true, connected: true, absence: null, behind: [], holds, faults, lastError: null }
+  const present = { online: true, connected: true, otherRelease: null, absence: null }
+  return { ...status, ...present, behind: [], holds, faults, lastError: null }
 }
 
 function standingsOf({ online, absence, models, behind, holds, faults }: Member, status: NodeStatus): Standing[] {
