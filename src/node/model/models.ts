@@ -62,8 +62,9 @@ export class Models {
     const isStored = deletions.of(name) && store.histories.get(name)?.retained.size
     const services = isStored ? this.#entry(name).services : this.find(name)
     services?.retirement.soon()
+    if (!this.#needs.identity.follows(name)) return
     services?.steering.soon()
-    if (this.#needs.identity.follows(name)) services?.follower.retry()
+    services?.follower.retry()
   }
 
   find(name: string): ModelServices | undefined {
