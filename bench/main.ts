@@ -1,122 +1,111 @@
-// `npm run bench`: weightsync beside its peers, on real training steps. docs/performance.md has the method.
+// `npm run bench`: weightsync against its targets, beside its peers. docs/performance.md has the method.
+import { spawnSync } from 'node:child_process'
+import { existsSync } from 'node:fs'
 import { cpus, totalmem } from 'node:os'
+import { resolve } from 'node:path'
 import { Command, Option } from 'commander'
-import { script, withAgents } from './speed/agent.js'
-import { timeJoiners, timeModules } from './speed/daemons.js'
-import { LINKS, type Link, makePlaces, PLAIN_LOOPBACK, type Place } from './speed/network.js'
-import { report } from './speed/report.js'
-import { CASES, type Case, readResults, type Sample, type System, spread, writeResults } from './speed/results.js'
-import { gigabyteFile, ownPython, run, stepFiles } from './speed/setup.js'
-import { type PEERS, timeJoins, timeSteps, timeThreads } from './speed/sync.js'
+import { now } from './speed/agent.js'
+import { LINKS, placeOf } from './speed/network.js'
+import { FURTHER_RUNS, GPU_RUNS, MAIN_RUNS, PARTS, type Run } from './speed/parts.js'
+import { gpuCase, report } from './speed/report.js'
+import { readResults, spread, writeResults } from './speed/results.js'
+import { ownPython, run, withFolders } from './speed/setup.js'
+import { Stage } from './speed/stage.js'
 
-/** `weightsync` brings the peers that share its two Python processes. `threads` is a publisher alone. */
-type Entrant = 'weightsync' | 'library' | 'threads' | keyof typeof PEERS
-type Part = Exclude<Case, 'echo'>
-
-/** Runs on each of `LINKS`. What takes over 10 s a run gets fewer. */
-const RUNS: Record<Part, Partial<Record<Entrant, number[]>>> = {
-  'bf16-3e-6': {
-    ...{ weightsync: [9, 3, 1], library: [9], threads: [9] },
-    ...{ 'rsync-whole': [3, 2], 'rsync-delta': [3, 2, 1], flower: [3, 2], hivemind: [3, 2] },
-  },
-  'ten-times': { weightsync: [5] },
-  'bf16-2e-5': { weightsync: [3] },
-  'f32-2e-5': { weightsync: [0, 5], library: [3], threads: [3] },
-  gigabyte: { weightsync: [0, 3, 0, 3], 'rsync-whole': [0, 2], socket: [0, 0, 0, 2] },
-  join: { library: [3, 0, 1] },
-  tiny: { library: [1000] },
-}
-const PARTS = CASES.filter((name) => name !== 'echo')
-const ENTRANTS = [...new Set(Object.values(RUNS).flatMap(Object.keys))]
+const SYSTEMS = [...new Set([...MAIN_RUNS, ...FURTHER_RUNS].flatMap(([, , , ...systems]) => systems))]
 
 const choice = (flags: string, description: string, values: readonly string[]): Option =>
   new Option(flags, description).choices(values).default(values, 'all')
 
-const options = new Command('npm run bench --')
-  .addOption(choice('--parts <part...>', 'what to measure', PARTS))
-  .addOption(choice('--systems <system...>', 'whom to measure', ENTRANTS))
-  .addOption(choice('--links <link...>', 'all but loopback need Linux and root', LINKS))
+const command = new Command('npm run bench --')
+  .option('--all', 'add the slower runs: more links, whole copies, rsync, Flower and hivemind')
+  .addOption(new Option('--gpu', "measure the GPU's targets, and nothing else").conflicts('all'))
+  .option('--device <device>', "with --gpu: torch's device", 'cuda')
+  .option('--parameters <count>', "with --gpu: the model's size", Number, 6.7e9)
+  .option('--baseline <dir>', 'a built checkout of an earlier release, which takes turns with this one')
+  .option('--build <dir>', 'the built checkout to measure', '.')
+  .addOption(choice('--parts <part...>', 'what to measure', Object.keys(PARTS)))
+  .addOption(choice('--systems <system...>', 'whom to measure', SYSTEMS))
+  .addOption(choice('--links <link...>', 'all but loopback need root', LINKS))
+  .option('--steps <count>', 'time at most so many steps in each run', Number)
   .option('--python <path>', 'a Python that has bench/speed/requirements.txt (default: one made in .cache/bench-venv)')
   .option('--out <file>', 'results, which replace those of the same cases in it', '.cache/bench/results.json')
-  .option('--plot <file>', 'where to draw the plot', '.cache/bench/performance.svg')
+  .option('--plot <file>', 'draw the sparse step as SVG, with matplotlib')
   .option('--report', 'measure nothing, and show the saved results')
   .parse()
-  .opts<{
-    parts: Part[]
-    systems: Entrant[]
-    links: Link[]
-    python?: string
-    out: string
-    plot: string
-    report?: true
-  }>()
-
-const python = options.python ?? ownPython()
+const options = command.opts<
+  Record<'parts' | 'systems' | 'links', string[]> &
+    Record<'device' | 'build' | 'out', string> &
+    Partial<Record<'baseline' | 'python' | 'plot', string> & Record<'all' | 'gpu' | 'report', true>> & {
+      parameters: number
+      steps?: number
+    }
+>()
+const { device, parameters, steps = Infinity } = options
+const checkouts: Record<string, string | undefined> = { weightsync: options.build, baseline: options.baseline }
+const python = (): string =>
+  options.python ?? ownPython(options.all || options.plot ? 'requirements-all.txt' : 'requirements.txt')
 const results = readResults(options.out)
 
-function record(name: Case, system: System, link: Link, samples: Sample[]): void {
-  results[`${name} ${system} ${link}`] = samples
-  writeResults(options.out, results)
-  console.error(`${name}, ${system}, ${link}: ${spread(samples.map(({ ms }) => ms))} ms`)
-}
-
-function timeTiny(count: number): Promise<void> {
-  const command = script('latency-agent.js')
-  return withAgents([command, command], async (publisher, follower) => {
-    const target = await follower.call<object>('connect', { ticket: await publisher.call('listen') })
-    for (const name of ['echo', 'tiny'] as const) {
-      const times = await publisher.call<number[]>(name === 'echo' ? name : 'publish', { ...target, count })
-      const samples = times.map((ms) => ({ ms }))
-      record(name, 'library', 'loopback', samples)
-    }
+function chooseRuns(): Run[] {
+  const offered = options.gpu ? GPU_RUNS : options.all ? [...MAIN_RUNS, ...FURTHER_RUNS] : MAIN_RUNS
+  const runs = offered.flatMap(([part, link, count, ...all]): Run[] => {
+    const systems = all.filter((name) => options.systems.includes(name) && (name !== 'baseline' || options.baseline))
+    const isChosen = options.parts.includes(part) && options.links.includes(link) && systems.includes(all[0])
+    return isChosen ? [[part, link, Math.min(count, steps), ...systems]] : []
   })
+  if (runs.length === 0)
+    command.error('No run matches. Some need --all or --gpu, and those that take turns with weightsync need it too.')
+  return runs
 }
 
-async function time(part: Part, entrant: Entrant, link: Link, place: Place, count: number): Promise<void> {
-  if (part === 'tiny') return timeTiny(count)
-  const files =
-    part === 'gigabyte'
-      ? [await gigabyteFile(python)]
-      : stepFiles(part === 'join' || part === 'ten-times' ? 'bf16-3e-6' : part, python)
-  if (entrant === 'threads') {
-    const [one, two] = await timeThreads(files, count)
-    record(part, 'one-thread', link, one)
-    record(part, 'two-threads', link, two)
-  } else if (entrant !== 'weightsync') {
-    const setup = { system: entrant, python, place, files }
-    record(part, entrant, link, await (part === 'join' ? timeJoins : timeSteps)(setup, link, count))
-  } else if (part === 'gigabyte') record(part, entrant, link, await timeJoiners(place, files[0], link, count))
-  else {
-    const isTiled = part === 'ten-times'
-    const peers = isTiled ? (['xor-zstd'] as const) : (['xor-zstd', 'gloo'] as const)
-    const inBackground = link === 'loopback' && (isTiled || part === 'bf16-3e-6') ? count : 0
-    const setup = { python, place, files, tiles: isTiled ? 10 : 1, peers: [...peers], inBackground }
-    for (const [system, samples] of await timeModules(setup, link, count)) record(part, system, link, samples)
+function checkSetup(): void {
+  if (!(parameters >= 1e6 && steps >= 2)) command.error('--parameters must be at least 1e6, and --steps at least 2.')
+  for (const dir of Object.values(checkouts))
+    if (dir && !existsSync(resolve(dir, 'dist/src/index.js')))
+      command.error(`${dir} is not built. Run "npm run build" there.`)
+  if (!options.gpu) return
+  const probe = spawnSync(python(), ['-c', 'import sys, torch; torch.ones(1, device=sys.argv[1])', device], {
+    encoding: 'utf8',
+  })
+  const cause = probe.error?.message ?? probe.stderr.trim().split('\n').at(-1)
+  if (probe.status !== 0)
+    command.error(
+      `torch cannot use the device "${device}": ${cause}\nTo try the benchmark without a GPU, add --device cpu --parameters 2e7.`,
+    )
+}
+
+async function measure([part, link, count, ...systems]: Run, newFolder: () => string): Promise<void> {
+  const began = now()
+  const stage = new Stage(python(), await placeOf(link, python()), link, newFolder)
+  const builds = systems.flatMap((system) => (checkouts[system] ? { system, build: resolve(checkouts[system]) } : []))
+  const peers = systems.filter((name) => !checkouts[name])
+  const timed = await PARTS[part]({ stage, count, builds, peers, model: { device, parameters } }).finally(() =>
+    stage.close(),
+  )
+  const name = options.gpu ? gpuCase(device, parameters) : part
+  for (const [system, samples] of Object.entries(timed)) {
+    results[`${name} ${system} ${link}`] = samples
+    console.error(`${name}, ${system}, ${link}: ${spread(samples.map(({ ms }) => ms))} ms`)
   }
+  writeResults(options.out, results)
+  console.error(`That run took ${Math.round((now() - began) / 1000)} s.`)
 }
 
 if (!options.report) {
+  const runs = chooseRuns()
+  checkSetup()
   console.error(
     `${cpus().length} × ${cpus()[0].model}, ${Math.round(totalmem() / 2 ** 30)} GiB, Node ${process.version}`,
   )
-  const places: Partial<Record<Link, Place>> = await makePlaces(python).catch((error: unknown) => {
-    console.error(`Only loopback is measured: the other links need Linux, root, iproute2 and tun devices. ${error}`)
-    return { loopback: PLAIN_LOOPBACK }
-  })
-  for (const part of options.parts) {
-    for (const link of options.links) {
-      for (const entrant of options.systems) {
-        const [place, count] = [places[link], RUNS[part][entrant]?.[LINKS.indexOf(link)]]
-        if (!place || !count) continue
-        await time(part, entrant, link, place, count).catch((error: Error) => {
-          console.error(`${part}, ${entrant}, ${link} failed: ${error.message}`)
-          process.exitCode = 1
-        })
-      }
-    }
+  for (const each of runs) {
+    await withFolders((newFolder) => measure(each, newFolder)).catch((error: Error) => {
+      console.error(`${each.join(' ')} failed: ${error.message}`)
+      process.exitCode = 1
+    })
   }
 }
 console.log(report(results))
-run(python, 'bench/speed/plot.py', options.out, options.plot)
+if (options.plot) run(python(), 'bench/speed/plot.py', options.out, options.plot)
 // The delay line would keep the process alive.
 process.exit()

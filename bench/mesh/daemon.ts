@@ -22,17 +22,28 @@ export class Daemon {
   readonly events: { event: string; [field: string]: unknown }[] = []
   readonly dir: string
   readonly #enter: string[]
+  readonly #main: string
   #child: ChildProcess | undefined
 
   /** `enter` is that of the host to run on. */
-  constructor(dir: string, enter: string[] = []) {
+  constructor(dir: string, enter: string[] = [], main = MAIN) {
+    this.#main = main
     this.dir = dir
     this.#enter = enter
   }
 
   /** Resolves once it is ready. */
   async start(...flags: string[]): Promise<this> {
-    const [command, ...args] = [...this.#enter, process.execPath, MAIN, 'run', '--dir', this.dir, '--json', ...flags]
+    const [command, ...args] = [
+      ...this.#enter,
+      process.execPath,
+      this.#main,
+      'run',
+      '--dir',
+      this.dir,
+      '--json',
+      ...flags,
+    ]
     const child = spawn(command, args, { stdio: ['ignore', 'pipe', 'pipe'] })
     this.#child = child
     running.add(child)

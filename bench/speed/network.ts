@@ -27,12 +27,8 @@ const run = (line: string): string => {
   return execFileSync(command, rest, { encoding: 'utf8', stdio: 'pipe' })
 }
 
-function loopbackOf(prefix: string[]): Place {
-  const host = { ip: '127.0.0.1', prefix }
-  return { hosts: [host, host], shape: () => {}, sent: () => undefined }
-}
-
-export const PLAIN_LOOPBACK = loopbackOf([])
+const LOCAL = { ip: '127.0.0.1', prefix: [] }
+const LOOPBACK: Place = { hosts: [LOCAL, LOCAL], shape: () => {}, sent: () => undefined }
 
 /** `join` gives each of the two namespaces a device named `wire`. They go when the process exits. */
 async function makePlace(label: string, join: (names: string[]) => unknown): Promise<Place> {
@@ -69,11 +65,18 @@ async function joinWithDelay(names: string[], python: string): Promise<void> {
   }
 }
 
-/** Needs Linux and root. */
-export async function makePlaces(python: string): Promise<Record<Link, Place>> {
-  const near = await makePlace('near', ([a, b]) =>
-    run(`ip link add wire netns ${a} type veth peer name wire netns ${b}`),
+const made: Partial<Record<'near' | 'far', Promise<Place>>> = {}
+
+/** All but loopback need root and iproute2. */
+export async function placeOf(link: Link, python: string): Promise<Place> {
+  if (link === 'loopback') return LOOPBACK
+  const label = link === '1gbit-100ms' ? 'far' : 'near'
+  made[label] ??= makePlace(label, (names) =>
+    label === 'far'
+      ? joinWithDelay(names, python)
+      : run(`ip link add wire netns ${names[0]} type veth peer name wire netns ${names[1]}`),
   )
-  const far = await makePlace('far', (names) => joinWithDelay(names, python))
-  return { loopback: loopbackOf(near.hosts[0].prefix), '1gbit': near, '100mbit': near, '1gbit-100ms': far }
+  return made[label].catch((error: Error) => {
+    throw new Error(`This link needs root and iproute2. ${error.message}`)
+  })
 }

@@ -1,14 +1,20 @@
-// A publisher or a follower: an application that embeds a node, through the public API.
+// A publisher or a follower: an application that embeds a node, through the public API of the build that it is given.
+import { join } from 'node:path'
 import { setTimeout as delay } from 'node:timers/promises'
+import { pathToFileURL } from 'node:url'
 import { crc32 } from 'node:zlib'
-import { createNode, loadWeights, type Tensors, type WeightSyncNode } from '../../src/index.js'
-import { allocate, bytesOf } from '../../src/weights/tensors/tensors.js'
+import type * as api from '../../src/index.js'
+import type { Tensors, WeightSyncNode } from '../../src/index.js'
+import { bytesOf } from '../../src/weights/tensors/tensors.js'
 import { now, serve } from './agent.js'
+
+const { createNode, loadWeights }: typeof api = await import(
+  pathToFileURL(join(process.argv[2], 'dist/src/index.js')).href
+)
 
 let node: WeightSyncNode
 let dir: string
 let ip: string
-let threads: number | undefined
 let tensors: Tensors = new Map()
 let arrival = Promise.withResolvers<object>()
 
@@ -23,7 +29,7 @@ setInterval(() => {
 const model = () => node.model('bench')
 
 async function startNode(join?: string): Promise<void> {
-  node = await createNode({ dir, join, threads, listen: [`/ip4/${ip}/tcp/0`] })
+  node = await createNode({ dir, join, listen: [`/ip4/${ip}/tcp/0`] })
   lastTick = now()
   node.addEventListener('version', ({ detail: { lockMs, fetchedBytes } }) => {
     lastTick += lockMs
@@ -47,18 +53,11 @@ async function settle(): Promise<void> {
 }
 
 await serve({
-  /** Threads read shared tensors in place, as they do a daemon's uploads. */
-  load: async ({ file, isShared }: { file: string; isShared?: boolean }) => {
-    const loaded = (await loadWeights(file)).tensors
-    if (!isShared) tensors = loaded
-    for (const [name, tensor] of isShared ? loaded : []) {
-      const data = tensors.get(name)?.data ?? allocate(tensor, true)
-      bytesOf(data).set(bytesOf(tensor.data))
-      tensors.set(name, { ...tensor, data })
-    }
+  load: async ({ file }: { file: string }) => {
+    tensors = (await loadWeights(file)).tensors
   },
-  listen: async (given: { ip: string; dir: string; threads?: number }) => {
-    ;({ ip, dir, threads } = given)
+  listen: async (given: { ip: string; dir: string }) => {
+    ;({ ip, dir } = given)
     await startNode()
     await model().publish(tensors)
     return node.invite()

@@ -9,7 +9,7 @@ import matplotlib
 from matplotlib.figure import Figure
 
 LINKS = {"loopback": "Loopback", "1gbit": "1 Gbit/s", "100mbit": "100 Mbit/s"}
-LEFT_OUT = ("weightsync-async", "library", "one-thread", "two-threads")
+LEFT_OUT = ("weightsync-async", "baseline")
 
 
 def draw(results: dict[str, list[dict[str, float]]], out: Path) -> None:

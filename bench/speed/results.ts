@@ -3,23 +3,15 @@ import { existsSync, mkdirSync, readFileSync, writeFileSync } from 'node:fs'
 import { dirname } from 'node:path'
 import type { Link } from './network.js'
 
-export const CASES = ['bf16-3e-6', 'ten-times', 'bf16-2e-5', 'f32-2e-5', 'gigabyte', 'join', 'tiny', 'echo'] as const
-export const SYSTEMS = [
-  ...(['weightsync', 'weightsync-async', 'xor-zstd', 'gloo'] as const),
-  ...(['library', 'one-thread', 'two-threads'] as const),
-  ...(['socket', 'rsync-whole', 'rsync-delta', 'flower', 'hivemind'] as const),
-]
-export type Case = (typeof CASES)[number]
-export type System = (typeof SYSTEMS)[number]
-
 export interface Sample {
   ms: number
   /** The payload, where the system tells it. */
   bytes?: number
   wireBytes?: number
-  /** How long the trainer is blocked, and what one plain copy of its model takes. */
+  /** How long the trainer is blocked. */
   publishMs?: number
-  copyMs?: number
+  /** The processor time of both daemons, their background work included. */
+  cpuMs?: number
   lockMs?: number
   /** The longer of the two processes'. */
   stallMs?: number
@@ -27,7 +19,8 @@ export interface Sample {
   modelBytes?: number
 }
 
-export type Key = `${Case} ${System} ${Link}`
+/** A case, a system and a link. */
+export type Key = `${string} ${string} ${Link}`
 export type Results = Partial<Record<Key, Sample[]>>
 
 export function readResults(path: string): Results {

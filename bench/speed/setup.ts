@@ -19,20 +19,25 @@ export async function withFolders<T>(work: (newFolder: () => string) => Promise<
   }
 }
 
-/** By dtype and learning rate: how many consecutive steps are saved. */
-const WORKLOADS = { 'bf16-3e-6': 10, 'bf16-2e-5': 6, 'f32-2e-5': 6 }
+/** How many consecutive steps make_steps.py saves, and of what. */
+const WORKLOADS = {
+  'bf16-3e-6': { steps: 10, flags: '--dtype bf16 --lr 3e-6' },
+  'bf16-2e-5': { steps: 6, flags: '--dtype bf16 --lr 2e-5' },
+  'f32-2e-5': { steps: 6, flags: '--dtype f32 --lr 2e-5' },
+  'gpt2-bf16-3e-6': { steps: 10, flags: '--dtype bf16 --lr 3e-6 --model openai-community/gpt2' },
+}
 export type Workload = keyof typeof WORKLOADS
 
 export function run(command: string, ...rest: string[]): void {
   execFileSync(command, rest, { stdio: ['ignore', 2, 2] })
 }
 
-export function ownPython(): string {
+export function ownPython(requirements: string): string {
   const python = join(VENV, 'bin/python')
-  const stamp = join(VENV, 'installed')
+  const stamp = join(VENV, `installed-${requirements}`)
   if (!existsSync(stamp)) {
     run('python3', '-m', 'venv', VENV)
-    run(python, '-m', 'pip', 'install', '--requirement', 'bench/speed/requirements.txt')
+    run(python, '-m', 'pip', 'install', '--requirement', join('bench/speed', requirements))
     writeFileSync(stamp, '')
   }
   return python
@@ -40,11 +45,10 @@ export function ownPython(): string {
 
 export function stepFiles(workload: Workload, python: string): string[] {
   const folder = resolve('.cache/steps', workload)
-  const files = Array.from({ length: WORKLOADS[workload] }, (_, step) => join(folder, `step-0${step}.safetensors`))
-  const [dtype, ...rate] = workload.split('-')
-  if (![...files, join(folder, 'config.json')].every((file) => existsSync(file))) {
-    run(python, 'bench/make_steps.py', folder, '--dtype', dtype, '--lr', rate.join('-'), '--steps', `${files.length}`)
-  }
+  const { steps, flags } = WORKLOADS[workload]
+  const files = Array.from({ length: steps }, (_, step) => join(folder, `step-0${step}.safetensors`))
+  if (![...files, join(folder, 'config.json')].every((file) => existsSync(file)))
+    run(python, 'bench/make_steps.py', folder, ...flags.split(' '), '--steps', `${steps}`)
   return files
 }
 

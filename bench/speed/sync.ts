@@ -1,12 +1,11 @@
-// Times one system, a publisher and a follower in two processes, as it passes consecutive steps on.
+// Systems that have a publisher and a follower in two processes of their own, and no module.
 import { join } from 'node:path'
-import { type Agent, script, withAgents } from './agent.js'
-import type { Link, Place } from './network.js'
+import { type Agent, script } from './agent.js'
 import type { Sample } from './results.js'
-import { withFolders } from './setup.js'
+import type { Contender, Stage, Timed } from './stage.js'
 
 /** Each peer's script in peers/, and its argument. */
-export const PEERS = {
+export const PEERS: Record<string, string[]> = {
   socket: ['bare_socket.py'],
   'rsync-whole': ['rsync.py', '--whole-file'],
   'rsync-delta': ['rsync.py', '--compress'],
@@ -15,19 +14,18 @@ export const PEERS = {
 }
 
 export interface Setup {
-  /** `library` is weightsync embedded in two TypeScript processes. */
-  system: 'library' | keyof typeof PEERS
-  python: string
-  place: Place
+  system: string
+  /** For weightsync, embedded in two TypeScript processes: its checkout. */
+  build?: string
   files: string[]
 }
 
 type Reply = Omit<Sample, 'ms'> & { at: number; started: number; fetchedBytes: number; crc: number }
 
-function commandOf({ system, python }: Setup): string[] {
-  if (system === 'library') return script('node-agent.js')
+function startAgent(stage: Stage, side: number, { system, build }: Setup): Agent {
+  if (build) return stage.agent(side, [...script('node-agent.js'), build])
   const [name, ...rest] = PEERS[system]
-  return [python, '-B', join('bench/speed/peers', name), ...rest]
+  return stage.agent(side, [stage.python, '-B', join('bench/speed/peers', name), ...rest])
 }
 
 /** Fails unless the follower holds the publisher's bytes. */
@@ -39,94 +37,60 @@ async function check(publisher: Agent, follower: Agent): Promise<Omit<Sample, 'm
   return { ...rest, stallMs: stallMs && Math.max(stallMs, ours.stallMs ?? 0) }
 }
 
-/** The publisher holds the first step, and listens. */
-async function withPublisher<T>(
-  setup: Setup,
-  work: (
-    publisher: Agent,
-    withFollower: <U>(use: (follower: Agent, joining: object) => Promise<U>) => Promise<U>,
-  ) => Promise<T>,
-): Promise<T> {
-  const { place, files } = setup
-  const [first, second] = place.hosts
-  place.shape()
-  return withFolders((newFolder) =>
-    withAgents([[...first.prefix, ...commandOf(setup)]], async (publisher) => {
-      await publisher.call('load', { file: files[0] })
-      const address = await publisher.call<unknown>('listen', { ip: first.ip, dir: newFolder() })
-      return work(publisher, (use) =>
-        withAgents([[...second.prefix, ...commandOf(setup)]], (follower) =>
-          use(follower, { ip: second.ip, dir: newFolder(), address, file: files[0] }),
-        ),
-      )
-    }),
-  )
+/** The publisher holds the first step, and listens. `joining` gives what a new follower connects with. */
+async function startPublisher(stage: Stage, setup: Setup): Promise<{ publisher: Agent; joining(): object }> {
+  const [[first, second], [file]] = [stage.place.hosts, setup.files]
+  const publisher = startAgent(stage, 0, setup)
+  await publisher.call('load', { file })
+  const address = await publisher.call<unknown>('listen', { ip: first.ip, dir: stage.newFolder() })
+  return { publisher, joining: () => ({ ip: second.ip, dir: stage.newFolder(), address, file }) }
 }
 
-/** Times steps 1 to `count`. An untimed change to step 0 first warms the system up. */
-export function timeSteps(setup: Setup, link: Link, count: number): Promise<Sample[]> {
-  const { place, files } = setup
-  return withPublisher(setup, (publisher, withFollower) =>
-    withFollower(async (follower, joining) => {
-      const step = async (index: number): Promise<Sample> => {
-        await publisher.call('load', { file: files[index % files.length] })
-        await Promise.all([publisher.call('prepare'), follower.call('prepare')])
-        const before = place.sent()
-        const [received, sent] = await Promise.all([follower.call<Reply>('receive'), publisher.call<Reply>('send')])
-        if (received.fetchedBytes < (sent.bytes ?? 0)) throw new Error('The follower had some of the step already.')
-        return {
-          ms: received.at - sent.at,
-          bytes: sent.bytes,
-          wireBytes: before && (place.sent() ?? 0) - before,
-          publishMs: sent.publishMs,
-          lockMs: received.lockMs,
-          ...(await check(publisher, follower)),
-        }
-      }
-      await Promise.all([publisher.call('accept'), follower.call('connect', joining)])
-      if (setup.system === 'library') await step(2)
-      await step(0)
-      place.shape(link)
-      const samples: Sample[] = []
-      for (let index = 1; index <= count; index++) samples.push(await step(index))
-      return samples
-    }),
-  )
+export async function startPair(stage: Stage, setup: Setup): Promise<Contender> {
+  const { place } = stage
+  const { publisher, joining } = await startPublisher(stage, setup)
+  const follower = startAgent(stage, 1, setup)
+  await Promise.all([publisher.call('accept'), follower.call('connect', joining())])
+  return async (step) => {
+    await publisher.call('load', { file: setup.files[step % setup.files.length] })
+    await Promise.all([publisher.call('prepare'), follower.call('prepare')])
+    const before = place.sent()
+    const [received, sent] = await Promise.all([follower.call<Reply>('receive'), publisher.call<Reply>('send')])
+    if (received.fetchedBytes < (sent.bytes ?? 0)) throw new Error('The follower had some of the step already.')
+    const sample = {
+      ms: received.at - sent.at,
+      bytes: sent.bytes,
+      wireBytes: before && (place.sent() ?? 0) - before,
+      publishMs: sent.publishMs,
+      lockMs: received.lockMs,
+    }
+    return { [setup.system]: { ...sample, ...(await check(publisher, follower)) } }
+  }
 }
 
 /** Times new followers, each from its `createNode` call until it holds the version that the publisher already has. */
-export function timeJoins(setup: Setup, link: Link, count: number): Promise<Sample[]> {
-  return withPublisher(setup, async (publisher, withFollower) => {
-    const joinOnce = async (follower: Agent, joining: object): Promise<Sample> => {
-      await publisher.call('prepare')
-      const before = setup.place.sent()
-      const { started, at, fetchedBytes } = await follower.call<Reply>('connect', joining)
-      const wireBytes = before && (setup.place.sent() ?? 0) - before
-      return { ms: at - started, bytes: fetchedBytes, wireBytes, ...(await check(publisher, follower)) }
-    }
-    setup.place.shape(link)
-    const samples: Sample[] = []
-    while (samples.length < count) samples.push(await withFollower(joinOnce))
-    return samples
-  })
+export async function timeJoins(stage: Stage, setup: Setup, count: number): Promise<Sample[]> {
+  const { place, link } = stage
+  const { publisher, joining } = await startPublisher(stage, setup)
+  const samples: Sample[] = []
+  place.shape(link)
+  while (samples.length < count) {
+    const follower = startAgent(stage, 1, setup)
+    await publisher.call('prepare')
+    const before = place.sent()
+    const { started, at, fetchedBytes } = await follower.call<Reply>('connect', joining())
+    const wireBytes = before && (place.sent() ?? 0) - before
+    samples.push({ ms: at - started, bytes: fetchedBytes, wireBytes, ...(await check(publisher, follower)) })
+    await stage.stop(follower)
+  }
+  return samples
 }
 
-/** Times the `publish` call of two nodes with no follower, one with one thread and one with two, in turns. */
-export function timeThreads(files: string[], count: number): Promise<Sample[][]> {
-  const command = script('node-agent.js')
-  return withFolders((newFolder) =>
-    withAgents([command, command], async (...publishers) => {
-      const samples: Sample[][] = [[], []]
-      for (const [turn, index] of [0, 2, 0, ...Array.from({ length: count }, (_, at) => at + 1)].entries()) {
-        for (const [at, publisher] of publishers.entries()) {
-          await publisher.call('load', { file: files[index], isShared: true })
-          if (turn === 0) await publisher.call('listen', { ip: '127.0.0.1', dir: newFolder(), threads: at + 1 })
-          for (const each of publishers) await each.call('prepare')
-          const { publishMs = 0 } = await publisher.call<Reply>('send')
-          if (turn > 2) samples[at].push({ ms: publishMs })
-        }
-      }
-      return samples
-    }),
-  )
+/** Times updates of one element from `publish` to the ack, and round trips of a bare libp2p stream. */
+export async function timeTiny(stage: Stage, count: number): Promise<Timed> {
+  const [publisher, follower] = [0, 1].map((side) => stage.agent(side, script('latency-agent.js')))
+  const target = await follower.call<object>('connect', { ticket: await publisher.call('listen') })
+  const time = async (op: string): Promise<Sample[]> =>
+    (await publisher.call<number[]>(op, { ...target, count })).map((ms) => ({ ms }))
+  return { echo: await time('echo'), weightsync: await time('publish') }
 }

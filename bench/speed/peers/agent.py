@@ -1,4 +1,4 @@
-"""A peer's process, as bench/speed/sync.ts drives it: one line of JSON in, one out."""
+"""A peer's process, as bench/speed/agent.ts drives it: one line of JSON in, one out."""
 
 import json
 import os

@@ -1,11 +1,10 @@
-"""A trainer or a follower with a real Transformers module. The systems take turns between the same two processes."""
+"""A trainer or a follower with a torch module. The systems take turns between the same two processes."""
 
 import os
 import queue
 import socket
 import struct
 import zlib
-from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -14,17 +13,24 @@ import torch.distributed as distributed
 import xxhash
 import zstandard
 from agent import Agent, Bytes, Reply, free_port, now
-from safetensors.torch import load_file
-from transformers import AutoConfig, AutoModelForCausalLM
+from workloads import RealSteps, SyntheticSteps, bits_of
 
 import weightsync
 
+MODEL = "policy"
 HEADER = struct.Struct("<QQ")
 
 
 def bytes_of(module: torch.nn.Module) -> list[Bytes]:
     """Views of its parameters."""
-    return [each.detach().view(-1).view(torch.uint8).numpy() for each in module.parameters()]
+    return [each.view(torch.uint8).numpy() for each in bits_of(module)]
+
+
+def finished() -> float:
+    """The time at which the device has done all that it was given."""
+    if torch.cuda.is_initialized():
+        torch.cuda.synchronize()
+    return now()
 
 
 class WeightSync:
@@ -32,36 +38,52 @@ class WeightSync:
         self.module = module
         self.arrivals: queue.Queue[float] = queue.Queue()
 
-    def listen(self, dir: str, **_: Any) -> None:
-        self.mesh = weightsync.connect(dir)
-        self.mesh.publish("bench", self.module)
+    def listen(self, dir: str, options: dict[str, Any] | None = None, **_: Any) -> None:
+        self.mesh = weightsync.connect(dir, **(options or {}))
+        self.mesh.publish(MODEL, self.module)
 
     def accept(self) -> None:
         pass
 
-    def connect(self, dir: str, **_: Any) -> None:
+    def connect(self, dir: str, follows: bool, **_: Any) -> None:
         self.mesh = weightsync.connect(dir)
-        self.follower = self.mesh.follow("bench", self.module, on_version=lambda _: self.arrivals.put(now()))
-        self.arrivals.get()
+        if follows:
+            self.follower = self.mesh.follow(MODEL, self.module, on_version=lambda _: self.arrivals.put(finished()))
+            self.arrivals.get()
+        else:
+            self.mesh.load(MODEL, self.module, timeout=600)
 
     def send(self, background: bool = False) -> Reply:
         at = now()
-        result: Any = (self.mesh.async_publish if background else self.mesh.publish)("bench", self.module)
+        result: Any = (self.mesh.async_publish if background else self.mesh.publish)(MODEL, self.module)
+        # The trainer's next kernel would wait for what was left on its stream, but not for other streams.
+        if torch.cuda.is_initialized():
+            torch.cuda.current_stream().synchronize()
         blocked = now() - at
         return {"at": at, "publishMs": blocked, "bytes": (result.result() if background else result).bytes}
 
     def receive(self) -> Reply:
         return {"at": self.arrivals.get()}
 
+    def round(self, base: int) -> Reply:
+        at = now()
+        self.mesh.contribute(MODEL, self.module, base=base, wait=True)
+        if self.mesh.load(MODEL, self.module).seq != base + 1:
+            raise ValueError("The merged version was not the one loaded.")
+        return {"at": at, "done": now()}
 
-class XorZstd:
-    """XOR with the last step, zstd level 1, and XXH3 of the result; tensor by tensor over plain TCP."""
+
+class OverTcp:
+    """A peer whose trainer keeps the last step, and sends what differs from it through one connection."""
+
+    tensors: list[Any]
+    keep: Any = staticmethod(torch.clone)
 
     def __init__(self, module: torch.nn.Module) -> None:
-        self.tensors = bytes_of(module)
+        self.tensors = bits_of(module)
 
     def listen(self, ip: str, **_: Any) -> Any:
-        self.previous = [each.copy() for each in self.tensors]
+        self.previous = [self.keep(each) for each in self.tensors]
         self.server = socket.create_server((ip, 0))
         return self.server.getsockname()
 
@@ -71,6 +93,52 @@ class XorZstd:
 
     def connect(self, address: list[Any], **_: Any) -> None:
         self.stream = socket.create_connection((address[0], address[1])).makefile("rb")
+
+
+class Script(OverTcp):
+    """Compares on the tensors' device, sends int32 positions and values, and scatters them. It checks nothing."""
+
+    staging = torch.empty(0, dtype=torch.uint8)
+
+    def room(self, tensor: torch.Tensor, count: int) -> tuple[Any, torch.Tensor, torch.Tensor]:
+        """Host memory, pinned for a GPU: all of it, and its parts for positions and for values."""
+        size = count * (4 + tensor.itemsize)
+        if len(self.staging) < size:
+            self.staging = torch.empty(2 * size, dtype=torch.uint8, pin_memory=tensor.is_cuda)
+        room = self.staging[:size]
+        return room.numpy().data, room[: 4 * count].view(torch.int32), room[4 * count :].view(tensor.dtype)
+
+    def send(self) -> Reply:
+        reply = {"at": now(), "bytes": 0}
+        for old, new in zip(self.previous, self.tensors, strict=True):
+            changed = new.ne(old).nonzero().view(-1)
+            self.socket.sendall(HEADER.pack(len(changed), 0))
+            if len(changed):
+                found = new[changed]
+                data, positions, values = self.room(new, len(changed))
+                positions.copy_(changed.int())
+                values.copy_(found)
+                self.socket.sendall(data)
+                old[changed] = found
+                reply["bytes"] += len(data)
+        return reply | {"publishMs": finished() - reply["at"]}
+
+    def receive(self) -> Reply:
+        for tensor in self.tensors:
+            if count := HEADER.unpack(self.stream.read(HEADER.size))[0]:
+                data, positions, values = self.room(tensor, count)
+                self.stream.readinto(data)
+                tensor[positions.to(tensor.device)] = values.to(tensor.device)
+        return {"at": finished()}
+
+
+class XorZstd(OverTcp):
+    """XOR with the last step, zstd level 1, and XXH3 of the result; tensor by tensor."""
+
+    keep = staticmethod(np.copy)
+
+    def __init__(self, module: torch.nn.Module) -> None:
+        self.tensors = bytes_of(module)
 
     def send(self) -> Reply:
         reply = {"at": now(), "bytes": 0}
@@ -125,45 +193,46 @@ class Gloo:
         return {"at": now()}
 
 
-class Modules(Agent):
-    def build(self, file: str, tiles: int) -> None:
-        """More than one tile makes a larger model, of separate copies."""
-        config = AutoConfig.from_pretrained(Path(file).parent)
-        dtype = next(iter(load_file(file).values())).dtype
-        with torch.device("meta"):
-            self.tiles = [AutoModelForCausalLM.from_config(config, dtype=dtype) for _ in range(tiles)]
-        for tile in self.tiles:
-            tile.to_empty(device="cpu").tie_weights()
-        self.module = self.tiles[0] if tiles == 1 else torch.nn.ModuleList(self.tiles)
-        self.systems = {
-            name: kind(self.module)
-            for name, kind in {"weightsync": WeightSync, "xor-zstd": XorZstd, "gloo": Gloo}.items()
-        }
-        self.load(file)
+def shard(module: torch.nn.Module) -> None:
+    """FSDP2, with one rank."""
+    from torch.distributed.fsdp import fully_shard
 
-    def load(self, file: str) -> None:
-        """In place, as an optimizer writes."""
-        step = load_file(file)
-        for tile in self.tiles:
-            tile.load_state_dict(step, strict=False)
+    device = next(module.parameters()).device
+    os.environ["GLOO_SOCKET_IFNAME"] = os.environ["NCCL_SOCKET_IFNAME"] = "lo"
+    backend = "nccl" if device.type == "cuda" else "gloo"
+    distributed.init_process_group(backend, store=distributed.HashStore(), rank=0, world_size=1)
+    mesh = distributed.init_device_mesh(device.type, (1,))
+    for part in (*module.children(), module):
+        fully_shard(part, mesh=mesh)
+
+
+def digest(bits: torch.Tensor) -> torch.Tensor:
+    """Stands for a tensor that would take too long to copy to the host: weighted sums of its elements."""
+    weights = torch.arange(1, 2**21, 2, device=bits.device)
+    return torch.stack([(part * weights[: len(part)]).sum() for part in bits.split(len(weights))]).cpu()
+
+
+class Modules(Agent):
+    def build(self, workload: dict[str, Any], systems: list[str], is_sharded: bool = False) -> None:
+        self.steps = RealSteps(**workload) if "files" in workload else SyntheticSteps(**workload)
+        if is_sharded:
+            shard(self.steps.module)
+        kinds = {"weightsync": WeightSync, "xor-zstd": XorZstd, "script": Script, "gloo": Gloo}
+        self.systems = {name: kinds[name](self.steps.module) for name in systems}
+
+    def move(self, start: int, end: int) -> None:
+        self.steps.move(start, end)
+        finished()
 
     def system(self, name: str, method: str, **arguments: Any) -> Any:
         return getattr(self.systems[name], method)(**arguments)
 
-    def copy(self) -> Reply:
-        """One plain copy of the model, on one thread, into memory that has been written before."""
-        tensors = bytes_of(self.module)
-        targets = self.systems["xor-zstd"].previous
-        at = now()
-        for target, tensor in zip(targets, tensors, strict=True):
-            np.copyto(target, tensor)
-        return {"copyMs": now() - at}
-
     def check(self) -> Reply:
         crc = 0
-        for tensor in bytes_of(self.module):
-            crc = zlib.crc32(tensor.data, crc)
+        for bits in bits_of(self.steps.module):
+            crc = zlib.crc32((bits if bits.is_cpu else digest(bits)).numpy().data, crc)
         return {"crc": crc}
 
 
-Modules().serve()
+if __name__ == "__main__":
+    Modules().serve()
