@@ -1,6 +1,8 @@
 import { readFileSync } from 'node:fs'
 import { join } from 'node:path'
+import { fileURLToPath } from 'node:url'
 import { expect, test } from 'vitest'
+import { filesIn } from '../history/samples.js'
 import { cli, expectHeld, joinDaemon, LOOPBACK, startDaemon, untilSnapshot } from './support/daemon.js'
 import { scratch } from './support/process.js'
 import { current, released } from './support/sides.js'
@@ -69,6 +71,11 @@ test("the release's data folders open whole, verify, and take more versions", as
     await alone.stop()
   }
 
+  const files = () => String([...filesIn(old.owner.dir)])
+  const migrated = files()
+  await expect(cli(released, 'run', '--dir', old.owner.dir)).rejects.toThrow('[future_format]')
+  expect(files()).toBe(migrated)
+
   const tolerated = ['revoked']
   const owner = await startDaemon(current, { dir: old.owner.dir, flags: [], tolerated })
   const learner = await startDaemon(current, { dir: old.learner.dir, flags: [], tolerated })
@@ -91,4 +98,20 @@ test("the release's data folders open whole, verify, and take more versions", as
   expect(digestOf(fromSafetensors(mirrored('model.safetensors')).model)).toEqual(digestOf(models[1]))
   for (const [name, text] of Object.entries(FILES)) expect(String(mirrored(name))).toBe(text)
   expect(await owner.cli('verify', 'policy')).toMatchObject({ ok: true, counts: { rebuilt: 8, merges: 2 } })
+})
+
+test('a folder that the release published takes its next version from the same command', async () => {
+  const cases = [['lora-adapter'], ['sentence-dense'], ['extra-heads'], ['mixed-dtypes.safetensors', '--dtype', 'bf16']]
+  const publishAll = (daemon) =>
+    Promise.all(
+      cases.map(([name, ...flags]) =>
+        daemon.cli('publish', name, fileURLToPath(new URL(`../fixtures/folders/${name}`, import.meta.url)), ...flags),
+      ),
+    )
+  const old = await startDaemon(released)
+  const before = await publishAll(old)
+  await old.stop()
+  expect(await publishAll(await startDaemon(current, { dir: old.dir }))).toMatchObject(
+    before.map(({ id, files }) => ({ parent: id, files, changedElements: 0 })),
+  )
 })

@@ -133,8 +133,14 @@ export class Neighbours {
 
   async #dial(peer: string): Promise<void> {
     const { tasks, noticeboard, transport, greeter, sync } = this.#needs
-    const addresses = [...(this.#contacts.get(peer) ?? []), ...(noticeboard.members.get(peer)?.card.addresses ?? [])]
-    await sync.compare(await greeter.greet(await transport.dial(peer, addresses, tasks.signal)))
+    const member = noticeboard.members.get(peer)
+    const addresses = [...(this.#contacts.get(peer) ?? []), ...(member?.card.addresses ?? [])]
+    const connection = await transport.dial(peer, addresses, tasks.signal).catch((error: unknown) => {
+      // It could be reached while it ran another release, so it has stopped.
+      if (member?.mismatch?.wasDialled) member.mismatch = undefined
+      throw error
+    })
+    await sync.compare(await greeter.greet(connection))
   }
 
   #settle(): void {
@@ -195,7 +201,7 @@ export class Neighbours {
   }
 
   #try(peer: string, most: number): void {
-    const { env, tasks, problems, noticeboard } = this.#needs
+    const { env, tasks, problems } = this.#needs
     const failed = (cause: unknown): void => {
       const error = toWeightSyncError(cause, 'unreachable')
       const { failures = 0, refusal } = this.#retries.get(peer) ?? {}
@@ -206,8 +212,6 @@ export class Neighbours {
         refusal: error.retryable ? undefined : error.code,
       })
       if (!error.retryable && error.code !== refusal) problems.report(error, { peer })
-      const member = noticeboard.members.get(peer)
-      if (error.retryable && member?.mismatch?.wasDialled) member.mismatch = undefined
       // The same codes are this node's own, when it is the other that is no member.
       if (hasCode(error, 'revoked', 'not_a_member', 'ticket_expired') && error.message.includes(this.#needs.peer))
         this.#noteRefusal(error, peer)

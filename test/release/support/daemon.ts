@@ -49,7 +49,7 @@ export async function joinDaemon(side, owner, role, { flags = LOOPBACK, ...optio
 
 export const memberOf = async (daemon, { peer }) => (await daemon.status()).peers.find((other) => other.peer === peer)
 
-export const untilOnline = (daemon, member) =>
+const untilOnline = (daemon, member) =>
   eventually(async () => expect(await memberOf(daemon, member)).toMatchObject({ online: true }))
 
 /** Snapshots are written in the background, and only `verify` shows them. */
@@ -62,10 +62,4 @@ export async function expectHeld(daemons, version, model) {
     expect(await daemon.reach(version)).toMatchObject({ seq: version.seq, id: version.id })
     expect(await daemon.digest(), `the weights of a ${daemon.side.name} daemon`).toEqual(digestOf(model))
   }
-}
-
-/** The version was acked as applied by these daemons, and no others. */
-export function expectAcked({ acks, id }, daemons) {
-  const found = acks.map(({ peer, applied, version }) => [peer, applied, version.id])
-  expect(found.sort()).toEqual(daemons.map(({ peer }) => [peer, true, id]).sort())
 }

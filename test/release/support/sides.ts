@@ -1,6 +1,5 @@
 // The two packages under test, known only by their package.json, so that files inside either may move.
 import { readFileSync } from 'node:fs'
-import { createRequire } from 'node:module'
 import { join } from 'node:path'
 
 const { RELEASED_PACKAGE, CURRENT_PROJECT } = process.env
@@ -12,14 +11,8 @@ export const project = CURRENT_PROJECT
 function side(name, root) {
   const manifest = join(root, 'package.json')
   const main = join(root, JSON.parse(readFileSync(manifest, 'utf8')).bin.weightsync)
-  return { name, root, main, require: createRequire(manifest) }
+  return { name, root, main }
 }
 
 export const released = side('released', RELEASED_PACKAGE)
 export const current = side('current', join(project, 'node_modules/weightsync'))
-
-/** For `describe.each`: each side takes each part once. */
-export const BOTH_WAYS = [
-  { one: released, other: current },
-  { one: current, other: released },
-]
