@@ -3,7 +3,6 @@
 // A signed record cannot be rewritten. So it is given today's shape, and stays as it was wherever it is turned into
 // JSON: for its id and signature, on disk, and on the wire. Today's schemas then check its form.
 import type { z } from 'zod'
-import type { VersionRecord } from '../records/model-records.js'
 import { checkForm, type Envelope, sortBy } from '../records/record.js'
 
 // biome-ignore lint/suspicious/noExplicitAny: nothing is checked yet. What has another shape throws, or fails its schema.
@@ -71,7 +70,7 @@ export const readForm = <T>(schema: z.ZodType<T>, value: unknown, what: string):
   checkForm(schema, upgraded(value), what)
 
 /** Whether a merge rounded to the nearest value and kept no remainders, as all of the first release's did. */
-export function roundsToNearest({ toJSON }: VersionRecord & Envelope): boolean {
+export function roundsToNearest({ toJSON }: Envelope): boolean {
   return toJSON !== undefined && ((toJSON() as Json).ext.round?.roundsToNearest ?? true)
 }
 
