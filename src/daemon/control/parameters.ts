@@ -74,6 +74,12 @@ export const QUERIES = {
   }),
 }
 
+const acks = {
+  wait: z.boolean().optional(),
+  waitFor: z.union([z.int().min(0), z.array(z.string())]).optional(),
+  timeout: timeout.optional(),
+}
+
 export const BODIES = {
   tickets: z.strictObject({ role, expires: z.union([z.number(), z.literal('never')]).optional() }),
   allow: z.strictObject({ peer: z.string(), role }),
@@ -81,13 +87,8 @@ export const BODIES = {
   gc: z.strictObject({ dryRun: z.boolean().optional(), target: z.number().min(0).optional() }),
   holds: z.object({ seq: z.int().min(0), id: z.string() }),
   pin: z.strictObject({ version }),
-  rollback: z.strictObject({
-    version,
-    expect: version.optional(),
-    wait: z.boolean().optional(),
-    waitFor: z.union([z.int().min(0), z.array(z.string())]).optional(),
-    timeout: timeout.optional(),
-  }),
+  rollback: z.strictObject({ ...acks, version, expect: version.optional() }),
+  promotion: z.strictObject({ ...acks, at: version.optional() }),
   policy: z
     .strictObject({
       quorum: z.number().nullable(),

@@ -7,7 +7,6 @@ import { describeTicket } from '../../node/members/tickets.js'
 import { withBase } from '../../weights/patch/patch.js'
 import { formatDuration } from '../setup/units.js'
 import type { Call, Route } from './call.js'
-import { channelRoutes } from './channel-routes.js'
 import { sendChanges, sendFile, sendWeights } from './downloads.js'
 import { Clients, FAILURE } from './events.js'
 import { BODIES, QUERIES } from './parameters.js'
@@ -149,7 +148,16 @@ export function createRoutes(node: HostedNode, dir: string): Record<string, Rout
     'PUT /v1/clients/*/failure': async (call, client) => clients.fails(client, await call.json(FAILURE)),
     'GET /v1/models/*': (call, name) =>
       held(name).version ?? held(name).readSource(({ version }) => version, { signal: call.signal }),
-    ...channelRoutes({ node, held, select }),
+    'GET /v1/models/*/channels': (_, name) => ({ channels: node.model(name).channels() }),
+    'PUT /v1/models/*/channels/*': async (call, name, channel) => {
+      const { at, ...waiting } = await call.json(BODIES.promotion)
+      const options = { ...waiting, signal: call.signal, onProgress: call.progress() }
+      return held(name).promote(channel, { ...options, at: at === 'head' ? undefined : select(name, at) })
+    },
+    'DELETE /v1/models/*/channels/*': ({ signal }, name, channel) => held(name).clearChannel(channel, { signal }),
+    'PUT /v1/models/*/hold': ({ signal }, name) => held(name).hold({ signal }),
+    'DELETE /v1/models/*/hold': async ({ signal }, name) => ({ wasHeld: await held(name).resume({ signal }) }),
+    'DELETE /v1/models/*': ({ signal }, name) => held(name).delete({ signal }),
     'GET /v1/models/*/events': (call, name) => clients.stream(call, node.model(name)),
     'POST /v1/models/*/rollback': async (call, name) => {
       const { version, expect, ...waiting } = await call.json(BODIES.rollback)
