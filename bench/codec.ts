@@ -2,8 +2,8 @@
 //   node dist/bench/codec.js .cache/steps/bf16-3e-6/step-0{0,1}.safetensors
 import { readFileSync } from 'node:fs'
 import { decodeBlock, encodeBlock, hasNonFinite } from '../src/weights/codecs/block-codec.js'
+import { sumBlock } from '../src/weights/codecs/checksum.js'
 import { compressPiece, decompressPiece } from '../src/weights/codecs/link-codec.js'
-import { hashBlock } from '../src/weights/codecs/xxh3.js'
 import { type DType, parseDType } from '../src/weights/tensors/dtypes.js'
 import { BLOCK_BYTES } from '../src/weights/tensors/layout.js'
 
@@ -52,18 +52,19 @@ const next = readBlocks(nextPath)
 const total = sum(base.map((block) => block.bytes.length))
 
 const encoded = base.map(({ dtype, bytes }, i) => {
-  const block = encodeBlock(dtype, bytes, next[i].bytes)
-  const { result } = decodeBlock(dtype, bytes, block.codec, block.bytes)
+  const block = { ...encodeBlock(dtype, bytes, next[i].bytes) }
+  block.bytes = block.bytes.slice()
+  const result = decodeBlock(dtype, bytes, block)
   if (Buffer.compare(result, next[i].bytes) !== 0) throw new Error(`Block ${i} did not survive.`)
   return block
 })
 const size = sum(encoded.map((block) => block.bytes.length))
 const changed = sum(encoded.map((block) => block.changed))
 console.log(`${total} bytes, ${changed} units changed: ${size} bytes, ${(size / changed).toFixed(3)} a change`)
-time('hashBlock', total, base, ({ bytes }) => hashBlock(bytes))
+time('sumBlock', total, base, ({ bytes }) => sumBlock(bytes))
 time('hasNonFinite', total, base, ({ dtype, bytes }) => hasNonFinite(dtype, bytes))
 time('encodeBlock', total, base, ({ dtype, bytes }, i) => encodeBlock(dtype, bytes, next[i].bytes))
-time('decodeBlock', total, base, ({ dtype, bytes }, i) => decodeBlock(dtype, bytes, encoded[i].codec, encoded[i].bytes))
+time('decodeBlock', total, base, ({ dtype, bytes }, i) => decodeBlock(dtype, bytes, encoded[i]))
 
 const pieces = Array.from({ length: Math.ceil(next.length / 4) }, (_, index) =>
   Buffer.concat(next.slice(index * 4, index * 4 + 4).flatMap(({ bytes }) => [new Uint8Array(8), bytes])),

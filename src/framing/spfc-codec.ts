@@ -1,7 +1,7 @@
 import { constants } from 'node:buffer'
 import { formatBytes, WeightSyncError } from '../errors.js'
 import { decodeBlock, encodeBlock, UNCHANGED } from '../weights/codecs/block-codec.js'
-import { checksumOf, hashBlock } from '../weights/codecs/xxh3.js'
+import { checksumOf, hashBlock } from '../weights/format-1/xxh3.js'
 import { checkTensors, matchTensors } from '../weights/tensors/checked-tensors.js'
 import type { Block, Layout } from '../weights/tensors/layout.js'
 import {
@@ -98,9 +98,9 @@ export function encodeDelta(delta: DeltaInput): Uint8Array {
   const hashes = new BigUint64Array(layout.blocks.length)
   const body: Uint8Array[] = []
   for (const block of layout.blocks) {
-    const { codec, bytes, hash, baseHash } = encodeBlock(block.tensor.dtype, readBase(block), readNext(block))
-    baseHashes[block.index] = baseHash
-    hashes[block.index] = hash
+    baseHashes[block.index] = hashBlock(readBase(block))
+    hashes[block.index] = hashBlock(readNext(block))
+    const { codec, bytes } = encodeBlock(block.tensor.dtype, readBase(block), readNext(block))
     if (codec === UNCHANGED) continue
     body.push(encodeEntryHeader({ block: block.index, codec, length: bytes.length }), new Uint8Array(bytes))
   }
@@ -135,8 +135,8 @@ export function decodeDelta(bytes: Uint8Array, base: TensorsInput): Checkpoint {
   const tensors = fillTensors(layout, (block) => {
     const entry = byBlock.get(block.index)
     if (!entry) return readBase(block)
-    const { result, hash } = decodeBlock(block.tensor.dtype, readBase(block), entry.codec, entry.bytes)
-    hashes[block.index] = hash
+    const result = decodeBlock(block.tensor.dtype, readBase(block), entry)
+    hashes[block.index] = hashBlock(result)
     return result
   })
   checkResult(hashes, checksum)

@@ -1,6 +1,6 @@
 import { WeightSyncError } from '../errors.js'
 import { RAW, UNCHANGED } from '../weights/codecs/block-codec.js'
-import { checksumOf, hashBlock } from '../weights/codecs/xxh3.js'
+import { checksumOf, hashBlock } from '../weights/format-1/xxh3.js'
 import { BLOCK_BYTES, type Layout, tensorBytes } from '../weights/tensors/layout.js'
 import { ENTRY_HEADER_BYTES, type Entry, type EntryHeader, readEntryHeader, writeEntryHeader } from './entries.js'
 import { checkEnd, checkRoom, malformed, type Parser, readRange } from './spfc-fields.js'

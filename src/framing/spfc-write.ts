@@ -1,6 +1,6 @@
 import { WeightSyncError } from '../errors.js'
 import { RAW } from '../weights/codecs/block-codec.js'
-import { hashBlock } from '../weights/codecs/xxh3.js'
+import { hashBlock } from '../weights/format-1/xxh3.js'
 import { toExactF32 } from '../weights/tensors/cast.js'
 import { rangesOf } from '../weights/tensors/checked-tensors.js'
 import { type Block, elementCount, type Layout } from '../weights/tensors/layout.js'

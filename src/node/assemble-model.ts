@@ -1,6 +1,7 @@
 // Wires the classes that serve one model. assemble.ts calls it, and gives it what all models share.
 
 import type { Authority } from '../history/records/authority.js'
+import type { PieceRef } from '../history/records/model-records.js'
 import type { Signer } from '../history/records/record.js'
 import type { Store } from '../history/store/store.js'
 import type { JobQueue } from '../job-queue.js'
@@ -40,7 +41,6 @@ import { VersionMaker } from './publish/version-maker.js'
 import { AttachedClients } from './replica/attached-clients.js'
 import type { Holder } from './replica/holder.js'
 import { Leases } from './replica/leases.js'
-import { Mover } from './replica/mover.js'
 import { PlacingHolder } from './replica/placing-holder.js'
 import { positionOf } from './replica/position.js'
 import { Readers } from './replica/readers.js'
@@ -80,7 +80,7 @@ interface Shared {
   changes: Changes
   memory: MemoryLedger
   allocate: Allocate
-  pools: Record<'inTransit' | 'records' | 'clientChanges', MemoryPool>
+  pools: Record<'inTransit' | 'records', MemoryPool>
   store: Store
   room: Room
   working: WorkingFiles
@@ -138,62 +138,37 @@ export function assembleModel(name: string, shared: Shared, emitModel: EmitModel
   const history = store.history(name)
 
   const coding = { clock, workers, signal: stopped }
-  const holding = { clock, workers, stopped, memory, allocate, working, mayMoveToDisk }
   const holder: Holder = new PlacingHolder({
-    ...holding,
-    servedBy: () => (serving.isApart ? apart : undefined),
+    ...{ coding, memory, allocate, working, mayMoveToDisk },
+    wantsStep: () => clients.hasAny,
     onDamage: () => replica.mendSoon(),
   })
   const readers = new Readers(clock, stopped, options.lockTimeout)
-  const noReaders = new Readers(clock, stopped)
-  const stored = new StoredVersions({
-    history,
-    pieces,
-    fetchMissing: (lost, signal) => transfers.fetchMissing(name, lost, signal),
-  })
+  const fetchMissing = (lost: PieceRef[], signal?: AbortSignal) => transfers.fetchMissing(name, lost, signal)
+  const stored = new StoredVersions({ history, pieces, inTransit, fetchMissing })
   const isFollowed = identity.follows(name)
-  const replica: Replica = new Replica({
-    clock,
-    workers,
-    tasks,
-    problems,
-    signer,
-    store,
-    history,
-    stored,
-    holder,
-    readers: () => (serving.isApart ? noReaders : readers),
-    isFollowed,
-  })
-  const apart = new PlacingHolder({ ...holding, servedBy: () => undefined, onDamage: () => serving.mendSoon() })
-  const mover = new Mover({ coding, inTransit, replica, stored, holder: apart })
-  const serving: Serving = new Serving({
-    pacing: coding,
-    problems,
-    channel,
-    replica,
-    headHolder: holder,
-    holder: apart,
-    mover,
-    readers,
-  })
-  const clients = new AttachedClients({
-    model: name,
-    problems,
-    serving,
-    pool: pools.clientChanges,
-    least: shared.minClients,
-    awaitsDaemon: shared.awaitsDaemon,
-  })
-  const leases = new Leases(stored)
+  const serving = new Serving({ coding, problems, channel, isFollowed, history, stored, holder, readers })
+  const replica = new Replica({ clock, tasks, problems, signer, store, history, serving })
+  const { minClients: least, awaitsDaemon } = shared
+  const clients = new AttachedClients({ model: name, problems, serving, holder, least, awaitsDaemon })
+  const leases = new Leases(stored, coding)
 
-  const applier = new Applier({ clock, workers, stopped, identity, inTransit, replica, holder })
+  const applier = new Applier({ clock, workers, stopped, identity, inTransit, replica, serving, holder })
   const drafting = { clock, workers, stopped, tasks, pieces, room, transfers, noticeboard, replica, holder }
   const drafts = new Drafts({ ...drafting, declines: shared.declinesDrafts })
   const catchingUp = { drafts, authority, pieces, room, pool, suppliers, records, transfers, replica, holder, applier }
   const seed = shared.seeds?.get(name)
   const cuttingShort = { workers, stopped, problems, bases, seeder: seed && new Seeder(seed, replica, stopped) }
-  const follower = new Follower({ clock, tasks, changes, announcements, deletions, ...catchingUp, ...cuttingShort })
+  const follower = new Follower({
+    clock,
+    tasks,
+    changes,
+    announcements,
+    deletions,
+    serving,
+    ...catchingUp,
+    ...cuttingShort,
+  })
   const past = new PastFetch({
     pacing: coding,
     authority,
@@ -211,6 +186,7 @@ export function assembleModel(name: string, shared: Shared, emitModel: EmitModel
   const sender = new DraftSender({ env, tasks, pieces, noticeboard, links, requests, grain: shared.draftGrain })
   const maker = new VersionMaker({
     drafts: sender,
+    serving,
     deletions,
     clock,
     workers,
@@ -273,11 +249,23 @@ export function assembleModel(name: string, shared: Shared, emitModel: EmitModel
     inTransit,
     queue,
     replica,
+    serving,
     holder,
     stored,
   })
   const signatures = new Signatures({ tasks, authority, suppliers, records, identity, replica, history, snapshots })
-  const repair = new Repair({ tasks, problems, store, suppliers, records, transfers, queue, replica, snapshots })
+  const repair = new Repair({
+    tasks,
+    problems,
+    store,
+    suppliers,
+    records,
+    transfers,
+    queue,
+    replica,
+    serving,
+    snapshots,
+  })
 
   const receipts = new Receipts({ tasks, problems, peer, requests, replica })
   const round = new OpenRound({ clock, authority, noticeboard, pieces, policies, history, receipts })
@@ -332,12 +320,13 @@ export function assembleModel(name: string, shared: Shared, emitModel: EmitModel
     announcer.soon()
     changes.notify()
   }
+  replica.on('changed', () => serving.emit('changed'))
   serving.on('changed', positionChanged)
   clients.on('changed', positionChanged)
   snapshots.on('changed', positionChanged)
   snapshots.on('changed', () => retirement.soon())
   signatures.on('changed', positionChanged)
-  replica.on('applied', () => signatures.seek())
+  replica.on('settled', () => signatures.seek())
 
   return {
     ...{ tasks, replica, readers, leases, clients, follower, drafts, publisher, announcer, readiness },

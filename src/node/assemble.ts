@@ -127,7 +127,6 @@ export async function assemble(
     records: new MemoryPool(memory, 24 * MIB),
     notices: new MemoryPool(memory, 16 * MIB),
     uploads: new MemoryPool(memory, 32 * MIB),
-    clientChanges: new MemoryPool(memory, 64 * MIB),
   }
   const { inTransit } = pools
 
@@ -293,7 +292,7 @@ export async function assemble(
     announcements,
     models,
   })
-  new Audit(clock, tasks, () => models.followed().flatMap(({ replica, serving }) => [replica, serving]))
+  new Audit(clock, tasks, () => models.followed())
 
   // The protocol's messages, as docs/protocol.md lists them.
   const handlers: Handlers = {

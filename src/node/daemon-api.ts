@@ -1,6 +1,5 @@
 // What the daemon needs of a node beyond the public API. Not exported from the package.
 import type { Ack } from '../framing/ack.js'
-import type { Change, FiledChange } from '../weights/patch/change.js'
 import type { Block, Layout } from '../weights/tensors/layout.js'
 import type { Patch, TensorSource, VersionSource } from '../weights/tensors/source.js'
 import type {
@@ -55,11 +54,6 @@ export interface HostedModel extends Model {
   /** As `checkout`, for a model of any size. */
   open(selector?: VersionSelector, options?: ProgressOptions): Promise<OpenVersion>
   /**
-   * The head's weights with no lease, so that the next version need not copy them. It is for a source that is
-   * published with this id as `expect`. Once the head has moved, it fails with `head_moved`.
-   */
-  liveSource(id: string): TensorSource
-  /**
    * Reads the source once, in the order of the head's layout. Its patches are changes to the version whose id is
    * `since`, and it fails with `head_moved` unless that is the head.
    */
@@ -71,11 +65,6 @@ export interface HostedModel extends Model {
   readonly head: { version: Version; layout: Layout | undefined } | undefined
   /** The versions that pins and channels name. */
   readonly named: Record<'pins' | 'channels', ReadonlyMap<string, VersionRef>>
-  /**
-   * What differs between two recent live versions, by untied tensor; a tensor that is absent is unchanged.
-   * Remembered only while a client is attached, and `undefined` when it is not known.
-   */
-  changesBetween(fromId: string, toId: string): Map<string, Change | FiledChange> | undefined
 }
 
 /** Counts what a client's upload makes the daemon keep against the node's budgets. Release it in the end. */

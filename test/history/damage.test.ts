@@ -143,11 +143,11 @@ describe('alone', () => {
 
   test('a lost layout is written again from the live weights', async () => {
     const dir = await stoppedOwner(3, sparse)
-    const node = await startNode({ dir, listen: [] })
+    const node = await startNode({ dir })
     // Pieces that were read lately are kept in memory, until others push them out.
     await publishAll(node.model('other'), 70, (seq) => new Map([...sparse(seq)].slice(0, 1)))
     rmSync(await piecePath(dir, 3, 'layout'))
-    await digestAt(node.model('m'), 1).catch(() => {})
+    await (await joinNode(node, 'reader', { models: ['m'] })).model('m').waitFor(3)
     await isSound(dir)
   })
 

@@ -3,8 +3,7 @@ import { expect, onTestFinished, test } from 'vitest'
 import { openScratch } from '../../src/history/folder/volume.js'
 import { Filing, filedBytes } from '../../src/history/working/filing.js'
 import { WorkingFile } from '../../src/history/working/working-file.js'
-import { copyIndices, countOf } from '../../src/weights/patch/change.js'
-import { hashSpan } from '../../src/weights/patch/span-codec.js'
+import { sumBlocks } from '../../src/weights/codecs/checksum.js'
 import { unitBytes } from '../../src/weights/tensors/dtypes.js'
 import { BLOCK_BYTES, Layout, SPAN_BYTES, tensorBytes } from '../../src/weights/tensors/layout.js'
 import { scratchDir, seeded } from '../support/nodes.js'
@@ -39,13 +38,14 @@ async function openFile(layout = LAYOUT) {
   return { dir, file, scratch, counts }
 }
 
-/** Stages a step in which each block changes as `shareOf` says. A share of 1 comes as new bytes. */
+/** Stages a step in which each span changes as `shareOf` says. A share of 1 comes as new bytes. */
 async function step(file, base, random, shareOf, layout = LAYOUT) {
   const filing = new Filing(file, base?.weights ?? layout)
   const arrays = new Map(
     layout.owners.map((spec) => [spec.name, base?.arrays.get(spec.name).slice() ?? new Uint8Array(tensorBytes(spec))]),
   )
-  for (const block of layout.blocks) {
+  const sums = new BigUint64Array(layout.blocks.length)
+  for (const block of layout.spans) {
     const bytes = arrays.get(block.tensor.name).subarray(block.offset, block.offset + block.length)
     const [width, share] = [unitBytes(block.tensor.dtype), base ? shareOf() : 1]
     const chosen = []
@@ -53,10 +53,11 @@ async function step(file, base, random, shareOf, layout = LAYOUT) {
       chosen.push(at)
     const values = Uint8Array.from({ length: chosen.length * width }, () => 256 * random())
     for (const [at, index] of chosen.entries()) bytes.set(values.subarray(at * width, (at + 1) * width), index * width)
-    const patch = chosen.length === 0 ? 'unchanged' : { indices: Uint32Array.from(chosen), values }
-    await filing.put(block, hashSpan(bytes), share === 1 ? bytes : patch)
+    sums.set(sumBlocks(bytes), block.index)
+    if (share === 1) await filing.put(block, { values: bytes })
+    else if (chosen.length > 0) await filing.put(block, { indices: Uint32Array.from(chosen), values })
   }
-  await filing.flush()
+  await filing.flush(sums)
   return { filing, arrays }
 }
 
@@ -76,17 +77,7 @@ test.each([1, 2])(
       const base = random() < 0.8 ? held.at(-1) : pick(held)
       const staged = await step(file, base, random, () => pick(shares))
       if (random() < 0.2) staged.filing.discard()
-      else {
-        const { weights, arrays } = held[held.push(finish(staged)) - 1]
-        for (const [name, bytes] of arrays) {
-          const width = unitBytes(LAYOUT.get(name).dtype)
-          const parts = await weights.changesOf(name)
-          const patched = base.arrays.get(name).slice()
-          for (const index of copyIndices(parts, 0, new Uint32Array(countOf(parts))))
-            for (let at = index * width; at < (index + 1) * width; at++) patched[at] = bytes[at]
-          expect(isSame(patched, bytes)).toBe(true)
-        }
-      }
+      else held.push(finish(staged))
       if (held.length > 3) held.splice(Math.floor(random() * 3), 1)[0].weights.release()
       const { weights, arrays } = pick(held)
       const scan = weights.scan()
@@ -124,7 +115,7 @@ test('a flipped bit in a span or in its log is never handed out', async () => {
   const { file, scratch } = await openFile()
   const { weights } = finish(await step(file, finish(await step(file, undefined, random)), random, () => 0.001))
   for (const [position, read] of [
-    [SPAN_BYTES + 40, () => weights.changesOf('big')],
+    [SPAN_BYTES + 40, () => weights.read('big', 0, SPAN_BYTES)],
     [5, () => weights.scan().read('big', 0, 8)],
   ]) {
     const byte = new Uint8Array(1)

@@ -3,7 +3,17 @@ import { join } from 'node:path'
 import { expect, onTestFinished, test } from 'vitest'
 import { createHostedNode } from '../../src/node/create-node.js'
 import { readTensors } from '../../src/weights/tensors/tensors.js'
-import { bitsOf, joinNode, liveBits, nextEvent, nudge, randomModel, scratchDir, startNode } from '../support/nodes.js'
+import {
+  bitsOf,
+  changedUnits,
+  joinNode,
+  liveBits,
+  nextEvent,
+  nudge,
+  randomModel,
+  scratchDir,
+  startNode,
+} from '../support/nodes.js'
 
 const MIB = 2 ** 20
 
@@ -78,15 +88,14 @@ test('a promotion reaches a model on disk, and tells a client only what differs'
   const third = bitsOf(weights)
   await step()
   const switched = served(node, 3)
-  const { id } = await model.promote('stable', { at: 3 })
+  await model.promote('stable', { at: 3 })
   await switched
   const opened = await node.model('m').open()
   expect([statusOf(node).held, String(bitsOf(await readTensors(opened.source))) === String(third)]).toEqual([
     'disk',
     true,
   ])
-  const parts = await node.model('m').changesBetween(first.id, id).get('weight')()
-  expect(parts.reduce((sum, { count }) => sum + count, 0)).toBeLessThanOrEqual(1400)
+  expect(await changedUnits(opened, first.id)).toBeLessThanOrEqual(2 * 700 + 10)
 })
 
 test('a channel that names nothing is said to, and a cleared one leaves its nodes where they are', async () => {

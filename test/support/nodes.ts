@@ -74,3 +74,13 @@ export function bitsOf(tensors) {
 }
 
 export const liveBits = (model) => model.read(({ tensors }) => bitsOf(tensors))
+
+/** How many units an open version sends to a client that has another. Infinity if it sends all. */
+export async function changedUnits(opened, since) {
+  const changes = await opened.changesSince(since)
+  let count = changes ? 0 : Infinity
+  await changes?.((run, patch) => {
+    count += patch?.indices?.length ?? run.length / 4
+  })
+  return count
+}

@@ -1,12 +1,29 @@
 import fc from 'fast-check'
 import { describe, expect, test } from 'vitest'
-import { decodeBlock, encodeBlock, hasNonFinite, RAW, UNCHANGED } from '../../src/weights/codecs/block-codec.js'
+import {
+  canBeUndone,
+  decodeBlock,
+  encodeBlock,
+  hasNonFinite,
+  RAW,
+  UNCHANGED,
+} from '../../src/weights/codecs/block-codec.js'
+import { sumBlock } from '../../src/weights/codecs/checksum.js'
 import { compressPiece } from '../../src/weights/codecs/link-codec.js'
-import { hashBlock } from '../../src/weights/codecs/xxh3.js'
 import { DTYPES, type DType, unitBytes } from '../../src/weights/tensors/dtypes.js'
 import { BLOCK_BYTES } from '../../src/weights/tensors/layout.js'
 import { damages, hex, misaligned, noise, outcome, randomOf, trainingStep } from './codec-samples.js'
-import { DENSE, packUnits, readBlock, SPARSE, unitsOf, writeDense, writeSparse } from './reference/blocks.js'
+import {
+  DENSE,
+  packUnits,
+  readBlock,
+  SPARSE,
+  STEPS,
+  unitsOf,
+  writeDense,
+  writeSparse,
+  XOR,
+} from './reference/blocks.js'
 
 const ALL_DTYPES = Object.keys(DTYPES) as DType[]
 
@@ -33,24 +50,25 @@ const samples = fc
   )
   .map((parts) => sample(...parts))
 
+/** With bytes of its own. */
+function encode(dtype: DType, base: Uint8Array, next: Uint8Array) {
+  const encoded = encodeBlock(dtype, base, next)
+  return { ...encoded, bytes: encoded.bytes.slice() }
+}
+
 function checkRoundTrip({ dtype, base, next }: ReturnType<typeof sample>) {
   const shared = misaligned(base)
-  const encoded = encodeBlock(dtype, shared, misaligned(next))
-  const decoded = decodeBlock(dtype, shared, encoded.codec, misaligned(encoded.bytes))
+  const encoded = encode(dtype, shared, misaligned(next))
   const [before, after] = [unitsOf(dtype, base), unitsOf(dtype, next)]
-  const indices = [...after.keys()].filter((i) => before[i] !== after[i])
-  expect(encoded).toMatchObject({ changed: indices.length, baseHash: hashBlock(base), hash: hashBlock(next) })
+  const values = after.filter((unit, i) => unit !== before[i])
+  expect(encoded).toMatchObject({ changed: values.length, baseSum: sumBlock(base) })
+  expect(BigInt.asUintN(64, encoded.baseSum + encoded.added)).toBe(sumBlock(next))
   expect(encoded.bytes.length).toBeLessThanOrEqual(base.length)
-  expect(hex(decoded.result)).toBe(hex(next))
-  expect(decoded.hash).toBe(encoded.hash)
+  expect(hex(decodeBlock(dtype, shared, { ...encoded, bytes: misaligned(encoded.bytes) }))).toBe(hex(next))
   expect(hex(shared)).toBe(hex(base))
   expect(hex(readBlock(dtype, base, encoded.codec, encoded.bytes))).toBe(hex(next))
-
-  const values = indices.map((i) => after[i])
-  const few = indices.length > 0 && indices.length <= after.length / 8
-  const patch = few ? { indices: Uint32Array.from(indices), values: packUnits(dtype, values) } : undefined
-  expect(encoded.patch).toEqual(patch)
-  expect(decoded.patch).toEqual(encoded.codec === RAW ? undefined : patch)
+  if (values.length > 0 && base.length < BLOCK_BYTES / 4) expect(canBeUndone(encoded)).toBe(true)
+  if (canBeUndone(encoded)) expect(hex(decodeBlock(dtype, next, { ...encoded, isBack: true }))).toBe(hex(base))
   expect(encoded.nonFinite).toBe(hasNonFinite(dtype, packUnits(dtype, values)))
   return encoded
 }
@@ -62,7 +80,7 @@ describe('the kernel and the reference', () => {
       fc.property(samples, (block) => void codecs.add(checkRoundTrip(block).codec)),
       { seed: 1, numRuns: 500 },
     )
-    expect(codecs).toEqual(new Set([UNCHANGED, RAW, SPARSE, DENSE]))
+    expect(codecs).toEqual(new Set([UNCHANGED, STEPS, DENSE, XOR]))
   })
 
   test.each([
@@ -78,7 +96,7 @@ describe('the kernel and the reference', () => {
   test('both read a run of changes followed by one far away', () => {
     const base = new Uint8Array(BLOCK_BYTES / 4)
     const next = base.slice().fill(1, 0, 63).fill(1, -1)
-    expect(checkRoundTrip({ dtype: 'U8', base, next }).codec).toBe(SPARSE)
+    expect(checkRoundTrip({ dtype: 'U8', base, next }).codec).toBe(STEPS)
   })
 
   test('the kernel reads what the reference writes, with any parameters', () => {
@@ -87,7 +105,7 @@ describe('the kernel and the reference', () => {
       fc.property(samples, parameters, ({ dtype, base, next }, [a, b, shift, pivot]) => {
         const sparse = writeSparse(dtype, base, next, { low: Math.min(a, b), high: Math.max(a, b), shift, pivot })
         const dense = writeDense(dtype, base, next, a % 2)
-        const read = (codec: number, bytes: Uint8Array) => outcome(() => decodeBlock(dtype, base, codec, bytes).result)
+        const read = (codec: number, bytes: Uint8Array) => outcome(() => decodeBlock(dtype, base, { codec, bytes }))
         const changed = hex(base) !== hex(next)
         expect(read(SPARSE, sparse)).toBe(changed && sparse.length <= base.length ? hex(next) : 'malformed')
         expect(read(DENSE, dense)).toBe(dense.length <= base.length ? hex(next) : 'malformed')
@@ -99,9 +117,9 @@ describe('the kernel and the reference', () => {
   test('both judge damaged blocks alike', () => {
     fc.assert(
       fc.property(samples, damages, ({ dtype, base, next }, damage) => {
-        const bytes = damage(encodeBlock(dtype, base, next).bytes)
-        for (const codec of [UNCHANGED, RAW, SPARSE, DENSE]) {
-          expect(outcome(() => decodeBlock(dtype, base, codec, bytes).result)).toBe(
+        const bytes = damage(encode(dtype, base, next).bytes)
+        for (const codec of [UNCHANGED, RAW, SPARSE, DENSE, STEPS, XOR]) {
+          expect(outcome(() => decodeBlock(dtype, base, { codec, bytes }))).toBe(
             outcome(() => readBlock(dtype, base, codec, bytes)),
           )
         }
@@ -112,8 +130,8 @@ describe('the kernel and the reference', () => {
 })
 
 test.each([
-  ['BF16', 1e-6, SPARSE, 1.1],
-  ['BF16', 2e-5, SPARSE, 0.85],
+  ['BF16', 1e-6, STEPS, 1.5],
+  ['BF16', 2e-5, STEPS, 1.1],
   ['F32', 2e-5, DENSE, 1.8],
 ] as const)('a %s step of %d stays small', (dtype, rate, codec, bytesPerChange) => {
   const encoded = encodeBlock(dtype, ...trainingStep(dtype, BLOCK_BYTES / unitBytes(dtype), rate))
@@ -124,8 +142,11 @@ test.each([
 test('the examples in docs/codecs.md are frozen', () => {
   const base = packUnits('BF16', Array(8).fill(0x3f80n))
   const read = (codec: number, bytes: string) =>
-    unitsOf('BF16', decodeBlock('BF16', base, codec, Buffer.from(bytes, 'hex')).result).map((unit) => unit - 0x3f80n)
+    unitsOf('BF16', decodeBlock('BF16', base, { codec, bytes: Buffer.from(bytes, 'hex') })).map(
+      (unit) => unit - 0x3f80n,
+    )
   expect(read(SPARSE, '000081400130000002')).toEqual([0n, 0n, 1n, -1n, 0n, 0n, 0n, 0n])
+  expect(read(STEPS, '0200006ce1c0')).toEqual([0n, 0n, 1n, -5n, 0n, 0n, 0n, 0n])
   expect(read(DENSE, '000102f0')).toEqual([1n, 1n, 1n, 1n, -2n, -2n, -2n, -2n])
 })
 
@@ -143,21 +164,22 @@ test('zero to minus zero, and one NaN to another, are changes', () => {
 
 test('a result survives other calls, and can be the next base', () => {
   const [base, next] = trainingStep('BF16', 5000, 1e-4)
-  const forth = encodeBlock('BF16', base, next)
-  const { result } = decodeBlock('BF16', base, forth.codec, forth.bytes)
-  const back = encodeBlock('BF16', result, base)
+  const result = decodeBlock('BF16', base, encode('BF16', base, next))
+  const back = encode('BF16', result, base)
   compressPiece(base)
-  expect(hashBlock(result)).toBe(forth.hash)
-  expect(hex(decodeBlock('BF16', result, back.codec, back.bytes).result)).toBe(hex(base))
+  expect(sumBlock(result)).toBe(sumBlock(next))
+  expect(hex(decodeBlock('BF16', result, back))).toBe(hex(base))
 })
 
 test('unknown codecs and impossible blocks are refused by name', () => {
   const coded = (code: string) => expect.objectContaining({ code })
   const block = new Uint8Array(8)
-  expect(() => decodeBlock('U8', block, 5, block)).toThrow(coded('unsupported_version'))
+  expect(() => decodeBlock('U8', block, { codec: 7, bytes: block })).toThrow(coded('unsupported_version'))
   expect(() => encodeBlock('U8', block, block.subarray(1))).toThrow(coded('bad_argument'))
   expect(() => encodeBlock('F32', block.subarray(1), block.subarray(1))).toThrow(coded('bad_argument'))
-  expect(() => decodeBlock('U8', new Uint8Array(BLOCK_BYTES + 1), SPARSE, block)).toThrow(coded('bad_argument'))
+  expect(() => decodeBlock('U8', new Uint8Array(BLOCK_BYTES + 1), { codec: STEPS, bytes: block })).toThrow(
+    coded('bad_argument'),
+  )
 })
 
 test.each([

@@ -1,5 +1,5 @@
 import { describe, expect, test } from 'vitest'
-import { decodeMeanOfSteps, decodeSteps, encodeMeanOfSteps, takeSteps } from '../../src/weights/codecs/top-k.js'
+import { decodeMeanOfTopK, decodeTopK, encodeMeanOfTopK, takeTopK } from '../../src/weights/codecs/top-k.js'
 import { decodeWide, encodeWide } from '../../src/weights/codecs/wide.js'
 import { mergeBlock } from '../../src/weights/merge/merge.js'
 import { bytesOf } from '../../src/weights/tensors/tensors.js'
@@ -14,7 +14,7 @@ describe('steps', () => {
   test.each([1, 7, 4095, 4096, 4097, 20_000])('are the largest of each chunk of %i, and the rest stays', (length) => {
     const given = noise(length, length)
     const owed = given.slice()
-    const steps = decodeSteps(takeSteps(owed, 0.03), length)
+    const steps = decodeTopK(takeTopK(owed, 0.03), length)
     expect(given.every((value, at) => owed[at] === Math.fround(value - steps[at]))).toBe(true)
     for (let start = 0; start < length; start += 4096) {
       const sizes = [...given.subarray(start, start + 4096)].map(Math.abs)
@@ -25,17 +25,17 @@ describe('steps', () => {
   })
 
   test('take under nine bits each, skip zeros, and break ties by place', () => {
-    expect((8 * takeSteps(noise(65_536, 1), 0.03).length) / (16 * 123)).toBeLessThan(9)
-    expect(takeSteps(new Float32Array(100), 0.5)).toBeUndefined()
-    expect([...decodeSteps(takeSteps(Float32Array.of(0, 2, -2, 2), 0.5), 4)]).toEqual([0, 2, -2, 0])
-    expect([...decodeSteps(takeSteps(Float32Array.of(0, 2, 0, -8), 1), 4)]).toEqual([0, 2, 0, -8])
+    expect((8 * takeTopK(noise(65_536, 1), 0.03).length) / (16 * 123)).toBeLessThan(9)
+    expect(takeTopK(new Float32Array(100), 0.5)).toBeUndefined()
+    expect([...decodeTopK(takeTopK(Float32Array.of(0, 2, -2, 2), 0.5), 4)]).toEqual([0, 2, -2, 0])
+    expect([...decodeTopK(takeTopK(Float32Array.of(0, 2, 0, -8), 1), 4)]).toEqual([0, 2, 0, -8])
   })
 
   test.each(['contributor-mean', 'fedavg'])('of several learners decode to what %s makes of them', (strategy) => {
     const base = bytesOf(noise(9000, 1))
-    const layers = [3, 640, 0.7].map((weight, at) => ({ weight, steps: takeSteps(noise(9000, at + 2, 0.01), 0.1) }))
-    const votes = layers.map(({ weight, steps }) => ({ weight, values: base, steps: decodeSteps(steps, 9000) }))
-    const decoded = decodeMeanOfSteps('F32', base, encodeMeanOfSteps(layers, strategy === 'fedavg'))
+    const layers = [3, 640, 0.7].map((weight, at) => ({ weight, steps: takeTopK(noise(9000, at + 2, 0.01), 0.1) }))
+    const votes = layers.map(({ weight, steps }) => ({ weight, values: base, steps: decodeTopK(steps, 9000) }))
+    const decoded = decodeMeanOfTopK('F32', base, encodeMeanOfTopK(layers, strategy === 'fedavg'))
     expect(Buffer.compare(decoded, mergeBlock('F32', base, votes, { strategy, trim: 0 }).bytes)).toBe(0)
   })
 })
@@ -50,12 +50,12 @@ test('wide values come back bit for bit, across parts', () => {
 test('damaged bytes give a named error or a result of the right length', () => {
   const random = seeded(5)
   const base = noise(300, 1)
-  const steps = takeSteps(noise(300, 2), 0.1)
+  const steps = takeTopK(noise(300, 2), 0.1)
   const decoders = [
-    [steps, (bytes) => decodeSteps(bytes, 300).filter(Number.isFinite).length],
+    [steps, (bytes) => decodeTopK(bytes, 300).filter(Number.isFinite).length],
     [
-      encodeMeanOfSteps([{ weight: 1, steps }], false),
-      (bytes) => decodeMeanOfSteps('F32', bytesOf(base), bytes).length / 4,
+      encodeMeanOfTopK([{ weight: 1, steps }], false),
+      (bytes) => decodeMeanOfTopK('F32', bytesOf(base), bytes).length / 4,
     ],
     [encodeWide(base, base.with(7, 1)), (bytes) => decodeWide(base, bytes).length],
   ]

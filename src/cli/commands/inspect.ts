@@ -1,24 +1,13 @@
 import { formatBytes } from '../../errors.js'
-import { checksumOf, hashBlock } from '../../weights/codecs/xxh3.js'
+import { readChecksum } from '../../history/content/checks.js'
+import { realPacing } from '../../weights/pacing.js'
 import { elementCount, formatShape, tensorBytes } from '../../weights/tensors/layout.js'
-import type { TensorSource } from '../../weights/tensors/source.js'
+import { blocksOf } from '../../weights/tensors/source.js'
 import type { Context } from '../context.js'
 import { count, table } from '../format.js'
 import { type ReadingOptions, withCheckpoint } from '../weights-input.js'
 
 const VALUE_SHOWN = 100
-
-async function readChecksum({ out }: Context, source: TensorSource): Promise<string> {
-  const { blocks, bytes: total } = source.layout
-  const hashes = new BigUint64Array(blocks.length)
-  let done = 0
-  for (const { index, tensor, offset, length } of blocks) {
-    hashes[index] = hashBlock(await source.read(tensor.name, offset, length))
-    done += length
-    out.progress({ phase: 'read', done, total })
-  }
-  return checksumOf(hashes)
-}
 
 export function inspect(
   context: Context,
@@ -27,7 +16,8 @@ export function inspect(
 ): Promise<void> {
   return withCheckpoint(context, path, options, async (checkpoint) => {
     const { format, model, step, epoch, metadata, layout, notes } = checkpoint
-    const checksum = options.checksum ? await readChecksum(context, checkpoint) : undefined
+    const onBytes = (done: number, total: number): void => context.out.progress({ phase: 'read', done, total })
+    const checksum = options.checksum ? await readChecksum(blocksOf(checkpoint), realPacing({ onBytes })) : undefined
     const files = [...checkpoint.files.keys()]
     const elements = layout.owners.reduce((sum, { shape }) => sum + elementCount(shape), 0)
     const tensors = layout.tensors.map((spec) => ({ ...spec, bytes: tensorBytes(spec) }))

@@ -1,12 +1,13 @@
 // Other weights, seen in a model's layout. A difference is made against this view, so docs/protocol.md fixes it.
+
 import { unwrapName } from '../../checkpoints/names.js'
-import { hashBlock } from '../../weights/codecs/xxh3.js'
 import { castSource } from '../../weights/tensors/cast.js'
 import type { DType } from '../../weights/tensors/dtypes.js'
 import { isByteFile } from '../../weights/tensors/file-names.js'
 import { BLOCK_BYTES, type Layout, type TensorSpec, tensorBytes } from '../../weights/tensors/layout.js'
 import type { TensorSource } from '../../weights/tensors/source.js'
 import { BASE_SAMPLES } from '../records/base.js'
+import { SUMS } from './checks.js'
 
 const isLoneFile = ({ tensors }: Layout): boolean => tensors.length === 1 && isByteFile(tensors[0].name)
 
@@ -48,8 +49,8 @@ export function alignedTo(layout: Layout, other: TensorSource): TensorSource {
   return { layout, read }
 }
 
-/** The hashes of the blocks that hold the middle of each of so many equal parts of the weights. */
-export async function samplesOf(source: TensorSource): Promise<string[]> {
+/** The checksum's values for the blocks that hold the middle of each of so many equal parts of the weights. */
+export async function samplesOf(source: TensorSource, { ofBlock } = SUMS): Promise<string[]> {
   const { layout } = source
   const samples: string[] = []
   const next = (): number => Math.floor(((samples.length + 0.5) * layout.bytes) / BASE_SAMPLES)
@@ -59,7 +60,7 @@ export async function samplesOf(source: TensorSource): Promise<string[]> {
     while (next() < start + bytes) {
       const offset = Math.floor((next() - start) / BLOCK_BYTES) * BLOCK_BYTES
       const block = await source.read(spec.name, offset, Math.min(BLOCK_BYTES, bytes - offset))
-      samples.push(hashBlock(block).toString(16).padStart(16, '0'))
+      samples.push(ofBlock(block).toString(16).padStart(16, '0'))
     }
     start += bytes
   }

@@ -2,7 +2,7 @@
 import { WeightSyncError } from '../../errors.js'
 import type { Entry } from '../../framing/entries.js'
 import { decodeWide, encodeWide } from '../../weights/codecs/wide.js'
-import type { Entries } from './delta.js'
+import type { Entries } from './payload.js'
 
 /** An entry's codec is the set of its planes. */
 const PLANES = { remainder: 1, velocity: 2 } as const

@@ -1,11 +1,12 @@
 // A contribution's entries, which may say more than the model's dtype can hold, or only its largest changes.
+
 import { createHash } from 'node:crypto'
 import { quote, WeightSyncError } from '../../errors.js'
 import type { Entry } from '../../framing/entries.js'
 import { addsNonFinite, decodeBlock, encodeBlock, UNCHANGED } from '../../weights/codecs/block-codec.js'
-import { decodeSteps, takeSteps } from '../../weights/codecs/top-k.js'
+import { checksumOf, sumBlocks } from '../../weights/codecs/checksum.js'
+import { decodeTopK, takeTopK } from '../../weights/codecs/top-k.js'
 import { decodeWide, encodeWide, widened } from '../../weights/codecs/wide.js'
-import { checksumOf, hashBlock } from '../../weights/codecs/xxh3.js'
 import { isNarrow } from '../../weights/merge/carry.js'
 import { blockMovement, type Vote } from '../../weights/merge/merge.js'
 import { clamp } from '../../weights/merge/tally.js'
@@ -17,13 +18,13 @@ import { scanOf, type TensorSource, type VersionSource } from '../../weights/ten
 import type { ContributionRecord, PieceRef } from '../records/model-records.js'
 import type { Reservation } from '../store/reservation.js'
 import { entryOfPlanes, joinPlanes, takePlanes } from './carried.js'
-import type { Entries } from './delta.js'
+import { checkChecksum, checksumIn, checkUnaltered, hasSums } from './checks.js'
 import { EntryWriter } from './entry-writer.js'
-import { checkChecksum, checkUnaltered, EntryCursor, type PieceReader } from './payload.js'
+import { type Entries, EntryCursor, type PieceReader } from './payload.js'
 
 /** Codecs that only a contribution has. */
 const WIDE = 0x80
-export const STEPS = 0x81
+export const TOP_K = 0x81
 
 const LARGEST_F32 = largestFinite('F32')
 
@@ -35,9 +36,9 @@ export function voteOf(dtype: DType, base: Uint8Array, entry: Entry | undefined)
   if (!entry) return { values: base }
   if (entry.codec === WIDE && isNarrow(dtype))
     return { values: base, wide: decodeWide(widened(dtype, base), entry.bytes) }
-  if (entry.codec === STEPS && takesSteps(dtype))
-    return { values: base, steps: decodeSteps(entry.bytes, base.length / unitBytes(dtype)) }
-  return { values: decodeBlock(dtype, base, entry.codec, entry.bytes).result }
+  if (entry.codec === TOP_K && takesSteps(dtype))
+    return { values: base, steps: decodeTopK(entry.bytes, base.length / unitBytes(dtype)) }
+  return { values: decodeBlock(dtype, base, entry) }
 }
 
 /** `after` minus `before`. Nothing if an element has changed to what `dtype` cannot hold, or to NaN or infinity. */
@@ -65,13 +66,14 @@ export async function measureContribution(
   pacing: Pacing,
 ): Promise<number> {
   const entries = new EntryCursor(record.pieces, read)
-  const hashes = new BigUint64Array(base.layout.blocks.length)
+  const { ofBlock, ofModel } = checksumIn(record)
+  const checks = new BigUint64Array(base.layout.blocks.length)
   let sumSquares = 0
   await eachBlock(base.layout, pacing, async (block) => {
     const { name, dtype } = block.tensor
     const entry = await entries.take(block.index)
     const before = await base.readBlock(block)
-    hashes[block.index] = base.hashes[block.index]
+    checks[block.index] = hasSums(record) ? base.blockSums[block.index] : ofBlock(before)
     if (!entry) return
     const { values: decoded, wide, steps } = voteOf(dtype, before, entry)
     const refusal = (): Error => new WeightSyncError('non_finite', `Tensor ${quote(name)} holds NaN or infinity.`)
@@ -83,11 +85,11 @@ export async function measureContribution(
     }
     const values = new Uint8Array(decoded)
     if (addsNonFinite(dtype, before, values)) throw refusal()
-    hashes[block.index] = hashBlock(values)
+    checks[block.index] = ofBlock(values)
     sumSquares += blockMovement(dtype, before, values)
   })
   await entries.finish()
-  checkChecksum(hashes, record.checksum, 'the contribution')
+  checkChecksum(ofModel(checks), record.checksum, 'the contribution')
   return Math.sqrt(sumSquares)
 }
 
@@ -121,7 +123,7 @@ async function owedOf({ index, tensor, length }: Block, { unsent, returned }: Sp
   const owed = (await takePlanes(unsent, index, count, { remainder: true })).remainder as Float32Array
   for (const entries of returned) {
     const entry = await entries.take(index)
-    const steps = entry?.codec === STEPS ? decodeSteps(entry.bytes, count) : []
+    const steps = entry?.codec === TOP_K ? decodeTopK(entry.bytes, count) : []
     for (let i = 0; i < steps.length; i++) owed[i] = clamp(owed[i] + steps[i], -LARGEST_F32, LARGEST_F32)
   }
   return owed
@@ -137,7 +139,7 @@ export async function writeContribution(
   const { layout } = base
   const [sent, unsent] = [new EntryWriter(layout, reservation), new EntryWriter(layout, reservation)]
   const [bases, givens] = [scanOf(base), scanOf(given)]
-  const hashes = base.hashes.slice()
+  const sums = base.blockSums.slice()
   const digest = createHash('sha256')
   let isSpoiled = false
 
@@ -147,8 +149,8 @@ export async function writeContribution(
       tensor: { dtype },
     } = block
     if (after.length === before.length) {
-      const { codec, bytes, hash, nonFinite } = encodeBlock(dtype, before, after)
-      hashes[index] = hash
+      const { codec, bytes, added, nonFinite } = encodeBlock(dtype, before, after)
+      sums[index] += added
       isSpoiled ||= nonFinite
       if (codec !== UNCHANGED) await sent.add({ block: index, codec, bytes })
       return
@@ -170,7 +172,7 @@ export async function writeContribution(
     const scale = unitBytes(givenAs) / unitBytes(dtype)
     const after = new Uint8Array(await givens.read(name, block.offset * scale, block.length * scale))
     const before = await bases.read(name, block.offset, block.length)
-    checkUnaltered(base, block, [hashBlock(before)])
+    checkUnaltered(base, block, sumBlocks(before))
     if (sparsity) digest.update(after)
     const owed = sparsity && (await owedOf(block, sparsity))
     if (!owed || !takesSteps(dtype) || sparsity.whole.has(name)) return sendExactly(block, before, after)
@@ -178,13 +180,13 @@ export async function writeContribution(
     if (moved?.every((step) => Math.abs(step) <= LARGEST_F32)) {
       for (let i = 0; i < owed.length; i++)
         owed[i] = clamp(sparsity.decay * owed[i] + moved[i], -LARGEST_F32, LARGEST_F32)
-      const steps = takeSteps(owed, sparsity.share)
-      if (steps) await sent.add({ block: block.index, codec: STEPS, bytes: steps })
+      const steps = takeTopK(owed, sparsity.share)
+      if (steps) await sent.add({ block: block.index, codec: TOP_K, bytes: steps })
     } else await sendExactly(block, before, after)
     const left = joinPlanes({ remainder: owed })
     if (left) await unsent.add(entryOfPlanes(block.index, left))
   })
-  const written = { pieces: await sent.finish(), checksum: checksumOf(hashes) }
+  const written = { pieces: await sent.finish(), checksum: checksumOf(sums) }
   if (!sparsity || isSpoiled) return written
   return { ...written, left: { unsent: await unsent.finish(), digest: digest.digest('hex') } }
 }

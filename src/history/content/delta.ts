@@ -1,113 +1,187 @@
-// Where a delta meets the weights that it was made against.
-
-import type { Entry } from '../../framing/entries.js'
-import { type BlockPatch, decodeBlock } from '../../weights/codecs/block-codec.js'
-import { eachBlock, type Pacing } from '../../weights/pacing.js'
+// Where deltas meet the weights that they were made against.
+import { WeightSyncError } from '../../errors.js'
+import { canBeUndone, countOfSteps, type Directed, decodeBlock, FEW, STEPS } from '../../weights/codecs/block-codec.js'
+import { timeSlicer } from '../../weights/pacing.js'
 import type { Coding, Jobs } from '../../weights/patch/jobs.js'
-import { type ChangeVisitor, eachStretch } from '../../weights/patch/span-codec.js'
-import { BLOCK_BYTES, type Block, type Layout } from '../../weights/tensors/layout.js'
-import { scanOf, type TensorSource, type VersionSource } from '../../weights/tensors/source.js'
+import { Listing } from '../../weights/patch/listing.js'
+import { unitBytes } from '../../weights/tensors/dtypes.js'
+import { BLOCK_BYTES, type Block, blocksIn, type Layout } from '../../weights/tensors/layout.js'
+import {
+  type BlockSource,
+  type HeldSource,
+  type Patch,
+  type PatchVisitor,
+  scanOf,
+} from '../../weights/tensors/source.js'
+import type { Entries, EntryCursor } from './payload.js'
 
-/** A delta's entries, asked for block by block in order. An unchanged block has none. */
-export interface Entries {
-  take(block: number): Promise<Entry | undefined>
-  /** Throws if any are left over. */
-  finish(): Promise<void>
+/** The most that one job takes on, of weights that lie in arrays. */
+export const RUN = { changes: 2 ** 16, bytes: 2 ** 30 }
+
+/** A delta that is applied, or with `isBack` undone. */
+export interface DirectedEntries<T extends Entries = EntryCursor> {
+  entries: T
+  isBack?: boolean
 }
 
-export interface EntryRuns extends Pick<Entries, 'finish'> {
-  /** Those of the blocks from `first` to before the `end` that it gives. They lie in order in one buffer. */
-  takeRun(first: number, end: number): Promise<{ entries: Entry[]; end: number }>
+const irreversible = (): Error =>
+  new WeightSyncError('gone', 'A delta cannot be undone.', { details: { cannotBeUndone: true } })
+
+export const cannotBeUndone = (error: unknown): boolean =>
+  error instanceof WeightSyncError && error.details.cannotBeUndone === true
+
+/** The coded changes of whole spans. `most` bounds the changed units, and is Infinity unless they are few, and steps. */
+interface CodedRun {
+  run: Block
+  coded: number[]
+  bytes: Uint8Array
+  most: number
+  canBeUndone: boolean
+}
+
+/** Skips the spans that no delta changes. With `joins`, sparse spans of one tensor make one run. */
+async function* codedRuns(layout: Layout, deltas: readonly DirectedEntries[], joins: boolean): AsyncIterable<CodedRun> {
+  let memory = new Uint8Array(1024)
+  let open: CodedRun | undefined
+  const nextBlock = async (): Promise<number> => {
+    let least = Infinity
+    for (const { entries } of deltas) least = Math.min(least, await entries.peek())
+    return least
+  }
+  for (let block = await nextBlock(), done = 0; Math.max(block, done) < layout.blocks.length; ) {
+    const { tensor, offset } = layout.blocks.at(Math.max(block, done)) as Block
+    const span = layout.spans.at(layout.spans.placeOf(tensor.name, offset)) as Block
+    const start = open?.coded.at(-1) ?? 0
+    const next = { coded: [] as number[], most: 0, canBeUndone: true }
+    let end = start
+    for (done = Math.max(done, span.index); block < span.index + blocksIn(span); block = await nextBlock()) {
+      for (const { entries, isBack } of deltas) {
+        const entry = await entries.take(Math.max(block, done))
+        if (!entry) continue
+        if (memory.length < end + entry.bytes.length) memory = Buffer.concat([memory], 2 * (end + entry.bytes.length))
+        memory.set(entry.bytes, end)
+        end += entry.bytes.length
+        next.coded.push(block, entry.codec, isBack ? 1 : 0, end - start)
+        next.most += entry.codec === STEPS ? countOfSteps(entry.bytes) : Infinity
+        next.canBeUndone &&= !isBack || canBeUndone(entry)
+      }
+      done = block + 1
+    }
+    if (next.most * unitBytes(tensor.dtype) > span.length * FEW) next.most = Infinity
+    const length = span.offset + span.length - (open?.run.offset ?? 0)
+    if (open && (!joins || open.run.tensor !== tensor || open.most + next.most > RUN.changes || length > RUN.bytes)) {
+      yield { ...open, bytes: memory.subarray(0, start) }
+      memory.copyWithin(0, start, end)
+      open = undefined
+    }
+    if (open) open.run = { ...open.run, length }
+    else open = { run: span, coded: [], bytes: memory, most: 0, canBeUndone: next.canBeUndone }
+    const [first, before] = [open.run.index, open.coded.at(-1) ?? 0]
+    for (let at = 0; at < next.coded.length; at += 4)
+      open.coded.push(next.coded[at] - first, next.coded[at + 1], next.coded[at + 2], before + next.coded[at + 3])
+    open.most += next.most
+  }
+  if (open) yield { ...open, bytes: memory.subarray(0, open.coded.at(-1)) }
+  for (const { entries } of deltas) await entries.finish()
+}
+
+type RunVisitor = (jobs: Jobs, coded: CodedRun, read: () => Promise<Uint8Array>) => Promise<unknown>
+
+function eachRun(source: HeldSource, deltas: readonly DirectedEntries[], coding: Coding, visit: RunVisitor) {
+  const [{ layout }, scan, breathe] = [source, scanOf(source), timeSlicer(coding)]
+  return coding.workers.run(layout.bytes, async (jobs) => {
+    for await (const coded of codedRuns(layout, deltas, !source.scan)) {
+      const { index, tensor, offset, length } = coded.run
+      await visit(jobs, coded, () => scan.read(tensor.name, offset, length))
+      coding.onBytes?.(Math.floor((layout.bytes * index) / layout.blocks.length), layout.bytes)
+      await breathe()
+    }
+    coding.onBytes?.(layout.bytes, layout.bytes)
+  })
+}
+
+function addPatchJob(
+  jobs: Jobs,
+  { run, coded, bytes, most }: CodedRun,
+  weights: { base: Uint8Array; isResult: boolean },
+  use: (patch: Patch, added: BigUint64Array) => unknown,
+): Promise<unknown> {
+  const { dtype } = run.tensor
+  return jobs.add({ kind: 'decodePatch', dtype, coded, bytes, most, ...weights }, ({ count, added }, output) =>
+    count > 0 ? use(Listing.patchIn(output, most, unitBytes(dtype), count), added) : undefined,
+  )
+}
+
+/** Adds to the sums of a run's blocks. */
+export function addSums(sums: BigUint64Array, { index }: Block, added: BigUint64Array): void {
+  for (let at = 0; at < added.length; at++) sums[index + at] += added[at]
 }
 
 /**
- * Hands `visit` what a delta makes of every block, in order. The base is left as it is. An unchanged block is hashed
- * too if `rehash` is set, and else taken to be what the base says.
+ * Hands `visit` the patches that the deltas come to, one after another, and gives the sums of the result. It reads only
+ * what they change, and leaves the base as it is.
  */
-export async function eachChange(
-  base: TensorSource & VersionSource,
-  runs: EntryRuns,
-  { rehash = false, ...coding }: Coding & { rehash?: boolean },
-  visit: ChangeVisitor,
-): Promise<void> {
-  const scan = scanOf(base)
-  const decode = async (jobs: Jobs, run: Block, entries: Entry[]): Promise<unknown> => {
-    if (entries.length === 0 && (!rehash || base.checksItself)) {
-      const hashes = [...base.hashes.subarray(run.index, run.index + Math.ceil(run.length / BLOCK_BYTES))]
-      // An empty job keeps its place in the order.
-      return jobs.add({ kind: 'hash', bytes: new Uint8Array(0) }, () => visit(run, hashes, 'unchanged'))
-    }
-    const { buffer, byteOffset } = entries[0]?.bytes ?? new Uint8Array(0)
-    const coded = entries.map(({ block, codec, bytes }) => {
-      const start = bytes.byteOffset - byteOffset
-      return { block: block - run.index, codec, start, end: start + bytes.length }
+export async function eachPatch(
+  source: HeldSource,
+  deltas: readonly DirectedEntries[],
+  coding: Coding,
+  visit: PatchVisitor,
+): Promise<BigUint64Array> {
+  const sums = source.blockSums.slice()
+  await eachRun(source, deltas, coding, async (jobs, codedRun, read) => {
+    const { run, coded, bytes, most } = codedRun
+    if (!codedRun.canBeUndone) throw irreversible()
+    const base = await read()
+    if (most < Infinity)
+      return addPatchJob(jobs, codedRun, { base, isResult: false }, (patch, added) => {
+        addSums(sums, run, added)
+        return visit(run, patch)
+      })
+    return jobs.add({ kind: 'decodeWhole', dtype: run.tensor.dtype, base, coded, bytes }, (made, values) => {
+      sums.set(made, run.index)
+      return visit(run, { values })
     })
-    const bytes = new Uint8Array(buffer, byteOffset, coded.at(-1)?.end ?? 0)
-    const before = await scan.read(run.tensor.name, run.offset, run.length)
-    return jobs.add(
-      { kind: 'decode', bytes, base: before, dtype: run.tensor.dtype, coded, rehash },
-      (change, { output }) => {
-        const isCoded = (at: number): boolean => coded.some(({ block }) => block === at)
-        if (!rehash) change.hashes = change.hashes.map((hash, at) => (isCoded(at) ? hash : base.hashes[run.index + at]))
-        return eachStretch(run, change, output, visit)
-      },
-    )
-  }
-  const decodeSpan = async (jobs: Jobs, { index, tensor, offset, length }: Block): Promise<void> => {
-    for (let first = index, done = 0; done < length; done = (first - index) * BLOCK_BYTES) {
-      const { entries, end } = await runs.takeRun(first, index + Math.ceil(length / BLOCK_BYTES))
-      const covered = Math.min(length - done, (end - first) * BLOCK_BYTES)
-      await decode(jobs, { index: first, tensor, offset: offset + done, length: covered }, entries)
-      first = end
-    }
-  }
-  const { layout } = base
-  await coding.workers.run(layout.bytes, (jobs) =>
-    eachBlock(layout, coding, (span) => decodeSpan(jobs, span), layout.spans),
+  })
+  return sums
+}
+
+/** The same for deltas that end in `result`, with no need of their base. A span that changes much gets no patch. */
+export function eachPatchTo(
+  result: HeldSource,
+  deltas: readonly DirectedEntries[],
+  coding: Coding,
+  visit: (run: Block, patch: Patch | undefined) => unknown,
+): Promise<unknown> {
+  return eachRun(result, deltas, coding, async (jobs, coded, read) =>
+    coded.most < Infinity
+      ? addPatchJob(jobs, coded, { base: await read(), isResult: true }, (patch) => visit(coded.run, patch))
+      : // An empty job keeps its place in the order.
+        jobs.add({ kind: 'sum', bytes: new Uint8Array(0) }, () => visit(coded.run, undefined)),
   )
-  await runs.finish()
 }
 
-/** Valid only until the code that is handed it first awaits. */
-interface DecodedChange {
-  before: Uint8Array
-  bytes: Uint8Array
-  hash: bigint
-  /** Absent if much of the block changes. */
-  change: BlockPatch | 'unchanged' | undefined
-}
-
-/** The weights that a delta makes of its base, decoded as they are read. The base is left as it is. */
-export class PatchedSource implements VersionSource {
-  readonly layout: Layout
-  readonly hashes: BigUint64Array
-  readonly #base: VersionSource
-  readonly #entries: Entries
-
-  constructor(base: VersionSource, entries: Entries) {
-    this.layout = base.layout
-    this.hashes = new BigUint64Array(base.layout.blocks.length)
-    this.#base = base
-    this.#entries = entries
-  }
-
-  readBlock(block: Block): Promise<Uint8Array> {
-    return this.#decode(block, ({ bytes, change }) => (change === 'unchanged' ? bytes : new Uint8Array(bytes)))
-  }
-
-  /** Reads it all, with no copy of each block. */
-  async each(pacing: Pacing, visit: (block: Block, decoded: DecodedChange) => unknown): Promise<void> {
-    await eachBlock(this.layout, pacing, (block) => this.#decode(block, (decoded) => visit(block, decoded)))
-    await this.#entries.finish()
-  }
-
-  async #decode<T>(block: Block, use: (decoded: DecodedChange) => T): Promise<T> {
-    const entry = await this.#entries.take(block.index)
-    const before = await this.#base.readBlock(block)
-    const { result, hash, patch } = entry
-      ? decodeBlock(block.tensor.dtype, before, entry.codec, entry.bytes)
-      : { result: before, hash: this.#base.hashes[block.index], patch: 'unchanged' as const }
-    this.hashes[block.index] = hash
-    return use({ before, bytes: result, hash, change: patch })
+/** The weights that deltas make of their base, decoded as they are read. Call `finish` after the last block. */
+export function withDeltas(
+  base: BlockSource,
+  deltas: readonly DirectedEntries<Entries>[],
+): BlockSource & Pick<Entries, 'finish'> {
+  const memory = new Uint8Array(Math.min(BLOCK_BYTES, base.layout.bytes))
+  return {
+    layout: base.layout,
+    async readBlock(block) {
+      const changes: Directed[] = []
+      for (const { entries, isBack } of deltas) {
+        const entry = await entries.take(block.index)
+        if (entry && isBack && !canBeUndone(entry)) throw irreversible()
+        if (entry) changes.push({ ...entry, isBack })
+      }
+      const before = await base.readBlock(block)
+      if (changes.length === 0) return before
+      memory.set(decodeBlock(block.tensor.dtype, before, ...changes))
+      return memory.subarray(0, block.length)
+    },
+    async finish() {
+      for (const { entries } of deltas) await entries.finish()
+    },
   }
 }

@@ -1,6 +1,6 @@
 // A whole version as a delta against another model's weights, and the way back from that to the version's own pieces.
 import { hasCode } from '../../errors.js'
-import { decodeBlockBriefly } from '../../weights/codecs/block-codec.js'
+import { decodeBlock } from '../../weights/codecs/block-codec.js'
 import { copyOf } from '../../weights/memory/buffers.js'
 import type { Coding } from '../../weights/patch/jobs.js'
 import type { Layout } from '../../weights/tensors/layout.js'
@@ -39,10 +39,11 @@ export async function writeDifference(
     if (bytes > MOST_SHARE * layout.bytes || ++count > MAX_LISTED_PIECES) throw tooLarge
     return reservation.add(piece, hash)
   }
-  const pieces = await writeDelta(aligned, source, { add }, coding, { change: () => {} }).catch((error: unknown) =>
+  const written = await writeDelta(aligned, source, { add }, coding).catch((error: unknown) =>
     error === tooLarge ? undefined : Promise.reject(error),
   )
-  if (!pieces) return undefined
+  if (!written) return undefined
+  const { pieces } = written
   const list = await reservation.add(encodePieceList(pieces))
   const { model, checksum } = base.version
   const samples = await samplesOf(aligned)
@@ -56,7 +57,7 @@ export function withDifference(aligned: TensorSource, pieces: readonly PieceRef[
     const entry = await cursor.take(index)
     const before = await aligned.read(tensor.name, offset, length)
     try {
-      return entry ? copyOf(decodeBlockBriefly(tensor.dtype, before, entry.codec, entry.bytes).result) : before
+      return entry ? copyOf(decodeBlock(tensor.dtype, before, entry)) : before
     } catch (error) {
       if (hasCode(error, 'malformed')) return before
       throw error
@@ -74,7 +75,7 @@ export async function writeWanted(
 ): Promise<string[]> {
   const add: Reservation['add'] = async (bytes, hash = sha256(bytes)) =>
     wanted.has(hash) ? reservation.add(bytes, hash) : { hash, size: bytes.length }
-  const pieces = await writeWhole(source, { add }, coding, () => {})
+  const { pieces } = await writeWhole(source, { add }, coding)
   await reservation.flush()
   return pieces.flatMap(({ hash }) => (wanted.has(hash) ? hash : []))
 }

@@ -2,7 +2,7 @@
 import { createHash } from 'node:crypto'
 import type { Entry } from '../../framing/entries.js'
 import { encodeBlock, UNCHANGED } from '../../weights/codecs/block-codec.js'
-import { decodeMeanOfSteps, encodeMeanOfSteps, MEAN_OF_STEPS } from '../../weights/codecs/top-k.js'
+import { decodeMeanOfTopK, encodeMeanOfTopK, MEAN_OF_TOP_K } from '../../weights/codecs/top-k.js'
 import { averagedAs } from '../../weights/merge/block.js'
 import { type Carry, isNarrow } from '../../weights/merge/carry.js'
 import { excludedOwners, type MergeStrategy, mergeBlock, type Vote } from '../../weights/merge/merge.js'
@@ -13,7 +13,7 @@ import { bytesOf } from '../../weights/tensors/tensors.js'
 import type { ContributionRecord, Merge, PieceRef } from '../records/model-records.js'
 import { idOf, sortBy } from '../records/record.js'
 import { entryOfPlanes, joinPlanes, type Planes, takePlanes } from './carried.js'
-import { STEPS, voteOf } from './contribution.js'
+import { TOP_K, voteOf } from './contribution.js'
 import type { EntryWriter } from './entry-writer.js'
 import { EntryCursor, type PieceReader } from './payload.js'
 
@@ -57,11 +57,11 @@ function shortestEntry(
   everyone: boolean,
 ): Entry {
   const { codec, bytes } = encodeBlock(dtype, current, merged)
-  if (votes.every(({ entry }) => !entry || entry.codec === STEPS)) {
+  if (votes.every(({ entry }) => !entry || entry.codec === TOP_K)) {
     const layers = votes.map(({ weight, entry }) => ({ weight, steps: entry?.bytes ?? new Uint8Array(0) }))
-    const mean = encodeMeanOfSteps(layers, everyone)
-    if (mean.length < bytes.length && Buffer.compare(decodeMeanOfSteps(dtype, current, mean), merged) === 0)
-      return { block: index, codec: MEAN_OF_STEPS, bytes: mean }
+    const mean = encodeMeanOfTopK(layers, everyone)
+    if (mean.length < bytes.length && Buffer.compare(decodeMeanOfTopK(dtype, current, mean), merged) === 0)
+      return { block: index, codec: MEAN_OF_TOP_K, bytes: mean }
   }
   return { block: index, codec, bytes }
 }

@@ -1,29 +1,22 @@
-// Rebuilds a version's weights from a route: into arrays, or as a stream of blocks.
-
-import { hasCode, WeightSyncError } from '../../errors.js'
+// From stored pieces to a version's weights: patches along a path, arrays from a route, or a stream of blocks.
+import { WeightSyncError } from '../../errors.js'
 import { LARGE_PIECE_BYTES } from '../../framing/entries.js'
 import { RAW } from '../../weights/codecs/block-codec.js'
-import { hashBlock } from '../../weights/codecs/xxh3.js'
+import { checksumOf } from '../../weights/codecs/checksum.js'
 import type { Allocate } from '../../weights/memory/arrays.js'
 import { eachBlock } from '../../weights/pacing.js'
 import type { Coding } from '../../weights/patch/jobs.js'
-import type { ChangeVisitor } from '../../weights/patch/span-codec.js'
-import { arrayOf, emptyWeights, sourceOfWeights, type Weights, writeBlock } from '../../weights/patch/weights.js'
-import type { Layout } from '../../weights/tensors/layout.js'
-import type { TensorSource, VersionSource } from '../../weights/tensors/source.js'
+import { emptyWeights, sourceOfWeights, type Weights, writeRun } from '../../weights/patch/weights.js'
+import type { Block, Layout } from '../../weights/tensors/layout.js'
+import { blocksOf, type HeldSource, type PatchVisitor, scanOf } from '../../weights/tensors/source.js'
 import { allocate } from '../../weights/tensors/tensors.js'
 import { nameOf, type SnapshotRecord, type VersionRecord } from '../records/model-records.js'
-import { idOf } from '../records/record.js'
-import type { Route, WholeRoute } from '../records/route.js'
+import { onward, type Path, type WholeRoute } from '../records/route.js'
 import type { PieceStore } from '../store/piece-store.js'
-import { eachChange, PatchedSource } from './delta.js'
+import { blaming, type CheckedSource, checkChecksum, checked, hasSums } from './checks.js'
+import { type DirectedEntries, eachPatch, withDeltas } from './delta.js'
 import { decodeLayout } from './layout-piece.js'
-import { checkChecksum, EntryCursor, type PieceReader } from './payload.js'
-
-/** Call `finish` after the last block. Until it has passed, the blocks may not be the version's. */
-export interface CheckedSource extends VersionSource {
-  finish(): Promise<void>
-}
+import { EntryCursor, type PieceReader } from './payload.js'
 
 export function storedPieces(pieces: PieceStore): PieceReader {
   return async ({ hash }) => {
@@ -33,21 +26,50 @@ export function storedPieces(pieces: PieceStore): PieceReader {
   }
 }
 
-/** The id of the version or snapshot whose pieces, though sound, do not give the weights that were signed. */
-export function falseRecordOf(error: unknown): string | undefined {
-  return error instanceof WeightSyncError ? (error.details.falseRecord as string | undefined) : undefined
+export async function readLayout(version: VersionRecord, read: PieceReader): Promise<Layout> {
+  return decodeLayout(await read(version.layout), version.modelBytes)
 }
 
-function blaming(record: VersionRecord | SnapshotRecord): (error: unknown) => never {
-  return (error) => {
-    if (hasCode(error, 'checksum_mismatch', 'malformed', 'truncated')) error.details.falseRecord ??= idOf(record)
-    throw error
+/** `from` is the version that the path leaves. */
+export function entriesAlong(from: VersionRecord, { undone, done }: Path, read: PieceReader): DirectedEntries[] {
+  const deltas = [...undone, ...done]
+  return deltas.map((delta, at) => {
+    if (delta.layout.hash !== from.layout.hash || delta.modelBytes !== from.modelBytes)
+      throw new WeightSyncError('bad_record', `The delta of ${nameOf(delta)} has another layout than its parent.`)
+    return { entries: new EntryCursor(delta.pieces, read, deltas.length === 1), isBack: at < undone.length }
+  })
+}
+
+/** Hands `visit` the patches that lead along a path, checks what they come to, and gives its sums. */
+export async function followPath(
+  from: { version: VersionRecord; source: HeldSource },
+  path: Path,
+  read: PieceReader,
+  coding: Coding,
+  visit: PatchVisitor = () => {},
+): Promise<BigUint64Array> {
+  const { to } = path
+  const entries = (): DirectedEntries[] => entriesAlong(from.version, path, read)
+  if (!hasSums(to)) {
+    const result = checked(withDeltas(blocksOf(scanOf(from.source)), entries()), to)
+    await eachBlock(result.layout, coding, result.readBlock).then(result.finish)
   }
+  const check = (sums: BigUint64Array): BigUint64Array => {
+    if (hasSums(to)) checkChecksum(checksumOf(sums), to.checksum, nameOf(to))
+    return sums
+  }
+  return eachPatch(from.source, entries(), coding, visit).then(check).catch(blaming(to))
 }
 
-function checkLink(parent: VersionRecord, delta: VersionRecord): void {
-  if (delta.layout.hash === parent.layout.hash && delta.modelBytes === parent.modelBytes) return
-  throw new WeightSyncError('bad_record', `The delta of ${nameOf(delta)} has another layout than its parent.`)
+/** Takes the weights along a path. After a failure they are no version. */
+export async function patchInPlace(
+  { version, weights }: { version: VersionRecord; weights: Weights },
+  path: Path,
+  read: PieceReader,
+  coding: Coding,
+): Promise<Weights> {
+  const from = { version, source: sourceOfWeights(weights) }
+  return { ...weights, blockSums: await followPath(from, path, read, coding, (...run) => writeRun(weights, ...run)) }
 }
 
 export function wholeSource(
@@ -56,64 +78,12 @@ export function wholeSource(
   read: PieceReader,
 ): CheckedSource {
   const cursor = new EntryCursor(snapshot?.pieces ?? base.pieces, read)
-  const hashes = new BigUint64Array(layout.blocks.length)
-  const blame = blaming(snapshot ?? base)
-  return {
-    layout,
-    hashes,
-    async readBlock({ index, length }) {
-      const entry = await cursor.take(index).catch(blame)
-      if (entry?.codec !== RAW || entry.bytes.length !== length) {
-        return blame(
-          new WeightSyncError('malformed', `The whole copy of ${nameOf(base)} lacks the raw bytes of block ${index}.`),
-        )
-      }
-      hashes[index] = hashBlock(entry.bytes)
-      return entry.bytes
-    },
-    finish: () =>
-      cursor
-        .finish()
-        .then(() => checkChecksum(hashes, base.checksum, nameOf(base)))
-        .catch(blame),
+  const readBlock = async ({ index, length }: Block): Promise<Uint8Array> => {
+    const entry = await cursor.take(index)
+    if (entry?.codec === RAW && entry.bytes.length === length) return entry.bytes
+    throw new WeightSyncError('malformed', `The whole copy of ${nameOf(base)} lacks the raw bytes of block ${index}.`)
   }
-}
-
-export async function readLayout(version: VersionRecord, read: PieceReader): Promise<Layout> {
-  return decodeLayout(await read(version.layout), version.modelBytes)
-}
-
-/** Hands each block of a version to `visit`, decoded against its parent's, and then checks what they came to. */
-export async function decodeDelta(
-  parent: { version: VersionRecord; source: TensorSource & VersionSource },
-  version: VersionRecord,
-  read: PieceReader,
-  coding: Coding & { rehash?: boolean },
-  visit: ChangeVisitor,
-): Promise<void> {
-  checkLink(parent.version, version)
-  const hashes = new BigUint64Array(parent.source.hashes.length)
-  await eachChange(parent.source, new EntryCursor(version.pieces, read), coding, (run, made, change) => {
-    hashes.set(made, run.index)
-    return visit(run, made, change)
-  })
-    .then(() => checkChecksum(hashes, version.checksum, nameOf(version)))
-    .catch(blaming(version))
-}
-
-/** Turns the parent's weights into the version's. After a failure they are neither. */
-export function patchInPlace(
-  parent: { version: VersionRecord; weights: Weights },
-  version: VersionRecord,
-  read: PieceReader,
-  coding: Coding,
-): Promise<void> {
-  const { weights } = parent
-  const source = sourceOfWeights(weights)
-  return decodeDelta({ ...parent, source }, version, read, coding, (run, hashes, change) => {
-    if (change !== 'unchanged') writeBlock(arrayOf(weights, run.tensor.name), run, change)
-    weights.hashes.set(hashes, run.index)
-  })
+  return checked({ layout, readBlock, finish: () => cursor.finish() }, base, snapshot)
 }
 
 /** Deltas that are still arriving may end early, and so does the route. */
@@ -132,7 +102,7 @@ export function overRoute(route: ArrivingRoute, coding: Coding): Coding & { next
   }
 }
 
-/** One pass for each step, into new arrays or `into` those of a version with the same layout. */
+/** Into new arrays, or `into` those of a version with the same layout. */
 export async function replay(
   route: ArrivingRoute,
   read: PieceReader,
@@ -141,50 +111,36 @@ export async function replay(
 ): Promise<Weights> {
   const overall = overRoute(route, coding)
   const source = wholeSource(route, into?.layout ?? (await readLayout(route.base, read)), read)
-  const weights = into ?? (await emptyWeights(source.layout, coding.allocate ?? allocate, coding))
+  const empty = into ?? (await emptyWeights(source.layout, coding.allocate ?? ((spec) => allocate(spec)), coding))
+  let weights = { ...empty, blockSums: source.blockSums }
   await eachBlock(source.layout, overall, async (block) =>
-    writeBlock(arrayOf(weights, block.tensor.name), block, await source.readBlock(block)),
+    writeRun(weights, block, { values: await source.readBlock(block) }),
   )
   await source.finish()
-  weights.hashes.set(source.hashes)
   for await (const delta of route.deltas) {
     overall.next()
-    await patchInPlace({ version: route.base, weights }, delta, read, overall)
+    weights = await patchInPlace({ version: route.base, weights }, onward([delta]), read, overall)
   }
   return weights
 }
 
-/** What `streamRoute` keeps in memory: a piece of each delta, and two of the whole copy. */
-export function streamingBytes({ base, snapshot, deltas }: Route): number {
+/** What reading them all at once keeps in memory: a piece of each. */
+export function streamingBytes(payloads: readonly (VersionRecord | SnapshotRecord)[]): number {
   const largest = ({ pieces }: VersionRecord | SnapshotRecord): number =>
     pieces.reduce((most, { size, lists = 0 }) => Math.max(most, size, Math.min(lists, LARGE_PIECE_BYTES)), 0)
-  return deltas.reduce((sum, delta) => sum + largest(delta), base ? 2 * largest(snapshot ?? base) : 0)
+  return payloads.reduce((sum, payload) => sum + largest(payload), 0)
+}
+
+/** The same for `streamRoute`, which reads the whole copy ahead. */
+export function routeBytes({ base, snapshot, deltas }: WholeRoute): number {
+  return 2 * streamingBytes([snapshot ?? base]) + streamingBytes(deltas)
 }
 
 /** The same weights as `replay` gives, a block at a time, for where there is no room for them. */
 export async function streamRoute(route: WholeRoute, read: PieceReader): Promise<CheckedSource> {
-  return streamDeltas(wholeSource(route, await readLayout(route.base, read), read), route.base, route.deltas, read)
-}
-
-/** What the deltas make of `start`, which gives the weights of `base`. */
-export function streamDeltas(
-  start: CheckedSource,
-  base: VersionRecord,
-  deltas: readonly VersionRecord[],
-  read: PieceReader,
-): CheckedSource {
-  let source = start
-  for (const delta of deltas) {
-    checkLink(base, delta)
-    const [parent, cursor, blame] = [source, new EntryCursor(delta.pieces, read, false), blaming(delta)]
-    const patched = new PatchedSource(parent, cursor)
-    const check = (): void => checkChecksum(patched.hashes, delta.checksum, nameOf(delta))
-    source = {
-      layout: patched.layout,
-      hashes: patched.hashes,
-      readBlock: (block) => patched.readBlock(block).catch(blame),
-      finish: () => parent.finish().then(() => cursor.finish().then(check).catch(blame)),
-    }
-  }
-  return source
+  const whole = wholeSource(route, await readLayout(route.base, read), read)
+  if (route.deltas.length === 0) return whole
+  const path = onward(route.deltas)
+  const patched = withDeltas(whole, entriesAlong(route.base, path, read))
+  return checked({ ...patched, finish: () => whole.finish().then(patched.finish) }, path.to)
 }

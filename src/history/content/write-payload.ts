@@ -1,25 +1,35 @@
 // From weights to pieces in the store.
-
 import { ENTRY_HEADER_BYTES, type Entry, LARGE_PIECE_BYTES, PiecePacker } from '../../framing/entries.js'
-import { RAW } from '../../weights/codecs/block-codec.js'
+import { type ChangeFacts, RAW } from '../../weights/codecs/block-codec.js'
 import { release } from '../../weights/memory/buffers.js'
-import { eachBlock } from '../../weights/pacing.js'
-import type { Coding, Jobs } from '../../weights/patch/jobs.js'
-import { type ChangeVisitor, type EncodedSpan, eachStretch } from '../../weights/patch/span-codec.js'
-import { BLOCK_BYTES, type Block, type Layout } from '../../weights/tensors/layout.js'
+import { timeSlicer } from '../../weights/pacing.js'
+import type { EncodedRun } from '../../weights/patch/encode.js'
+import { type Coding, type Jobs, patchOf } from '../../weights/patch/jobs.js'
+import { Listing } from '../../weights/patch/listing.js'
+import { slicePatch } from '../../weights/patch/patch.js'
+import { unitBytes } from '../../weights/tensors/dtypes.js'
+import { BLOCK_BYTES, type Block, type Layout, partOf, SPAN_BYTES } from '../../weights/tensors/layout.js'
 import {
   type BlockSource,
-  locateIn,
+  type Patch,
+  type PatchVisitor,
   scanOf,
+  spanReader,
   type TensorSource,
   type VersionSource,
 } from '../../weights/tensors/source.js'
 import type { PieceRef } from '../records/model-records.js'
 import { LARGE_MODEL_BYTES } from '../records/piece-list.js'
 import type { Reservation } from '../store/reservation.js'
-import { checkUnaltered } from './payload.js'
+import { checkUnaltered } from './checks.js'
+import { addSums, RUN } from './delta.js'
 
 type PieceSink = Pick<Reservation, 'add'>
+
+export interface Written {
+  pieces: PieceRef[]
+  blockSums: BigUint64Array
+}
 
 /** For a delta that others take up while it is being made. */
 export interface Streaming {
@@ -29,7 +39,7 @@ export interface Streaming {
   onPiece(piece: PieceRef): void
 }
 
-/** Packs entries, and stores each piece once the codec has hashed it. */
+/** Packs entries, and stores each piece once a worker has hashed it. */
 class PieceWriter {
   readonly pieces: PieceRef[] = []
   readonly #packer: PiecePacker
@@ -49,7 +59,7 @@ class PieceWriter {
     return this.#store(this.#packer.add(entry))
   }
 
-  endSpan({ length }: Block): Promise<unknown> | undefined {
+  endRun({ length }: Block): Promise<unknown> | undefined {
     const { bytes, covering } = this.#streaming?.cutAt ?? { bytes: Infinity, covering: Infinity }
     this.#covered += length
     return this.#covered >= covering && this.#packer.openBytes >= bytes ? this.finish() : this.#digests.poll()
@@ -71,19 +81,38 @@ class PieceWriter {
   }
 }
 
-/** Goes through the source by spans, or by blocks if it cannot be read so. */
+/** Goes through a source by spans, or if it `takesPatches` and the source has them, by those. */
+async function eachRun(source: BlockSource, takesPatches: boolean, coding: Coding, visit: PatchVisitor): Promise<void> {
+  const { layout } = source
+  const [readSpan, breathe] = [spanReader(source), timeSlicer(coding)]
+  let done = 0
+  for (const { name } of layout.owners) {
+    const whole = layout.runOf(name)
+    for (let offset = 0; offset < whole.length; ) {
+      const patch = takesPatches ? await source.ranges?.patch?.(name, offset) : undefined
+      const run = partOf(whole, offset, patch?.length ?? SPAN_BYTES)
+      if (patch?.indices.length !== 0) await visit(run, patch ?? { values: await readSpan(run) })
+      offset += run.length
+      done += run.length
+      coding.onBytes?.(done, layout.bytes)
+      await breathe()
+    }
+  }
+}
+
 async function pack(
-  { layout, ranges }: BlockSource,
+  source: BlockSource,
   reservation: PieceSink,
-  coding: Coding & { streaming?: Streaming },
-  visit: (span: Block, jobs: Jobs, writer: PieceWriter) => Promise<unknown>,
+  coding: Coding & { streaming?: Streaming; takesPatches?: boolean },
+  visit: (run: Block, patch: Patch, jobs: Jobs, writer: PieceWriter) => Promise<unknown>,
 ): Promise<PieceRef[]> {
-  const spans = ranges ? layout.spans : layout.blocks
+  const { layout } = source
+  const { workers, streaming, takesPatches = false } = coding
   let pieces: PieceRef[] = []
-  await coding.workers.run(layout.bytes, async (digests) => {
-    const writer = new PieceWriter(layout, reservation, digests, coding.streaming)
-    await coding.workers.run(layout.bytes, (jobs) =>
-      eachBlock(layout, coding, (span) => visit(span, jobs, writer), spans),
+  await workers.run(layout.bytes, async (digests) => {
+    const writer = new PieceWriter(layout, reservation, digests, streaming)
+    await workers.run(layout.bytes, (jobs) =>
+      eachRun(source, takesPatches, coding, (run, patch) => visit(run, patch, jobs, writer)),
     )
     await writer.finish()
     pieces = writer.pieces
@@ -96,61 +125,77 @@ export function wholeBytes(layout: Layout): number {
   return Math.ceil(layout.bytes * 1.005) + layout.blocks.length * ENTRY_HEADER_BYTES
 }
 
-/** Stores every block raw. `visit` sees each run of them first, and may throw. */
-export function writeWhole(
+/** Stores every block raw. `visit` sees each span and its sums first, and may throw. */
+export async function writeWhole(
   source: BlockSource,
   reservation: PieceSink,
   coding: Coding,
-  visit: (run: Block, hashes: readonly bigint[], bytes: Uint8Array) => unknown,
-): Promise<PieceRef[]> {
-  const ranges = source.ranges && scanOf(source.ranges)
-  return pack(source, reservation, coding, async (span, jobs, writer) => {
-    const bytes = await (ranges?.read(span.tensor.name, span.offset, span.length) ?? source.readBlock(span))
-    return jobs.add({ kind: 'hash', bytes }, async (hashes, { input }) => {
-      await visit(span, hashes, input)
-      for (let at = 0; at < hashes.length; at++)
-        await writer.add({
-          block: span.index + at,
-          codec: RAW,
-          bytes: input.subarray(at * BLOCK_BYTES, (at + 1) * BLOCK_BYTES),
-        })
-    })
-  })
+  visit?: (span: Block, values: Uint8Array, sums: BigUint64Array) => unknown,
+): Promise<Written> {
+  const blockSums = new BigUint64Array(source.layout.blocks.length)
+  const pieces = await pack(source, reservation, coding, (span, { values }, jobs, writer) =>
+    jobs.add({ kind: 'sum', bytes: values }, async (sums, _, { bytes }) => {
+      blockSums.set(sums, span.index)
+      await visit?.(span, bytes, sums)
+      for (let at = 0; at < sums.length; at++) {
+        const block = bytes.subarray(at * BLOCK_BYTES, (at + 1) * BLOCK_BYTES)
+        await writer.add({ block: span.index + at, codec: RAW, bytes: block })
+      }
+    }),
+  )
+  return { pieces, blockSums }
 }
 
-export interface DeltaVisitor {
-  change: ChangeVisitor
-  /** After its changes. */
-  span?(span: Block, encoded: EncodedSpan): unknown
-}
-
-/** Stores what differs between `base` and `source`, which has its layout. `visit` sees every block, and may throw. */
-export function writeDelta(
-  base: TensorSource | (TensorSource & VersionSource),
+/**
+ * Stores what differs between `base` and `source`, which has its layout. Where the source has patches, it reads only
+ * what those change. `visit` sees each run that differs, and may throw. The sums are right if the base has its own.
+ */
+export async function writeDelta(
+  base: TensorSource & Partial<Pick<VersionSource, 'blockSums'>>,
   source: BlockSource,
   reservation: PieceSink,
   coding: Coding & { streaming?: Streaming },
-  visit: DeltaVisitor,
-): Promise<PieceRef[]> {
-  const [before, ranges] = [scanOf(base), source.ranges && scanOf(source.ranges)]
-  return pack(source, reservation, coding, async (span, jobs, writer) => {
-    const { tensor, offset, length } = span
-    const bytes = await (ranges ? locateIn(ranges, tensor.name, offset, length) : source.readBlock(span))
-    const job = {
-      kind: 'encode',
-      bytes,
-      base: await before.read(tensor.name, offset, length),
-      dtype: tensor.dtype,
-    } as const
-    return jobs.add(job, async (encoded, { input, output }) => {
-      if ('hashes' in base) checkUnaltered(base, span, encoded.baseHashes)
-      await eachStretch(span, encoded, input, visit.change)
-      await visit.span?.(span, encoded)
-      for (const { block, codec, start, end } of encoded.coded) {
-        const storing = writer.add({ block: span.index + block, codec, bytes: output.subarray(start, end) })
-        if (storing) await storing
-      }
-      await writer.endSpan(span)
+  visit?: (run: Block, patch: Patch, facts: ChangeFacts) => unknown,
+): Promise<Written> {
+  const scan = scanOf(base)
+  const blockSums = base.blockSums?.slice() ?? new BigUint64Array(base.layout.blocks.length)
+
+  async function write(run: Block, patch: Patch, encoded: EncodedRun, output: Uint8Array, writer: PieceWriter) {
+    const { coded, added, changed } = encoded
+    addSums(blockSums, run, added)
+    if (changed > 0) await visit?.(run, patch, encoded)
+    for (let at = 0; at < coded.length; at += 3) {
+      const bytes = output.subarray(at === 0 ? 0 : coded[at - 1], coded[at + 2])
+      const storing = writer.add({ block: run.index + coded[at], codec: coded[at + 1], bytes })
+      if (storing) await storing
+    }
+    await writer.endRun(run)
+  }
+
+  async function encode(run: Block, { indices, origin, values }: Patch, jobs: Jobs, writer: PieceWriter) {
+    const { name, dtype } = run.tensor
+    const job = { dtype, base: await scan.read(name, run.offset, run.length), bytes: values }
+    if (indices)
+      return jobs.add({ kind: 'encode', ...job, indices, origin }, (encoded, output, done) =>
+        write(run, patchOf(done), encoded, output, writer),
+      )
+    return jobs.add({ kind: 'compare', ...job }, (span, output, { bytes }) => {
+      const { baseSums, listedAt, changed } = span
+      if (base.blockSums) checkUnaltered({ blockSums: base.blockSums }, run, baseSums)
+      const listed = listedAt !== undefined && Listing.patchIn(output.subarray(listedAt), changed, unitBytes(dtype))
+      return write(run, listed || { values: bytes }, span, output, writer)
     })
+  }
+
+  const pieces = await pack(source, reservation, { ...coding, takesPatches: true }, async (run, patch, ...rest) => {
+    // A long patch is shared out among the workers, and weights that lie in no array are read by spans.
+    const share = Math.min(RUN.bytes, (run.length * RUN.changes) / (patch.indices?.length ?? 1))
+    const step = base.scan ? SPAN_BYTES : Math.ceil(share / SPAN_BYTES) * SPAN_BYTES
+    for (let start = 0; start < run.length; start += step) {
+      const part = partOf(run, start, step)
+      const slice = slicePatch(run, patch, part)
+      if (slice.values.length > 0) await encode(part, slice, ...rest)
+    }
   })
+  return { pieces, blockSums }
 }

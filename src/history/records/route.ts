@@ -18,6 +18,16 @@ export interface DeltaRoute {
 
 export type Route = WholeRoute | DeltaRoute
 
+/** From one version to another by deltas alone: back to an ancestor of both, newest first, and then on from that. */
+export interface Path {
+  undone: readonly VersionRecord[]
+  done: readonly VersionRecord[]
+  to: VersionRecord
+}
+
+/** Along one delta or more. */
+export const onward = (done: readonly VersionRecord[]): Path => ({ undone: [], done, to: done[done.length - 1] })
+
 /** A version on the way back, and what of it can be used. */
 export interface Waypoint {
   version: VersionRecord

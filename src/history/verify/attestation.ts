@@ -1,13 +1,14 @@
 // A portable, signed statement that a version's history was replayed, and of what came out.
+
 import { createHash } from 'node:crypto'
 import { z } from 'zod'
 import { hasCode, quote, WeightSyncError } from '../../errors.js'
 import { parseStrictJson } from '../../framing/strict-json.js'
-import { checksumOf, hashBlock } from '../../weights/codecs/xxh3.js'
 import { eachBlock, type Pacing, realPacing } from '../../weights/pacing.js'
 import { formatShape, Layout, type TensorSpec } from '../../weights/tensors/layout.js'
 import { matchByName } from '../../weights/tensors/match.js'
 import type { TensorSource } from '../../weights/tensors/source.js'
+import { checksumIn } from '../content/checks.js'
 import { encodeLayout } from '../content/layout-piece.js'
 import { readForm } from '../format-1/records.js'
 import { Authority } from '../records/authority.js'
@@ -68,17 +69,17 @@ type TensorDigest = z.infer<typeof tensorField>
 
 const fingerprintOf = (signed: Signed): string => sha256(canonicalBytes(signed))
 
-/** The SHA-256 of each tensor's bytes, by name. `onBlock` gets each block's checksum value. */
+/** The SHA-256 of each tensor's bytes, by name. `onBlock` sees each block. */
 export async function digestTensors(
   source: TensorSource,
   progress: Omit<Pacing, 'clock'>,
-  onBlock?: (index: number, hash: bigint) => void,
+  onBlock?: (index: number, bytes: Uint8Array) => void,
 ): Promise<TensorDigest[]> {
   const hashes = new Map(source.layout.owners.map(({ name }) => [name, createHash('sha256')]))
   await eachBlock(source.layout, realPacing(progress), async ({ index, tensor, offset, length }) => {
     const bytes = await source.read(tensor.name, offset, length)
     hashes.get(tensor.name)?.update(bytes)
-    onBlock?.(index, hashBlock(bytes))
+    onBlock?.(index, bytes)
   })
   const digests = new Map([...hashes].map(([name, hash]) => [name, hash.digest('hex')]))
   return sortBy(
@@ -232,13 +233,15 @@ export async function checkAttested(
   for (const name of missing) throw differs(`tensor ${quote(name)} is missing`)
   // A file may hold a tied tensor under any of its names, or under several. Each one that it has is checked.
   const nameInFile = new Map([...groups].map(([owner, [{ name }]]) => [owner, name]))
+  const last = lineage[lineage.length - 1]
+  const { ofBlock, ofModel } = checksumIn(last)
   const hashes = new BigUint64Array(layout.blocks.length)
   const inOrder: TensorSource = {
     layout,
     read: (name, offset, length) => weights.read(nameInFile.get(name) as string, offset, length),
   }
-  const digests = await digestTensors(inOrder, progress, (index, hash) => {
-    hashes[index] = hash
+  const digests = await digestTensors(inOrder, progress, (index, bytes) => {
+    hashes[index] = ofBlock(bytes)
   })
   const used = new Set(nameInFile.values())
   const copies = weights.layout.tensors
@@ -253,8 +256,7 @@ export async function checkAttested(
   const expected = new Map(tensors.map(({ name, sha256: digest }) => [name, digest]))
   const wrong = digests.find(({ name, sha256: digest }) => expected.get(name) !== digest)
   if (wrong) throw differs(`tensor ${quote(wrong.name)} has another SHA-256`)
-  const last = lineage[lineage.length - 1]
-  demand(checksumOf(hashes) === last.checksum, 'its tensors do not have the checksum that the author signed')
+  demand(ofModel(hashes) === last.checksum, 'its tensors do not have the checksum that the author signed')
   return {
     model: request.model,
     mesh,

@@ -8,8 +8,8 @@ import type { PieceReader } from '../content/payload.js'
 import { patchInPlace, replay } from '../content/replay.js'
 import { diskVolume, openScratch, type ScratchFile } from '../folder/volume.js'
 import type { VersionRecord } from '../records/model-records.js'
-import type { WholeRoute } from '../records/route.js'
-import { fileDelta, fileRoute } from '../working/file-route.js'
+import { onward, type WholeRoute } from '../records/route.js'
+import { filePath, fileRoute } from '../working/file-route.js'
 import { filedBytes } from '../working/filing.js'
 import { WorkingFile } from '../working/working-file.js'
 
@@ -36,9 +36,16 @@ export class Workspace {
     const { coding } = this
     const version = route.base
     if (2 * version.modelBytes <= this.#maxMemory) {
-      const weights = await replay(route, read, coding)
-      const advance: Rebuilt['advance'] = (child, from) => patchInPlace({ version, weights }, child, from, coding)
-      return { source: sourceOfWeights(weights), advance, release: () => {} }
+      let weights = await replay(route, read, coding)
+      return {
+        get source() {
+          return sourceOfWeights(weights)
+        },
+        async advance(child, from) {
+          weights = await patchInPlace({ version, weights }, onward([child]), from, coding)
+        },
+        release: () => {},
+      }
     }
     let source = await fileRoute(route, read, coding, (layout) => this.#open(layout))
     return {
@@ -47,7 +54,7 @@ export class Workspace {
       },
       async advance(child, from) {
         const parent = source
-        source = await fileDelta({ version, source }, child, from, coding)
+        source = await filePath({ version, source }, onward([child]), from, coding)
         parent.release()
       },
       release: () => source.release(),

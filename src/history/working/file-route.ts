@@ -1,34 +1,35 @@
 // Rebuilds a version's weights from a route, into a working file.
-
 import { eachBlock } from '../../weights/pacing.js'
 import type { Coding } from '../../weights/patch/jobs.js'
-import type { Layout } from '../../weights/tensors/layout.js'
+import type { Block, Layout } from '../../weights/tensors/layout.js'
+import { spanReader } from '../../weights/tensors/source.js'
 import type { PieceReader } from '../content/payload.js'
-import { type ArrivingRoute, decodeDelta, overRoute, readLayout, wholeSource } from '../content/replay.js'
+import { type ArrivingRoute, followPath, overRoute, readLayout, wholeSource } from '../content/replay.js'
 import type { VersionRecord } from '../records/model-records.js'
+import { onward, type Path } from '../records/route.js'
 import type { FiledWeights } from './filed-weights.js'
 import { Filing } from './filing.js'
 import type { WorkingFile } from './working-file.js'
 
-async function complete(filing: Filing, fill: () => Promise<void>): Promise<FiledWeights> {
+/** `fill` gives the sums. */
+async function complete(filing: Filing, fill: () => Promise<BigUint64Array>): Promise<FiledWeights> {
   try {
-    await fill()
-    await filing.flush()
+    await filing.flush(await fill())
     return filing.finish()
   } finally {
     filing.discard()
   }
 }
 
-/** The parent stays as it is. */
-export function fileDelta(
-  parent: { version: VersionRecord; source: FiledWeights },
-  version: VersionRecord,
+/** The weights that it leaves stay as they are. */
+export function filePath(
+  from: { version: VersionRecord; source: FiledWeights },
+  path: Path,
   read: PieceReader,
   coding: Coding,
 ): Promise<FiledWeights> {
-  const filing = new Filing(parent.source.placement.file, parent.source)
-  return complete(filing, () => decodeDelta(parent, version, read, coding, (...run) => filing.put(...run)))
+  const filing = new Filing(from.source.placement.file, from.source)
+  return complete(filing, () => followPath(from, path, read, coding, (...run) => filing.put(...run)))
 }
 
 /** One pass for each step. */
@@ -42,17 +43,17 @@ export async function fileRoute(
   const layout = await readLayout(route.base, read)
   const whole = wholeSource(route, layout, read)
   const filing = new Filing(await open(layout), layout)
-  let source = await complete(filing, () =>
-    eachBlock(layout, overall, async (block) => {
-      const bytes = await whole.readBlock(block)
-      return filing.put(block, [whole.hashes[block.index]], bytes)
-    }).then(whole.finish),
-  )
+  const readSpan = spanReader(whole)
+  const copy = async (span: Block): Promise<void> => filing.put(span, { values: await readSpan(span) })
+  let source = await complete(filing, async () => {
+    await eachBlock(layout, overall, copy, layout.spans).then(whole.finish)
+    return whole.blockSums
+  })
   try {
     for await (const delta of route.deltas) {
       overall.next()
       const parent = source
-      source = await fileDelta({ version: route.base, source }, delta, read, overall)
+      source = await filePath({ version: route.base, source }, onward([delta]), read, overall)
       parent.release()
     }
     return source

@@ -1,40 +1,33 @@
 import { quote, toWeightSyncError, WeightSyncError } from '../../errors.js'
-import type { ChangePart } from '../../weights/patch/change.js'
-import { hashSpan } from '../../weights/patch/span-codec.js'
-import { applyPatch } from '../../weights/patch/weights.js'
+import { sumBlocks, sumsAgree } from '../../weights/codecs/checksum.js'
+import { scatter } from '../../weights/patch/patch.js'
 import { unitBytes } from '../../weights/tensors/dtypes.js'
 import { BLOCK_BYTES, type Block, type Layout, SPAN_BYTES } from '../../weights/tensors/layout.js'
 import type { TensorSource, VersionSource } from '../../weights/tensors/source.js'
-import { isSound, patchesIn } from './patch-log.js'
+import { patchesIn } from './patch-log.js'
 import { type Slot, slotBytes, type WorkingFile } from './working-file.js'
-
-export const UNCHANGED = -1
-export const REWRITTEN = -2
 
 /** Where each span of a version lies. The version is one of the users of each slot, and of the file. */
 export interface Placement {
   readonly file: WorkingFile
   readonly layout: Layout
-  readonly hashes: BigUint64Array
+  readonly blockSums: BigUint64Array
   readonly slots: Slot[]
   /** How much of each slot's log belongs to this version. */
   readonly logged: Uint32Array
-  /** What the step to this version did to each span: one of the two above, or where its patch starts in the log. */
-  readonly steps: Int32Array
 }
 
 export const logStart = ({ length }: Pick<Slot, 'length'>): number => (length + 7) & ~7
 
 /**
- * One version's values in a working file. They never change, and every block that is read is checked against its hash.
+ * One version's values in a working file. They never change, and every block that is read is checked against its sum.
  * Whoever makes one is its first user.
  */
 export class FiledWeights implements TensorSource, VersionSource {
   readonly placement: Placement
   readonly layout: Layout
-  readonly hashes: BigUint64Array
+  readonly blockSums: BigUint64Array
   readonly ranges: TensorSource = this
-  readonly checksItself = true
   /** Told of each read that fails with `damaged`. */
   readonly watchers = new Set<() => void>()
   #users = 1
@@ -42,7 +35,7 @@ export class FiledWeights implements TensorSource, VersionSource {
   constructor(placement: Placement) {
     this.placement = placement
     this.layout = placement.layout
-    this.hashes = placement.hashes
+    this.blockSums = placement.blockSums
   }
 
   /** Keeps it readable until the returned function is called. */
@@ -124,26 +117,6 @@ export class FiledWeights implements TensorSource, VersionSource {
     return this.#load(place, span, memory, 0, span.length)
   }
 
-  /** What the step to this version changed in a tensor. A span that was rewritten counts as changed throughout. */
-  async changesOf(name: string): Promise<ChangePart[]> {
-    const { file, slots, logged, steps } = this.placement
-    const parts: ChangePart[] = []
-    for (const span of this.layout.spans.of(name)) {
-      const place = this.layout.spans.placeOf(name, span.offset)
-      const width = unitBytes(span.tensor.dtype)
-      const first = span.offset / width
-      if (steps[place] === REWRITTEN) parts.push({ first, count: span.length / width })
-      if (steps[place] < 0) continue
-      const entry = new Uint8Array(logged[place] - steps[place])
-      await this.#checked(span, async () => {
-        await file.file.read(entry, slots[place].position + logStart(span) + steps[place])
-        return isSound(entry)
-      })
-      for (const patch of patchesIn(entry, width)) parts.push({ first, count: patch.indices.length, ...patch })
-    }
-    return parts
-  }
-
   /** Whole blocks of a span, from `start` to before `end`. */
   async #load(place: number, span: Block, memory: Uint8Array, start: number, end: number): Promise<Uint8Array> {
     const { file, slots, logged } = this.placement
@@ -156,9 +129,8 @@ export class FiledWeights implements TensorSource, VersionSource {
       await file.file.read(memory.subarray(start, isOneRead ? logAt + log.length : end), position + start)
       if (!isOneRead) await file.file.read(log, position + logStart(span))
       // What a patch has beyond the end falls outside the array, and is dropped.
-      for (const patch of patchesIn(log, width)) applyPatch(memory.subarray(0, end), width, patch)
-      const first = span.index + start / BLOCK_BYTES
-      return hashSpan(memory.subarray(start, end)).every((hash, at) => hash === this.hashes[first + at])
+      for (const patch of patchesIn(log, width)) scatter(memory.subarray(0, end), width, patch)
+      return sumsAgree(sumBlocks(memory.subarray(start, end)), this.blockSums, span.index + start / BLOCK_BYTES)
     })
     return memory.subarray(start, end)
   }
@@ -167,7 +139,7 @@ export class FiledWeights implements TensorSource, VersionSource {
   async #checked({ tensor }: Block, read: () => Promise<boolean>): Promise<void> {
     const done = this.use()
     const fault = await read().then(
-      (isRight) => (isRight ? undefined : 'its hash is wrong'),
+      (isRight) => (isRight ? undefined : 'its sum is wrong'),
       (error: unknown) => toWeightSyncError(error).message,
     )
     done()

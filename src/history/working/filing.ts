@@ -1,11 +1,10 @@
 import { invariant } from '../../errors.js'
-import type { BlockChange } from '../../weights/codecs/block-codec.js'
-import { copyInto } from '../../weights/memory/buffers.js'
-import { applyPatch } from '../../weights/patch/weights.js'
+import { applyPatch, type ListPatch } from '../../weights/patch/patch.js'
 import { unitBytes } from '../../weights/tensors/dtypes.js'
 import type { Block, Layout } from '../../weights/tensors/layout.js'
-import { FiledWeights, logStart, type Placement, REWRITTEN, UNCHANGED } from './filed-weights.js'
-import { entryBytes, type PlacedPatch, writeEntry } from './patch-log.js'
+import type { Patch } from '../../weights/tensors/source.js'
+import { FiledWeights, logStart, type Placement } from './filed-weights.js'
+import { entryBytes, writeEntry } from './patch-log.js'
 import { logRoom, type Slot, slotBytes, type WorkingFile } from './working-file.js'
 
 const WRITES_IN_FLIGHT = 2
@@ -24,7 +23,6 @@ export function filedBytes({ spans }: Layout): number {
  * its log. One that changes much, or whose log is full, is written to another slot.
  */
 export class Filing {
-  readonly hashes: BigUint64Array
   readonly #placement: Placement
   readonly #base: FiledWeights | undefined
   readonly #leaveBase: (() => void) | undefined
@@ -32,9 +30,6 @@ export class Filing {
   readonly #memories: Uint8Array[] = []
   /** Logs of the base that it has added to, and how long they were. */
   readonly #extended: [Slot, number][] = []
-  #patches: PlacedPatch[] = []
-  /** The span that is being put, once any of it has come as new bytes. */
-  #bytes: Uint8Array | undefined
   #failure: { error: unknown } | undefined
   #isOver = false
 
@@ -42,40 +37,30 @@ export class Filing {
     this.#base = from instanceof FiledWeights ? from : undefined
     this.#leaveBase = this.#base?.use()
     const layout = from instanceof FiledWeights ? from.layout : from
-    const { length } = layout.spans
-    this.hashes = new BigUint64Array(layout.blocks.length)
-    this.#placement = {
-      ...{ file, layout, hashes: this.hashes },
-      slots: [],
-      logged: new Uint32Array(length),
-      steps: new Int32Array(length),
-    }
+    const [blockSums, logged] = [new BigUint64Array(layout.blocks.length), new Uint32Array(layout.spans.length)]
+    this.#placement = { file, layout, blockSums, slots: [], logged }
     file.addUser()
   }
 
-  /** Takes every block, in order and in runs. New bytes are not needed once this call has ended. */
-  async put(run: Block, hashes: readonly bigint[], change: BlockChange): Promise<void> {
-    const { layout, slots } = this.#placement
-    const place = slots.length
-    const span = layout.spans.at(place) as Block
-    const start = run.offset - span.offset
-    const width = unitBytes(run.tensor.dtype)
-    this.hashes.set(hashes, run.index)
-    if (change instanceof Uint8Array) {
-      this.#bytes ??= await (this.#base && run.length < span.length ? this.#readBase(place, span) : this.#memory(span))
-      copyInto(this.#bytes.subarray(start, start + run.length), change)
-    } else if (change !== 'unchanged') this.#patches.push({ ...change, first: start / width })
-    if (start + run.length < span.length) return
-    const [patches, bytes] = [this.#patches, this.#bytes]
-    this.#patches = []
-    this.#bytes = undefined
-    if (!bytes && patches.length === 0) return this.#keep(place)
-    if (!bytes && entryBytes(patches, width, 0) <= logRoom(span.length)) return this.#patch(place, span, patches)
-    return this.#rewrite(span, bytes ?? (await this.#readBase(place, span)), patches)
+  /** Takes spans, in order. Those that it is not given stay the base's. */
+  async put(span: Block, patch: Patch): Promise<void> {
+    const place = this.#placement.layout.spans.placeOf(span.tensor.name, span.offset)
+    this.#keepUpTo(place)
+    if (patch.indices && this.#log(place, span, patch as ListPatch))
+      return this.#append(place, span, patch as ListPatch)
+    const memory = await this.#memory(span)
+    if (patch.indices) await (this.#base as FiledWeights).readSpan(place, memory)
+    applyPatch(memory.subarray(0, span.length), span.offset, span, patch)
+    const slot = await this.#placement.file.newSlot(span.length)
+    if (!patch.indices) slot.limit = Math.ceil((slot.limit * (PHASES - (place % PHASES))) / PHASES)
+    this.#add(slot, 0)
+    this.#write(memory, span.length, slot.position)
   }
 
-  /** Waits for the writes. After that nothing can fail. */
-  async flush(): Promise<void> {
+  /** Call it once all have been put. It waits for the writes, and after that nothing can fail. */
+  async flush(blockSums: BigUint64Array): Promise<void> {
+    this.#keepUpTo(this.#placement.layout.spans.length)
+    this.#placement.blockSums.set(blockSums)
     await Promise.all(this.#writes)
     if (this.#failure) throw this.#failure.error
   }
@@ -102,56 +87,39 @@ export class Filing {
     else void Promise.all(this.#writes).then(giveBack)
   }
 
-  #keep(place: number): void {
-    const { slots, logged } = (this.#base as FiledWeights).placement
-    slots[place].users++
-    this.#add(slots[place], logged[place], UNCHANGED)
+  #keepUpTo(end: number): void {
+    for (let place = this.#placement.slots.length; place < end; place++) {
+      invariant(this.#base, 'a whole copy is given every span')
+      const { slots, logged } = this.#base.placement
+      slots[place].users++
+      this.#add(slots[place], logged[place])
+    }
   }
 
-  async #patch(place: number, span: Block, patches: PlacedPatch[]): Promise<void> {
-    const width = unitBytes(span.tensor.dtype)
-    const length = entryBytes(patches, width, logRoom(span.length))
+  /** Takes room for the patch in the log of the base's slot, if there is any. */
+  #log(place: number, span: Block, patch: ListPatch): boolean {
+    const length = entryBytes(patch, unitBytes(span.tensor.dtype), logRoom(span.length))
     const { slots, logged } = (this.#base as FiledWeights).placement
     const slot = slots[place]
     // Another version may have gone on from the base first.
-    if (slot.logged === logged[place] && slot.logged + length <= slot.limit) {
-      this.#extended.push([slot, slot.logged])
-      slot.logged += length
-      slot.users++
-      this.#add(slot, slot.logged, logged[place])
-      const memory = await this.#memory(span)
-      writeEntry(memory.subarray(0, length), patches, width)
-      return this.#write(memory, length, slot.position + logStart(span) + logged[place])
-    }
-    // This step's patch stays one, so that it can be handed to local clients.
-    const memory = await this.#readBase(place, span)
-    writeEntry(memory.subarray(logStart(span), logStart(span) + length), patches, width)
-    const fresh = await this.#placement.file.newSlot(span.length)
-    fresh.logged = length
-    this.#add(fresh, length, 0)
-    this.#write(memory, logStart(span) + length, fresh.position)
+    if (slot.logged !== logged[place] || slot.logged + length > slot.limit) return false
+    this.#extended.push([slot, slot.logged])
+    slot.logged += length
+    slot.users++
+    this.#add(slot, slot.logged)
+    return true
   }
 
-  async #rewrite(span: Block, memory: Uint8Array, patches: PlacedPatch[]): Promise<void> {
-    const { file, slots } = this.#placement
-    const width = unitBytes(span.tensor.dtype)
-    for (const patch of patches) applyPatch(memory.subarray(patch.first * width, span.length), width, patch)
-    const slot = await file.newSlot(span.length)
-    slot.limit = Math.ceil((slot.limit * (PHASES - (slots.length % PHASES))) / PHASES)
-    this.#add(slot, 0, REWRITTEN)
-    this.#write(memory, span.length, slot.position)
-  }
-
-  #add(slot: Slot, logged: number, step: number): void {
-    const place = this.#placement.slots.push(slot) - 1
-    this.#placement.logged[place] = logged
-    this.#placement.steps[place] = step
-  }
-
-  async #readBase(place: number, span: Block): Promise<Uint8Array> {
+  async #append(place: number, span: Block, patch: ListPatch): Promise<void> {
+    const start = (this.#base as FiledWeights).placement.logged[place]
+    const length = this.#placement.logged[place] - start
     const memory = await this.#memory(span)
-    await (this.#base as FiledWeights).readSpan(place, memory)
-    return memory
+    writeEntry(memory.subarray(0, length), patch, unitBytes(span.tensor.dtype))
+    this.#write(memory, length, this.#placement.slots[place].position + logStart(span) + start)
+  }
+
+  #add(slot: Slot, logged: number): void {
+    this.#placement.logged[this.#placement.slots.push(slot) - 1] = logged
   }
 
   /** With room for the span's slot. */

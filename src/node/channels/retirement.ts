@@ -62,12 +62,7 @@ export class Retirement extends EventEmitter<{ deleted: [] }> {
   get #holdsDeleted(): boolean {
     const { deletions, replica, serving } = this.#needs
     const { head, served, retained } = replica.history
-    const versions = [
-      head,
-      replica.live?.version,
-      serving.live?.version,
-      retained.get(served?.version.id ?? '')?.version,
-    ]
+    const versions = [head, serving.live?.version, retained.get(served?.version.id ?? '')?.version]
     return versions.some((version) => version && deletions.covers(version))
   }
 
@@ -78,8 +73,8 @@ export class Retirement extends EventEmitter<{ deleted: [] }> {
     // A node that had lost the deletion in a crash would fetch the model again.
     await rules.flush()
     await history.setServed(undefined)
-    await serving.vacate()
     if (!history.head || deletions.covers(history.head)) await retireHead()
+    else if (serving.live && deletions.covers(serving.live.version)) await serving.vacate()
     steering.soon()
     this.emit('deleted')
   }

@@ -41,7 +41,6 @@ export class Steering {
     this.#steering = needs.tasks.job(() => this.#steer({ mayFetch: true }))
     this.#protect()
     needs.replica.on('stored', () => needs.serving.isApart && this.#steering.now())
-    needs.serving.on('suspect', () => this.#steering.now())
   }
 
   /** Nothing for a node that serves the head, or whose channel has no version. */
@@ -70,9 +69,9 @@ export class Steering {
   hold(signal: AbortSignal): Promise<VersionRecord> {
     const { channel = null, replica, serving } = this.#needs
     const work = async (): Promise<VersionRecord> => {
-      const { version } = serving.requireLive()
+      const { version } = replica.requireLive()
       await replica.history.setServed({ version: refOf(version), channel, isHeld: true })
-      serving.setApart()
+      serving.isApart = true
       this.#changed()
       return version
     }
@@ -146,7 +145,11 @@ export class Steering {
     const { history } = replica
     const { target } = this
     if (!serving.isApart) return
-    if (!target) return channel === undefined ? serving.rejoin(turn) : undefined
+    if (!target) {
+      serving.isApart = channel !== undefined
+      // The replica tries again by itself, and says why it has to.
+      return serving.isApart ? undefined : turn.load().catch(() => {})
+    }
     const version = history.retained.get(target.id)?.version
     if (!version || deletions.covers(version)) return
     if (channel !== undefined && !serving.isHeld && history.served?.version.id !== target.id) {
@@ -154,7 +157,7 @@ export class Steering {
       await rules.flush()
       await history.setServed({ version: target, channel, isHeld: false })
     }
-    await serving.moveTo(version)
+    await serving.moveTo(version, { onPending: (error) => serving.setProblem(error) })
   }
 
   #lack(): WeightSyncError | undefined {

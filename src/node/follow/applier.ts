@@ -1,17 +1,18 @@
 import type { Clock } from '../../clock.js'
 import { hasCode } from '../../errors.js'
-import { streamingBytes, streamRoute } from '../../history/content/replay.js'
+import { routeBytes, streamRoute } from '../../history/content/replay.js'
 import { nameOf, payloadOf, type VersionRecord } from '../../history/records/model-records.js'
 import { idOf } from '../../history/records/record.js'
-import { endOf, payloadsOf, piecesOf, type Route, type WholeRoute } from '../../history/records/route.js'
+import { endOf, onward, payloadsOf, piecesOf, type Route, type WholeRoute } from '../../history/records/route.js'
 import type { Reservation } from '../../history/store/reservation.js'
 import type { MemoryPool } from '../../weights/memory/ledger.js'
 import { eachBlock } from '../../weights/pacing.js'
 import type { Coding, Workers } from '../../weights/patch/jobs.js'
 import type { Identity } from '../members/identity.js'
-import type { Holder, Staged } from '../replica/holder.js'
-import { checkDelta, stageDelta, stagedIfRoom } from '../replica/loading.js'
+import type { Holder } from '../replica/holder.js'
+import { stagedIfRoom, stagePath } from '../replica/loading.js'
 import type { Replica, Turn } from '../replica/replica.js'
+import type { Serving } from '../replica/serving.js'
 import type { Transfer } from '../transfer/transfer.js'
 import type { Drafted } from './draft.js'
 
@@ -22,6 +23,7 @@ interface ApplierNeeds {
   identity: Identity
   inTransit: MemoryPool
   replica: Replica
+  serving: Pick<Serving, 'isApart'>
   holder: Holder
 }
 
@@ -39,6 +41,7 @@ export interface Arrival {
 /**
  * Turns pieces into versions as they arrive. A version is proved to give the signed weights before it is stored: by
  * staging it beside the live one, or where there is no memory for that, by decoding it and keeping nothing.
+ * On a channel or under a hold a delta is only stored, and is proved when a version that needs it is served.
  */
 export class Applier {
   readonly #needs: ApplierNeeds
@@ -68,16 +71,13 @@ export class Applier {
 
   /** Says whether the version was still the next. */
   async #step(version: VersionRecord, { transfer, reservation, drafted }: Arrival, turn: Turn): Promise<boolean> {
-    const {
-      replica: { current },
-      holder,
-    } = this.#needs
-    if (!current || idOf(current.version) !== version.parent) return false
+    const { replica, holder } = this.#needs
+    const { current, atHand } = replica
+    if (!atHand || idOf(atHand) !== version.parent) return false
     const ahead = drafted?.id === idOf(version) && drafted.base === current ? drafted : undefined
     const staged =
-      ahead?.staged ?? (await stagedIfRoom(holder, stageDelta(holder, version, transfer.read, this.#coding)))
+      current && (ahead?.staged ?? (await stagePath(holder, onward([version]), transfer.read, this.#coding)))
     try {
-      if (!staged) await checkDelta(current, version, transfer.read, this.#coding)
       await transfer.stored(payloadOf(version))
       await turn.advance({
         records: [version],
@@ -94,7 +94,7 @@ export class Applier {
 
   /** Builds the weights aside, and makes live only the newest version that it reaches. */
   async #rebuild(route: WholeRoute, { transfer, reservation, lineage, improves }: Arrival): Promise<void> {
-    const { replica, holder } = this.#needs
+    const { replica, serving, holder } = this.#needs
     const { base, snapshot } = route
     let reached: WholeRoute = { ...route, deltas: [] }
     let shortfall: unknown
@@ -107,8 +107,8 @@ export class Applier {
         reached.deltas.push(delta)
       }
     }
-    const staging = holder.stageRoute({ ...route, deltas: deltas() }, transfer.read, `Loading ${nameOf(base)}`)
-    const staged: Staged | undefined = await stagedIfRoom(holder, staging)
+    const stage = () => holder.stageRoute({ ...route, deltas: deltas() }, transfer.read, `Loading ${nameOf(base)}`)
+    const staged = serving.isApart ? undefined : await stagedIfRoom(holder, stage())
     try {
       if (!staged) reached = await this.#checkRoute(route, transfer)
       // A piece that was found damaged on the way is being stored again.
@@ -130,7 +130,7 @@ export class Applier {
     const { stopped, inTransit } = this.#needs
     await transfer.stored(piecesOf(route))
     const source = await streamRoute(route, transfer.read)
-    const giveBack = await inTransit.takeInTurn(streamingBytes(route), `Checking ${nameOf(endOf(route))}`, stopped)
+    const giveBack = await inTransit.takeInTurn(routeBytes(route), `Checking ${nameOf(endOf(route))}`, stopped)
     await eachBlock(source.layout, this.#coding, source.readBlock).then(source.finish).finally(giveBack)
     return route
   }

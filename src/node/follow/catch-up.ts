@@ -1,5 +1,5 @@
 import { hasCode, WeightSyncError } from '../../errors.js'
-import { falseRecordOf } from '../../history/content/replay.js'
+import { falseRecordOf } from '../../history/content/checks.js'
 import type { Authority } from '../../history/records/authority.js'
 import {
   nameOf,
@@ -15,6 +15,7 @@ import type { MemoryPool } from '../../weights/memory/ledger.js'
 import type { Deletions } from '../members/deletions.js'
 import type { Holder } from '../replica/holder.js'
 import type { Replica } from '../replica/replica.js'
+import type { Serving } from '../replica/serving.js'
 import type { Suppliers } from '../transfer/suppliers.js'
 import type { Applier } from './applier.js'
 import { improves } from './choose-head.js'
@@ -51,6 +52,7 @@ export interface CatchUpNeeds extends ShortCutsNeeds {
   suppliers: Suppliers
   records: RecordClient
   replica: Replica
+  serving: Pick<Serving, 'isApart'>
   holder: Holder
   applier: Applier
   drafts: Drafts
@@ -83,7 +85,7 @@ export class CatchUp {
 
   /** Ends quietly if the head moves by other means meanwhile. */
   async run(): Promise<void> {
-    const { replica, holder, drafts } = this.#needs
+    const { replica, serving, holder, drafts } = this.#needs
     try {
       await this.#aimAt(this.#target.version, this.#target.given?.version)
       const [next] = this.#lineage.records
@@ -91,7 +93,7 @@ export class CatchUp {
       this.#drafted = drafted && { ...drafted, id: idOf(next) }
       await this.#shortCuts.lookForBase(this.#lineage.records)
       for (let detours = 0; this.#improves(this.#last); ) {
-        if (!replica.current || this.#last.layout.hash !== replica.current.version.layout.hash)
+        if (!serving.isApart && this.#last.layout.hash !== replica.current?.version.layout.hash)
           holder.requireRoom(this.#last.modelBytes, `Loading ${nameOf(this.#last)}`)
         const plan = await this.#plan()
         if (plan.base && plan.isByBase) {
@@ -165,15 +167,15 @@ export class CatchUp {
   }
 
   async #plan(): Promise<FetchPlan> {
-    const { pieces, records, replica, holder, seeder } = this.#needs
+    const { pieces, records, replica, serving, holder, seeder } = this.#needs
     const best = (lineage: VersionRecord[], snapshots: SnapshotRecord[]): FetchPlan | undefined =>
       fetchPlans({
         ...{ lineage, snapshots, gone: this.#gone },
-        live: replica.current && idOf(replica.current.version),
+        live: replica.atHand && idOf(replica.atHand),
         missing: (some) => pieces.missing(some),
         sparesTraffic: seeder?.isInUse,
         costByBase: this.#shortCuts.costOf,
-        isShortOfMemory: !holder.fitsBeside(this.#last.modelBytes),
+        isShortOfMemory: !serving.isApart && !holder.fitsBeside(this.#last.modelBytes),
       }).find((plan) => !this.#tooLarge.has(keyOf(plan)))
     // No snapshot can be much cheaper than one whole copy, or than deltas that are small beside the model.
     const simple = best(this.#lineage.records, [])

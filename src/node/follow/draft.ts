@@ -1,16 +1,16 @@
 import { raceSignal } from 'race-signal'
 import type { Clock } from '../../clock.js'
 import { quote, WeightSyncError } from '../../errors.js'
-import { eachChange } from '../../history/content/delta.js'
+import { eachPatch } from '../../history/content/delta.js'
 import { EntryCursor } from '../../history/content/payload.js'
 import { wholeBytes } from '../../history/content/write-payload.js'
 import { type PieceRef, sizeOf, type VersionRecord } from '../../history/records/model-records.js'
 import { idOf } from '../../history/records/record.js'
 import type { PieceStore } from '../../history/store/piece-store.js'
-import { checksumOf } from '../../weights/codecs/xxh3.js'
+import { checksumOf } from '../../weights/codecs/checksum.js'
 import type { Workers } from '../../weights/patch/jobs.js'
 import type { Holder, Loaded, Staged, Staging } from '../replica/holder.js'
-import { stagingOn } from '../replica/loading.js'
+import { checkExposed } from '../replica/loading.js'
 import type { Room } from '../replica/room.js'
 import { sharedController, withSignals } from '../runtime/waiting.js'
 import type { Transfer } from '../transfer/transfer.js'
@@ -137,7 +137,6 @@ export class Draft {
           staging && orDrop(this.#stage(transfer, staging, signal)),
         ])
         signal.throwIfAborted()
-        if (staging && checksumOf(staging.hashes) !== this.#signed?.version.checksum) return this.drop()
         this.#outcome.resolve({ base: this.#base, staged: staging, fetchedBytes: transfer.takeCount() })
         // Its claim on the pieces, and what it has staged, last until it is dropped.
         await raceSignal(new Promise(() => {}), signal)
@@ -167,18 +166,17 @@ export class Draft {
     await transfer.stored(this.#admitted)
   }
 
-  #stage(transfer: Transfer, staging: Staging, signal: AbortSignal): Promise<void> {
-    const { clock, workers } = this.#needs
+  async #stage(transfer: Transfer, staging: Staging, signal: AbortSignal): Promise<void> {
+    const { clock, workers, holder } = this.#needs
+    const coding = { clock, workers, signal }
     const more = async (): Promise<void> => {
       const { length } = this.#admitted
       while (this.#admitted.length === length && !this.#isAllAdmitted) await raceSignal(this.#news.promise, signal)
     }
     const entries = new EntryCursor(this.#admitted, transfer.read, true, more)
-    return eachChange(
-      this.#base.source,
-      entries,
-      { clock, workers, signal, rehash: true },
-      stagingOn(this.#base, staging),
-    )
+    await checkExposed(holder, coding)
+    const sums = await eachPatch(this.#base.source, [{ entries }], coding, staging.put)
+    if (checksumOf(sums) === this.#signed?.version.checksum) await staging.prepare(sums)
+    else this.drop()
   }
 }

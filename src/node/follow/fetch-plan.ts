@@ -15,7 +15,7 @@ const PASS_COST = { usual: 1 / 50, sparing: 1 / 1000 }
 export interface Situation {
   /** Without a gap, oldest first, up to the version that is wanted. */
   lineage: readonly VersionRecord[]
-  /** The id of the live version. */
+  /** The id of the version that deltas can follow here. */
   live: string | undefined
   /** Those that may be trusted. */
   snapshots: readonly SnapshotRecord[]

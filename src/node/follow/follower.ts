@@ -89,7 +89,7 @@ export class Follower extends EventEmitter<{ progress: [done: number, total: num
     for (const id of this.#failures.keys()) if (!heads.some((head) => head.id === id)) this.#failures.delete(id)
     const choice = chooseHead(heads, ({ id }) => this.#failures.get(id)?.retryAt ?? -Infinity, clock.now())
     if (!choice) {
-      if (replica.current) replica.setProblem(own.cutOff && cutOffError(replica.current.version))
+      if (replica.atHand) replica.setProblem(own.cutOff && cutOffError(replica.atHand))
     } else if ('waitMs' in choice) this.#following.within(choice.waitMs)
     else await this.#attempt(choice.head)
   }
@@ -100,7 +100,7 @@ export class Follower extends EventEmitter<{ progress: [done: number, total: num
       this.transfer = { seq: version.seq, done, total }
       this.emit('progress', done, total)
     }
-    const before = replica.live
+    const before = replica.settled
     let isRefused = false
     this.#aim = version
     try {
@@ -119,7 +119,7 @@ export class Follower extends EventEmitter<{ progress: [done: number, total: num
       this.#aim = undefined
       this.transfer = null
     }
-    if (replica.live === before) {
+    if (replica.settled === before) {
       const count = this.#failures.get(version.id)?.count ?? 0
       this.#failures.set(version.id, { count: count + 1, retryAt: clock.now() + backOff(count, RETRY_MS), isRefused })
     }

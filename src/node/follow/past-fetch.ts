@@ -1,5 +1,6 @@
 import { hasCode, WeightSyncError } from '../../errors.js'
-import { falseRecordOf, streamingBytes, streamRoute } from '../../history/content/replay.js'
+import { falseRecordOf } from '../../history/content/checks.js'
+import { routeBytes, streamRoute } from '../../history/content/replay.js'
 import type { Authority } from '../../history/records/authority.js'
 import { describe, nameOf, parentOf, type VersionRecord, type VersionRef } from '../../history/records/model-records.js'
 import { payloadsOf, type WholeRoute } from '../../history/records/route.js'
@@ -91,7 +92,7 @@ export class PastFetch {
       async (transfer) => {
         await transfer.stored(plan.pieces)
         const source = await streamRoute(plan, transfer.read)
-        const giveBack = await inTransit.takeInTurn(streamingBytes(plan), purpose, pacing.signal)
+        const giveBack = await inTransit.takeInTurn(routeBytes(plan), purpose, pacing.signal)
         await eachBlock(source.layout, pacing, source.readBlock).then(source.finish).finally(giveBack)
         await transfer.stored(plan.pieces)
         await reservation.forRecords(history.bytesToCommit(commit), () => history.retain(commit))

@@ -1,5 +1,6 @@
 import { toWeightSyncError, type WeightSyncError } from '../../errors.js'
 import { alignedTo, samplesOf } from '../../history/content/aligned.js'
+import { checksumIn } from '../../history/content/checks.js'
 import { BASE_SAMPLES, type Base } from '../../history/records/base.js'
 import { refOf, sizeOf, type VersionRecord, type VersionRef } from '../../history/records/model-records.js'
 import { idOf } from '../../history/records/record.js'
@@ -71,7 +72,7 @@ export class Seeder {
         const made = await make(aligned)
         for (const hash of made) this.#made.add(hash)
         if (made.length > 0) this.#base = asBase
-        this.#read = { layout: version.layout.hash, samples: await samplesOf(aligned) }
+        this.#read = { layout: version.layout.hash, samples: await samplesOf(aligned, checksumIn(version)) }
       })
     } catch (error) {
       this.#stopped.throwIfAborted()

@@ -1,18 +1,16 @@
 import type { Clock } from '../../clock.js'
 import { quote, toWeightSyncError, WeightSyncError } from '../../errors.js'
 import { ReadWriteLock } from '../../weights/memory/lock.js'
-import { type Change, loadChange } from '../../weights/patch/change.js'
-import { applyPatch } from '../../weights/patch/weights.js'
-import { checkCopy, copyOut } from '../../weights/tensors/copy-out.js'
-import { parseDType, unitBytes } from '../../weights/tensors/dtypes.js'
+import { checkCopy } from '../../weights/tensors/copy-out.js'
+import { parseDType } from '../../weights/tensors/dtypes.js'
 import type { Layout } from '../../weights/tensors/layout.js'
 import { matchByName } from '../../weights/tensors/match.js'
-import { scanOf } from '../../weights/tensors/source.js'
-import { bytesOf, type TensorInput, type TensorsInput, tensorEntries } from '../../weights/tensors/tensors.js'
+import { type TensorInput, type TensorsInput, tensorEntries } from '../../weights/tensors/tensors.js'
 import type { Follower, FollowOptions, Version, VersionSelector, WaitOptions } from '../api.js'
 import type { AttachedClient, HostedModel, OpenVersion } from '../daemon-api.js'
 import { backOff } from '../runtime/back-off.js'
 import { Changes, withSignals } from '../runtime/waiting.js'
+import { bringArrays } from './bring-arrays.js'
 import type { Feed } from './updates.js'
 
 const RETRY_MS = { first: 1000, most: 30_000 }
@@ -23,18 +21,6 @@ interface ArrayFollowerNeeds extends Feed {
   stopped: AbortSignal
   /** The untied tensors that are never written. */
   local(layout: Layout): ReadonlySet<string>
-}
-
-/** Says whether it could write the change, which it can if that has the new values and the array has their dtype. */
-function patch({ dtype, data }: TensorInput, change: Change): boolean {
-  if (change === 'whole' || !change.every(({ values }) => values)) return false
-  const width = unitBytes(parseDType(dtype))
-  if (data.byteOffset % width !== 0 || data.byteLength > 2 ** 31) return false
-  for (const { first, indices, values } of change) {
-    if (indices) applyPatch(bytesOf(data, first * width), width, { indices, values: values as Uint8Array })
-    else bytesOf(data, first * width).set(values as Uint8Array)
-  }
-  return true
 }
 
 /** Keeps a caller's own arrays at the version that the node serves. */
@@ -144,7 +130,10 @@ export class ArrayFollower implements Follower {
 
   async #update(signal: AbortSignal): Promise<void> {
     const unlock = await withSignals([signal], (waiting) => this.#lock.write(waiting))
-    const version = await this.#needs.model.readSource((live) => this.#write(live), { signal }).finally(unlock)
+    const writing = this.#needs.model
+      .open(undefined, { signal })
+      .then((opened) => this.#write(opened).finally(opened.release))
+    const version = await writing.finally(unlock)
     this.#changes.notify()
     await this.#options.onVersion?.(version)
     this.#isAcked = true
@@ -153,25 +142,18 @@ export class ArrayFollower implements Follower {
     this.#changes.notify()
   }
 
-  async #write({ version, source }: Pick<OpenVersion, 'version' | 'source'>): Promise<Version> {
-    const { model, clock, local } = this.#needs
-    const { layout } = source
-    const changes = this.version && model.changesBetween(this.version.id, version.id)
+  async #write(opened: OpenVersion): Promise<Version> {
+    const { clock, local } = this.#needs
+    const { layout } = opened.source
+    const changes = this.version && (await opened.changesSince(this.version.id))
     const targets = this.#targetsIn(layout)
     checkCopy(layout, targets)
     const skipped = this.#options.keepLocal ? local(layout) : new Set<string>()
     this.version = undefined
     this.#isAcked = false
-    const whole = new Map<string, TensorInput>()
-    for (const [name, target] of targets) {
-      const { dtype, tiedTo: owner = name } = layout.get(name) as { dtype: string; tiedTo?: string }
-      const change = changes ? changes.get(owner) : 'whole'
-      if (!change || skipped.has(owner)) continue
-      if (parseDType(target.dtype) !== dtype || !patch(target, await loadChange(change))) whole.set(name, target)
-    }
-    await copyOut(scanOf(source), whole, skipped, { clock })
-    this.version = version
-    return version
+    await bringArrays(targets, skipped, opened, changes, { clock })
+    this.version = opened.version
+    return opened.version
   }
 
   #targetsIn(layout: Layout): Map<string, TensorInput> {

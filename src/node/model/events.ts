@@ -53,10 +53,10 @@ export function forwardEvents({
       emitNode('ack', makeAck({ from: version.author, bytesReceived: fetchedBytes, validFormat: true, version }))
   })
 
-  replica.on('applied', ({ live, left }) => {
+  replica.on('settled', (head, left) => {
     const lost = left.filter(({ author }) => author === peer).map(toVersion)
     if (lost.length === 0) return
-    const version = toVersion(live.version)
+    const version = toVersion(head)
     emitModel('superseded', { lost, head: version })
     emitNode('superseded', { lost, head: version })
   })

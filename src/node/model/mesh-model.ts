@@ -1,13 +1,11 @@
 import type { MessagePort } from 'node:worker_threads'
 import { TypedEventEmitter } from '@libp2p/interface'
 import type { Clock } from '../../clock.js'
-import { quote, WeightSyncError } from '../../errors.js'
+import { WeightSyncError } from '../../errors.js'
 import { idOf } from '../../history/records/record.js'
 import { parseSelector } from '../../history/store/branch.js'
 import type { ModelHistory } from '../../history/store/model-history.js'
 import { excludedOwners } from '../../weights/merge/merge.js'
-import type { Change, FiledChange } from '../../weights/patch/change.js'
-import { withBase } from '../../weights/patch/patch.js'
 import { copyOut } from '../../weights/tensors/copy-out.js'
 import type { Layout } from '../../weights/tensors/layout.js'
 import { scanOf, type TensorSource } from '../../weights/tensors/source.js'
@@ -17,7 +15,7 @@ import { channelsOf } from '../channels/controls.js'
 import type { AttachedClient, HostedModel, OpenVersion } from '../daemon-api.js'
 import type { Channels } from '../members/channels.js'
 import type { Identity } from '../members/identity.js'
-import type { Loaded, Opened } from '../replica/holder.js'
+import type { Loaded, Opened, OpenOptions } from '../replica/holder.js'
 import type { Leases } from '../replica/leases.js'
 import { toVersion } from '../replica/public-version.js'
 import type { Policies } from '../rounds/policies.js'
@@ -65,8 +63,10 @@ export class MeshModel extends TypedEventEmitter<api.ModelEvents> implements Hos
   }
 
   get head(): HostedModel['head'] {
-    const { history, live } = this.#needs.models.find(this.name)?.replica ?? {}
-    return history?.head && { version: toVersion(live?.version ?? history.head), layout: live?.source.layout }
+    const replica = this.#needs.models.find(this.name)?.replica
+    return (
+      replica?.history.head && { version: toVersion(replica.settled ?? replica.history.head), layout: replica.layout }
+    )
   }
 
   get named(): HostedModel['named'] {
@@ -82,16 +82,8 @@ export class MeshModel extends TypedEventEmitter<api.ModelEvents> implements Hos
     return this.#publish(sourceOfTensors(tensors), options, true)
   }
 
-  publishFrom(
-    source: TensorSource,
-    { since, ...options }: api.PublishOptions & { since?: string } = {},
-  ): Promise<api.Published> {
-    if (since === undefined) return this.#publish(source, options, false)
-    return this.#publish(
-      withBase(source, this.liveSource(since)),
-      { ...options, expect: options.expect ?? since },
-      false,
-    )
+  publishFrom(source: TensorSource, options: api.PublishOptions & { since?: string } = {}): Promise<api.Published> {
+    return this.#publish(source, options, false)
   }
 
   rollback(
@@ -175,18 +167,7 @@ export class MeshModel extends TypedEventEmitter<api.ModelEvents> implements Hos
   }
 
   open(selector?: api.VersionSelector, options: api.ProgressOptions = {}): Promise<OpenVersion> {
-    return this.#open(selector, options, (leases, opened) => leases.lend(opened, this))
-  }
-
-  liveSource(id: string): TensorSource {
-    const source = (): TensorSource => {
-      const live = this.#needs.models.find(this.name)?.replica.live
-      if (live && idOf(live.version) === id) return live.source
-      const message = `Version ${id.slice(0, 12)} of ${quote(this.name)} is not the head. Start from the one that is.`
-      throw new WeightSyncError('head_moved', message)
-    }
-    const scan = scanOf(source())
-    return { layout: scan.layout, read: async (...range) => source() && scan.read(...range) }
+    return this.#open(selector, { ...options, isLight: true }, (leases, opened) => leases.lend(opened))
   }
 
   pin(selector: api.VersionSelector, name: string): Promise<api.Version> {
@@ -274,10 +255,6 @@ export class MeshModel extends TypedEventEmitter<api.ModelEvents> implements Hos
     }
   }
 
-  changesBetween(fromId: string, toId: string): Map<string, Change | FiledChange> | undefined {
-    return this.#needs.models.find(this.name)?.clients.changesBetween(fromId, toId)
-  }
-
   override addEventListener(type: keyof api.ModelEvents, listener: unknown, options?: object | boolean): void {
     super.addEventListener(type, listener as null, options)
     this.#needs.onListeners(true)
@@ -318,13 +295,14 @@ export class MeshModel extends TypedEventEmitter<api.ModelEvents> implements Hos
 
   #open<T>(
     selector: api.VersionSelector | undefined,
-    options: api.ProgressOptions & { inMemory?: boolean },
+    options: api.ProgressOptions & Pick<OpenOptions, 'inMemory' | 'isLight'>,
     handOut: (leases: Leases, opened: Opened) => T,
   ): Promise<T> {
-    return this.#call(options.signal, async ({ replica, serving, leases }, signal) => {
+    return this.#call(options.signal, async ({ replica, leases }, signal) => {
       const onBytes = (done: number, total: number): void => options.onProgress?.({ phase: 'rebuild', done, total })
+      const { inMemory, isLight } = options
       const version = selector === undefined ? undefined : await replica.history.branch.resolve(selector)
-      return handOut(leases, await serving.open(version, { signal, onBytes, inMemory: options.inMemory }))
+      return handOut(leases, await replica.open(version, { signal, onBytes, inMemory, isLight }))
     })
   }
 
@@ -337,10 +315,10 @@ export class MeshModel extends TypedEventEmitter<api.ModelEvents> implements Hos
 
   /** The callback's own errors pass through as they are, and stopping the node does not wait for it. */
   #locked<T>(callback: (live: Loaded) => T | Promise<T>, signal: AbortSignal | undefined): Promise<T> {
-    return this.#needs.models.use(this.name, async ({ readers, serving }) => {
+    return this.#needs.models.use(this.name, async ({ readers, replica }) => {
       const leave = await readers.enter(signal)
       try {
-        return await callback(serving.requireLive())
+        return await callback(replica.requireLive())
       } finally {
         leave()
       }

@@ -1,6 +1,12 @@
 // A proposal's weights, into the store as pieces and into the holder as the next version.
 import { encodeLayout } from '../../history/content/layout-piece.js'
-import { type Streaming, wholeBytes, writeDelta, writeWhole } from '../../history/content/write-payload.js'
+import {
+  type Streaming,
+  type Written,
+  wholeBytes,
+  writeDelta,
+  writeWhole,
+} from '../../history/content/write-payload.js'
 import { sizeOf, type VersionRecord } from '../../history/records/model-records.js'
 import type { Reservation } from '../../history/store/reservation.js'
 import { hasNonFinite } from '../../weights/codecs/block-codec.js'
@@ -9,14 +15,18 @@ import type { Loaded, Staging } from '../replica/holder.js'
 import { finiteGuard } from './guards.js'
 import type { Proposal } from './proposal.js'
 
-/** A snapshot is due after this many deltas, or once two or more add up to half the model and to `bytes`. */
-const SNAPSHOT_AFTER = { deltas: 100, bytes: 256 * 1024 }
+/**
+ * A snapshot is due once two or more deltas add up to a `share` of the model, and to `bytes`. A delta also costs a
+ * record, a file and a request, so it counts as at least `leastBytes`, and as `leastShare` of what is due.
+ */
+const SNAPSHOT_AFTER = { share: 1 / 2, bytes: 256 * 1024, leastBytes: 2622, leastShare: 1 / 250 }
 
-export type Content = Pick<VersionRecord, 'delta' | 'pieces' | 'layout'>
+export type Content = Pick<VersionRecord, 'delta' | 'pieces' | 'layout'> & Pick<Written, 'blockSums'>
 
 export interface Destination {
   reservation: Reservation
-  staging: Staging
+  /** There is none for a version that will not go live here. */
+  staging: Staging | undefined
   coding: Coding & { streaming?: Streaming }
 }
 
@@ -29,21 +39,24 @@ export async function encodeDelta(
   const guard = finiteGuard(allowNonFinite ? undefined : parent)
   let changed = 0
   let sumSquares = 0
-  const pieces = await writeDelta(parent.source, source, reservation, coding, {
-    change: staging.put,
-    span: ({ tensor }, encoded) => {
-      changed += encoded.changed
-      sumSquares += encoded.movement
-      return encoded.nonFinite && guard(tensor.name)
-    },
+  const written = await writeDelta(parent.source, source, reservation, coding, async (run, patch, facts) => {
+    changed += facts.changed
+    sumSquares += facts.movement
+    if (facts.nonFinite) await guard(run.tensor.name)
+    await staging?.put(run, patch)
   })
+  const due = Math.max(SNAPSHOT_AFTER.bytes, version.modelBytes * SNAPSHOT_AFTER.share)
+  const counted = Math.max(
+    sizeOf(written.pieces),
+    SNAPSHOT_AFTER.leastBytes,
+    Math.ceil(due * SNAPSHOT_AFTER.leastShare),
+  )
   const run = (version.delta?.run ?? 0) + 1
-  const runBytes = (version.delta?.runBytes ?? 0) + sizeOf(pieces)
-  const isDue =
-    run >= SNAPSHOT_AFTER.deltas || (run >= 2 && runBytes >= Math.max(SNAPSHOT_AFTER.bytes, version.modelBytes / 2))
+  const runBytes = (version.delta?.runBytes ?? 0) + counted
+  const isDue = run >= 2 && runBytes >= due
   const movement = Math.min(Number.MAX_VALUE, Math.sqrt(sumSquares)) || 0
   return {
-    pieces,
+    ...written,
     layout: version.layout,
     delta: { changed, movement, run: isDue ? 0 : run, runBytes: isDue ? 0 : runBytes },
   }
@@ -56,9 +69,9 @@ export async function encodeWhole(
 ): Promise<Content> {
   await reservation.reserve(wholeBytes(source.layout))
   const guard = finiteGuard(allowNonFinite ? undefined : parent)
-  const pieces = await writeWhole(source, reservation, coding, async (run, hashes, bytes) => {
-    await staging.put(run, hashes, bytes)
-    if (parent && hasNonFinite(run.tensor.dtype, bytes)) await guard(run.tensor.name)
+  const written = await writeWhole(source, reservation, coding, async (span, values) => {
+    await staging?.put(span, { values })
+    if (parent && hasNonFinite(span.tensor.dtype, values)) await guard(span.tensor.name)
   })
-  return { pieces, layout: await reservation.add(encodeLayout(source.layout)), delta: null }
+  return { ...written, layout: await reservation.add(encodeLayout(source.layout)), delta: null }
 }

@@ -20,8 +20,8 @@ export interface Proposal {
   /** For a whole copy, what to store a difference against. The maker releases it. */
   base?: Opened
   allowNonFinite?: boolean
-  /** What the result must come to. */
-  checksum?: string
+  /** Called once the source has been read, with the sums of the result. It throws if that is not what was meant. */
+  check?(blockSums: BigUint64Array): unknown
   /** Whether its version lets the store reclaim as much as it takes, as a merge does its contributions. */
   freesRoom?: boolean
 }

@@ -5,7 +5,7 @@ import { beats, describe, type VersionRecord } from '../../history/records/model
 import { lacksMemory } from '../../weights/memory/ledger.js'
 import { parseCastDType } from '../../weights/tensors/cast.js'
 import { orderTrap } from '../../weights/tensors/fit.js'
-import { locateIn, type TensorSource } from '../../weights/tensors/source.js'
+import type { TensorSource } from '../../weights/tensors/source.js'
 import type { AckOptions, Published, PublishOptions, VersionSelector } from '../api.js'
 import type { Bases } from '../follow/bases.js'
 import type { Follower } from '../follow/follower.js'
@@ -54,20 +54,26 @@ export class Publisher {
     this.#pushes = new RecentPushes(needs.replica.history)
   }
 
-  async publish(source: TensorSource, options: PublishOptions & Options, rereadable: boolean): Promise<Published> {
+  async publish(
+    source: TensorSource,
+    options: PublishOptions & Options & { since?: string },
+    rereadable: boolean,
+  ): Promise<Published> {
     let isUnread = true
     const read: TensorSource['read'] = (...range) => {
       isUnread = false
       return source.read(...range)
     }
-    const locate: TensorSource['locate'] = (...range) => {
+    const patch: TensorSource['patch'] = async (...place) => {
       isUnread = false
-      return locateIn(source, ...range)
+      return source.patch?.(...place)
     }
-    const fitTo = proposeWeights({ layout: source.layout, read, locate }, options)
+    const sums = async () => source.sums?.() ?? new Map()
+    const fitTo = proposeWeights({ layout: source.layout, read, patch, sums }, options)
     let names = {}
     const propose: Propose = async (head) => {
-      const { missing, unexpected, ...proposal } = fitTo(options.partial ? this.#needs.replica.requireCurrent() : head)
+      if (options.partial && !head) throw this.#needs.replica.lackOfHead()
+      const { missing, unexpected, ...proposal } = fitTo(head)
       names = { missing, unexpected }
       const next = { layout: proposal.source.layout, given: source.layout, dtype: parseCastDType(options.dtype) }
       const { replica, stored } = this.#needs
@@ -96,7 +102,7 @@ export class Publisher {
       if (head?.version.push?.hash === push.hash) return head.version
       const made = await this.#pushes.versionOf(push)
       if (!made) {
-        const proposal = proposePush(payload, push, head)
+        const proposal = await proposePush(payload, push, head, { clock: this.#needs.clock, signal })
         const trap =
           head && payload.kind === 'checkpoint' && payload.format === 1 && orderTrap(head.source.layout.tensors)
         if (trap) this.#needs.problems.report(new WeightSyncError('layout_mismatch', trap), { model })

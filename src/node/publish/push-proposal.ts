@@ -1,12 +1,14 @@
 // What a pushed SPFC payload proposes.
+
 import { createHash } from 'node:crypto'
 import { quote, WeightSyncError } from '../../errors.js'
 import type { Payload } from '../../framing/payload.js'
-import { PatchedSource } from '../../history/content/delta.js'
+import { checkChecksum, readChecksum, XXH3 } from '../../history/content/checks.js'
+import { withDeltas } from '../../history/content/delta.js'
 import { type Pacing, timeSlicer } from '../../weights/pacing.js'
 import { fitByName, nameByPosition } from '../../weights/tensors/fit.js'
-import { formatShape, type Layout, sameShape, type TensorSpec } from '../../weights/tensors/layout.js'
-import { blocksOf, type TensorSource } from '../../weights/tensors/source.js'
+import { type Block, formatShape, type Layout, sameShape, type TensorSpec } from '../../weights/tensors/layout.js'
+import { blocksOf, scanOf, type TensorSource } from '../../weights/tensors/source.js'
 import type { Loaded } from '../replica/holder.js'
 import { encodeStep } from '../replica/public-version.js'
 import { checkMetadata, type Proposal } from './proposal.js'
@@ -47,7 +49,11 @@ function byPosition(head: Layout, given: TensorSource): TensorSource {
   return named
 }
 
-function contentOf(payload: Payload, live: Loaded | undefined): Pick<Proposal, 'source' | 'checksum'> {
+async function contentOf(
+  payload: Payload,
+  live: Loaded | undefined,
+  pacing: Pacing,
+): Promise<Pick<Proposal, 'source' | 'check'>> {
   if (payload.kind === 'checkpoint') {
     if (!live) return { source: blocksOf(payload.source) }
     const given = payload.format === 1 ? byPosition(live.source.layout, payload.source) : payload.source
@@ -60,10 +66,12 @@ function contentOf(payload: Payload, live: Loaded | undefined): Pick<Proposal, '
     )
   const head = live.source
   fitByName(head, { layout: payload.layout, read: head.read }, { remedy: REMEDY })
-  if (payload.base !== live.version.checksum) {
+  const isNamed = payload.base === live.version.checksum
+  const base = isNamed ? payload.base : await readChecksum(blocksOf(scanOf(head)), pacing, XXH3)
+  if (payload.base !== base) {
     throw new WeightSyncError(
       'wrong_base',
-      `The delta's base has checksum ${payload.base}, but the head, version ${live.version.seq}, has ${live.version.checksum}. Push a checkpoint, or a delta from the head.`,
+      `The delta's base has checksum ${payload.base}, but the head, version ${live.version.seq}, has ${base} as SPFC counts it. Push a checkpoint, or a delta from the head.`,
     )
   }
   if (String(payload.layout.owners.map(({ name }) => name)) !== String(head.layout.owners.map(({ name }) => name))) {
@@ -73,15 +81,28 @@ function contentOf(payload: Payload, live: Loaded | undefined): Pick<Proposal, '
     )
   }
   const entries = new Map(payload.entries.map((entry) => [entry.block, entry]))
-  const source = new PatchedSource(head, { take: async (block) => entries.get(block), finish: async () => {} })
-  return { source, checksum: payload.checksum }
+  const take = async (block: number) => entries.get(block)
+  const patched = withDeltas(blocksOf(scanOf(head)), [{ entries: { take, finish: async () => {} } }])
+  const hashes = new BigUint64Array(head.layout.blocks.length)
+  const readBlock = async (block: Block): Promise<Uint8Array> => {
+    const bytes = await patched.readBlock(block)
+    hashes[block.index] = XXH3.ofBlock(bytes)
+    return bytes
+  }
+  const check = (): void => checkChecksum(XXH3.ofModel(hashes), payload.checksum, 'the result')
+  return { source: { layout: head.layout, readBlock }, check }
 }
 
-export function proposePush(payload: Payload, push: Push, live: Loaded | undefined): Proposal {
+export async function proposePush(
+  payload: Payload,
+  push: Push,
+  live: Loaded | undefined,
+  pacing: Pacing,
+): Promise<Proposal> {
   const { metadata, step } = payload
   checkMetadata(metadata)
   return {
-    ...contentOf(payload, live),
+    ...(await contentOf(payload, live, pacing)),
     allowNonFinite: metadata.allowNonFinite === 'true',
     facts: () => ({ step: encodeStep(step), metadata: { ...metadata }, push }),
   }

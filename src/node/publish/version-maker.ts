@@ -2,7 +2,6 @@ import type { Clock } from '../../clock.js'
 import { hasCode, invariant, quote, WeightSyncError } from '../../errors.js'
 import { writeDifference } from '../../history/content/difference.js'
 import { encodeLayout } from '../../history/content/layout-piece.js'
-import { checkChecksum } from '../../history/content/payload.js'
 import { storedPieces } from '../../history/content/replay.js'
 import {
   payloadOf,
@@ -16,15 +15,16 @@ import { checkForm, idOf } from '../../history/records/record.js'
 import type { Selector } from '../../history/store/branch.js'
 import type { PieceStore } from '../../history/store/piece-store.js'
 import type { Reservation } from '../../history/store/reservation.js'
-import { checksumOf } from '../../weights/codecs/xxh3.js'
+import { checksumOf } from '../../weights/codecs/checksum.js'
 import type { Pacing } from '../../weights/pacing.js'
 import type { Workers } from '../../weights/patch/jobs.js'
 import type { Deletions } from '../members/deletions.js'
 import type { Identity } from '../members/identity.js'
-import type { Holder, Staging } from '../replica/holder.js'
+import type { Holder, Loaded, Staging } from '../replica/holder.js'
 import type { Readers } from '../replica/readers.js'
 import type { Replica, Turn } from '../replica/replica.js'
 import type { Room } from '../replica/room.js'
+import type { Serving } from '../replica/serving.js'
 import type { StoredVersions } from '../replica/stored-versions.js'
 import type { Spawner } from '../runtime/tasks.js'
 import { withSignals } from '../runtime/waiting.js'
@@ -51,6 +51,7 @@ interface VersionMakerNeeds {
   room: Room
   replica: Replica
   stored: Pick<StoredVersions, 'reader'>
+  serving: Pick<Serving, 'isApart'>
   holder: Holder
   drafts: DraftSender
   readers: Pick<Readers, 'stuck'>
@@ -70,12 +71,18 @@ export class VersionMaker {
     const attempt = async (turn: Turn): Promise<VersionRecord> => {
       checkExpected(replica.model, replica.history.head, options.expect)
       // A head that is lost for good can still be followed by a whole copy.
-      await turn.load().catch((error: unknown) => {
-        if (hasCode(error, 'io_error', 'stopped', 'broken_invariant')) throw error
+      const head = await turn.openHead(options.signal).catch((error: unknown) => {
+        const isLost = replica.isStranded || hasCode(error, 'damaged', 'gone')
+        if (!isLost || hasCode(error, 'io_error', 'stopped', 'broken_invariant')) throw error
+        return undefined
       })
-      const proposal = await propose(replica.current)
-      if (!('source' in proposal)) return proposal
-      return this.#make(proposal, turn, options, reject).finally(proposal.base?.release)
+      try {
+        const proposal = await propose(head)
+        if (!('source' in proposal)) return proposal
+        return await this.#make(proposal, head, turn, options, reject).finally(proposal.base?.release)
+      } finally {
+        head?.release()
+      }
     }
     const job = (turn: Turn): Promise<VersionRecord> =>
       attempt(turn).catch(async (error: unknown) => {
@@ -92,14 +99,14 @@ export class VersionMaker {
 
   async #make(
     proposal: Proposal,
+    current: Loaded | undefined,
     turn: Turn,
     { signal, onBytes }: MakeOptions,
     onPending: (error: unknown) => void,
   ): Promise<VersionRecord> {
-    const { clock, workers, pieces, room, replica, stored, holder, drafts } = this.#needs
+    const { clock, workers, pieces, room, replica, serving, stored, holder, drafts } = this.#needs
     const {
       model,
-      current,
       history: { head },
     } = replica
     const { layout } = proposal.source
@@ -120,22 +127,20 @@ export class VersionMaker {
         read: stored.reader(signal),
       })
       if (parent && !pieces.has(parent.version.layout.hash)) await reservation.add(encodeLayout(layout))
-      staging = await (parent ? holder.stageDelta(purpose) : holder.stageWhole(layout, purpose))
+      if (!serving.isApart) staging = await (parent ? holder.stageDelta(purpose) : holder.stageWhole(layout, purpose))
       const destination = { reservation, staging, coding: { clock, workers, signal, onBytes, streaming: draft } }
-      const content = await (parent
+      const { blockSums, ...content } = await (parent
         ? encodeDelta(parent, proposal, destination)
         : encodeWhole(current, proposal, destination))
-      if (proposal.checksum !== undefined) checkChecksum(staging.hashes, proposal.checksum, 'the result')
+      await proposal.check?.(blockSums)
+      await staging?.prepare(blockSums)
       const named = await reservation.listed(content.pieces, layout.bytes)
       await reservation.flush()
       const base = await this.#storeDifference(proposal, content, reservation, signal)
       const completion = await proposal.complete?.()
       signal.throwIfAborted()
       invariant(replica.history.head === head, 'the head stays where it is during a turn')
-      invariant(
-        !parent || (head && idOf(parent.version) === idOf(head) && checksumOf(parent.source.hashes) === head.checksum),
-        'a delta is made against its parent',
-      )
+      invariant(!parent || (head && idOf(parent.version) === idOf(head)), 'a delta is made against its parent')
       const version = await this.#sign(proposal, follows, {
         ...content,
         pieces: completion?.pieces ?? named,
@@ -143,7 +148,7 @@ export class VersionMaker {
         after,
         files,
         modelBytes: layout.bytes,
-        checksum: checksumOf(staging.hashes),
+        checksum: checksumOf(blockSums),
       })
       await turn.advance({
         records: [version],
@@ -173,7 +178,7 @@ export class VersionMaker {
   /** The upload could be read only once, so the weights now come from their own pieces. */
   async #storeDifference(
     { source: { layout }, base }: Proposal,
-    content: Content,
+    content: Pick<Content, 'pieces'>,
     reservation: Reservation,
     signal: AbortSignal,
   ): Promise<VersionRecord['base']> {
@@ -188,7 +193,7 @@ export class VersionMaker {
   async #sign(
     proposal: Proposal,
     follows: VersionRef | undefined,
-    content: Content & Pick<VersionRecord, 'base' | 'after' | 'files' | 'modelBytes' | 'checksum'>,
+    content: Omit<Content, 'blockSums'> & Pick<VersionRecord, 'base' | 'after' | 'files' | 'modelBytes' | 'checksum'>,
   ): Promise<VersionRecord> {
     const { clock, identity, replica } = this.#needs
     const {

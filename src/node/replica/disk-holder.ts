@@ -1,23 +1,18 @@
-import type { Clock } from '../../clock.js'
 import { formatBytes, invariant, quote, WeightSyncError } from '../../errors.js'
 import type { PieceReader } from '../../history/content/payload.js'
 import type { ArrivingRoute } from '../../history/content/replay.js'
 import type { VersionRecord } from '../../history/records/model-records.js'
-import { idOf } from '../../history/records/record.js'
-import { endOf, type WholeRoute } from '../../history/records/route.js'
-import { fileRoute } from '../../history/working/file-route.js'
+import { endOf, type Path, type WholeRoute } from '../../history/records/route.js'
+import { filePath, fileRoute } from '../../history/working/file-route.js'
 import type { FiledWeights } from '../../history/working/filed-weights.js'
 import { Filing } from '../../history/working/filing.js'
-import type { Change } from '../../weights/patch/change.js'
-import type { Coding, Workers } from '../../weights/patch/jobs.js'
-import { elementCount, type Layout } from '../../weights/tensors/layout.js'
-import type { DeltaOptions, Loaded, Lock, Opened, RebuildOptions, Staged, Staging, Switch } from './holder.js'
+import type { Coding } from '../../weights/patch/jobs.js'
+import type { Layout } from '../../weights/tensors/layout.js'
+import type { Loaded, Lock, Opened, OpenOptions, Staged, Staging } from './holder.js'
 import type { WorkingFiles } from './working-files.js'
 
 export interface DiskHolderNeeds {
-  clock: Clock
-  workers: Workers
-  stopped: AbortSignal
+  coding: Coding
   working: WorkingFiles
   /** Called in the tick in which a version goes live here. */
   onLive(): void
@@ -25,135 +20,108 @@ export interface DiskHolderNeeds {
   onDamage(): void
 }
 
-interface OnDisk extends Loaded {
+interface OnDisk extends Opened {
   readonly source: FiledWeights
 }
 
-const onDisk = (version: VersionRecord, source: FiledWeights): OnDisk => ({
-  version,
-  source,
-  place: 'disk',
-  tensors: () => {
+/** It takes over from the first user of `source`. */
+function onDisk(version: VersionRecord, source: FiledWeights): OnDisk {
+  const release = source.use()
+  source.release()
+  const tensors = (): never => {
     throw new WeightSyncError(
       'not_in_memory',
       `Model ${quote(version.model)} (${formatBytes(version.modelBytes)}) is held on disk, since the memory budget had no room for it. ` +
         'Raise maxMemory, or use copyTo for the tensors that you need.',
     )
-  },
-})
+  }
+  return { version, source, place: 'disk', tensors, release }
+}
 
 /** Keeps the live version in a working file. It has the parts of a `Holder` that do not concern memory. */
 export class DiskHolder {
   readonly #needs: DiskHolderNeeds
-  readonly #coding: Coding
   #live: OnDisk | undefined
-  #leave = (): void => {}
 
   constructor(needs: DiskHolderNeeds) {
     this.#needs = needs
-    this.#coding = { clock: needs.clock, workers: needs.workers, signal: needs.stopped }
   }
 
   get live(): Loaded | undefined {
     return this.#live
   }
 
-  open(): Opened {
+  open(): OnDisk {
     invariant(this.#live, 'only a live version is opened')
     return { ...this.#live, release: this.#live.source.use() }
   }
 
-  async rebuild(route: WholeRoute, read: PieceReader, options: RebuildOptions, purpose: string): Promise<Opened> {
-    const source = await fileRoute(route, read, { ...this.#coding, ...options }, this.#opener(purpose))
-    const release = source.use()
-    source.release()
-    return { ...onDisk(endOf(route), source), release }
+  async openAlong(path: Path, read: PieceReader, options: OpenOptions): Promise<Opened> {
+    const base = this.open()
+    return onDisk(
+      path.to,
+      await filePath(base, path, read, { ...this.#needs.coding, ...options }).finally(base.release),
+    )
   }
 
-  async stageDelta({ isJump }: DeltaOptions): Promise<Staging> {
+  async rebuild(route: WholeRoute, read: PieceReader, options: OpenOptions, purpose: string): Promise<Opened> {
+    return onDisk(endOf(route), await this.#file(route, read, purpose, options))
+  }
+
+  async stageDelta(): Promise<Staging> {
     const base = this.#live
     invariant(base, 'a delta is staged on a live version')
     const staging = this.#staging(new Filing(base.source.placement.file, base.source))
     const commit: Staged['commit'] = async (version, lock) => {
-      invariant(
-        this.#live === base && (isJump || version.parent === idOf(base.version)),
-        'a delta goes only onto its parent',
-      )
-      const done = await staging.commit(version, lock)
-      const { source } = this.#live as OnDisk
-      // Indices have 32 bits.
-      const of = async (name: string): Promise<Change> =>
-        elementCount(source.layout.get(name)?.shape ?? []) > 2 ** 32 ? 'whole' : source.changesOf(name)
-      return { ...done, filedChanges: () => ({ of, release: source.use() }) }
+      invariant(this.#live === base, 'a delta goes only onto its base')
+      return staging.commit(version, lock)
     }
     return { ...staging, commit }
   }
 
   async stageWhole(layout: Layout, purpose: string): Promise<Staging> {
-    return this.#staging(new Filing(await this.#opener(purpose)(layout), layout))
+    return this.#staging(new Filing(await this.#needs.working.open(layout, purpose), layout))
   }
 
   async stageRoute(route: ArrivingRoute, read: PieceReader, purpose: string): Promise<Staged> {
-    let source: FiledWeights | undefined = await fileRoute(route, read, this.#coding, this.#opener(purpose))
-    const take = (): FiledWeights | undefined => {
-      const taken = source
-      source = undefined
-      return taken
-    }
+    const staged = [await this.#file(route, read, purpose)]
     return {
-      hashes: source.hashes,
-      prepare: async () => {},
-      commit: (version, lock) => this.#switchTo(version, () => take() as FiledWeights, lock),
-      discard: () => take()?.release(),
+      commit: (version, lock) => this.#switchTo(version, () => staged.pop() as FiledWeights, lock),
+      discard: () => staged.pop()?.release(),
     }
-  }
-
-  adopt(loaded: Loaded): void {
-    this.#setLive(loaded as OnDisk)
   }
 
   vacate(): void {
-    this.#leave()
+    this.#live?.source.watchers.delete(this.#needs.onDamage)
+    this.#live?.release()
     this.#live = undefined
   }
 
-  #setLive(live: OnDisk): void {
-    const { onLive, onDamage } = this.#needs
-    const release = live.source.use()
-    this.vacate()
-    this.#live = live
-    live.source.watchers.add(onDamage)
-    this.#leave = () => {
-      live.source.watchers.delete(onDamage)
-      release()
-    }
-    onLive()
-  }
-
-  #opener(purpose: string): Parameters<typeof fileRoute>[3] {
-    return (layout) => this.#needs.working.open(layout, purpose)
+  #file(route: ArrivingRoute, read: PieceReader, purpose: string, options?: OpenOptions): Promise<FiledWeights> {
+    const { coding, working } = this.#needs
+    return fileRoute(route, read, { ...coding, ...options }, (layout) => working.open(layout, purpose))
   }
 
   #staging(filing: Filing): Staging {
     return {
-      hashes: filing.hashes,
-      put: (run, hashes, change) => filing.put(run, hashes, change),
-      prepare: () => filing.flush(),
-      commit: (version, lock) => filing.flush().then(() => this.#switchTo(version, () => filing.finish(), lock)),
+      put: (run, patch) => filing.put(run, patch),
+      prepare: (sums) => filing.flush(sums),
+      commit: (version, lock) => this.#switchTo(version, () => filing.finish(), lock),
       discard: () => filing.discard(),
     }
   }
 
-  async #switchTo(version: VersionRecord, take: () => FiledWeights, lock: Lock): Promise<Switch> {
-    const { clock } = this.#needs
+  async #switchTo(version: VersionRecord, take: () => FiledWeights, lock: Lock): Promise<number> {
+    const { coding, onLive, onDamage } = this.#needs
     const unlock = await lock()
-    const began = clock.now()
+    const began = coding.clock.now()
     try {
-      const before = this.#live && { version: this.#live.version, hashes: this.#live.source.hashes }
-      const source = take()
-      this.#setLive(onDisk(version, source))
-      source.release()
-      return { before, lockMs: clock.now() - began, sparseChanges: () => undefined }
+      const live = onDisk(version, take())
+      this.vacate()
+      this.#live = live
+      live.source.watchers.add(onDamage)
+      onLive()
+      return coding.clock.now() - began
     } finally {
       unlock()
     }

@@ -1,10 +1,9 @@
 import { WeightSyncError } from '../../errors.js'
 import { nameOf, type VersionRecord } from '../../history/records/model-records.js'
-import { sumBlock } from '../../weights/codecs/checksum.js'
-import { copyIndices, countOf, loadChange } from '../../weights/patch/change.js'
-import { unitBytes } from '../../weights/tensors/dtypes.js'
+import type { Coding } from '../../weights/patch/jobs.js'
 import type { Lease } from '../api.js'
-import type { HostedModel, OpenVersion } from '../daemon-api.js'
+import type { OpenVersion } from '../daemon-api.js'
+import { changesSince } from './changes.js'
 import type { Opened } from './holder.js'
 import { toVersion } from './public-version.js'
 import type { StoredVersions } from './stored-versions.js'
@@ -13,9 +12,11 @@ import type { StoredVersions } from './stored-versions.js'
 export class Leases {
   count = 0
   readonly #stored: StoredVersions
+  readonly #coding: Coding
 
-  constructor(stored: StoredVersions) {
+  constructor(stored: StoredVersions, coding: Coding) {
     this.#stored = stored
+    this.#coding = coding
   }
 
   grant(opened: Opened): Lease {
@@ -25,38 +26,16 @@ export class Leases {
     return Object.defineProperty(handle, 'tensors', { get: weights, enumerable: true }) as Lease
   }
 
-  lend(opened: Opened, model: Pick<HostedModel, 'changesBetween'>): OpenVersion {
-    const { weights, ...handle } = this.#handle(opened.version, { weights: opened.source, release: opened.release })
-    const { source } = opened
-    const sums = async (): Promise<BigUint64Array> => {
-      const found: bigint[] = []
-      for (const block of source.layout.blocks) found.push(sumBlock(await source.readBlock(block)))
-      return BigUint64Array.from(found)
+  lend(opened: Opened): OpenVersion {
+    const { weights, ...handle } = this.#handle(opened.version, { weights: opened, release: opened.release })
+    return {
+      ...handle,
+      get source() {
+        return weights().source
+      },
+      sums: async () => weights().source.blockSums,
+      changesSince: async (id) => changesSince(id, weights(), this.#stored, this.#coding),
     }
-    const changesSince: OpenVersion['changesSince'] = async (id) => {
-      const changes = id === handle.version.id ? new Map() : model.changesBetween(id, handle.version.id)
-      if (!changes) return undefined
-      return async (visit) => {
-        for (const span of source.layout.spans) {
-          if (!changes.has(span.tensor.name)) continue
-          const change = await loadChange(changes.get(span.tensor.name))
-          if (change === 'whole') {
-            await visit(span, undefined)
-            continue
-          }
-          const width = unitBytes(span.tensor.dtype)
-          const indices = copyIndices(change, 0, new Uint32Array(countOf(change)))
-            .filter((at) => at * width >= span.offset && at * width < span.offset + span.length)
-            .map((at) => at - span.offset / width)
-          const bytes = await source.read(span.tensor.name, span.offset, span.length)
-          const values = new Uint8Array(indices.length * width)
-          for (const [i, at] of indices.entries()) values.set(bytes.subarray(at * width, (at + 1) * width), i * width)
-          if (indices.length > 0) await visit(span, { indices, values })
-        }
-      }
-    }
-    Object.assign(handle, { sums, changesSince })
-    return Object.defineProperty(handle, 'source', { get: weights, enumerable: true }) as OpenVersion
   }
 
   /** A handle is never reused, so after its release it can only fail. It then keeps no weights alive. */

@@ -1,22 +1,21 @@
 // From pieces to a holder.
-
 import { hasCode, quote, WeightSyncError } from '../../errors.js'
-import { alteredError, checkUnaltered, type PieceReader } from '../../history/content/payload.js'
-import { decodeDelta } from '../../history/content/replay.js'
-import { nameOf, type VersionRecord } from '../../history/records/model-records.js'
-import type { Route } from '../../history/records/route.js'
-import { hashBlock } from '../../weights/codecs/xxh3.js'
+import { alteredError, checkUnaltered } from '../../history/content/checks.js'
+import type { PieceReader } from '../../history/content/payload.js'
+import { followPath } from '../../history/content/replay.js'
+import { nameOf } from '../../history/records/model-records.js'
+import { endOf, type Path, type WholeRoute } from '../../history/records/route.js'
+import { sumBlock } from '../../weights/codecs/checksum.js'
 import { lacksMemory } from '../../weights/memory/ledger.js'
 import { eachBlock, type Pacing } from '../../weights/pacing.js'
 import type { Coding } from '../../weights/patch/jobs.js'
-import type { ChangeVisitor } from '../../weights/patch/span-codec.js'
 import type { Block } from '../../weights/tensors/layout.js'
-import type { Holder, Loaded, Lock, Staged, Staging, Switch } from './holder.js'
+import type { Holder, Loaded, Lock, Staged } from './holder.js'
 
 /** Whether somebody has written to it, or the disk has lost it. */
 export function isAltered({ source }: Loaded, block: Block): Promise<boolean> {
   return source.readBlock(block).then(
-    (bytes) => hashBlock(bytes) !== source.hashes[block.index],
+    (bytes) => sumBlock(bytes) !== source.blockSums[block.index],
     (error: unknown) => hasCode(error, 'damaged'),
   )
 }
@@ -36,42 +35,15 @@ export async function findAltered(loaded: Loaded, pacing: Pacing): Promise<strin
   return altered
 }
 
-/** For changes that were decoded with `rehash`. */
-export function stagingOn({ source }: Loaded, staging: Staging | undefined): ChangeVisitor {
-  return (run, hashes, change) => {
-    // A patch is checked by the version's checksum.
-    if (change === 'unchanged') checkUnaltered(source, run, hashes)
-    return staging?.put(run, hashes, change)
-  }
-}
-
-/** Proves that the delta turns `parent` into its version, and hands the result to `staging` if there is one. */
-export function checkDelta(
-  parent: Loaded,
-  version: VersionRecord,
-  read: PieceReader,
-  coding: Coding,
-  staging?: Staging,
-): Promise<void> {
-  return decodeDelta(parent, version, read, { ...coding, rehash: true }, stagingOn(parent, staging))
-}
-
-/** Prepares a version beside its parent, which is live. */
-export async function stageDelta(
-  holder: Holder,
-  version: VersionRecord,
-  read: PieceReader,
-  coding: Coding,
-): Promise<Staged> {
-  const staging = await holder.stageDelta(`Applying ${nameOf(version)}`, { canOverwrite: true })
-  try {
-    await checkDelta(holder.live as Loaded, version, read, coding, staging)
-    await staging.prepare()
-    return staging
-  } catch (error) {
-    staging.discard()
-    throw error
-  }
+/** A patch sees only the units that it changes. So arrays that a caller computes with are summed whole before each. */
+export async function checkExposed({ live, isExposed }: Holder, coding: Coding): Promise<void> {
+  if (!isExposed || live?.place !== 'memory') return
+  const { source } = live
+  await coding.workers.run(source.layout.bytes, (jobs) => {
+    const check = async (span: Block): Promise<unknown> =>
+      jobs.add({ kind: 'sum', bytes: await source.readBlock(span) }, (sums) => checkUnaltered(source, span, sums))
+    return eachBlock(source.layout, coding, check, source.layout.spans)
+  })
 }
 
 /** Nothing, if there is no room for that but the holder could take the version in the live one's place. */
@@ -81,17 +53,42 @@ export function stagedIfRoom(holder: Holder, staging: Promise<Staged>): Promise<
   )
 }
 
-/** Makes live the end of a stored route: one delta onto the live version, or any route from a whole copy. */
+/** Proves that a path from the live version gives its end, and prepares that as `stagedIfRoom` does. */
+export async function stagePath(
+  holder: Holder,
+  path: Path,
+  read: PieceReader,
+  coding: Coding,
+): Promise<Staged | undefined> {
+  const live = holder.live as Loaded
+  await checkExposed(holder, coding)
+  const stage = async (): Promise<Staged> => {
+    const staging = await holder.stageDelta(`Applying ${nameOf(path.to)}`, { canOverwrite: true })
+    try {
+      await staging.prepare(await followPath(live, path, read, coding, staging.put))
+      return staging
+    } catch (error) {
+      staging.discard()
+      throw error
+    }
+  }
+  const staged = await stagedIfRoom(holder, stage())
+  if (!staged) await followPath(live, path, read, coding)
+  return staged
+}
+
+/** Makes live the end of a stored way: a path from the live version, or a route from a whole copy. */
 export async function makeLive(
   holder: Holder,
-  version: VersionRecord,
-  route: Route,
+  way: Path | WholeRoute,
   read: PieceReader,
   coding: Coding,
   lock: Lock,
-): Promise<Switch> {
+): Promise<number> {
+  const version = 'to' in way ? way.to : endOf(way)
   const purpose = `Loading ${nameOf(version)}`
-  const staging = route.base ? holder.stageRoute(route, read, purpose) : stageDelta(holder, version, read, coding)
-  const staged = await stagedIfRoom(holder, staging)
-  return staged ? staged.commit(version, lock).finally(staged.discard) : holder.overwrite(route, read, lock, purpose)
+  const staged = await ('to' in way
+    ? stagePath(holder, way, read, coding)
+    : stagedIfRoom(holder, holder.stageRoute(way, read, purpose)))
+  return staged ? staged.commit(version, lock).finally(staged.discard) : holder.overwrite(way, read, lock, purpose)
 }

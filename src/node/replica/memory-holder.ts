@@ -1,59 +1,49 @@
-import type { Clock } from '../../clock.js'
 import { invariant, WeightSyncError } from '../../errors.js'
 import type { PieceReader } from '../../history/content/payload.js'
-import { type ArrivingRoute, patchInPlace, replay } from '../../history/content/replay.js'
+import { type ArrivingRoute, followPath, patchInPlace, replay } from '../../history/content/replay.js'
 import type { VersionRecord } from '../../history/records/model-records.js'
 import { idOf } from '../../history/records/record.js'
-import { endOf, type Route, type WholeRoute } from '../../history/records/route.js'
+import { endOf, type Path, type WholeRoute } from '../../history/records/route.js'
 import type { Allocate } from '../../weights/memory/arrays.js'
 import type { Allowance, MemoryLedger } from '../../weights/memory/ledger.js'
-import type { Coding, Workers } from '../../weights/patch/jobs.js'
+import type { Coding } from '../../weights/patch/jobs.js'
 import { Update } from '../../weights/patch/update.js'
-import {
-  arrayOf,
-  emptyWeights,
-  sourceOfWeights,
-  tensorsOf,
-  type Weights,
-  writeBlock,
-} from '../../weights/patch/weights.js'
-import type { Layout, TensorSpec } from '../../weights/tensors/layout.js'
-import type { DeltaOptions, Holder, Loaded, Lock, Opened, RebuildOptions, Staged, Staging, Switch } from './holder.js'
+import { emptyWeights, sourceOfWeights, tensorsOf, type Weights, writeRun } from '../../weights/patch/weights.js'
+import type { TypedArray } from '../../weights/tensors/dtypes.js'
+import type { Layout } from '../../weights/tensors/layout.js'
+import { ArrayLeases } from './array-leases.js'
+import type { Holder, Loaded, Lock, Opened, OpenOptions, Staged, Staging, Step } from './holder.js'
 
 export interface MemoryHolderNeeds {
-  clock: Clock
-  workers: Workers
-  stopped: AbortSignal
+  coding: Coding
   memory: MemoryLedger
   allocate: Allocate
+  /** Whether somebody will ask for the patches of the next version. */
+  wantsStep(): boolean
   /** Called in the tick in which a version goes live here. */
   onLive(): void
 }
 
 interface InMemory extends Loaded {
   readonly weights: Weights
+  step?: Step
+  /** What the step's patches lie in. */
+  slabs: TypedArray[]
 }
-
-const inMemory = (version: VersionRecord, weights: Weights): InMemory => ({
-  version,
-  weights,
-  place: 'memory',
-  source: sourceOfWeights(weights),
-  tensors: () => tensorsOf(weights),
-})
 
 /** Keeps the live version in arrays, within the memory budget. */
 export class MemoryHolder implements Holder {
   isWhole = true
+  isExposed = false
   readonly #needs: MemoryHolderNeeds
   readonly #coding: Coding & { allocate: Allocate }
-  /** Each settles when its use ends. */
-  readonly #briefUses = new Set<Promise<void>>()
+  readonly #leases: ArrayLeases
   #live: InMemory | undefined
 
   constructor(needs: MemoryHolderNeeds) {
     this.#needs = needs
-    this.#coding = { clock: needs.clock, workers: needs.workers, signal: needs.stopped, allocate: needs.allocate }
+    this.#coding = { ...needs.coding, allocate: needs.allocate }
+    this.#leases = new ArrayLeases(needs.memory)
   }
 
   get live(): Loaded | undefined {
@@ -74,62 +64,76 @@ export class MemoryHolder implements Holder {
   }
 
   requireRoom(modelBytes: number, purpose: string): void {
-    if (this.#briefUses.size > 0) return
+    if (this.#leases.brief.length > 0) return
     this.#needs.memory.require(modelBytes - (this.mayOverwrite ? this.#ownBytes() : 0), purpose)
   }
 
-  open({ brief } = { brief: false }): Opened {
+  open(options: OpenOptions = {}): Opened {
     invariant(this.#live && this.isWhole, 'only a whole live version is opened')
-    const opened = this.#use(this.#live)
-    if (!brief) return opened
-    const { promise, resolve } = Promise.withResolvers<void>()
-    this.#briefUses.add(promise)
-    const release = (): void => {
-      opened.release()
-      this.#briefUses.delete(promise)
-      resolve()
-    }
-    return { ...opened, release }
+    return this.#lease(this.#live, options)
   }
 
-  async rebuild(route: WholeRoute, read: PieceReader, options: RebuildOptions, purpose: string): Promise<Opened> {
+  async openAlong(path: Path, read: PieceReader, options: OpenOptions, purpose: string): Promise<Opened> {
+    const base = this.open() as InMemory & Opened
+    const coding = { ...this.#coding, ...options }
+    const update = new Update(base.weights, {
+      ...this.#needs,
+      coding,
+      allowance: this.#needs.memory.allowance(purpose),
+    })
+    try {
+      const sums = await followPath(base, path, read, coding, (...run) => update.put(...run))
+      if (options.inMemory) await update.unshare([...update.patches.keys()])
+      const loaded = this.#loaded(path.to, await update.finish(sums), options.inMemory ? undefined : [base, update])
+      return this.#lease(loaded, { ...options, isLight: !options.inMemory }, update)
+    } finally {
+      update.release()
+      base.release()
+    }
+  }
+
+  async rebuild(route: WholeRoute, read: PieceReader, options: OpenOptions, purpose: string): Promise<Opened> {
     const allowance = await this.#allowance(purpose, route.base.modelBytes)
     try {
       allowance.take(route.base.modelBytes)
-      return this.#use(inMemory(endOf(route), await replay(route, read, { ...this.#coding, ...options })))
+      return this.#lease(this.#loaded(endOf(route), await replay(route, read, { ...this.#coding, ...options })), {})
     } finally {
       allowance.release()
     }
   }
 
-  async stageDelta(purpose: string, { isJump }: DeltaOptions = {}): Promise<Staging & Pick<Update, 'copySpan'>> {
-    const { memory, allocate } = this.#needs
+  async stageDelta(purpose: string): Promise<Staging & Pick<Update, 'copySpan'>> {
     const base = this.#live
     invariant(base, 'a delta is staged on a live version')
     const allowance = await this.#allowance(purpose, base.version.modelBytes)
-    const update = new Update(base.weights, allowance, allocate, this.#coding)
-    const leased = (): TensorSpec[] => update.leased((array) => memory.isShared(array))
+    const update = new Update(base.weights, { ...this.#needs, allowance })
+    let weights: Weights
+    const prepare = async (sums: BigUint64Array): Promise<void> => {
+      await this.#leases.protectFrom(update)
+      weights = await update.finish(sums)
+    }
+    const commit: Staged['commit'] = async (version, lock) => {
+      invariant(this.#live === base, 'a delta goes only onto its base')
+      let unlock = await lock()
+      // A lease may have been taken meanwhile, and copying is no work for under the lock.
+      while (!this.#leases.areSafeFrom(update)) {
+        unlock()
+        await prepare(weights.blockSums)
+        unlock = await lock()
+      }
+      this.#leases.giveUndo(update)
+      return this.#switch(unlock, update, async () => {
+        await update.apply()
+        // The patches may stay as long as a whole next version still fits.
+        const keepsStep = this.#needs.wantsStep() && this.fitsBeside(version.modelBytes - allowance.taken)
+        return this.#loaded(version, weights, keepsStep ? [base, update] : undefined)
+      })
+    }
     return {
-      hashes: update.hashes,
-      put: (run, hashes, change) => update.put(run, hashes, change),
+      ...{ prepare, commit },
+      put: (run, patch) => update.put(run, patch),
       copySpan: (span, target) => update.copySpan(span, target),
-      prepare: () => update.unshare(leased()),
-      discard: allowance.release,
-      commit: async (version, lock) => {
-        invariant(
-          this.#live === base && (isJump || version.parent === idOf(base.version)),
-          'a delta goes only onto its parent',
-        )
-        let unlock = await lock()
-        // A lease may have been taken meanwhile, and copying is no work for under the lock.
-        while (leased().length > 0) {
-          unlock()
-          await update.unshare(leased())
-          unlock = await lock()
-        }
-        const done = this.#switchTo(version, () => update.apply(), allowance, unlock)
-        return { ...done, sparseChanges: () => update.sparseChanges() }
-      },
+      discard: () => update.release(),
     }
   }
 
@@ -139,11 +143,8 @@ export class MemoryHolder implements Holder {
     )
     return {
       ...staged,
-      put: (run, hashes, bytes) => {
-        invariant(bytes instanceof Uint8Array, 'a whole copy is staged from whole blocks')
-        writeBlock(arrayOf(weights, run.tensor.name), run, bytes)
-        weights.hashes.set(hashes, run.index)
-      },
+      put: (run, patch) => writeRun(weights, run, patch),
+      prepare: async (sums) => weights.blockSums.set(sums),
     }
   }
 
@@ -151,12 +152,10 @@ export class MemoryHolder implements Holder {
     return (await this.#stageCopy(route.base.modelBytes, purpose, () => replay(route, read, this.#coding))).staged
   }
 
-  async overwrite(route: Route, read: PieceReader, lock: Lock, purpose: string): Promise<Switch> {
-    const { clock } = this.#needs
-    const version = endOf(route)
+  async overwrite(way: WholeRoute | Path, read: PieceReader, lock: Lock, purpose: string): Promise<number> {
+    const version = 'to' in way ? way.to : endOf(way)
     const allowance = await this.#allowance(purpose, Infinity)
     const unlock = await lock()
-    const began = clock.now()
     try {
       // A lease may have been taken while the lock was waited for.
       if (!this.mayOverwrite)
@@ -165,44 +164,40 @@ export class MemoryHolder implements Holder {
           `${purpose} needs room that a lease has. Release leases, or raise --max-memory.`,
         )
       allowance.take(Math.max(0, version.modelBytes - this.#ownBytes()))
-      const old = this.#live as InMemory
-      invariant(route.base || route.deltas[0].parent === idOf(old.version), 'a delta goes only onto its parent')
-      const before = { version: old.version, hashes: old.weights.hashes.slice() }
-      this.isWhole = false
-      let weights: Weights | undefined
-      try {
-        weights = await this.#replayOver(route, read, old)
-      } finally {
-        allowance.release()
-        this.#replaceLive(weights && inMemory(version, weights))
-        this.isWhole = true
-      }
-      return { before, lockMs: clock.now() - began, sparseChanges: () => undefined }
-    } finally {
-      allowance.release()
+    } catch (error) {
       unlock()
+      throw error
     }
+    const old = this.#live as InMemory
+    const into = old.version.layout.hash === version.layout.hash ? old.weights : undefined
+    return this.#switch(unlock, allowance, async () => {
+      const writing = 'to' in way ? patchInPlace(old, way, read, this.#coding) : replay(way, read, this.#coding, into)
+      return this.#loaded(version, await writing)
+    })
   }
 
-  adopt(loaded: Loaded): void {
-    this.#replaceLive(loaded as InMemory)
-    this.#needs.onLive()
+  forgetStep(): void {
+    if (!this.#live) return
+    this.#live.step = undefined
+    this.#needs.memory.removeUser(this.#live.slabs.splice(0))
   }
 
   vacate(): void {
     this.#replaceLive(undefined)
   }
 
-  async #replayOver(route: Route, read: PieceReader, old: InMemory): Promise<Weights> {
-    if (route.base)
-      return replay(
-        route,
-        read,
-        this.#coding,
-        old.version.layout.hash === route.base.layout.hash ? old.weights : undefined,
-      )
-    for (const delta of route.deltas) await patchInPlace(old, delta, read, this.#coding)
-    return old.weights
+  #loaded(version: VersionRecord, weights: Weights, [from, update]: [Loaded, Update] | [] = []): InMemory {
+    const tensors: Loaded['tensors'] = () => {
+      this.isExposed = true
+      return tensorsOf(weights)
+    }
+    const step = from && update && { from: idOf(from.version), runs: [...update.runs()] }
+    const slabs = [...(update?.slabs ?? [])]
+    return { version, weights, place: 'memory', source: sourceOfWeights(weights), tensors, step, slabs }
+  }
+
+  #lease(loaded: InMemory, options: OpenOptions, overlay?: Update): Opened {
+    return { ...loaded, ...this.#leases.take(loaded.weights, loaded.slabs, options, overlay?.patches) }
   }
 
   /** The bytes of the live arrays that no lease shares. */
@@ -211,9 +206,10 @@ export class MemoryHolder implements Holder {
     return arrays.reduce((sum, array) => sum + (this.#needs.memory.isShared(array) ? 0 : array.byteLength), 0)
   }
 
-  /** Brief uses end first, unless there is room for `bytes` even so. */
+  /** The last step makes way, and brief uses end first, unless there is room for `bytes` even so. */
   async #allowance(purpose: string, bytes: number): Promise<Allowance> {
-    if (!this.fitsBeside(bytes)) await Promise.all(this.#briefUses)
+    if (!this.fitsBeside(bytes)) this.forgetStep()
+    if (!this.fitsBeside(bytes)) await Promise.all(this.#leases.brief)
     return this.#needs.memory.allowance(purpose)
   }
 
@@ -229,30 +225,33 @@ export class MemoryHolder implements Holder {
       throw error
     })
     const commit: Staged['commit'] = async (version, lock) =>
-      this.#switchTo(version, () => weights, allowance, await lock())
-    return { weights, staged: { hashes: weights.hashes, prepare: async () => {}, commit, discard: allowance.release } }
+      this.#switch(await lock(), allowance, async () => this.#loaded(version, weights))
+    return { weights, staged: { commit, discard: allowance.release } }
   }
 
-  /** Within one tick, so that between ticks the live arrays are always whole. */
-  #switchTo(version: VersionRecord, apply: () => Weights, allowance: Allowance, unlock: () => void): Switch {
-    const began = this.#needs.clock.now()
-    const before = this.#live && { version: this.#live.version, hashes: this.#live.weights.hashes }
-    this.#replaceLive(inMemory(version, apply()))
-    this.#needs.onLive()
-    allowance.release()
-    unlock()
-    return { before, lockMs: this.#needs.clock.now() - began, sparseChanges: () => undefined }
+  /** Under the lock. If `write` fails, no version is live. */
+  async #switch(unlock: () => void, room: { release(): void }, write: () => Promise<InMemory>): Promise<number> {
+    const { clock } = this.#coding
+    const began = clock.now()
+    let live: InMemory | undefined
+    this.isWhole = false
+    try {
+      live = await write()
+      return clock.now() - began
+    } finally {
+      this.#replaceLive(live)
+      if (live) this.#needs.onLive()
+      room.release()
+      this.isWhole = true
+      unlock()
+    }
   }
 
   #replaceLive(live: InMemory | undefined): void {
-    this.#needs.memory.addUser(live?.weights.arrays.values() ?? [])
-    this.#needs.memory.removeUser(this.#live?.weights.arrays.values() ?? [])
+    const { memory } = this.#needs
+    if (live) memory.addUser([...live.weights.arrays.values(), ...live.slabs])
+    this.forgetStep()
+    memory.removeUser(this.#live?.weights.arrays.values() ?? [])
     this.#live = live
-  }
-
-  #use(loaded: InMemory): Opened {
-    const arrays = [...loaded.weights.arrays.values()]
-    this.#needs.memory.addUser(arrays)
-    return { ...loaded, release: () => this.#needs.memory.removeUser(arrays.splice(0)) }
   }
 }

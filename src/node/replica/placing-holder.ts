@@ -2,11 +2,11 @@ import { hasCode } from '../../errors.js'
 import type { PieceReader } from '../../history/content/payload.js'
 import type { ArrivingRoute } from '../../history/content/replay.js'
 import { sizeOf } from '../../history/records/model-records.js'
-import type { Route, WholeRoute } from '../../history/records/route.js'
+import type { Path, WholeRoute } from '../../history/records/route.js'
 import { lacksMemory } from '../../weights/memory/ledger.js'
 import type { Layout } from '../../weights/tensors/layout.js'
 import { DiskHolder, type DiskHolderNeeds } from './disk-holder.js'
-import type { DeltaOptions, Holder, Loaded, Lock, Opened, RebuildOptions, Staged, Staging, Switch } from './holder.js'
+import type { Holder, Loaded, Lock, Opened, OpenOptions, Staged, Staging } from './holder.js'
 import { MemoryHolder, type MemoryHolderNeeds } from './memory-holder.js'
 import { restaged, spilling } from './restage.js'
 
@@ -21,8 +21,6 @@ const SPARSE_SHARE = 1 / 50
 interface PlacingHolderNeeds extends Omit<MemoryHolderNeeds & DiskHolderNeeds, 'onLive'> {
   /** Without it, a model that is in memory stays there, since callers may be reading its arrays. */
   mayMoveToDisk: boolean
-  /** The holder that serves the model in this one's place, if any. Nobody reads this one's arrays then. */
-  servedBy(): Pick<Holder, 'live'> | undefined
 }
 
 /** Holds a model in memory while the budget allows, and otherwise on disk. */
@@ -34,7 +32,7 @@ export class PlacingHolder implements Holder {
 
   constructor(needs: PlacingHolderNeeds) {
     this.#needs = needs
-    this.#memory = new MemoryHolder({ ...needs, onLive: () => this.#disk.vacate() })
+    this.#memory = new MemoryHolder({ ...needs, onLive: () => this.#leaveDisk() })
     this.#disk = new DiskHolder({ ...needs, onLive: () => this.#memory.vacate() })
   }
 
@@ -44,6 +42,10 @@ export class PlacingHolder implements Holder {
 
   get isWhole(): boolean {
     return this.#memory.isWhole
+  }
+
+  get isExposed(): boolean {
+    return this.#memory.isExposed
   }
 
   get mayOverwrite(): boolean {
@@ -58,11 +60,15 @@ export class PlacingHolder implements Holder {
     if (!this.#mayUseDisk) this.#memory.requireRoom(modelBytes, purpose)
   }
 
-  open(options?: { brief: boolean }): Opened {
+  open(options?: OpenOptions): Opened {
     return this.#disk.live ? this.#disk.open() : this.#memory.open(options)
   }
 
-  rebuild(route: WholeRoute, read: PieceReader, options: RebuildOptions, purpose: string): Promise<Opened> {
+  openAlong(path: Path, read: PieceReader, options: OpenOptions, purpose: string): Promise<Opened> {
+    return (this.#disk.live ? this.#disk : this.#memory).openAlong(path, read, options, purpose)
+  }
+
+  rebuild(route: WholeRoute, read: PieceReader, options: OpenOptions, purpose: string): Promise<Opened> {
     const { inMemory, leavesFree } = options
     const onDisk = (): Promise<Opened> | undefined =>
       !inMemory && this.#needs.working.arePossible ? this.#disk.rebuild(route, read, options, purpose) : undefined
@@ -75,47 +81,40 @@ export class PlacingHolder implements Holder {
     )
   }
 
-  async stageDelta(purpose: string, options: DeltaOptions = {}): Promise<Staging> {
-    const { clock, stopped } = this.#needs
+  async stageDelta(purpose: string, { canOverwrite } = { canOverwrite: false }): Promise<Staging> {
+    const { coding } = this.#needs
     const base = this.live as Loaded
     const { layout } = base.source
     if (base.place === 'disk') {
-      const room =
-        this.#sparseSteps >= RETURN.afterSparse && !this.#needs.servedBy() ? RETURN.sparseSteps : RETURN.anyStep
-      if (!this.#memory.fitsBeside(room * layout.bytes)) return this.#watched(await this.#disk.stageDelta(options))
-      return this.#watched(restaged(base, await this.#stageWhole(layout, purpose)))
+      const room = this.#sparseSteps >= RETURN.afterSparse ? RETURN.sparseSteps : RETURN.anyStep
+      if (!this.#memory.fitsBeside(room * layout.bytes)) return this.#counted(await this.#disk.stageDelta())
+      return restaged(base, await this.stageWhole(layout, purpose), coding)
     }
     const elsewhere = (): Promise<Staging> | undefined =>
-      this.#mayUseDisk && !(options.canOverwrite && this.mayOverwrite)
-        ? this.#disk.stageWhole(layout, purpose)
-        : undefined
-    return this.#watched(
-      spilling(base, await this.#memory.stageDelta(purpose, options), elsewhere, { clock, signal: stopped }),
+      this.#mayUseDisk && !(canOverwrite && this.mayOverwrite) ? this.#disk.stageWhole(layout, purpose) : undefined
+    return spilling(base, await this.#memory.stageDelta(purpose), elsewhere, coding)
+  }
+
+  stageWhole(layout: Layout, purpose: string): Promise<Staging> {
+    return orElse(this.#memory.stageWhole(layout, purpose), () =>
+      this.#mayUseDisk ? this.#disk.stageWhole(layout, purpose) : undefined,
     )
   }
 
-  async stageWhole(layout: Layout, purpose: string): Promise<Staging> {
-    return this.#watched(await this.#stageWhole(layout, purpose))
-  }
-
-  async stageRoute(route: ArrivingRoute, read: PieceReader, purpose: string): Promise<Staged> {
-    if (this.#givesWay(route.base.modelBytes)) return this.#watched(await this.#disk.stageRoute(route, read, purpose))
-    return this.#watched(
-      await orElse(this.#memory.stageRoute(route, read, purpose), () =>
-        this.#mayUseDisk && !this.#memory.fitsInPlace(route.base.modelBytes)
-          ? this.#disk.stageRoute(route, read, purpose)
-          : undefined,
-      ),
+  stageRoute(route: ArrivingRoute, read: PieceReader, purpose: string): Promise<Staged> {
+    return orElse(this.#memory.stageRoute(route, read, purpose), () =>
+      this.#mayUseDisk && !this.#memory.fitsInPlace(route.base.modelBytes)
+        ? this.#disk.stageRoute(route, read, purpose)
+        : undefined,
     )
   }
 
-  overwrite(route: Route, read: PieceReader, lock: Lock, purpose: string): Promise<Switch> {
-    return this.#memory.overwrite(route, read, lock, purpose)
+  overwrite(way: WholeRoute | Path, read: PieceReader, lock: Lock, purpose: string): Promise<number> {
+    return this.#memory.overwrite(way, read, lock, purpose)
   }
 
-  adopt(loaded: Loaded): void {
-    if (loaded.place === 'memory') this.#memory.adopt(loaded)
-    else this.#disk.adopt(loaded)
+  forgetStep(): void {
+    this.#memory.forgetStep()
   }
 
   vacate(): void {
@@ -123,36 +122,23 @@ export class PlacingHolder implements Holder {
     this.#disk.vacate()
   }
 
-  /** What is served has the first claim on memory. */
-  #givesWay(bytes: number): boolean {
-    const served = this.#needs.servedBy()
-    return served !== undefined && !served.live && this.#mayUseDisk && !this.#memory.fitsBeside(2 * bytes)
+  #leaveDisk(): void {
+    this.#disk.vacate()
+    this.#sparseSteps = 0
   }
 
   get #mayUseDisk(): boolean {
-    return (
-      this.#needs.working.arePossible && (this.#needs.mayMoveToDisk || !!this.#needs.servedBy() || !this.#memory.live)
-    )
+    return this.#needs.working.arePossible && (this.#needs.mayMoveToDisk || !this.#memory.live)
   }
 
-  #stageWhole(layout: Layout, purpose: string): Promise<Staging> {
-    if (this.#givesWay(layout.bytes)) return this.#disk.stageWhole(layout, purpose)
-    return orElse(this.#memory.stageWhole(layout, purpose), () =>
-      this.#mayUseDisk ? this.#disk.stageWhole(layout, purpose) : undefined,
-    )
-  }
-
-  /** A holder knows only of the version that it had itself. */
-  #watched<T extends Staged>(staged: T): T {
-    const { commit } = staged
-    staged.commit = async (version, lock) => {
-      const before = this.live && { version: this.live.version, hashes: this.live.source.hashes }
-      const done = await commit(version, lock)
+  /** Counts the sparse steps in a row on disk. */
+  #counted(staging: Staging): Staging {
+    const commit: Staged['commit'] = (version, lock) => {
       const isSparse = version.delta && sizeOf(version.pieces) <= version.modelBytes * SPARSE_SHARE
-      this.#sparseSteps = isSparse && done.before ? this.#sparseSteps + 1 : 0
-      return { ...done, before: done.before ?? before }
+      this.#sparseSteps = isSparse ? this.#sparseSteps + 1 : 0
+      return staging.commit(version, lock)
     }
-    return staged
+    return { ...staging, commit }
   }
 }
 

@@ -5,7 +5,7 @@ import { WeightSyncError } from '../../errors.js'
 import { refOf, sizeOf, type VersionRecord } from '../../history/records/model-records.js'
 import { changedNames } from '../../weights/patch/weights.js'
 import type { Step, Version } from '../api.js'
-import type { Applied } from './replica.js'
+import type { Applied } from './serving.js'
 
 export function encodeStep(step: Step | undefined): string | null {
   if (step === undefined || step === null) return null
@@ -51,5 +51,8 @@ export function toVersion(record: VersionRecord): Version {
 
 /** The tensors that differ from the version that was live before. */
 export function changedBy({ before, live }: Applied): string[] {
-  return changedNames(before?.version.layout.hash === live.version.layout.hash ? before.hashes : undefined, live.source)
+  return changedNames(
+    before?.version.layout.hash === live.version.layout.hash ? before.blockSums : undefined,
+    live.source,
+  )
 }

@@ -1,23 +1,21 @@
 import { EventEmitter } from 'node:events'
 import type { Clock } from '../../clock.js'
-import { hasCode, invariant, quote, toWeightSyncError, WeightSyncError } from '../../errors.js'
+import { hasCode, invariant, toWeightSyncError, WeightSyncError } from '../../errors.js'
+import { readLayout, storedPieces } from '../../history/content/replay.js'
 import { nameOf, refOf, type VersionRecord, type VersionRef } from '../../history/records/model-records.js'
 import { type Body, type Envelope, idOf, type Signer } from '../../history/records/record.js'
-import type { Route } from '../../history/records/route.js'
 import type { Commit, ModelHistory } from '../../history/store/model-history.js'
 import type { Reservation } from '../../history/store/reservation.js'
 import type { Store } from '../../history/store/store.js'
 import { JobQueue } from '../../job-queue.js'
-import type { Coding, Workers } from '../../weights/patch/jobs.js'
+import type { Layout } from '../../weights/tensors/layout.js'
 import type { Problem } from '../api.js'
 import { backOff } from '../runtime/back-off.js'
 import type { Problems } from '../runtime/problems.js'
 import type { BackgroundJob, Spawner } from '../runtime/tasks.js'
 import { sleep } from '../runtime/waiting.js'
-import type { Holder, Loaded, Lock, Opened, RebuildOptions, Staged, Switch } from './holder.js'
-import { alteredIn, findAltered, makeLive } from './loading.js'
-import type { Readers } from './readers.js'
-import type { StoredVersions } from './stored-versions.js'
+import type { Loaded, Opened, OpenOptions, Staged } from './holder.js'
+import type { Serving } from './serving.js'
 
 const RELOAD_MS = { first: 250, most: 15_000 }
 /** Changed elements that take a millisecond or more to scatter. */
@@ -33,21 +31,14 @@ export interface Advance extends Commit {
   onPending?: (error: WeightSyncError) => void
 }
 
-export interface Applied extends Switch {
-  live: Loaded
-  /** The versions that were on the branch when the one before was live, and no longer are. */
-  left: VersionRecord[]
-  /** Whether the version that was live before is not an ancestor of this one. */
-  forked: boolean
-  fetchedBytes: number
-}
-
 /** The right to move the head and the live version, which one job has at a time. */
 export interface Turn {
   /** Fails with `pending` if the head has moved but is not live. It will be, as soon as that can be done. */
   advance(advance: Advance): Promise<void>
-  /** Makes the head live, if it is not. */
+  /** Makes the head live, if it is not and should be. */
   load(): Promise<void>
+  /** The head's weights, for as long as the turn lasts. */
+  openHead(signal: AbortSignal): Promise<Opened | undefined>
   /** If someone has written to the live tensors, reports that, puts them right, and says so. */
   mend(): Promise<boolean>
   /** Leaves the model with no head and no live version. */
@@ -57,8 +48,8 @@ export interface Turn {
 interface ReplicaEvents {
   /** The head has moved. */
   stored: [VersionRecord]
-  /** Another version is live, and the lock has been released. */
-  applied: [Applied]
+  /** The new head is live too, if it is to be. `left` were on the branch before, and no longer are. */
+  settled: [head: VersionRecord, left: VersionRecord[]]
   problem: [Problem]
   /** Any of those, or anything else that other members are told of. */
   changed: []
@@ -66,22 +57,17 @@ interface ReplicaEvents {
 
 interface ReplicaNeeds {
   clock: Clock
-  workers: Workers
   tasks: Spawner
   problems: Problems
   signer: Signer
-  store: Pick<Store, 'trim' | 'budget'>
+  store: Pick<Store, 'trim' | 'budget' | 'pieces'>
   history: ModelHistory
-  stored: StoredVersions
-  holder: Holder
-  /** Those who read the holder's tensors. It changes only within a turn. */
-  readers(): Readers
-  isFollowed: boolean
+  serving: Serving
 }
 
 /**
  * One model on this node. Its *head* is the newest stored version, and the *live* one is what readers see. They differ
- * for a moment at each version, and for longer if loading fails. Nothing else moves either.
+ * for a moment at each version, for longer if loading fails, and for good on a channel or under a hold.
  */
 export class Replica extends EventEmitter<ReplicaEvents> {
   readonly model: string
@@ -91,20 +77,21 @@ export class Replica extends EventEmitter<ReplicaEvents> {
   /** What was fetched for the live version. */
   fetchedBytes = 0
   readonly #needs: ReplicaNeeds
-  readonly #coding: Coding
   readonly #queue = new JobQueue()
   readonly #reloading: BackgroundJob
   readonly #mending: BackgroundJob
   readonly #turn: Turn = {
     advance: (advance) => this.#advance(advance),
     load: () => this.#load(),
+    openHead: (signal) => this.#openHead(signal),
     mend: () => this.#mend(),
     retire: () => this.#retire(),
   }
   /** What the commits since the last switch have to tell. */
-  #untold: Pick<Applied, 'left' | 'fetchedBytes'> = { left: [], fetchedBytes: 0 }
+  #untold = { left: [] as VersionRecord[], fetchedBytes: 0 }
+  /** The head's, if that is not live. */
+  #layout: { hash: string; layout: Layout } | undefined
   #failedLoads = 0
-  #isAltered = false
   #halt: WeightSyncError | undefined
 
   constructor(needs: ReplicaNeeds) {
@@ -112,32 +99,51 @@ export class Replica extends EventEmitter<ReplicaEvents> {
     this.model = needs.history.model
     this.history = needs.history
     this.#needs = needs
-    this.#coding = { clock: needs.clock, workers: needs.workers, signal: needs.tasks.signal }
     // A failure has been shown as the problem, and has asked for the next try.
     this.#reloading = needs.tasks.job(() => this.inTurn((turn) => turn.load()).catch(() => {}))
-    this.#mending = needs.tasks.job(async () => void (await this.inTurn((turn) => turn.mend()).catch(() => {})))
+    this.#mending = needs.tasks.job(async () => {
+      const again = (): void => this.#mending.within(RELOAD_MS.most)
+      await this.inTurn((turn) => turn.mend()).catch(() => needs.serving.isApart && again())
+    })
   }
 
   get headRef(): VersionRef | undefined {
     return this.history.head && refOf(this.history.head)
   }
 
-  get live(): Loaded | undefined {
-    return this.#needs.holder.live
-  }
-
-  /** The live version if it is the head, and so may be built on. It stays that only within a turn. */
+  /** The live version if it goes with the head and is there, and so may be built on. It stays that only within a turn. */
   get current(): Loaded | undefined {
-    const {
-      live,
-      history: { head },
-    } = this
-    return live && head && idOf(live.version) === idOf(head) && !this.#isAltered ? live : undefined
+    const { serving } = this.#needs
+    return !serving.isApart && this.headRef && serving.isAt(this.headRef) ? serving.live : undefined
   }
 
-  /** Whether the head could not be loaded. That is tried again and again. */
+  /** The newest version that it has finished with. */
+  get settled(): VersionRecord | undefined {
+    const { serving } = this.#needs
+    return serving.isApart ? this.history.head : serving.live?.version
+  }
+
+  /** The head, if a delta can follow it here. */
+  get atHand(): VersionRecord | undefined {
+    const { head } = this.history
+    if (!this.#needs.serving.isApart) return this.current?.version
+    return head && this.history.route(idOf(head), { intact: true }) ? head : undefined
+  }
+
+  /** That of the `settled` version. */
+  get layout(): Layout | undefined {
+    const { live } = this.#needs.serving
+    const hash = this.settled?.layout.hash
+    return live?.version.layout.hash === hash
+      ? live?.source.layout
+      : this.#layout?.hash === hash
+        ? this.#layout?.layout
+        : undefined
+  }
+
+  /** Whether the head's weights cannot be had. That is tried again and again. */
   get isStranded(): boolean {
-    return this.#failedLoads > 0
+    return this.#needs.serving.isApart ? this.history.head !== undefined && !this.atHand : this.#failedLoads > 0
   }
 
   /** Whether a broken invariant has stopped the model. */
@@ -184,58 +190,21 @@ export class Replica extends EventEmitter<ReplicaEvents> {
   }
 
   requireLive(): Loaded {
-    return this.#require(this.live)
+    return this.#needs.serving.requireLive(this.problem)
   }
 
-  requireCurrent(): Loaded {
-    return this.#require(this.current)
+  lackOfHead(): WeightSyncError {
+    return this.#needs.serving.lackOfHead(this.problem)
   }
 
   /** A retained version, by default the live one. It is not reclaimed until it is released. */
-  async open(wanted: VersionRecord | undefined, options: RebuildOptions = {}): Promise<Opened> {
-    const { holder, readers, stored } = this.#needs
-    while (!holder.isWhole) (await readers().enter(options.signal))()
-    const version = wanted ?? this.requireLive().version
-    const unprotect = this.history.protect(idOf(version))
-    try {
-      const opened =
-        holder.live && idOf(holder.live.version) === idOf(version) && !this.#isAltered
-          ? holder.open()
-          : await stored.along(version, options.signal, (route, read) =>
-              holder.rebuild(route, read, options, `Rebuilding ${nameOf(version)}`),
-            )
-      const release = (): void => {
-        opened.release()
-        unprotect()
-      }
-      return { ...opened, release }
-    } catch (error) {
-      unprotect()
-      throw error
-    }
-  }
-
-  #require(loaded: Loaded | undefined): Loaded {
-    this.#needs.tasks.signal.throwIfAborted()
-    if (loaded) return loaded
-    if (this.history.head)
-      throw new WeightSyncError(
-        'damaged',
-        `The stored weights of ${quote(this.model)} cannot be loaded. ${this.problem?.message ?? ''}`,
-      )
-    const remedy = this.#needs.isFollowed
-      ? 'Publish one, or wait for the first.'
-      : 'This node does not follow it (--model).'
-    throw new WeightSyncError(
-      'not_found',
-      `Model ${quote(this.model)} has no version here${this.history.log.bytes > 0 ? '' : ' yet'}. ${remedy}`,
-    )
+  open(wanted: VersionRecord | undefined, options: OpenOptions = {}): Promise<Opened> {
+    return this.#needs.serving.open(() => wanted ?? this.requireLive().version, options)
   }
 
   async #advance({ staged, reservation, fetchedBytes, onPending, ...given }: Advance): Promise<void> {
     const { clock, tasks, signer, store } = this.#needs
     const head = given.records[given.records.length - 1]
-    await staged?.prepare()
     const left = await this.history.branch.leftBy(given.records)
     const commit = this.history.withinShare(given, store.budget)
     await reservation.forRecords(this.history.bytesToCommit(commit), () => this.history.commit(commit))
@@ -244,8 +213,8 @@ export class Replica extends EventEmitter<ReplicaEvents> {
     this.emit('changed')
     try {
       // An author lets word of a large change go out before it applies that, so that others fetch meanwhile.
-      if (head.author === signer.peer && (head.delta?.changed ?? 0) > SLOW_TO_APPLY) await sleep(clock, 1)
-      await this.#switch((lock) => (staged ? staged.commit(head, lock) : this.#fromStore(head, lock)), onPending)
+      if (staged && head.author === signer.peer && (head.delta?.changed ?? 0) > SLOW_TO_APPLY) await sleep(clock, 1)
+      await this.#settle(head, { staged, onPending })
     } catch (cause) {
       if (hasCode(cause, 'stopped', 'broken_invariant')) throw cause
       const message = `This node has stored ${nameOf(head)}, and it goes live once it can be loaded. ${toWeightSyncError(cause).message}`
@@ -256,67 +225,59 @@ export class Replica extends EventEmitter<ReplicaEvents> {
 
   async #load(): Promise<void> {
     const { head } = this.history
-    if (head && !this.current) await this.#switch((lock) => this.#fromStore(head, lock))
+    if (head && !this.current) await this.#settle(head)
+  }
+
+  async #openHead(signal: AbortSignal): Promise<Opened | undefined> {
+    const { head } = this.history
+    if (head && this.#needs.serving.isApart) return this.open(head, { signal })
+    await this.#load()
+    return this.current && { ...this.current, release: () => {} }
   }
 
   async #mend(): Promise<boolean> {
-    const { live } = this
-    const altered = live && (await findAltered(live, this.#coding))
-    if (!live || altered === undefined) return false
-    if (!this.#isAltered) this.#needs.problems.report(alteredIn(live, altered), { model: this.model })
-    this.#isAltered = true
-    await this.#load()
+    const { serving } = this.#needs
+    const { live } = serving
+    if (!live || !(await serving.check())) return false
+    await (serving.isApart
+      ? serving.moveTo(live.version, { onPending: (error) => serving.setProblem(error) })
+      : this.#load())
     return true
   }
 
   async #retire(): Promise<void> {
-    const { holder, readers } = this.#needs
-    const unlock = holder.live && (await readers().exclude(holder.live.version, () => {}))
-    await this.history
-      .retire()
-      .then(() => holder.vacate())
-      .finally(unlock)
+    await this.#needs.serving.vacate(() => this.history.retire())
     this.#untold = { left: [], fetchedBytes: 0 }
     this.#failedLoads = 0
-    this.#isAltered = false
     this.problem = null
     this.emit('changed')
   }
 
-  async #fromStore(head: VersionRecord, lock: Lock): Promise<Switch> {
-    const { holder, stored } = this.#needs
-    const atHand = this.live && !this.#isAltered ? idOf(this.live.version) : undefined
-    const step: Route | undefined = this.history.routeFrom(atHand, idOf(head), { intact: true })
-    if (step && !step.base && step.deltas.length === 1 && this.#failedLoads < 2)
-      return makeLive(holder, head, step, stored.reader(), this.#coding, lock)
-    holder.requireRoom(head.modelBytes, `Loading ${nameOf(head)}`)
-    return stored.along(head, this.#coding.signal, (route, read) =>
-      makeLive(holder, head, route, read, this.#coding, lock),
-    )
-  }
-
-  async #switch(work: (lock: Lock) => Promise<Switch>, onPending?: Advance['onPending']): Promise<void> {
-    const head = this.history.head as VersionRecord
+  async #settle(head: VersionRecord, { staged, onPending }: Partial<Advance> = {}): Promise<void> {
+    const { store, serving } = this.#needs
+    const { left, fetchedBytes } = this.#untold
     const pending = (error: WeightSyncError): void => {
       this.setProblem(error)
       onPending?.(error)
     }
-    const done = await work(() => this.#needs.readers().exclude(head, pending)).catch((error: unknown) => {
-      this.#reloading.within(backOff(this.#failedLoads++, RELOAD_MS))
-      this.setProblem(error)
-      throw error
-    })
-    const { live } = this
-    invariant(live && idOf(live.version) === idOf(head) && this.history.head === head, 'what goes live is the head')
-    const untold = this.#untold
+    const isNews = serving.isApart || !serving.live || idOf(serving.live.version) !== idOf(head)
+    if (isNews) this.fetchedBytes = fetchedBytes
+    if (!serving.isApart) {
+      const move = { staged, onPending: pending, forked: left.length > 0, fetchedBytes }
+      await serving.moveTo(head, move).catch((error: unknown) => {
+        this.#reloading.within(backOff(this.#failedLoads++, RELOAD_MS))
+        this.setProblem(error)
+        throw error
+      })
+    } else if (!this.layout) {
+      const layout = await readLayout(head, storedPieces(store.pieces)).catch(() => undefined)
+      this.#layout = layout && { hash: head.layout.hash, layout }
+    }
+    invariant(this.history.head === head, 'the head stays where it is during a turn')
     this.#untold = { left: [], fetchedBytes: 0 }
     this.#failedLoads = 0
-    this.#isAltered = false
     this.problem = null
-    if (!done.before || idOf(done.before.version) !== idOf(head)) {
-      this.fetchedBytes = untold.fetchedBytes
-      this.emit('applied', { ...done, ...untold, live, forked: untold.left.length > 0 })
-    }
+    if (isNews) this.emit('settled', head, left)
     this.emit('changed')
   }
 }

@@ -1,27 +1,39 @@
 // A delta whose result goes to another place than its base lies in.
 import { copyInto } from '../../weights/memory/buffers.js'
 import { lacksMemory } from '../../weights/memory/ledger.js'
-import { eachBlock, type Pacing } from '../../weights/pacing.js'
+import { type Pacing, timeSlicer } from '../../weights/pacing.js'
+import { applyPatch } from '../../weights/patch/patch.js'
 import type { Update } from '../../weights/patch/update.js'
-import { writeBlock } from '../../weights/patch/weights.js'
-import { BLOCK_BYTES, type Block, SPAN_BYTES } from '../../weights/tensors/layout.js'
-import { scanOf } from '../../weights/tensors/source.js'
+import { type Block, blocksIn, type Layout, SPAN_BYTES } from '../../weights/tensors/layout.js'
+import { type Patch, scanOf } from '../../weights/tensors/source.js'
 import type { Loaded, Staging } from './holder.js'
 
-const blocksIn = ({ length }: Pick<Block, 'length'>): number => Math.ceil(length / BLOCK_BYTES)
+type CopySpan = (span: Block, target: Uint8Array) => unknown
 
-/** Takes the changes to `base`, and gives `whole` every block's new bytes. */
-export function restaged(base: Loaded, whole: Staging): Staging {
-  const scan = scanOf(base.source)
-  const memory = new Uint8Array(Math.min(SPAN_BYTES, base.version.modelBytes))
-  const put: Staging['put'] = async (run, hashes, change) => {
-    if (change instanceof Uint8Array) return whole.put(run, hashes, change)
-    const bytes = memory.subarray(0, run.length)
-    copyInto(bytes, await scan.read(run.tensor.name, run.offset, run.length))
-    if (change !== 'unchanged') writeBlock(bytes, { ...run, offset: 0 }, change)
-    return whole.put(run, hashes, bytes)
+/** Takes changes to the weights that `copySpan` gives, and hands `whole` every span's new bytes. */
+function filling(layout: Layout, copySpan: CopySpan, whole: Staging, pacing: Pacing): Staging {
+  const memory = new Uint8Array(Math.min(SPAN_BYTES, layout.bytes))
+  const breathe = timeSlicer(pacing)
+  let place = 0
+  const fill = async (run?: Block, patch?: Patch): Promise<void> => {
+    const end = run ? run.index + blocksIn(run) : Infinity
+    for (let span = layout.spans.at(place); span && span.index < end; span = layout.spans.at(++place)) {
+      const values = memory.subarray(0, span.length)
+      const isPatched = run && patch && span.index >= run.index
+      if (!isPatched || patch.indices) await copySpan(span, values)
+      if (isPatched) applyPatch(values, span.offset, run, patch)
+      await whole.put(span, { values })
+      await breathe()
+    }
   }
-  return { ...whole, put }
+  return { ...whole, put: fill, prepare: (sums) => fill().then(() => whole.prepare(sums)) }
+}
+
+export function restaged({ source }: Loaded, whole: Staging, pacing: Pacing): Staging {
+  const scan = scanOf(source)
+  const copySpan: CopySpan = async ({ tensor, offset, length }, target) =>
+    copyInto(target, await scan.read(tensor.name, offset, length))
+  return filling(source.layout, copySpan, whole, pacing)
 }
 
 /**
@@ -36,35 +48,24 @@ export function spilling(
 ): Staging {
   const { layout } = base.source
   let staging: Staging = first
-  let blocksPut = 0
-  const spill = async (error: unknown): Promise<void> => {
-    const whole = staging === first && lacksMemory(error) ? await elsewhere() : undefined
-    if (!whole) throw error
-    staging = restaged(base, whole)
-    const memory = new Uint8Array(Math.min(SPAN_BYTES, layout.bytes))
-    const copy = async (span: Block): Promise<void> => {
-      const run = { ...span, length: Math.min(span.length, (blocksPut - span.index) * BLOCK_BYTES) }
-      if (run.length <= 0) return
-      first.copySpan(span, memory.subarray(0, span.length))
-      const hashes = [...first.hashes.subarray(run.index, run.index + blocksIn(run))]
-      await whole.put(run, hashes, memory.subarray(0, run.length))
+  /** Until all that was put before the move has been copied. */
+  let kept: typeof first | undefined = first
+  const copySpan: CopySpan = async (span, target) =>
+    kept ? kept.copySpan(span, target) : copyInto(target, await base.source.readBlock(span))
+  const attempt = async (work: () => Promise<unknown>): Promise<void> => {
+    try {
+      await work()
+    } catch (error) {
+      const whole = staging === first && lacksMemory(error) ? await elsewhere() : undefined
+      if (!whole) throw error
+      staging = filling(layout, copySpan, whole, pacing)
+      await work().finally(first.discard)
+      kept = undefined
     }
-    await eachBlock(layout, pacing, copy, layout.spans).finally(first.discard)
   }
   return {
-    get hashes() {
-      return staging.hashes
-    },
-    async put(run, hashes, change) {
-      try {
-        await staging.put(run, hashes, change)
-      } catch (error) {
-        await spill(error)
-        await staging.put(run, hashes, change)
-      }
-      blocksPut = run.index + blocksIn(run)
-    },
-    prepare: () => staging.prepare().catch((error: unknown) => spill(error).then(() => staging.prepare())),
+    put: (run, patch) => attempt(async () => staging.put(run, patch)),
+    prepare: (sums) => attempt(() => staging.prepare(sums)),
     commit: (version, lock) => staging.commit(version, lock),
     discard: () => staging.discard(),
   }

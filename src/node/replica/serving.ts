@@ -1,46 +1,59 @@
 import { EventEmitter } from 'node:events'
-import { hasCode, quote, WeightSyncError } from '../../errors.js'
-import { refOf, type VersionRecord } from '../../history/records/model-records.js'
+import { hasCode, invariant, quote, WeightSyncError } from '../../errors.js'
+import { cannotBeUndone } from '../../history/content/delta.js'
+import { nameOf, refOf, type VersionRecord } from '../../history/records/model-records.js'
 import { idOf } from '../../history/records/record.js'
-import type { Pacing } from '../../weights/pacing.js'
+import type { ModelHistory } from '../../history/store/model-history.js'
+import { lacksMemory } from '../../weights/memory/ledger.js'
+import type { Coding } from '../../weights/patch/jobs.js'
 import type { Problem } from '../api.js'
 import type { Problems } from '../runtime/problems.js'
-import type { Holder, Loaded, Opened, RebuildOptions } from './holder.js'
-import { alteredIn, findAltered } from './loading.js'
-import type { Mover } from './mover.js'
+import type { Holder, Loaded, Lock, Opened, OpenOptions, Staged } from './holder.js'
+import { alteredIn, checkExposed, findAltered, makeLive } from './loading.js'
 import type { Readers } from './readers.js'
-import type { Applied, Replica, Turn } from './replica.js'
+import type { StoredVersions } from './stored-versions.js'
+
+export interface Applied {
+  live: Loaded
+  before: { version: VersionRecord; blockSums: BigUint64Array } | undefined
+  lockMs: number
+  /** Whether the version that was live before is not an ancestor of this one. */
+  forked: boolean
+  fetchedBytes: number
+}
+
+export interface Move extends Partial<Pick<Applied, 'forked' | 'fetchedBytes'>> {
+  /** Without one, the version is loaded from the store. */
+  staged?: Staged
+  /** Called if readers keep it from going live in time. It still will, once they let go. */
+  onPending(error: WeightSyncError): void
+}
 
 interface ServingEvents {
-  /** Another version is served, and the lock has been released. */
+  /** Another version is live, and the lock has been released. */
   applied: [Applied]
   /** Anything that other members are told of. */
   changed: []
-  /** Its weights may have been damaged. */
-  suspect: []
 }
 
 interface ServingNeeds {
-  pacing: Pacing & { signal: AbortSignal }
+  coding: Coding & { signal: AbortSignal }
   problems: Problems
   channel: string | undefined
-  replica: Replica
-  headHolder: Holder
+  isFollowed: boolean
+  history: ModelHistory
+  stored: StoredVersions
   holder: Holder
-  mover: Mover
   readers: Readers
 }
 
-/**
- * The version that readers and clients get. As a rule that is the replica's. On a channel or under a hold it is
- * *apart*: it has a holder of its own, and the replica goes on following the head out of their sight.
- */
+/** The live version: the one that readers and clients get, and the only one whose weights a node holds. */
 export class Serving extends EventEmitter<ServingEvents> {
+  /** On a channel or under a hold it does not go with the head. It changes only within a turn. */
   isApart: boolean
   /** Why it is not at its target, while it is apart. */
   problem: Problem | null = null
   readonly #needs: ServingNeeds
-  #isSuspect = false
   #isAltered = false
   #failures = 0
 
@@ -48,125 +61,156 @@ export class Serving extends EventEmitter<ServingEvents> {
     super()
     this.#needs = needs
     this.isApart = needs.channel !== undefined || this.isHeld
-    needs.replica.on('applied', (applied) => this.isApart || this.emit('applied', applied))
-    needs.replica.on('changed', () => this.emit('changed'))
   }
 
   get live(): Loaded | undefined {
-    return this.isApart ? this.#needs.holder.live : this.#needs.replica.live
-  }
-
-  get isHeld(): boolean {
-    return this.#needs.replica.history.served?.isHeld ?? false
-  }
-
-  /** For the audit. */
-  get current(): Loaded | undefined {
     return this.#needs.holder.live
   }
 
-  mendSoon(): void {
-    this.#isSuspect = true
-    this.emit('suspect')
+  /** The live version, unless it is being written to, or is known to have been. */
+  get sound(): Loaded | undefined {
+    return this.#needs.holder.isWhole && !this.#isAltered ? this.live : undefined
+  }
+
+  get isHeld(): boolean {
+    return this.#needs.history.served?.isHeld ?? false
   }
 
   isAt({ id }: { id: string }): boolean {
-    return this.live !== undefined && idOf(this.live.version) === id && !this.#isSuspect && !this.#isAltered
+    return this.live !== undefined && idOf(this.live.version) === id && !this.#isAltered
   }
 
-  requireLive(): Loaded {
-    const { pacing, channel, replica } = this.#needs
-    if (!this.isApart || (!replica.history.head && !this.live)) return replica.requireLive()
-    pacing.signal.throwIfAborted()
+  /** `problem` says why the head cannot be loaded. */
+  requireLive(problem?: Problem | null): Loaded {
+    const { coding, channel, history } = this.#needs
+    coding.signal.throwIfAborted()
     if (this.live) return this.live
+    if (!this.isApart || !history.head) throw this.lackOfHead(problem)
     const why = this.problem?.message ?? `Promote one to the channel ${quote(channel ?? '')}, or wait for it to load.`
-    throw new WeightSyncError('not_found', `This node serves no version of ${quote(replica.model)} yet. ${why}`)
+    throw new WeightSyncError('not_found', `This node serves no version of ${quote(history.model)} yet. ${why}`)
   }
 
-  /** A retained version, by default the one that is served. It is not reclaimed until it is released. */
-  async open(wanted: VersionRecord | undefined, options: RebuildOptions): Promise<Opened> {
-    const { replica, holder, readers } = this.#needs
-    while (!holder.isWhole) (await readers.enter(options.signal))()
-    if (!this.isApart) return replica.open(wanted, options)
-    const version = wanted ?? this.requireLive().version
-    if (!this.isAt(refOf(version))) return replica.open(version, options)
-    const [opened, unprotect] = [holder.open(), replica.history.protect(idOf(version))]
-    const release = (): void => {
-      opened.release()
-      unprotect()
-    }
-    return { ...opened, release }
+  lackOfHead(problem: Problem | null | undefined): WeightSyncError {
+    const { isFollowed, history } = this.#needs
+    const model = quote(history.model)
+    if (history.head)
+      return new WeightSyncError(
+        'damaged',
+        `The stored weights of ${model} cannot be loaded. ${problem?.message ?? ''}`,
+      )
+    const remedy = isFollowed ? 'Publish one, or wait for the first.' : 'This node does not follow it (--model).'
+    const yet = history.log.bytes > 0 ? '' : ' yet'
+    return new WeightSyncError('not_found', `Model ${model} has no version here${yet}. ${remedy}`)
   }
 
   setProblem(error: unknown): void {
-    const { problems, replica } = this.#needs
+    const { problems, history } = this.#needs
     if ((error instanceof Error ? error.message : undefined) === this.problem?.message) return
-    this.problem = error === undefined ? null : problems.report(error, { model: replica.model })
+    this.problem = error === undefined ? null : problems.report(error, { model: history.model })
     this.emit('changed')
   }
 
-  /** Call it in a turn. It keeps the weights that are live, which are copied only when the head next changes them. */
-  setApart(): void {
-    const { replica, holder } = this.#needs
-    if (!this.isApart) holder.adopt(replica.requireLive())
-    this.isApart = true
+  /** The retained version that `choose` gives once the live one is whole. It is not reclaimed until it is released. */
+  async open(choose: () => VersionRecord, options: OpenOptions): Promise<Opened> {
+    const { history, holder, readers } = this.#needs
+    while (!holder.isWhole) (await readers.enter(options.signal))()
+    const version = choose()
+    const unprotect = history.protect(idOf(version))
+    try {
+      const opened = this.isAt(refOf(version)) ? holder.open(options) : await this.#openOther(version, options)
+      const release = (): void => {
+        opened.release()
+        unprotect()
+      }
+      return { ...opened, release }
+    } catch (error) {
+      unprotect()
+      throw error
+    }
   }
 
-  /** Call it in a turn, while it is apart. */
-  async moveTo(version: VersionRecord): Promise<void> {
-    const { replica, mover, readers } = this.#needs
-    const { branch } = replica.history
-    await this.#check()
-    if (this.isAt(refOf(version))) return
-    const from = this.live && refOf(this.live.version)
-    const isOnward =
-      !from || (from.seq <= version.seq && (await branch.includes(from)) && (await branch.includes(refOf(version))))
-    const lock = (): Promise<() => void> => readers.exclude(version, (error) => this.setProblem(error))
-    const done = await mover.move(version, lock, this.#isAltered || this.#failures >= 2).catch((error: unknown) => {
+  /** Call it in a turn. It goes to any retained version, forwards or backwards, with no other going live on the way. */
+  async moveTo(version: VersionRecord, { staged, onPending, forked, fetchedBytes = 0 }: Move): Promise<void> {
+    const { readers } = this.#needs
+    const before = this.live && { version: this.live.version, blockSums: this.live.source.blockSums }
+    const isForked = forked ?? (before !== undefined && !(await this.#isOnward(before.version, version)))
+    const lock: Lock = () => readers.exclude(version, onPending)
+    const lockMs = await (staged?.commit(version, lock) ?? this.#load(version, lock)).catch((error: unknown) => {
       this.#failures++
-      this.#isSuspect ||= hasCode(error, 'checksum_mismatch')
       throw error
     })
+    const { live } = this
+    invariant(live && idOf(live.version) === idOf(version), 'what goes live is what was asked for')
     this.#failures = 0
     this.#isAltered = false
     this.problem = null
-    const live = this.live as Loaded
-    if (from?.id !== idOf(version))
-      this.emit('applied', { ...done, live, left: [], forked: !isOnward, fetchedBytes: 0 })
+    if (!before || idOf(before.version) !== idOf(version))
+      this.emit('applied', { live, before, lockMs, forked: isForked, fetchedBytes })
     this.emit('changed')
   }
 
-  /** Goes to the head, and from then on serves whatever the replica has. */
-  async rejoin(turn: Turn): Promise<void> {
-    const { replica, headHolder, holder, readers } = this.#needs
-    await turn.load()
-    const head = replica.current
-    if (head) await this.moveTo(head.version)
-    const unlock = head ? await readers.exclude(head.version, (error) => this.setProblem(error)) : undefined
-    if (head && holder.live?.place === 'memory') headHolder.adopt(holder.live)
-    holder.vacate()
-    this.isApart = false
-    unlock?.()
-    this.emit('changed')
-  }
-
-  /** Call it in a turn. */
-  async vacate(): Promise<void> {
-    const { holder, readers } = this.#needs
-    if (!holder.live) return
-    const unlock = await readers.exclude(holder.live.version, () => {})
-    holder.vacate()
-    unlock()
-    this.emit('changed')
-  }
-
-  async #check(): Promise<void> {
-    const { pacing, problems, replica } = this.#needs
+  /** Call it in a turn. If someone has written to the live tensors, it reports that, and says so. */
+  async check(): Promise<boolean> {
+    const { coding, problems, history } = this.#needs
     const { live } = this
-    const tensor = live && this.#isSuspect ? await findAltered(live, pacing) : undefined
-    this.#isSuspect = false
-    if (!live || tensor === undefined || this.#isAltered) return
+    const tensor = live && (await findAltered(live, coding))
+    if (!live || tensor === undefined) return false
+    if (!this.#isAltered) problems.report(alteredIn(live, tensor), { model: history.model })
     this.#isAltered = true
-    problems.report(alteredIn(live, tensor), { model: replica.model })
+    return true
+  }
+
+  /** Call it in a turn. Readers are kept out from before `first` until no version is live. */
+  async vacate(first?: () => Promise<void>): Promise<void> {
+    const { holder, readers } = this.#needs
+    const unlock = holder.live && (await readers.exclude(holder.live.version, () => {}))
+    await Promise.resolve(first?.())
+      .then(() => holder.vacate())
+      .finally(unlock)
+    this.#failures = 0
+    this.#isAltered = false
+    this.emit('changed')
+  }
+
+  async #isOnward(from: VersionRecord, to: VersionRecord): Promise<boolean> {
+    const { branch } = this.#needs.history
+    return from.seq <= to.seq && (await branch.includes(refOf(from))) && branch.includes(refOf(to))
+  }
+
+  async #load(version: VersionRecord, lock: Lock): Promise<number> {
+    const { coding, stored, holder } = this.#needs
+    const path = this.sound && this.#failures < 2 ? stored.path(idOf(this.sound.version), version) : undefined
+    try {
+      if (path) return await stored.onPath(path, coding.signal, (read) => makeLive(holder, path, read, coding, lock))
+    } catch (error) {
+      const isLong = path && path.done.length + path.undone.length > 1
+      const isAltered = hasCode(error, 'checksum_mismatch') && (await this.check())
+      if (!isAltered && !cannotBeUndone(error) && !(isLong && lacksMemory(error))) throw error
+    }
+    holder.requireRoom(version.modelBytes, `Loading ${nameOf(version)}`)
+    return stored.along(version, coding.signal, (route, read) => makeLive(holder, route, read, coding, lock))
+  }
+
+  async #openOther(version: VersionRecord, options: OpenOptions): Promise<Opened> {
+    const { coding, stored, holder } = this.#needs
+    const { inMemory, leavesFree, signal } = options
+    const purpose = `Rebuilding ${nameOf(version)}`
+    const from = this.sound
+    const isNoWay = inMemory
+      ? from?.place === 'disk'
+      : leavesFree && !holder.fitsBeside(version.modelBytes + leavesFree)
+    const path = from && !isNoWay ? stored.path(idOf(from.version), version) : undefined
+    const nearby =
+      path &&
+      (await stored
+        .onPath(path, signal, async (read) => {
+          await checkExposed(holder, coding)
+          return this.sound === from ? holder.openAlong(path, read, options, purpose) : undefined
+        })
+        // The way from a whole copy does not depend on the live weights, and has the last word.
+        .catch((error: unknown) =>
+          hasCode(error, 'broken_invariant') ? Promise.reject(error) : signal?.throwIfAborted(),
+        ))
+    return nearby || stored.along(version, signal, (route, read) => holder.rebuild(route, read, options, purpose))
   }
 }

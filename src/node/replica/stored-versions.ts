@@ -1,17 +1,21 @@
 import { hasCode, WeightSyncError } from '../../errors.js'
 import type { PieceReader } from '../../history/content/payload.js'
-import { storedPieces } from '../../history/content/replay.js'
-import { nameOf, type PieceRef, type VersionRecord } from '../../history/records/model-records.js'
+import { storedPieces, streamingBytes } from '../../history/content/replay.js'
+import { nameOf, type PieceRef, sizeOf, type VersionRecord } from '../../history/records/model-records.js'
 import { idOf } from '../../history/records/record.js'
-import { piecesOf, type WholeRoute } from '../../history/records/route.js'
+import { type Path, piecesOf, type WholeRoute } from '../../history/records/route.js'
 import type { ModelHistory } from '../../history/store/model-history.js'
 import type { PieceStore } from '../../history/store/piece-store.js'
+import type { MemoryPool } from '../../weights/memory/ledger.js'
 
 const MAX_DETOURS = 4
+/** Past these, a whole copy is the shorter way. `share` is of the model's size, and binds from the second delta on. */
+const LONGEST_PATH = { deltas: 256, share: 1 / 2 }
 
 interface StoredVersionsNeeds {
   history: ModelHistory
   pieces: PieceStore
+  inTransit: MemoryPool
   fetchMissing(pieces: PieceRef[], signal?: AbortSignal): Promise<void>
 }
 
@@ -31,6 +35,42 @@ export class StoredVersions {
         if (hasCode(error, 'damaged')) await this.#needs.fetchMissing([piece], signal).catch(() => {})
         return read(piece).catch(() => Promise.reject(error))
       })
+  }
+
+  /** The way by deltas that are retained and intact, from the version with this id, if there is one worth taking. */
+  path(from: string, to: VersionRecord): Path | undefined {
+    const { history, pieces } = this.#needs
+    const back = (start: string, isEnd: (id: string) => boolean): { deltas: VersionRecord[]; end: string } => {
+      const deltas: VersionRecord[] = []
+      for (let end = start; ; end = deltas[deltas.length - 1].parent as string) {
+        const { version, payload } = history.retained.get(end) ?? {}
+        const isUsable = payload && version?.delta && deltas.length < LONGEST_PATH.deltas
+        if (isEnd(end) || !isUsable || !pieces.hasAll(version.pieces)) return { deltas, end }
+        deltas.push(version)
+      }
+    }
+    const ancestors = back(idOf(to), (id) => id === from)
+    const ids = [...ancestors.deltas.map(idOf), ancestors.end]
+    const { deltas: undone, end } = back(from, (id) => ids.includes(id))
+    if (!ids.includes(end)) return undefined
+    const done = ancestors.deltas.slice(0, ids.indexOf(end)).reverse()
+    const all = [...undone, ...done]
+    const isShort = sizeOf(all.flatMap((delta) => delta.pieces)) <= to.modelBytes * LONGEST_PATH.share
+    return all.length === 1 || (isShort && all.length <= LONGEST_PATH.deltas) ? { undone, done, to } : undefined
+  }
+
+  /** Runs `use` while the path's pieces are not reclaimed, with room to read all its deltas at once. */
+  async onPath<T>(path: Path, signal: AbortSignal | undefined, use: (read: PieceReader) => Promise<T>): Promise<T> {
+    const { pieces, inTransit } = this.#needs
+    const deltas = [...path.undone, ...path.done]
+    const letGo = pieces.claim(deltas.flatMap((delta) => delta.pieces))
+    try {
+      const giveBack =
+        deltas.length > 1 ? inTransit.take(streamingBytes(deltas), `Loading ${nameOf(path.to)}`) : undefined
+      return await use(this.reader(signal)).finally(giveBack)
+    } finally {
+      letGo()
+    }
   }
 
   /** Runs `use` on a route to the version, which is not reclaimed meanwhile, and again on another if that is damaged. */

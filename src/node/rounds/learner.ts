@@ -14,7 +14,7 @@ import { canonicalBytes, idOf, sha256 } from '../../history/records/record.js'
 import type { Reservation } from '../../history/store/reservation.js'
 import { JobQueue } from '../../job-queue.js'
 import { matchSchema } from '../../match-schema.js'
-import { checksumOf } from '../../weights/codecs/xxh3.js'
+import { checksumOf } from '../../weights/codecs/checksum.js'
 import type { Pacing } from '../../weights/pacing.js'
 import type { Workers } from '../../weights/patch/jobs.js'
 import { blocksOf, type TensorSource } from '../../weights/tensors/source.js'
@@ -147,6 +147,8 @@ export class Learner {
         feedback || shared.layout !== base.source.layout
           ? await writeContribution(base.source, shared, reservation, { ...pacing, sparsity: feedback?.sparsity })
           : await this.#writeDelta(base, shared, reservation, pacing)
+      // An upload counts only once it has ended as it should.
+      await given.sums?.()
       await reservation.flush()
       const facts = {
         ...(Object.keys(metrics).length > 0 && { metrics: { ...metrics } }),
@@ -171,15 +173,9 @@ export class Learner {
     reservation: Reservation,
     pacing: Pacing,
   ): Promise<WrittenContribution> {
-    const hashes = base.source.hashes.slice()
-    const written = await writeDelta(
-      base.source,
-      blocksOf(shared),
-      reservation,
-      { ...pacing, workers: this.#needs.workers },
-      { change: (run, made) => hashes.set(made, run.index) },
-    )
-    return { pieces: await reservation.listed(written, shared.layout.bytes), checksum: checksumOf(hashes) }
+    const coding = { ...pacing, workers: this.#needs.workers }
+    const { pieces, blockSums } = await writeDelta(base.source, blocksOf(shared), reservation, coding)
+    return { pieces: await reservation.listed(pieces, base.version.modelBytes), checksum: checksumOf(blockSums) }
   }
 
   async #await(record: ContributionRecord, fate: Fate, { wait, timeout, signal }: Options): Promise<Contribution> {
@@ -188,7 +184,7 @@ export class Learner {
     const facts = { id: fate.id, bytes: sizeOf(record.pieces), ...(record.lossy && { lossy: true as const }) }
     const check = async (): Promise<Contribution | undefined> => {
       const merge = await mergeOf(history, record)
-      if (merge && (replica.live?.version.seq ?? 0) >= merge.seq)
+      if (merge && (replica.settled?.seq ?? 0) >= merge.seq)
         return { ...facts, status: 'merged', version: refOf(merge) }
       if (fate.refusal) throw fate.refusal
       if (wait) return undefined

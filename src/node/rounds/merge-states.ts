@@ -46,8 +46,8 @@ export class MergeStates {
     this.#needs = needs
     const { tasks, replica } = needs
     this.#following = tasks.job(() => this.#follow())
-    replica.on('applied', ({ live }) => {
-      if (live.version.merge || replica.history.contributions.carried.states().length > 0) this.#following.now()
+    replica.on('settled', (head) => {
+      if (head.merge || replica.history.contributions.carried.states().length > 0) this.#following.now()
     })
   }
 

@@ -38,7 +38,7 @@ export class Merger {
     const { tasks, replica, round } = needs
     this.#closing = tasks.job(() => round.queue.run(() => this.#close()))
     this.#notBefore = round.resumesAt
-    replica.on('applied', () => this.closeIfDue())
+    replica.on('settled', () => this.closeIfDue())
   }
 
   /** Call it when the policy or who is online may have changed. */
@@ -93,7 +93,7 @@ export class Merger {
     const now = clock.now()
     const { closed, closesAt } = tally(round.state(), policy, now)
     const turn = policies.writers(model).indexOf(peer)
-    if (closesAt === null || turn < 0 || !replica.live) return
+    if (closesAt === null || turn < 0 || !replica.settled) return
     round.closedAt = closed ? (round.closedAt ?? now) : undefined
     if (round.queued().length < policy.minimum) return
     const mergeAt = Math.max(

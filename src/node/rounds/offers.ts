@@ -61,7 +61,7 @@ export class Offers extends EventEmitter<OfferEvents> {
     const { tasks, replica, receipts } = needs
     this.#offering = tasks.job(() => this.#offerAll())
     receipts.on('own', (receipt) => tasks.spawn(this.take(receipt)))
-    replica.on('applied', ({ left }) => {
+    replica.on('settled', (_, left) => {
       if (left.length > 0) this.#undone = [...(this.#undone ?? []), ...left]
       this.offerNow()
     })

@@ -73,7 +73,7 @@ export class ThreadPool {
 
   async #start(): Promise<Pool> {
     const pool: Pool = new (await import('piscina')).Piscina({
-      filename: new URL('codec-worker.js', import.meta.url).href,
+      filename: new URL('worker.js', import.meta.url).href,
       minThreads: 0,
       maxThreads: this.#threads,
       concurrentTasksPerWorker: BATCHES_PER_THREAD,

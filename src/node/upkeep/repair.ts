@@ -1,6 +1,6 @@
 import { WeightSyncError } from '../../errors.js'
 import { encodeLayout } from '../../history/content/layout-piece.js'
-import { nameOf } from '../../history/records/model-records.js'
+import { nameOf, refOf } from '../../history/records/model-records.js'
 import { idOf } from '../../history/records/record.js'
 import { piecesOf } from '../../history/records/route.js'
 import { isPiece } from '../../history/store/piece-store.js'
@@ -8,6 +8,7 @@ import type { Store } from '../../history/store/store.js'
 import type { JobQueue } from '../../job-queue.js'
 import type { RecordClient } from '../follow/record-client.js'
 import type { Replica } from '../replica/replica.js'
+import type { Serving } from '../replica/serving.js'
 import { backOff } from '../runtime/back-off.js'
 import type { Problems } from '../runtime/problems.js'
 import type { BackgroundJob, Spawner } from '../runtime/tasks.js'
@@ -28,6 +29,7 @@ interface RepairNeeds {
   /** Where snapshots take their turns. */
   queue: JobQueue
   replica: Replica
+  serving: Serving
   snapshots: Snapshots
 }
 
@@ -96,9 +98,9 @@ export class Repair {
    * them leads through a lost companion file of an earlier version, so that nobody else could follow it.
    */
   #isAtRisk(): boolean {
-    const { store, replica } = this.#needs
-    const version = replica.current?.version
-    if (!version) return false
+    const { store, replica, serving } = this.#needs
+    const version = replica.history.head
+    if (!version || !serving.isAt(refOf(version))) return false
     const route = replica.history.route(idOf(version), { intact: true })
     return !route || (store.pieces.hasAll(version.files) && !store.pieces.hasAll(piecesOf(route)))
   }
@@ -107,7 +109,7 @@ export class Repair {
   async #rewriteLayout(): Promise<void> {
     const {
       store: { pieces },
-      replica: { live },
+      serving: { live },
     } = this.#needs
     if (!live || pieces.has(live.version.layout.hash)) return
     const bytes = encodeLayout(live.source.layout)

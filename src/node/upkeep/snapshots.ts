@@ -1,8 +1,8 @@
 import { EventEmitter } from 'node:events'
 import type { Clock } from '../../clock.js'
 import { hasCode } from '../../errors.js'
-import { checkUnaltered } from '../../history/content/payload.js'
-import { streamingBytes, streamRoute } from '../../history/content/replay.js'
+import { checkUnaltered } from '../../history/content/checks.js'
+import { routeBytes, streamRoute } from '../../history/content/replay.js'
 import { writeWhole } from '../../history/content/write-payload.js'
 import {
   nameOf,
@@ -22,6 +22,7 @@ import type { VersionSource } from '../../weights/tensors/source.js'
 import type { Identity } from '../members/identity.js'
 import type { Holder, Opened } from '../replica/holder.js'
 import type { Replica } from '../replica/replica.js'
+import type { Serving } from '../replica/serving.js'
 import type { StoredVersions } from '../replica/stored-versions.js'
 import { backOff } from '../runtime/back-off.js'
 import type { Problems } from '../runtime/problems.js'
@@ -42,6 +43,7 @@ interface SnapshotsNeeds {
   /** The node's models take turns here, since it keeps room for one snapshot. */
   queue: JobQueue
   replica: Replica
+  serving: Serving
   holder: Holder
   stored: StoredVersions
 }
@@ -62,16 +64,16 @@ export class Snapshots extends EventEmitter<{ changed: [] }> {
     this.#needs = needs
     const { tasks, queue, replica, holder } = needs
     this.#making = tasks.job(() => queue.run(() => this.makeDue(), tasks.signal))
-    replica.on('applied', ({ live }) => {
+    replica.on('settled', (head) => {
       const due = this.#due()
-      const isLiveDue = due && idOf(due) === idOf(live.version)
+      const isLiveDue = due && replica.current && idOf(due) === idOf(head)
       if (isLiveDue) {
         this.#marked?.release()
-        this.#marked = holder.open({ brief: true })
+        this.#marked = holder.open({ isBrief: true, isLight: true })
       }
       if (!due || (!this.#marked && this.#failures > 0)) return
-      const { pieces, modelBytes } = live.version
-      // With less memory the next step would wait for it, and a sparse one would have to copy the arrays.
+      const { pieces, modelBytes } = head
+      // With less memory the next step would wait for it.
       const mayRest = isLiveDue && holder.fitsBeside(modelBytes)
       if (mayRest && sizeOf(pieces) >= REST.fromShare * modelBytes)
         this.#making.within(Math.min(REST.mostMs, modelBytes / REST.bytesPerMs))
@@ -122,9 +124,9 @@ export class Snapshots extends EventEmitter<{ changed: [] }> {
   }
 
   async #make(version: VersionRecord, marked: Opened | undefined): Promise<void> {
-    const { tasks, problems, replica, holder } = this.#needs
-    const isLive = holder.isWhole && replica.current && idOf(replica.current.version) === idOf(version)
-    const opened = marked ?? (isLive ? holder.open({ brief: true }) : undefined)
+    const { tasks, problems, replica, serving, holder } = this.#needs
+    const isLive = serving.sound && serving.isAt(refOf(version))
+    const opened = marked ?? (isLive ? holder.open({ isBrief: true, isLight: true }) : undefined)
     try {
       await (opened ? this.#write(version, opened.source).finally(opened.release) : this.#writeFromStore(version))
       this.#failures = 0
@@ -141,11 +143,7 @@ export class Snapshots extends EventEmitter<{ changed: [] }> {
     const { tasks, stored, inTransit } = this.#needs
     return stored.along(version, tasks.signal, async (route, read) => {
       const source = await streamRoute(route, read)
-      const giveBack = await inTransit.takeInTurn(
-        streamingBytes(route),
-        `A snapshot of ${nameOf(version)}`,
-        tasks.signal,
-      )
+      const giveBack = await inTransit.takeInTurn(routeBytes(route), `A snapshot of ${nameOf(version)}`, tasks.signal)
       await this.#write(version, source, source.finish).finally(giveBack)
     })
   }
@@ -155,11 +153,11 @@ export class Snapshots extends EventEmitter<{ changed: [] }> {
     const { model, history } = replica
     const reservation = store.reservation(`A snapshot of ${nameOf(version)}`)
     try {
-      const written = await writeWhole(source, reservation, { clock, workers, signal: tasks.signal }, (run, hashes) =>
-        checkUnaltered(source, run, hashes),
+      const written = await writeWhole(source, reservation, { clock, workers, signal: tasks.signal }, (span, _, sums) =>
+        checkUnaltered(source, span, sums),
       )
       await finish?.()
-      const pieces = await reservation.listed(written, version.modelBytes)
+      const pieces = await reservation.listed(written.pieces, version.modelBytes)
       await reservation.flush()
       const { credential } = identity
       const snapshot = await replica.sign<SnapshotRecord>({

@@ -3,8 +3,8 @@ import { WeightSyncError } from '../../errors.js'
 import { type DType, unitBytes } from '../tensors/dtypes.js'
 import { floatWriter, isFloat, largestFinite, narrowRounder, readFloats } from '../tensors/floats.js'
 
-/** The block codec of `encodeMeanOfSteps`. */
-export const MEAN_OF_STEPS = 4
+/** The block codec of `encodeMeanOfTopK`. */
+export const MEAN_OF_TOP_K = 4
 
 const CHUNK = 4096
 const COUNT_BITS = 13
@@ -131,7 +131,7 @@ function writeChunk(out: BitWriter, chunk: Float32Array, places: number[]): void
 }
 
 /** Codes that share of each chunk of `owed`, which must be finite, and leaves in it what they do not cover. */
-export function takeSteps(owed: Float32Array, share: number): Uint8Array | undefined {
+export function takeTopK(owed: Float32Array, share: number): Uint8Array | undefined {
   const out = new BitWriter()
   const scratch = new Float32Array(Math.min(CHUNK, owed.length))
   let taken = 0
@@ -146,7 +146,7 @@ export function takeSteps(owed: Float32Array, share: number): Uint8Array | undef
 }
 
 /** One finite number for each element, which is 0 only where there is no step. */
-export function decodeSteps(bytes: Uint8Array, count: number): Float32Array {
+export function decodeTopK(bytes: Uint8Array, count: number): Float32Array {
   const steps = new Float32Array(count)
   const input = new BitReader(bytes)
   for (let start = 0; start < count; start += CHUNK) {
@@ -167,12 +167,12 @@ export function decodeSteps(bytes: Uint8Array, count: number): Float32Array {
 
 export interface Layer {
   weight: number
-  /** From `takeSteps`, or empty. */
+  /** From `takeTopK`, or empty. */
   steps: Uint8Array
 }
 
 /** With `everyone`, a layer counts in the mean even where it has no step. */
-export function encodeMeanOfSteps(layers: readonly Layer[], everyone: boolean): Uint8Array {
+export function encodeMeanOfTopK(layers: readonly Layer[], everyone: boolean): Uint8Array {
   const parts = layers.flatMap(({ weight, steps }) => {
     const header = Buffer.alloc(LAYER_HEADER_BYTES)
     header.writeUInt32LE(steps.length, header.writeDoubleLE(weight))
@@ -182,7 +182,7 @@ export function encodeMeanOfSteps(layers: readonly Layer[], everyone: boolean): 
 }
 
 /** The new block. */
-export function decodeMeanOfSteps(dtype: DType, base: Uint8Array, coded: Uint8Array): Uint8Array {
+export function decodeMeanOfTopK(dtype: DType, base: Uint8Array, coded: Uint8Array): Uint8Array {
   const bytes = Buffer.from(coded.buffer, coded.byteOffset, coded.length)
   if (!isFloat(dtype) || !(bytes[0] <= 1) || bytes.length > base.length) throw malformed()
   const count = base.length / unitBytes(dtype)
@@ -195,7 +195,7 @@ export function decodeMeanOfSteps(dtype: DType, base: Uint8Array, coded: Uint8Ar
     const weight = bytes.readDoubleLE(at)
     at = start + bytes.readUInt32LE(at + 8)
     if (at > bytes.length || !(weight > 0 && weight < Infinity)) throw malformed()
-    const steps = at > start ? decodeSteps(bytes.subarray(start, at), count) : new Float32Array(count)
+    const steps = at > start ? decodeTopK(bytes.subarray(start, at), count) : new Float32Array(count)
     for (let i = 0; i < count; i++) {
       if (steps[i] !== 0) touched[i] = 1
       else if (bytes[0] === 0) continue

@@ -27,7 +27,7 @@ export function encodeWide(base: Float32Array, next: Float32Array): Uint8Array |
     )
     const header = Buffer.alloc(PART_HEADER_BYTES, codec)
     header.writeUIntBE(bytes.length, 1, 3)
-    parts.push(header, bytes)
+    parts.push(header, bytes.slice())
   }
   return Buffer.concat(parts)
 }
@@ -44,7 +44,7 @@ export function decodeWide(base: Float32Array, coded: Uint8Array): Float32Array 
     read = start > bytes.length ? Infinity : start + bytes.readUIntBE(read + 1, 3)
     if (read > bytes.length) break
     const part = target.subarray(at, at + BLOCK_BYTES)
-    part.set(decodeBlock('F32', part, codec, bytes.subarray(start, read)).result)
+    part.set(decodeBlock('F32', part, { codec, bytes: bytes.subarray(start, read) }))
   }
   if (read === bytes.length) return result
   throw new WeightSyncError('malformed', `${bytes.length} bytes are not the f32 values of ${base.length} elements.`)

@@ -28,26 +28,39 @@ type Movement = (before: number, after: number, bytes: number) => number
 
 /**
  * assembly/memory.ts describes the buffers. `unit` is a unit's bytes, `shift` and `mask` pick its exponent, and
- * `length` counts coded bytes. Truth is 0 or 1.
+ * `length` counts coded bytes. Truth is 0 or 1, and sums and hashes are signed.
  */
 interface Functions {
   makeKeys(): void
-  /** The result is signed. */
   sumOf(at: number, bytes: number): bigint
-  /** The result is signed. */
   xxh3(at: number, bytes: number): bigint
   /** Counts the units that differ between BASE and NEXT. */
   compareUnits(unit: number, units: number): number
   /** After `compareUnits`: fills INDICES, OLD_VALUES and NEW_VALUES. */
   gatherChanges(unit: number, units: number): void
-  /** After `gatherChanges`: fills CODED, and returns the length. */
-  writeSparse(unit: number, units: number, changed: number, shift: number, mask: number): number
-  /** Patches RESULT from CODED, and fills INDICES and NEW_VALUES. Counts the changes: none means damage. */
-  readSparse(unit: number, units: number, length: number, shift: number, mask: number): number
+  /** Drops from those three lists the units that keep their value, and counts the rest. */
+  keepChanges(unit: number, count: number): number
+  /** What the listed changes add to their block's sum. */
+  sumChanges(unit: number, count: number): bigint
+  /** Codes the listed changes into CODED, and returns the length. */
+  writeSteps(unit: number, count: number): number
+  /** Fills INDICES from CODED, and NEW_VALUES with the steps times `sign`. Counts them: none means damage. */
+  readSteps(unit: number, units: number, length: number, sign: number): number
+  /** Adds those steps to RESULT. */
+  stepResult(unit: number, count: number): void
+  /** Adds OLD_VALUES to them. */
+  stepValues(unit: number, count: number): void
+  /** Adds them to those of earlier calls. */
+  addToTally(unit: number, units: number, count: number, isFirst: boolean): void
+  /** As `readSteps`, for all that were added. They may come to nothing. */
+  readTally(unit: number, units: number): number
   /** Codes BASE and NEXT into CODED_DENSE, and returns the length. */
   writeDense(unit: number, units: number, shift: number, mask: number): number
   /** Patches RESULT from CODED, and tells whether that was well formed. */
-  readDense(unit: number, units: number, length: number, shift: number, mask: number): number
+  readDense(unit: number, units: number, length: number, shift: number, mask: number, sign: number): number
+  /** The same, for the sparse codec of format 1. */
+  readSparse(unit: number, units: number, length: number, shift: number, mask: number): number
+  xorInto(target: number, source: number, bytes: number): void
   /** Codes BASE into CODED, and returns the length. */
   encodeSegment(bytes: number): number
   /** Decodes CODED into BASE, and tells whether it was well formed. */
@@ -67,14 +80,16 @@ class Kernel {
   readonly run: Functions
   /** Where each buffer starts. */
   readonly at: Record<BufferName, number>
-  readonly #heap: Uint8Array<ArrayBuffer>
+  readonly indices: Uint32Array
+  readonly #heap: Buffer<ArrayBuffer>
 
   constructor() {
     const { exports } = new WebAssembly.Instance(new WebAssembly.Module(Buffer.from(KERNEL_BASE64, 'base64')))
     this.run = exports
     exports.makeKeys()
     this.at = Object.fromEntries(BUFFERS.map((name) => [name, exports[name].value])) as Kernel['at']
-    this.#heap = new Uint8Array(exports.memory.buffer)
+    this.#heap = Buffer.from(exports.memory.buffer)
+    this.indices = new Uint32Array(this.#heap.buffer, this.at.INDICES, BLOCK_BYTES)
   }
 
   /** Copies bytes in, and pads them with zeros to a multiple of 512. */
@@ -84,12 +99,8 @@ class Kernel {
     this.#heap.fill(0, end, end + (-bytes.length & 511))
   }
 
-  hash(at: number, length: number): bigint {
-    return BigInt.asUintN(64, this.run.xxh3(at, length))
-  }
-
   view(at: number, length: number): Uint8Array<ArrayBuffer> {
-    return this.#heap.subarray(at, at + length)
+    return new Uint8Array(this.#heap.buffer, at, length)
   }
 }
 

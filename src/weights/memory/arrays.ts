@@ -12,8 +12,8 @@ const GARBAGE_BYTES = 32 * 2 ** 20
 /** A smaller array costs less to copy for a thread than to share with it. */
 const LEAST_SHARED_BYTES = 8 * 1024
 
-/** What an array holds at first is not defined. */
-export type Allocate = (spec: Pick<TensorSpec, 'dtype' | 'shape'>) => TypedArray
+/** What an array holds at first is not defined. One that `isPrivate` is never shown to a caller. */
+export type Allocate = (spec: Pick<TensorSpec, 'dtype' | 'shape'>, isPrivate?: boolean) => TypedArray
 
 export interface Sharing {
   /** Frees the shared memory that nothing refers to. V8 does not count such memory, so it would see no need. */
@@ -28,10 +28,11 @@ interface SharedArraysNeeds extends Sharing {
   memory: MemoryLedger
 }
 
-/** Arrays that the codec's threads can read in place. Dense steps reuse them, since new memory is slow to touch. */
+/** Arrays that worker threads can read in place. Dense steps reuse them, since new memory is slow to touch. */
 export class SharedArrays {
   readonly #needs: SharedArraysNeeds
   readonly #spare = new Map<number, SharedArrayBuffer[]>()
+  readonly #private = new WeakSet<SharedArrayBuffer>()
   #spareBytes = 0
   #sparedAt = 0
   /** In use, spare, or garbage. */
@@ -46,7 +47,7 @@ export class SharedArrays {
   }
 
   /** The caller has taken an allowance for it. */
-  readonly allocate: Allocate = (spec) => {
+  readonly allocate: Allocate = (spec, isPrivate) => {
     const bytes = tensorBytes(spec)
     if (bytes < LEAST_SHARED_BYTES && this.#needs.mayReuse) return allocate(spec)
     let buffer = this.#spare.get(bytes)?.pop()
@@ -56,6 +57,8 @@ export class SharedArrays {
       buffer = new SharedArrayBuffer(bytes)
       this.#madeBytes += bytes
     }
+    if (isPrivate) this.#private.add(buffer)
+    else this.#private.delete(buffer)
     this.#watch()
     return new DTYPES[spec.dtype].array(buffer)
   }
@@ -63,7 +66,7 @@ export class SharedArrays {
   #unused({ buffer, byteLength }: TypedArray): void {
     if (!(buffer instanceof SharedArrayBuffer)) return
     this.#watch()
-    if (!this.#needs.mayReuse) {
+    if (!this.#needs.mayReuse && !this.#private.has(buffer)) {
       this.#droppedBytes += byteLength
       return
     }

@@ -40,7 +40,7 @@ export function release(bytes: Uint8Array | undefined): void {
 /** `target` is as long as `source`. `set` goes through shared memory by words or even bytes, but `fill` is a memcpy. */
 export function copyInto(target: Uint8Array, source: Uint8Array): void {
   const isShared = target.buffer instanceof SharedArrayBuffer || source.buffer instanceof SharedArrayBuffer
-  if (isShared && source.length > 0) Buffer.from(target.buffer, target.byteOffset, target.length).fill(source)
+  if (isShared && source.length > 256) Buffer.from(target.buffer, target.byteOffset, target.length).fill(source)
   else target.set(source)
 }
 

@@ -4,6 +4,9 @@ import type { TypedArray } from '../tensors/dtypes.js'
 
 /** Room in the memory budget for work in progress. Release it when the work ends, either way. */
 export interface Allowance {
+  /** Begins the message of a refusal. */
+  readonly purpose: string
+  readonly taken: number
   take(bytes: number): void
   release(): void
 }
@@ -60,7 +63,7 @@ export class MemoryLedger extends EventEmitter<{ unused: [array: TypedArray] }> 
     }
   }
 
-  /** An array with a second user belongs to a lease, and must not be patched. */
+  /** An array with a second user belongs to a lease too. */
   isShared(array: TypedArray): boolean {
     return (this.#users.get(array) ?? 0) > 1
   }
@@ -80,6 +83,10 @@ export class MemoryLedger extends EventEmitter<{ unused: [array: TypedArray] }> 
   allowance(purpose: string): Allowance {
     let taken = 0
     return {
+      purpose,
+      get taken() {
+        return taken
+      },
       take: (bytes) => {
         this.require(bytes, purpose)
         taken += bytes

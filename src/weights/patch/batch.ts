@@ -1,24 +1,17 @@
 // Jobs as they cross to another thread. Bytes that it cannot read where they lie go through the batch's own memory.
 import { type ErrorCode, toWeightSyncError, WeightSyncError } from '../../errors.js'
 import { copyInto } from '../memory/buffers.js'
-import type { FileRange } from '../tensors/source.js'
-import { doJob, type Job, outputBytes, type Parts, type Result, type Use } from './jobs.js'
+import { bytesOf } from '../tensors/tensors.js'
+import { doJob, type Job, outputBytes, type Result, type Use, workOf } from './jobs.js'
 
 const MAX_JOBS = 256
+const INPUTS = ['base', 'bytes', 'indices'] as const
 
-type FilePlace = Pick<FileRange, 'fd' | 'position'>
-
-interface PlacedJob {
-  job: Job
-  /** For a job whose `bytes` have yet to be read. They are then room in the batch's memory. */
-  file: FilePlace | undefined
-  /** Where its output starts in the batch's memory. A base that had to be copied lies there at first. */
-  outputAt: number
-}
+type Inputs = Partial<Record<(typeof INPUTS)[number], Uint8Array | Uint32Array>>
 
 export interface BatchRequest {
   memory: SharedArrayBuffer
-  jobs: PlacedJob[]
+  jobs: { job: Job; outputAt: number }[]
 }
 
 /** It ends at the first job that fails. */
@@ -29,25 +22,23 @@ export interface BatchReply {
 
 const aligned = (length: number): number => (length + 63) & ~63
 
-export const roomFor = (job: Job): number => aligned(job.bytes.length) + aligned(outputBytes(job))
+export const isShared = ({ buffer }: ArrayBufferView): boolean => buffer instanceof SharedArrayBuffer
 
-function partsOf(memory: SharedArrayBuffer, { job, outputAt }: PlacedJob): Parts {
-  return { input: job.bytes as Uint8Array, output: new Uint8Array(memory, outputAt, outputBytes(job)) }
+export function roomFor(job: Job): number {
+  const copied = INPUTS.map((key) => (job as Inputs)[key]).map((input) =>
+    !input || isShared(input) ? 0 : input.byteLength,
+  )
+  return copied.reduce((sum, length) => sum + Math.ceil(length / 64) * 64, aligned(outputBytes(job)))
 }
 
+const outputOf = ({ memory, jobs }: BatchRequest, at: number): Uint8Array =>
+  new Uint8Array(memory, jobs[at].outputAt, outputBytes(jobs[at].job))
+
 /** On the other thread. */
-export function doBatch(
-  { memory, jobs }: BatchRequest,
-  read: (place: FilePlace, target: Uint8Array) => void,
-): BatchReply {
+export function doBatch(request: BatchRequest): BatchReply {
   const results: Result[] = []
   try {
-    for (const placed of jobs) {
-      const { job, file } = placed
-      const fetch: FileRange['read'] | undefined =
-        file && ((target, offset) => read({ fd: file.fd, position: file.position + offset }, target))
-      results.push(doJob(job, partsOf(memory, placed), fetch))
-    }
+    for (const [at, { job }] of request.jobs.entries()) results.push(doJob(job, outputOf(request, at)))
     return { results }
   } catch (thrown) {
     const { code, message } = toWeightSyncError(thrown)
@@ -57,50 +48,43 @@ export function doBatch(
 
 export class Batch {
   readonly request: BatchRequest
-  readonly #uses: Use[] = []
-  readonly #ranges: FileRange[] = []
+  readonly #uses: (Use | undefined)[] = []
   #end = 0
+  #work = 0
 
   constructor(memory: SharedArrayBuffer) {
     this.request = { memory, jobs: [] }
   }
 
+  /** Whether it is as much work as a pass over its memory, which is enough to be worth a message. */
+  get isFull(): boolean {
+    return this.#work >= this.request.memory.byteLength || this.#uses.length === MAX_JOBS
+  }
+
   hasRoom(bytes: number): boolean {
-    return this.#end + bytes <= this.request.memory.byteLength && this.#uses.length < MAX_JOBS
+    return this.#end + bytes <= this.request.memory.byteLength
   }
 
-  add(given: Job, use: Use): void {
-    const { bytes } = given
-    const job = { ...given }
-    const outputAt = this.#end + aligned(bytes.length)
-    let file: FilePlace | undefined
-    if (bytes instanceof Uint8Array) job.bytes = this.#shared(bytes, this.#end)
-    else {
-      job.bytes = new Uint8Array(this.request.memory, this.#end, bytes.length)
-      file = { fd: bytes.fd, position: bytes.position }
-      this.#ranges.push(bytes)
+  add(given: Job, use: Use | undefined): void {
+    const { memory, jobs } = this.request
+    const job: Job & Inputs = { ...given }
+    for (const key of INPUTS) {
+      const input = job[key]
+      if (!input || isShared(input)) continue
+      const copy = new (key === 'indices' ? Uint32Array : Uint8Array)(memory as never, this.#end, input.length)
+      copyInto(bytesOf(copy), bytesOf(input))
+      ;(job as Inputs)[key] = copy
+      this.#end += aligned(input.byteLength)
     }
-    if ('base' in job) job.base = this.#shared(job.base, outputAt)
-    this.request.jobs.push({ job, file, outputAt })
+    jobs.push({ job, outputAt: this.#end })
     this.#uses.push(use)
-    this.#end += roomFor(given)
-  }
-
-  /** Call it once the other thread has finished, or will never begin. */
-  releaseRanges(): void {
-    for (const range of this.#ranges) range.release()
+    this.#end += aligned(outputBytes(job))
+    this.#work += workOf(job)
   }
 
   async use({ results, error }: BatchReply): Promise<void> {
-    const { memory, jobs } = this.request
-    for (const [index, result] of results.entries()) await this.#uses[index](result, partsOf(memory, jobs[index]))
+    for (const [at, result] of results.entries())
+      await this.#uses[at]?.(result, outputOf(this.request, at), this.request.jobs[at].job)
     if (error) throw new WeightSyncError(error.code, error.message)
-  }
-
-  #shared(bytes: Uint8Array, at: number): Uint8Array {
-    if (bytes.buffer instanceof SharedArrayBuffer) return bytes
-    const copy = new Uint8Array(this.request.memory, at, bytes.length)
-    copyInto(copy, bytes)
-    return copy
   }
 }

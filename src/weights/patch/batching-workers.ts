@@ -1,5 +1,5 @@
-import { Batch, type BatchReply, type BatchRequest, roomFor } from './batch.js'
-import { INLINE_WORKERS, InlineJobs, type Job, type Jobs, type Use, type Workers } from './jobs.js'
+import { Batch, type BatchReply, type BatchRequest, isShared, roomFor } from './batch.js'
+import { INLINE_WORKERS, InlineJobs, type Job, type Jobs, type Use, type Workers, workOf } from './jobs.js'
 
 export interface BatchingOptions {
   /** Has `doBatch` run somewhere else. */
@@ -53,10 +53,12 @@ class Run implements Jobs {
     this.#slots = slots
   }
 
-  async add<J extends Job>(job: J, use: Use<J>): Promise<unknown> {
+  async add<J extends Job>(job: J, use?: Use<J>): Promise<unknown> {
     const { batchBytes, window } = this.#options
     const room = roomFor(job)
-    if (room < this.#options.leastJobBytes && !this.#open && this.#sent.length === 0) return this.#inline.add(job, use)
+    const isSmall = workOf(job) < this.#options.leastJobBytes && !this.#open && this.#sent.length === 0
+    // Another thread would write to a copy. The order of writes does not matter.
+    if (isSmall || (job.kind === 'scatter' && !isShared(job.base))) return this.#inline.add(job, use)
     if (!this.#open?.hasRoom(room)) this.#send()
     while (!this.#open) {
       const hasToWait = this.#sent.length >= window || this.#sent[0]?.isBack || room > batchBytes
@@ -67,9 +69,8 @@ class Run implements Jobs {
       else return this.#inline.add(job, use)
     }
     this.#open.add(job, use as Use)
-    if (!(job.bytes instanceof Uint8Array)) job.bytes.hurry = this.#send
     // Pieces come one by one, and somebody may be waiting for each.
-    if (job.kind === 'digest') this.#send()
+    if (job.kind === 'digest' || this.#open.isFull) this.#send()
     return undefined
   }
 
@@ -83,22 +84,20 @@ class Run implements Jobs {
   }
 
   /** Memory is free only once the other thread has finished with it. */
-  abandon(): void {
+  async abandon(): Promise<void> {
     this.#inline.end()
-    this.#open?.releaseRanges()
     if (this.#open) this.#slots.giveBack(this.#open)
     this.#open = undefined
-    for (const { batch, reply } of this.#sent) void reply.catch(() => {}).then(() => this.#slots.giveBack(batch))
+    for (const { batch, reply } of this.#sent) await reply.catch(() => {}).then(() => this.#slots.giveBack(batch))
   }
 
-  readonly #send = (): void => {
+  #send(): void {
     const batch = this.#open
     if (!batch) return
     this.#open = undefined
     const sent = { batch, reply: this.#options.send(batch.request), isBack: false }
     const note = (): void => {
       sent.isBack = true
-      batch.releaseRanges()
     }
     sent.reply.then(note, note)
     this.#sent.push(sent)
@@ -131,7 +130,7 @@ export class BatchingWorkers implements Workers {
       await work(run)
       return await run.finish()
     } finally {
-      run.abandon()
+      await run.abandon()
     }
   }
 }

@@ -1,81 +1,89 @@
-// The work on spans and pieces that takes a processor's time, and the seam behind which other threads can do it.
-
-import { createHash } from 'node:crypto'
+// The work on runs and pieces that takes a processor's time, and the seam behind which other threads can do it.
+import { hash } from 'node:crypto'
+import { sumBlocks } from '../codecs/checksum.js'
 import { own, release } from '../memory/buffers.js'
 import { type Pacing, realPacing } from '../pacing.js'
-import type { DType } from '../tensors/dtypes.js'
-import type { FileRange } from '../tensors/source.js'
-import { type CodedBlock, decodeSpan, type EncodedSpan, encodeSpan, hashSpan, type SpanChange } from './span-codec.js'
+import { type DType, unitBytes } from '../tensors/dtypes.js'
+import { type CodedRun, decodePatch, decodeWhole } from './decode.js'
+import { codedBytes, compareSpan, encodePatch } from './encode.js'
+import { Listing } from './listing.js'
+import { gather, type ListPatch, scatter } from './patch.js'
 
-export type Job =
-  | { kind: 'encode'; bytes: Uint8Array | FileRange; base: Uint8Array; dtype: DType }
-  | { kind: 'decode'; bytes: Uint8Array; base: Uint8Array; dtype: DType; coded: CodedBlock[]; rehash: boolean }
-  | { kind: 'hash'; bytes: Uint8Array }
-  | { kind: 'digest'; bytes: Uint8Array }
+interface Bytes {
+  bytes: Uint8Array
+}
+/** `base` is the run as it is. */
+type OnRun = Bytes & { dtype: DType; base: Uint8Array }
+/** `bytes` are the patch's values. */
+type WithPatch = OnRun & Omit<ListPatch, 'values'>
 
-interface Results {
-  encode: EncodedSpan
-  decode: SpanChange
-  /** XXH3 of each block. */
-  hash: bigint[]
+export const patchOf = ({ indices, origin, bytes }: WithPatch): ListPatch => ({ indices, origin, values: bytes })
+
+const KINDS = {
+  compare: ({ dtype, base, bytes }: OnRun, output: Uint8Array) => compareSpan(dtype, base, bytes, output),
+  encode: (job: WithPatch, output: Uint8Array) => encodePatch(job.dtype, job.base, patchOf(job), output),
+  decodePatch,
+  decodeWhole,
+  /** The output gets the values that the patch would replace. */
+  gather: (job: WithPatch, values: Uint8Array) => gather(job.base, unitBytes(job.dtype), { ...patchOf(job), values }),
+  /** The one job that writes to weights. */
+  scatter: (job: WithPatch) => scatter(job.base, unitBytes(job.dtype), patchOf(job)),
+  sum: ({ bytes }: Bytes) => sumBlocks(bytes),
   /** SHA-256. */
-  digest: string
+  digest: ({ bytes }: Bytes) => hash('sha256', bytes),
+}
+type Kinds = typeof KINDS
+
+export type Job = { [K in keyof Kinds]: { kind: K } & Parameters<Kinds[K]>[0] }[keyof Kinds]
+export type Result<J extends Job = Job> = ReturnType<Kinds[J['kind']]>
+
+export const doJob = (job: Job, output: Uint8Array): Result => KINDS[job.kind](job as never, output)
+
+export function outputBytes(job: Job): number {
+  if (job.kind === 'compare' || job.kind === 'decodeWhole') return job.base.length
+  if (job.kind === 'encode') return codedBytes(job.base.length, job.indices.length, unitBytes(job.dtype))
+  if (job.kind === 'decodePatch') return Listing.bytes(job.most, unitBytes(job.dtype))
+  return job.kind === 'gather' ? job.bytes.length : 0
 }
 
-export type Result<J extends Job = Job> = Results[J['kind']]
+/** A change that is listed takes about as long as a pass over so many bytes. */
+const BYTES_PER_CHANGE = 64
 
-/** A job's `bytes`, and what it has written. Of a file's range, `input` has only the dense stretches. */
-export interface Parts {
-  input: Uint8Array
-  output: Uint8Array
+/** In bytes of a pass. */
+export function workOf(job: Job): number {
+  if ('indices' in job) return job.indices.length * BYTES_PER_CHANGE
+  return job.kind === 'decodePatch' ? job.most * BYTES_PER_CHANGE : ((job as CodedRun).base ?? job.bytes).length
 }
 
-export const outputBytes = (job: Job): number => ('base' in job ? job.base.length : 0)
-
-/** `fetch` reads a job's range of a file. */
-export function doJob(job: Job, { input, output }: Parts, fetch?: FileRange['read']): Result {
-  switch (job.kind) {
-    case 'encode':
-      return encodeSpan(job.dtype, { base: job.base, next: input, output }, fetch)
-    case 'decode':
-      return decodeSpan(job.dtype, { base: job.base, bytes: input, output }, job.coded, job.rehash)
-    case 'hash':
-      return hashSpan(input)
-    case 'digest':
-      return createHash('sha256').update(input).digest('hex')
-  }
-}
-
-/** The parts last until it has ended. */
-export type Use<J extends Job = Job> = (result: Result<J>, parts: Parts) => unknown
+/** `job` may be a copy. Both it and the output last until this has settled. */
+export type Use<J extends Job = Job> = (result: Result<J>, output: Uint8Array, job: J) => unknown
 
 /** One call runs at a time. Each `use` runs in order within some call, and what it or its job throws comes out there. */
 export interface Jobs {
   /** The job's bytes are free again once this has settled, but those in shared memory only once it has been used. */
-  add<J extends Job>(job: J, use: Use<J>): Promise<unknown>
+  add<J extends Job>(job: J, use?: Use<J>): Promise<unknown>
   /** Uses the results that are ready, and waits for no others. */
   poll(): Promise<void> | undefined
 }
 
-/** Results never depend on which one does the work. */
+/** Results never depend on which thread does the work. */
 export interface Workers {
-  /** Resolves once `work` has, and all that it added has been used. `bytes` is about how much that will be. */
+  /** Settles once `work` has, and no thread is busy with what it added. `bytes` is about the most that this can be. */
   run(bytes: number, work: (jobs: Jobs) => Promise<unknown>): Promise<unknown>
 }
 
 export class InlineJobs implements Jobs {
   #scratch: Uint8Array = new Uint8Array(0)
 
-  async add<J extends Job>(job: J, use: Use<J>): Promise<unknown> {
-    const range = job.bytes instanceof Uint8Array ? undefined : job.bytes
-    const end = outputBytes(job)
-    const length = end + (range?.length ?? 0)
-    if (this.#scratch.length < length) this.#scratch = own(Buffer.allocUnsafeSlow(length))
-    const input = range ? this.#scratch.subarray(end, length) : (job.bytes as Uint8Array)
-    const parts = { input, output: this.#scratch.subarray(0, end) }
-    const result = doJob(job, parts, range?.read)
-    range?.release()
-    return use(result as Result<J>, parts)
+  async add<J extends Job>(job: J, use?: Use<J>): Promise<unknown> {
+    const length = outputBytes(job)
+    if (this.#scratch.length < length) {
+      this.end()
+      this.#scratch = own(Buffer.allocUnsafeSlow(length))
+    }
+    const output = this.#scratch.subarray(0, length)
+    const result = doJob(job, output) as Result<J>
+    return use?.(result, output, job)
   }
 
   poll(): undefined {}
@@ -85,7 +93,7 @@ export class InlineJobs implements Jobs {
   }
 }
 
-/** On the caller's thread. */
+/** The caller's own thread. */
 export const INLINE_WORKERS: Workers = {
   async run(_, work) {
     const jobs = new InlineJobs()

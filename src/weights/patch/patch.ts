@@ -1,54 +1,74 @@
-import { quote, WeightSyncError } from '../../errors.js'
+// Reading and writing the units that a patch names.
+import { WeightSyncError } from '../../errors.js'
 import { copyInto } from '../memory/buffers.js'
-import { widenToF32 } from '../tensors/cast.js'
 import { unitBytes } from '../tensors/dtypes.js'
-import { formatShape, SPAN_BYTES, sameShape, type TensorSpec, tensorBytes } from '../tensors/layout.js'
-import { scanOf, type TensorSource } from '../tensors/source.js'
+import type { Block } from '../tensors/layout.js'
+import type { Patch } from '../tensors/source.js'
 
-/** Lets weights that are given as changes to `base` be read whole too. An F32 tensor may change a narrower float's. */
-export function withBase(given: TensorSource, base: TensorSource): TensorSource {
-  const scan = scanOf(base)
-  let run: { name: string; offset: number; patch: Awaited<ReturnType<NonNullable<TensorSource['patch']>>> } | undefined
-  let span: { name: string; offset: number; bytes: Uint8Array } | undefined
-  async function spanAt(name: string, offset: number): Promise<Uint8Array> {
-    if (span?.name === name && span.offset === offset) return span.bytes
-    const spec = given.layout.get(name) as TensorSpec
-    const length = Math.min(SPAN_BYTES, tensorBytes(spec) - offset)
-    if (run?.name !== name || offset < run.offset || offset >= run.offset + (run.patch?.length ?? 0))
-      run = { name, offset, patch: await given.patch?.(name, offset) }
-    const bytes = new Uint8Array(length)
-    if (!run.patch) copyInto(bytes, await given.read(name, offset, length))
-    else {
-      const held = base.layout.get(name)
-      const widens = spec.dtype === 'F32' && (held?.dtype === 'BF16' || held?.dtype === 'F16')
-      if (!held || (held.dtype !== spec.dtype && !widens) || !sameShape(held.shape, spec.shape))
-        throw new WeightSyncError(
-          'layout_mismatch',
-          `The version that the changes are against has no tensor ${quote(name)} of ${spec.dtype} ${formatShape(spec.shape)}. Send that tensor whole.`,
-        )
-      if (widens) widenToF32(held.dtype, await scan.read(name, offset / 2, length / 2), new Float32Array(bytes.buffer))
-      else copyInto(bytes, await scan.read(name, offset, length))
-      const { indices, values } = run.patch
-      const width = unitBytes(spec.dtype)
-      for (let i = 0; i < indices.length; i++) {
-        const at = indices[i] * width + run.offset - offset
-        if (at >= 0 && at < length) bytes.set(values.subarray(i * width, (i + 1) * width), at)
-      }
-    }
-    span = { name, offset, bytes }
-    return bytes
+/** A patch that lists its units. */
+export type ListPatch = Patch & { indices: Uint32Array }
+
+/** Integers, never floats, so that NaN payloads survive. */
+type Units = { [index: number]: number | bigint }
+
+/** `bytes` are aligned to the width. */
+export function unitsOf({ buffer, byteOffset, length }: Uint8Array, width: number): Units {
+  const Type = width === 1 ? Uint8Array : width === 2 ? Uint16Array : width === 4 ? Int32Array : BigInt64Array
+  return new Type(buffer as ArrayBuffer, byteOffset, length / width)
+}
+
+export const patchBytes = ({ indices, values }: Patch): number => (indices?.byteLength ?? 0) + values.length
+
+export function scatter(target: Uint8Array, width: number, { indices, origin = 0, values }: ListPatch): void {
+  const [to, from] = [unitsOf(target, width), unitsOf(values, width)]
+  for (let i = 0; i < indices.length; i++) to[indices[i] - origin] = from[i]
+}
+
+/** Fills the patch's values from `source`. */
+export function gather(source: Uint8Array, width: number, { indices, origin = 0, values }: ListPatch): void {
+  const [to, from] = [unitsOf(values, width), unitsOf(source, width)]
+  for (let i = 0; i < indices.length; i++) to[i] = from[indices[i] - origin]
+}
+
+/** How many of the indices are below `limit`. */
+export function countBelow(indices: Uint32Array, limit: number): number {
+  let [low, high] = [0, indices.length]
+  while (low < high) {
+    const middle = (low + high) >>> 1
+    if (indices[middle] < limit) low = middle + 1
+    else high = middle
   }
-  return {
-    layout: given.layout,
-    async read(name, offset, length) {
-      const bytes = new Uint8Array(length)
-      for (let done = 0; done < length; ) {
-        const within = (offset + done) % SPAN_BYTES
-        const part = (await spanAt(name, offset + done - within)).subarray(within, within + length - done)
-        bytes.set(part, done)
-        done += part.length
-      }
-      return bytes
-    },
+  return low
+}
+
+/** For indices from outside, before anything else is done with them. */
+export function checkIndices({ indices, origin = 0 }: ListPatch, units: number): void {
+  for (let i = 0, least = origin; i < indices.length; least = indices[i++] + 1) {
+    if (indices[i] >= least && indices[i] < origin + units) continue
+    const message = `A patch has the index ${indices[i]}. Make its indices ascend, and stay within the run that it covers.`
+    throw new WeightSyncError('malformed', message)
   }
+}
+
+/** What a run's patch says of a part of that run. Parts that follow one another share out all of its indices. */
+export function slicePatch(run: Block, patch: Patch, { offset, length }: Pick<Block, 'offset' | 'length'>): Patch {
+  const { indices, values } = patch
+  const start = offset - run.offset
+  if (!indices) return { values: values.subarray(start, start + length) }
+  const width = unitBytes(run.tensor.dtype)
+  const origin = (patch.origin ?? 0) + start / width
+  const from = start === 0 ? 0 : countBelow(indices, origin)
+  const to = start + length === run.length ? indices.length : countBelow(indices, origin + length / width)
+  return { indices: indices.subarray(from, to), origin, values: values.subarray(from * width, to * width) }
+}
+
+/** Writes as much of a run's patch as falls within `target`, which has the tensor's bytes from `offset` on. */
+export function applyPatch(target: Uint8Array, offset: number, run: Block, patch: Patch): void {
+  const start = Math.max(offset, run.offset)
+  const length = Math.min(offset + target.length, run.offset + run.length) - start
+  if (length <= 0) return
+  const part = slicePatch(run, patch, { offset: start, length })
+  const place = target.subarray(start - offset, start - offset + length)
+  if (part.indices) scatter(place, unitBytes(run.tensor.dtype), part as ListPatch)
+  else copyInto(place, part.values)
 }

@@ -1,20 +1,24 @@
-import type { BlockPatch } from '../codecs/block-codec.js'
+import { sumsAgree } from '../codecs/checksum.js'
 import type { Allocate } from '../memory/arrays.js'
 import { copyInto } from '../memory/buffers.js'
 import { type Pacing, timeSlicer } from '../pacing.js'
-import { type TypedArray, unitBytes } from '../tensors/dtypes.js'
-import { BLOCK_BYTES, type Block, type Layout } from '../tensors/layout.js'
-import type { TensorSource, VersionSource } from '../tensors/source.js'
+import type { TypedArray } from '../tensors/dtypes.js'
+import { type Block, blocksIn, type Layout } from '../tensors/layout.js'
+import type { HeldSource, Patch, TensorSource, VersionSource } from '../tensors/source.js'
 import { assemble, bytesOf, type TypedTensors } from '../tensors/tensors.js'
+import { applyPatch } from './patch.js'
 
 /** One version's values in memory. */
 export interface Weights {
   readonly layout: Layout
   /** By the name of each untied tensor. */
   readonly arrays: ReadonlyMap<string, TypedArray>
-  /** What each block should hash to. */
-  readonly hashes: BigUint64Array
+  /** What each block should sum to. */
+  readonly blockSums: BigUint64Array
 }
+
+/** By the name of each untied tensor that has any, in order. */
+export type Patches = ReadonlyMap<string, readonly { run: Block; patch: Patch }[]>
 
 /** Every block has yet to be written. */
 export async function emptyWeights(layout: Layout, allocate: Allocate, pacing: Pacing): Promise<Weights> {
@@ -25,83 +29,64 @@ export async function emptyWeights(layout: Layout, allocate: Allocate, pacing: P
     arrays.set(owner.name, allocate(owner))
     await breathe()
   }
-  return { layout, arrays, hashes: new BigUint64Array(layout.blocks.length) }
+  return { layout, arrays, blockSums: new BigUint64Array(layout.blocks.length) }
 }
 
 export function arrayOf(weights: Weights, name: string): TypedArray {
   return weights.arrays.get(weights.layout.get(name)?.tiedTo ?? name) as TypedArray
 }
 
-export function blockOf(weights: Weights, block: Block): Uint8Array {
-  return bytesOf(arrayOf(weights, block.tensor.name), block.offset, block.length)
+export function runIn(weights: Weights, { tensor, offset, length }: Block): Uint8Array {
+  return bytesOf(arrayOf(weights, tensor.name), offset, length)
+}
+
+export function writeRun(weights: Weights, run: Block, patch: Patch): void {
+  applyPatch(runIn(weights, run), run.offset, run, patch)
 }
 
 export function tensorsOf(weights: Weights): TypedTensors {
   return assemble(weights.layout, (owner) => arrayOf(weights, owner.name))
 }
 
-/** Its blocks may be read in any order, and stay valid for as long as the arrays are left alone. */
-export function sourceOfWeights(weights: Weights): TensorSource & VersionSource {
+/** What it gives stays valid for as long as the arrays are left alone. */
+export function sourceOfWeights(weights: Weights): HeldSource {
   const ranges: TensorSource = {
     layout: weights.layout,
     read: async (name, offset, length) => bytesOf(arrayOf(weights, name), offset, length),
   }
-  return { ...ranges, ranges, hashes: weights.hashes, readBlock: async (block) => blockOf(weights, block) }
+  return { ...ranges, ranges, blockSums: weights.blockSums, readBlock: async (block) => runIn(weights, block) }
 }
 
-/** Copies the first `length` bytes, in slices that leave the event loop running. */
-export async function copyBytes(from: TypedArray, to: TypedArray, length: number, pacing: Pacing): Promise<void> {
-  const breathe = timeSlicer(pacing)
-  for (let offset = 0; offset < length; offset += 4 * BLOCK_BYTES) {
-    const size = Math.min(4 * BLOCK_BYTES, length - offset)
-    copyInto(bytesOf(to, offset, size), bytesOf(from, offset, size))
-    await breathe()
+/**
+ * The arrays with each of the `layers` on top, in order. Every read is a copy, so the arrays may be patched at any
+ * time, if the first layer undoes that by then.
+ */
+export function sourceOfLayers(weights: Weights, layers: readonly Patches[]): HeldSource {
+  const { layout, blockSums } = weights
+  const readInto = (bytes: Uint8Array, name: string, offset: number): Uint8Array => {
+    const owner = layout.get(name)?.tiedTo ?? name
+    copyInto(bytes, bytesOf(arrayOf(weights, owner), offset, bytes.length))
+    for (const layer of layers)
+      for (const { run, patch } of layer.get(owner) ?? []) applyPatch(bytes, offset, run, patch)
+    return bytes
   }
-}
-
-/** The tensors of `after`, tied ones too, whose blocks had other hashes `before`, in the same layout. */
-export function changedNames(before: BigUint64Array | undefined, after: VersionSource): string[] {
-  const { layout } = after
-  const changed = new Set<string>()
-  for (const block of before ? layout.blocks : []) {
-    if (before?.[block.index] !== after.hashes[block.index]) changed.add(block.tensor.name)
+  const scan = (): TensorSource => {
+    let memory = new Uint8Array(0)
+    const read: TensorSource['read'] = async (name, offset, length) => {
+      if (memory.length < length) memory = new Uint8Array(length)
+      return readInto(memory.subarray(0, length), name, offset)
+    }
+    return { layout, read }
   }
-  return layout.tensors.filter(({ name, tiedTo }) => !before || changed.has(tiedTo ?? name)).map(({ name }) => name)
+  const read: TensorSource['read'] = async (name, offset, length) => readInto(new Uint8Array(length), name, offset)
+  const blocks = scan()
+  const readBlock = ({ tensor, offset, length }: Block) => blocks.read(tensor.name, offset, length)
+  return { layout, blockSums, read, scan, readBlock, ranges: { layout, read, scan } }
 }
 
-// One loop for each width, so that each stays monomorphic: this runs under the lock.
-function scatter8(target: Uint8Array, indices: Uint32Array, values: Uint8Array): void {
-  for (let i = 0; i < indices.length; i++) target[indices[i]] = values[i]
-}
-
-function scatter16(target: Uint16Array, indices: Uint32Array, values: Uint16Array): void {
-  for (let i = 0; i < indices.length; i++) target[indices[i]] = values[i]
-}
-
-function scatter32(target: Int32Array, indices: Uint32Array, values: Int32Array): void {
-  for (let i = 0; i < indices.length; i++) target[indices[i]] = values[i]
-}
-
-function scatter64(target: Int32Array, indices: Uint32Array, values: Int32Array): void {
-  for (let i = 0; i < indices.length; i++) {
-    target[2 * indices[i]] = values[2 * i]
-    target[2 * indices[i] + 1] = values[2 * i + 1]
-  }
-}
-
-/** Writes the new bytes of a run of blocks, or only the changed units, into its tensor's array. */
-export function writeBlock(array: TypedArray, block: Block, change: BlockPatch | Uint8Array): void {
-  const target = bytesOf(array, block.offset, block.length)
-  if (change instanceof Uint8Array) copyInto(target, change)
-  else applyPatch(target, unitBytes(block.tensor.dtype), change)
-}
-
-/** `target` and the values are aligned to units of that `width`. */
-export function applyPatch(target: Uint8Array, width: number, { indices, values }: BlockPatch): void {
-  const halves = (bytes: Uint8Array): Uint16Array => new Uint16Array(bytes.buffer, bytes.byteOffset, bytes.length / 2)
-  const words = (bytes: Uint8Array): Int32Array => new Int32Array(bytes.buffer, bytes.byteOffset, bytes.length / 4)
-  if (width === 1) scatter8(target, indices, values)
-  else if (width === 2) scatter16(halves(target), indices, halves(values))
-  else if (width === 4) scatter32(words(target), indices, words(values))
-  else scatter64(words(target), indices, words(values))
+/** The tensors of `after`, tied ones too, whose blocks had other sums `before`, in the same layout. */
+export function changedNames(before: BigUint64Array | undefined, { layout, blockSums }: VersionSource): string[] {
+  const differs = (run: Block): boolean =>
+    !before || !sumsAgree(before.subarray(run.index, run.index + blocksIn(run)), blockSums, run.index)
+  return layout.tensors.map(({ name }) => name).filter((name) => differs(layout.runOf(name)))
 }

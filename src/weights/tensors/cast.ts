@@ -3,7 +3,7 @@ import { ownersToCast } from './cast-plan.js'
 import { DTYPES, type DType, unitBytes } from './dtypes.js'
 import { elementsOf, type FloatDType, f32BitsTable, isFloat, narrowRounder } from './floats.js'
 import { Layout, type TensorSpec } from './layout.js'
-import { locateIn, type TensorSource } from './source.js'
+import type { TensorSource } from './source.js'
 import { bytesOf } from './tensors.js'
 
 export type CastDType = 'BF16' | 'F16' | 'F32'
@@ -115,7 +115,6 @@ export function castSource(source: TensorSource, dtype: CastDType, keep?: readon
   return {
     layout: new Layout(source.layout.tensors.map((spec) => (isCast(spec) ? { ...spec, dtype } : spec))),
     read,
-    locate: (name, ...range) =>
-      isAsGiven(source.layout.get(name)) ? locateIn(source, name, ...range) : read(name, ...range),
+    patch: async (name, offset) => (isAsGiven(source.layout.get(name)) ? source.patch?.(name, offset) : undefined),
   }
 }

@@ -1,8 +1,8 @@
 import { quote, WeightSyncError } from '../../errors.js'
 import { fileOf, filesOf, mainTensors } from './file-names.js'
-import { formatShape, Layout, sameShape, type TensorSpec } from './layout.js'
+import { formatShape, Layout, sameShape, type TensorSpec, tensorBytes } from './layout.js'
 import { matchByName } from './match.js'
-import { locateIn, type TensorSource } from './source.js'
+import type { TensorSource } from './source.js'
 
 export interface Fit {
   /** In the head's layout. */
@@ -69,14 +69,15 @@ export function fitByName(
     }
     return kept
   }
-  const locate: TensorSource['locate'] = (name, offset, length) => {
-    const owners = groups.get(head.layout.get(name)?.tiedTo ?? name)?.map((spec) => spec.tiedTo ?? spec.name)
-    const isPlain = owners?.every((owner) => owner === owners[0])
-    return owners && isPlain ? locateIn(given, owners[0], offset, length) : read(name, offset, length)
+  const patch: TensorSource['patch'] = async (name, offset) => {
+    const spec = head.layout.get(name) as TensorSpec
+    const owners = groups.get(spec.tiedTo ?? name)?.map((each) => each.tiedTo ?? each.name)
+    if (!owners) return { length: tensorBytes(spec) - offset, indices: new Uint32Array(0), values: new Uint8Array(0) }
+    return owners.every((owner) => owner === owners[0]) ? given.patch?.(owners[0], offset) : undefined
   }
   const reported = (name: string): boolean => !options.ignore?.some((prefix) => name.startsWith(prefix))
   return {
-    source: { layout: head.layout, read, locate },
+    source: { layout: head.layout, read, patch },
     missing: missing.filter(reported),
     unexpected: unexpected.filter(reported),
   }

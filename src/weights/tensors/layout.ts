@@ -6,10 +6,10 @@ export const MAX_DIMENSIONS = 32
 export const MAX_NAME_BYTES = 4096
 export const MAX_TENSOR_BYTES = 2 ** 36
 
-/** The unit of diffing, hashing and merging: this many bytes of one tensor, or the rest of it. */
+/** The unit of diffing, summing and merging: this many bytes of one tensor, or the rest of it. */
 export const BLOCK_BYTES = 256 * 1024
 
-/** The unit of the codec's work: so many bytes of one tensor's blocks, or the rest of it. */
+/** The unit of the workers' jobs: so many bytes of one tensor's blocks, or the rest of it. */
 export const SPAN_BYTES = 8 * BLOCK_BYTES
 
 export interface TensorSpec {
@@ -36,6 +36,17 @@ export function elementCount(shape: readonly number[]): number {
 
 export function tensorBytes(spec: Pick<TensorSpec, 'dtype' | 'shape'>): number {
   return (elementCount(spec.shape) * DTYPES[spec.dtype].bits) / 8
+}
+
+export const blocksIn = ({ length }: Pick<Block, 'length'>): number => Math.ceil(length / BLOCK_BYTES)
+
+/** So much of a run, from so many of its bytes on, which are whole blocks. */
+export function partOf({ index, tensor, offset, length }: Block, start: number, most: number): Block {
+  return { index: index + start / BLOCK_BYTES, tensor, offset: offset + start, length: Math.min(most, length - start) }
+}
+
+export function* spansIn(run: Block): Iterable<Block> {
+  for (let start = 0; start < run.length; start += SPAN_BYTES) yield partOf(run, start, SPAN_BYTES)
 }
 
 export function formatShape(shape: readonly number[]): string {
@@ -192,6 +203,12 @@ export class Layout {
   /** The tensors that have bytes of their own, in order. */
   get owners(): TensorSpec[] {
     return this.tensors.filter((spec) => spec.tiedTo === undefined)
+  }
+
+  /** All of a tensor, or of the one that it is tied to. */
+  runOf(name: string): Block {
+    const tensor = this.tensors[this.ownerIndex(name)]
+    return { index: this.blocks.placeOf(name, 0), tensor, offset: 0, length: tensorBytes(tensor) }
   }
 
   /** Empty tensors have none. */

@@ -1,16 +1,4 @@
-import type { Block, Layout } from './layout.js'
-
-/** Bytes that lie in an open file, where any thread can read them. They stay as they are until they are released. */
-export interface FileRange {
-  readonly fd: number
-  readonly position: number
-  readonly length: number
-  /** Fills `target`, from so far into the range. */
-  read(target: Uint8Array, offset: number): void
-  release(): void
-  /** Set by whoever holds it, and called if the source cannot go on until it is released. */
-  hurry?: () => void
-}
+import { BLOCK_BYTES, type Block, type Layout, partOf, SPAN_BYTES } from './layout.js'
 
 /** What becomes of a run of one tensor: some of its units (see `unitBytes`), or without `indices`, all of them. */
 export interface Patch {
@@ -21,6 +9,9 @@ export interface Patch {
   /** The new units, packed, and aligned to their width. */
   values: Uint8Array
 }
+
+/** Takes runs of whole spans, in the layout's order. What it is not given is unchanged. A patch lasts until it settles. */
+export type PatchVisitor = (run: Block, patch: Patch) => unknown
 
 /** Some units of a run of whole spans. `length` is the run's, in bytes. */
 export type SparseRun = Patch & { indices: Uint32Array; length: number }
@@ -33,8 +24,6 @@ export interface TensorSource {
    * owner. One read runs at a time, and its result is valid, and must be left unchanged, until the next begins.
    */
   read(name: string, offset: number, length: number): Promise<Uint8Array>
-  /** As `read`, but it may say where the bytes lie in place of copying them. */
-  locate?(name: string, offset: number, length: number): Promise<Uint8Array | FileRange>
   /**
    * For weights that are given as changes to a version: those of the run that begins at `offset`, which is where a span
    * begins and the last run has ended. Nothing, if that span has to be `read`. It is valid for as long as a read, and
@@ -61,20 +50,12 @@ export interface BlockSource {
 
 /** The blocks of a signed version. */
 export interface VersionSource extends BlockSource {
-  /** What each block should hash to. An entry is sure to be set once its block has been read. */
-  readonly hashes: BigUint64Array
-  /** Whether every read is checked against those. */
-  readonly checksItself?: boolean
+  /** What each block should sum to. An entry is sure to be set once its block has been read. */
+  readonly blockSums: BigUint64Array
 }
 
-export function locateIn(
-  source: TensorSource,
-  name: string,
-  offset: number,
-  length: number,
-): Promise<Uint8Array | FileRange> {
-  return source.locate ? source.locate(name, offset, length) : source.read(name, offset, length)
-}
+/** A version that may be read in any order. Without a `scan` it lies in arrays, and a read of any length is a view. */
+export type HeldSource = TensorSource & VersionSource
 
 export const scanOf = (source: TensorSource): TensorSource => source.scan?.() ?? source
 
@@ -83,5 +64,17 @@ export function blocksOf(source: TensorSource): BlockSource {
     layout: source.layout,
     readBlock: ({ tensor, offset, length }) => source.read(tensor.name, offset, length),
     ranges: source,
+  }
+}
+
+/** Reads a source span by span, in order. Each is valid as a block is. */
+export function spanReader(source: BlockSource): (span: Block) => Promise<Uint8Array> {
+  const ranges = source.ranges && scanOf(source.ranges)
+  if (ranges) return ({ tensor, offset, length }) => ranges.read(tensor.name, offset, length)
+  const memory = new Uint8Array(Math.min(SPAN_BYTES, source.layout.bytes))
+  return async (span) => {
+    for (let at = 0; at < span.length; at += BLOCK_BYTES)
+      memory.set(await source.readBlock(partOf(span, at, BLOCK_BYTES)), at)
+    return memory.subarray(0, span.length)
   }
 }

@@ -1,12 +1,10 @@
 // An input is:  dtype u8 | codec u8 | kind of base u8 | size u16 | the coded block
-import assert from 'node:assert/strict'
 import { Random } from '../../../scripts/testnet/random.js'
 import { decodeBlock, encodeBlock } from '../../../src/weights/codecs/block-codec.js'
-import { hashBlock } from '../../../src/weights/codecs/xxh3.js'
 import { DTYPES, type DType, unitBytes } from '../../../src/weights/tensors/dtypes.js'
 import { BLOCK_BYTES } from '../../../src/weights/tensors/layout.js'
 import { noise, trainingStep } from '../../weights/codec-samples.js'
-import { DENSE, readBlock, SPARSE, writeDense, writeSparse } from '../../weights/reference/blocks.js'
+import { DENSE, readBlock, SPARSE, STEPS, writeDense, writeSparse, XOR } from '../../weights/reference/blocks.js'
 import { agree, assertSameBytes } from '../agree.js'
 import { span } from '../mutate-bytes.js'
 import type { Target } from '../target.js'
@@ -29,7 +27,7 @@ function parse(input: Buffer) {
   const unit = unitBytes(dtype)
   const length = (size & ~3) === NEARLY_FULL ? BLOCK_BYTES - (size & 3) * unit : (size % 1100) * unit
   const base = BASES[header[2] % BASES.length].subarray(0, length)
-  return { header, dtype, unit, base, codec: header[1] % 5, bytes: input.subarray(HEADER_BYTES) }
+  return { header, dtype, unit, base, codec: header[1] % 8, bytes: input.subarray(HEADER_BYTES) }
 }
 
 /** A valid change to the input's base, by the product's encoder or, with any parameters, by the reference's. */
@@ -68,22 +66,12 @@ export const target: Target = {
   },
   expansion: (input) => parse(input).base.length,
   run(input) {
-    const { dtype, unit, base, codec, bytes } = parse(input)
-    let decoded
-    const decode = () => {
-      decoded = decodeBlock(dtype, base, codec, bytes)
-      return decoded.result
-    }
-    const result = codec > DENSE ? decode() : agree(decode, () => readBlock(dtype, base, codec, bytes))
-    assert(decoded.hash === hashBlock(result), "The hash is not the result's")
-    if (decoded.patch) {
-      const { indices, values } = decoded.patch
-      const patched = base.slice()
-      for (const [i, index] of indices.entries()) patched.set(values.subarray(i * unit, (i + 1) * unit), index * unit)
-      assertSameBytes(patched, result, 'The patch does not give the result')
-    }
+    const { dtype, base, codec, bytes } = parse(input)
+    const decode = () => decodeBlock(dtype, base, { codec, bytes }).slice()
+    const isInReference = codec <= DENSE || codec === STEPS || codec === XOR
+    const result = isInReference ? agree(decode, () => readBlock(dtype, base, codec, bytes)) : decode()
     const again = encodeBlock(dtype, base, result)
-    assertSameBytes(decodeBlock(dtype, base, again.codec, again.bytes).result, result, 'A round trip differs')
-    return `${'abcdefghijklmnopqrstuvwxyz'[NAMES.indexOf(dtype)]} ${'ursd'[codec]} ${'ursd'[again.codec]}`
+    assertSameBytes(decodeBlock(dtype, base, { ...again, bytes: again.bytes.slice() }), result, 'A round trip differs')
+    return `${'abcdefghijklmnopqrstuvwxyz'[NAMES.indexOf(dtype)]} ${codec} ${again.codec}`
   },
 }

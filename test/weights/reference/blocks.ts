@@ -4,6 +4,8 @@ import { readPlane } from './planes.js'
 
 export const SPARSE = 2
 export const DENSE = 3
+export const STEPS = 5
+export const XOR = 6
 
 const EXPONENTS: Partial<Record<DType, [bigint, bigint]>> = {
   F8_E5M2: [2n, 31n],
@@ -87,14 +89,41 @@ function readDense(dtype: DType, base: Uint8Array, reader: BitReader): bigint[] 
   })
 }
 
+function readList(reader: BitReader, count: number, limit: number): number[] {
+  const list: number[] = []
+  for (let i = 0, shift = 0; i < count; i++) {
+    if (i % 64 === 0) shift = reader.bits(5)
+    list.push((list.at(-1) ?? -1) + 1 + reader.unary() * 2 ** shift + reader.bits(shift))
+    need(list[i] < limit)
+  }
+  return list
+}
+
+function readSteps(dtype: DType, base: Uint8Array, reader: BitReader): bigint[] {
+  const { units, width } = parse(dtype, base)
+  const count = reader.bits(19)
+  need(count > 0)
+  const changes = readList(reader, count, units.length)
+  const steps = changes.map(() => (reader.bit() ? -1n : 1n))
+  const large = readList(reader, reader.bits(bitLength(BigInt(count))), count)
+  const order = large.length > 0 ? reader.bits(6) : 0
+  for (const at of large) steps[at] *= reader.number(order, width - 1) + 2n
+  for (const [at, index] of changes.entries()) units[index] += steps[at]
+  return units
+}
+
 export function readBlock(dtype: DType, base: Uint8Array, codec: number, bytes: Uint8Array): Uint8Array {
   if (codec <= 1) {
     need(bytes.length === codec * base.length)
     return codec === 0 ? base : bytes
   }
+  if (codec === XOR) {
+    need(bytes.length === base.length && base.length > 0)
+    return base.map((byte, at) => byte ^ bytes[at])
+  }
   need(bytes.length <= base.length)
   const reader = new BitReader(bytes)
-  const units = (codec === SPARSE ? readSparse : readDense)(dtype, base, reader)
+  const units = { [SPARSE]: readSparse, [DENSE]: readDense, [STEPS]: readSteps }[codec as 2](dtype, base, reader)
   reader.end()
   return packUnits(dtype, units)
 }

@@ -6,13 +6,13 @@ import type { ReuseFile } from '../../../checkpoints/write-safetensors.js'
 import { tensorBytes } from '../../../weights/tensors/layout.js'
 import type { VersionSource } from '../../../weights/tensors/source.js'
 
-/** Of all that goes into a file: its header, and the hashes of its tensors' blocks. */
-function digestOf({ layout, hashes }: VersionSource, header: Uint8Array, tensors: readonly string[]): string {
+/** Of all that goes into a file: its header, and the sums of its tensors' blocks. */
+function digestOf({ layout, blockSums }: VersionSource, header: Uint8Array, tensors: readonly string[]): string {
   const digest = createHash('sha256').update(`${header.length} `).update(header)
   for (const name of tensors) {
     const bytes = tensorBytes(layout.tensors[layout.ownerIndex(name)])
     const [first, last] = [0, bytes - 1].map((offset) => layout.blocks.placeOf(name, offset))
-    digest.update(`${bytes} `).update(hashes.subarray(first, last + 1))
+    digest.update(`${bytes} `).update(blockSums.subarray(first, last + 1))
   }
   return digest.digest('hex')
 }

@@ -112,8 +112,8 @@ export function encodeDense<T>(units: usize, shift: u32, mask: u32): usize {
   return planeEnd + extraBytes - CODED_DENSE
 }
 
-/** Patches RESULT from CODED. Returns false for damage. */
-export function decodeDense<T>(units: usize, length: usize, shift: u32, dtypeMask: u32): bool {
+/** Adds the steps in CODED, times `sign`, to RESULT. Returns false for damage. */
+export function decodeDense<T>(units: usize, length: usize, shift: u32, dtypeMask: u32, sign: i64): bool {
   const planeEnd = decodePlane(CODED + 1, CODED + length, PLANES, units)
   if (planeEnd === 0 || load<u8>(CODED) > 1) return false
   const mask = load<u8>(CODED) === 1 ? dtypeMask : 0
@@ -127,7 +127,7 @@ export function decodeDense<T>(units: usize, length: usize, shift: u32, dtypeMas
     const low = sizeof<T>() === 8 ? bitsAt(position, extra) : lowBits(peek(position), extra)
     const zigzag = low | (u64(moved) << u64(extra))
     position += extra
-    setUnit<T>(RESULT, index, before + ((zigzag >> 1) ^ -(zigzag & 1)))
+    setUnit<T>(RESULT, index, before + sign * ((zigzag >> 1) ^ -(zigzag & 1)))
   }
   return (position + 7) >> 3 === CODED + length
 }

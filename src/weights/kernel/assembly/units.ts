@@ -98,6 +98,30 @@ export function gather<T>(units: usize): void {
     setUnit<T>(OLD_VALUES, i, unitAt<T>(BASE, index))
     setUnit<T>(NEW_VALUES, i, unitAt<T>(NEXT, index))
   }
-  v128.store(OLD_VALUES + changed * sizeof<T>(), i64x2.splat(0))
-  v128.store(NEW_VALUES + changed * sizeof<T>(), i64x2.splat(0))
+  padValues(changed * sizeof<T>())
+}
+
+function padValues(bytes: usize): void {
+  v128.store(OLD_VALUES + bytes, i64x2.splat(0))
+  v128.store(NEW_VALUES + bytes, i64x2.splat(0))
+}
+
+/** Leaves in the three lists what `gather` would have put there: only real changes, padded. Counts those. */
+export function dropUnchanged<T>(listed: usize): usize {
+  let count: usize = 0
+  for (let i: usize = 0; i < listed; i++) {
+    const before = unitAt<T>(OLD_VALUES, i)
+    const after = unitAt<T>(NEW_VALUES, i)
+    store<u32>(count * 4, load<u32>(i * 4, INDICES), INDICES)
+    setUnit<T>(OLD_VALUES, count, before)
+    setUnit<T>(NEW_VALUES, count, after)
+    count += usize(before !== after)
+  }
+  padValues(count * sizeof<T>())
+  return count
+}
+
+export function xorInto(target: usize, source: usize, bytes: usize): void {
+  for (let at: usize = 0; at < bytes; at += 16)
+    v128.store(target + at, v128.xor(v128.load(target + at), v128.load(source + at)))
 }

@@ -1,15 +1,16 @@
 // The sparse format of docs/codecs.md.
+
+import { bitsAt, lowBits, peek, zerosAt } from '../bits'
+import { CHANGED, CODED, INDICES, NEW_VALUES, RESULT, WORK } from '../memory'
+import { exponentOf, listChanges, setUnit, unitAt, widthOf, wordsOf } from '../units'
 import { bitOfRank, findBands, ranksBefore, wordOfRank } from './bands'
-import { bitsAt, lowBits, peek, zerosAt } from './bits'
-import { CHANGED, CODED, INDICES, NEW_VALUES, RESULT, WORK } from './memory'
-import { exponentOf, listChanges, setUnit, unitAt, widthOf, wordsOf } from './units'
 
 /** How many gaps share a Rice parameter. */
-export const GROUP: usize = 64
-export const COUNT_ORDER: u32 = 6
+const GROUP: usize = 64
+const COUNT_ORDER: u32 = 6
 
 /** The order of a size's code. Halving a float doubles the size of the step that moves it equally far. */
-export function orderOf(pivot: u32, exponent: u32, width: u32): u32 {
+function orderOf(pivot: u32, exponent: u32, width: u32): u32 {
   return u32(min(max(i32(pivot - exponent), 0), i32(width - 1)))
 }
 

@@ -1,7 +1,7 @@
 // Two thresholds on the old exponent divide a block's units into three bands. A unit's rank is its place in its band.
-import { lowBits } from './bits'
-import { BANDS, pinned } from './memory'
-import { bitsOfLanes32, storeLanes, wordsOf } from './units'
+import { lowBits } from '../bits'
+import { BANDS, pinned } from '../memory'
+import { bitsOfLanes32, storeLanes, wordsOf } from '../units'
 
 /** For each band: a bitmap, and a u32 for each of its words that counts the band's units before that word. */
 const BITMAP_BYTES: usize = 32 * 1024 + 64

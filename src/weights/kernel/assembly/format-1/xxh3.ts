@@ -1,5 +1,5 @@
 // XXH3-64 with seed 0 and the default secret, as the xxHash specification defines it.
-import { pinned } from './memory'
+import { pinned } from '../memory'
 
 // biome-ignore format: a table
 const SECRET = memory.data<u8>([

@@ -1,3 +1,4 @@
+// The checksum of SPFC 2, and of versions in format 1.
 import { checkBlockLength, getKernel } from '../kernel/kernel.js'
 import { BLOCK_BYTES } from '../tensors/layout.js'
 
@@ -6,7 +7,7 @@ export function hashBlock(bytes: Uint8Array): bigint {
   checkBlockLength(bytes.length)
   const kernel = getKernel()
   kernel.load(kernel.at.BASE, bytes)
-  return kernel.hash(kernel.at.BASE, bytes.length)
+  return BigInt.asUintN(64, kernel.run.xxh3(kernel.at.BASE, bytes.length))
 }
 
 /** A model's checksum, as 16 hex digits. A list longer than a block is hashed by blocks, and then those hashes are. */
