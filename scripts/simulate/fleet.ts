@@ -1,10 +1,10 @@
 // What an operator does: channels, holds and deletion, and what must come of them.
 
-import type { Rule } from '../../src/history/records/rules.js'
+import { keyOfRule, type Rule } from '../../src/history/records/rules.js'
 import type { Version } from '../../src/node/api.js'
 import type { HostedModel } from '../../src/node/daemon-api.js'
 import type { Member } from './member.js'
-import { keyOf, rulesOf } from './revocations.js'
+import { rulesOf } from './revocations.js'
 import { shortName } from './truth.js'
 import type { World } from './world.js'
 
@@ -63,15 +63,15 @@ export class Operator {
     const listed = (member: Member): string =>
       String(
         rulesOf(member)
-          .map((rule) => `${keyOf(rule)} ${rule.counter}`)
+          .map((rule) => `${keyOfRule(rule)} ${rule.counter}`)
           .sort(),
       )
     const lost = this.#lasting.filter(
-      (rule) => !rulesOf(owner).some((kept) => keyOf(kept) === keyOf(rule) && kept.counter >= rule.counter),
+      (rule) => !rulesOf(owner).some((kept) => keyOfRule(kept) === keyOfRule(rule) && kept.counter >= rule.counter),
     )
     const differing = members.filter((member) => member.plan.hasFolder && listed(member) !== listed(owner))
     return [
-      ...lost.map(keyOf),
+      ...lost.map(keyOfRule),
       ...differing.map((member) => `${member.name} has ${listed(member)}, and not ${listed(owner)}`),
     ]
   }

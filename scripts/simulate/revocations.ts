@@ -1,6 +1,6 @@
 import type { RosterRecord } from '../../src/history/records/member-records.js'
 import { sha256 } from '../../src/history/records/record.js'
-import { isRule, keyOfRule, type Rule } from '../../src/history/records/rules.js'
+import { isRule, type Rule } from '../../src/history/records/rules.js'
 import { POWER_LOSS } from './machine/disk.js'
 import type { Member } from './member.js'
 import type { World } from './world.js'
@@ -13,9 +13,6 @@ function storedBy({ machine }: Member): (RosterRecord | Rule)[] {
 }
 
 export const rulesOf = (member: Member): Rule[] => storedBy(member).filter(isRule)
-
-export const keyOf = (rule: Rule): string =>
-  keyOfRule(rule.type, rule.model, rule.type === 'channel' ? rule.channel : undefined)
 
 function knowsOf(witness: Member, { peer }: Member): boolean {
   const standings = storedBy(witness).flatMap((record) => (record.type === 'roster' ? record.standings : []))

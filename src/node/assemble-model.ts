@@ -49,16 +49,8 @@ import type { Room } from './replica/room.js'
 import { Serving } from './replica/serving.js'
 import { StoredVersions } from './replica/stored-versions.js'
 import type { WorkingFiles } from './replica/working-files.js'
-import { Intake } from './rounds/intake.js'
-import { Learner } from './rounds/learner.js'
-import { MergeMaker } from './rounds/merge-maker.js'
-import { MergeStates } from './rounds/merge-states.js'
-import { Merger } from './rounds/merger.js'
-import { Offers } from './rounds/offers.js'
-import { OpenRound } from './rounds/open-round.js'
 import type { Policies } from './rounds/policies.js'
-import { Receipts } from './rounds/receipts.js'
-import { UnsentChanges } from './rounds/unsent-changes.js'
+import { assembleRounds } from './rounds/rounds.js'
 import type { Env } from './runtime/env.js'
 import type { Problems } from './runtime/problems.js'
 import { type Spawner, TaskGroup } from './runtime/tasks.js'
@@ -128,10 +120,10 @@ export function assembleModel(name: string, shared: Shared, emitModel: EmitModel
   const { signer, authority, identity, noticeboard, links, neighbours, presence, requests } = shared
   const { allocate, working, mayMoveToDisk, channels, deletions, ruleMaker, rules } = shared
   const { channel } = identity
-  const { suppliers, transfers, records, announcements, policies, bases } = shared
+  const { suppliers, transfers, records, announcements, bases } = shared
   const { inTransit, records: pool } = pools
   const { pieces } = store
-  const { peer, mesh } = signer
+  const { peer } = signer
   const clock = env
   const tasks = new TaskGroup(clock, shared.tasks)
   const stopped = tasks.signal
@@ -267,39 +259,7 @@ export function assembleModel(name: string, shared: Shared, emitModel: EmitModel
     snapshots,
   })
 
-  const receipts = new Receipts({ tasks, problems, peer, requests, replica })
-  const round = new OpenRound({ clock, authority, noticeboard, pieces, policies, history, receipts })
-  const states = new MergeStates({ tasks, problems, peer, pieces, room, suppliers, transfers, policies, replica })
-  const merges = new MergeMaker({ tasks, pieces, room, policies, replica, maker, round, states })
-  const merger = new Merger({ clock, tasks, problems, peer, requests, policies, replica, maker: merges, round })
-  const judging = { identity, authority, room, pool, transfers, policies, replica, round, receipts, merger }
-  const intake = new Intake({ clock, tasks, ...judging })
-  const offers = new Offers({
-    env,
-    tasks,
-    problems,
-    peer,
-    mesh,
-    noticeboard,
-    requests,
-    policies,
-    replica,
-    intake,
-    receipts,
-  })
-  const unsent = new UnsentChanges({ problems, pieces, history })
-  const learner = new Learner({
-    clock,
-    workers,
-    changes,
-    identity,
-    neighbours,
-    room,
-    policies,
-    replica,
-    offers,
-    unsent,
-  })
+  const rounds = assembleRounds({ ...shared, clock, tasks, peer, pieces, pool, history, replica, maker })
 
   const readiness = new Readiness({
     clock,
@@ -331,6 +291,6 @@ export function assembleModel(name: string, shared: Shared, emitModel: EmitModel
   return {
     ...{ tasks, replica, readers, leases, clients, follower, drafts, publisher, announcer, readiness },
     ...{ serving, steering, retirement, controls },
-    ...{ snapshots, signatures, repair, learner, offers, intake, merger },
+    ...{ snapshots, signatures, repair, ...rounds },
   }
 }

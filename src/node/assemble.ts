@@ -1,4 +1,5 @@
-// The one place that wires a node. A call that goes up the folders is a function given here, at construction.
+// Wires a node's parts, each of which has wired its own insides. A call that goes up the folders is a function
+// given here, at construction.
 
 import type { Membership } from '../history/folder/data-folder.js'
 import { Authority } from '../history/records/authority.js'
@@ -15,22 +16,14 @@ import { Announcements } from './follow/announcements.js'
 import { Bases } from './follow/bases.js'
 import { RecordClient } from './follow/record-client.js'
 import type { Host } from './host.js'
-import { Channels } from './members/channels.js'
-import { Cutoffs } from './members/cutoffs.js'
-import { Deletions } from './members/deletions.js'
 import { Identity } from './members/identity.js'
-import { NoticeFiles } from './members/notice-files.js'
-import { Noticeboard } from './members/noticeboard.js'
+import { assembleMembers } from './members/members.js'
 import { Owner } from './members/owner.js'
 import { RuleMaker } from './members/rule-maker.js'
 import { Answers, type Handlers } from './mesh/answers.js'
 import { Gate } from './mesh/gate.js'
-import { Greeter } from './mesh/greeter.js'
 import { Links } from './mesh/links.js'
-import { Neighbours } from './mesh/neighbours.js'
-import { NoticeSync } from './mesh/notice-sync.js'
-import { Presence } from './mesh/presence.js'
-import { Requests } from './mesh/requests.js'
+import { assembleMesh, type Mesh } from './mesh/mesh.js'
 import type { TransportListener } from './mesh/transport.js'
 import type { EmitNode } from './model/events.js'
 import { ModelHandles } from './model/handles.js'
@@ -43,41 +36,27 @@ import { positionOf } from './replica/position.js'
 import { WorkingFiles } from './replica/working-files.js'
 import { Policies } from './rounds/policies.js'
 import { defaultMemory } from './runtime/env.js'
-import { Problems } from './runtime/problems.js'
-import { Tasks } from './runtime/tasks.js'
-import { Changes, sharedController } from './runtime/waiting.js'
+import { startRuntime } from './runtime/runtime.js'
 import { PieceServer } from './transfer/piece-server.js'
 import { RecordServer } from './transfer/record-server.js'
 import { ServedPieces } from './transfer/served-pieces.js'
 import { Suppliers } from './transfer/suppliers.js'
 import { Transfers } from './transfer/transfers.js'
 import { Audit } from './upkeep/audit.js'
+import type { Snapshots } from './upkeep/snapshots.js'
 import { StoreRoom } from './upkeep/store-room.js'
 
 const MIB = 2 ** 20
 
 /** What the node's public face and its life cycle use. */
-export interface Assembled {
-  tasks: Tasks
-  problems: Problems
+export interface Assembled extends Mesh {
   memory: MemoryLedger
   uploads: MemoryPool
-  store: Store
   working: WorkingFiles
   snapshotQueue: JobQueue
-  authority: Authority
-  identity: Identity
-  noticeboard: Noticeboard
-  channels: Channels
-  deletions: Deletions
-  noticeFiles: NoticeFiles
   owner: Owner
-  links: Links
-  presence: Presence
-  neighbours: Neighbours
   listener: TransportListener
   models: Models
-  policies: Policies
   handles: ModelHandles
   optionCheck: OptionCheck
   daemonAttached(): void
@@ -91,20 +70,14 @@ export async function assemble(
   membership: Membership,
   emit: EmitNode,
 ): Promise<Assembled> {
-  const {
-    env,
-    workers,
-    draftGrain = DRAFT_GRAIN,
-    transport,
-    ephemeral,
-    folder: { files },
-  } = host
-  const { peer, mesh, credential, contacts } = membership
-  const { maxUploads, maxUploadRate, maxFrameBytes } = options
+  const { env, workers, transport, ephemeral, seeds } = host
+  const { files } = host.folder
+  const { peer, credential, contacts } = membership
+  const { maxUploads, maxUploadRate, maxFrameBytes, name, channel } = options
   const clock = env
   const isInMemory = !files.volume.durable
 
-  const authority = new Authority(mesh)
+  const authority = new Authority(membership.mesh)
   const served = new ServedPieces(clock)
   const budget = options.maxMemory ?? defaultMemory(env)
   const memory: MemoryLedger = new MemoryLedger(budget, () => (isInMemory ? store.used : 0))
@@ -130,95 +103,38 @@ export async function assemble(
   }
   const { inTransit } = pools
 
-  const stopping = sharedController()
-  const stopped = stopping.signal
-  const problems = new Problems(clock, stopped, (problem) => emit('problem', problem))
-  const tasks = new Tasks(clock, stopping, problems)
-  const changes = new Changes()
-
-  const signer = new Signer(host.privateKey, mesh)
-  const identity = new Identity(
-    { peer, credential, models: options.models ?? null, name: options.name, channel: options.channel },
-    authority,
-  )
+  const runtime = startRuntime(env, (problem) => emit('problem', problem))
+  const { tasks, stopped, problems } = runtime
+  const signer = new Signer(host.privateKey, authority.mesh)
+  const identity = new Identity({ peer, credential, models: options.models ?? null, name, channel }, authority)
   const links = new Links(clock)
-  const noticeboard = new Noticeboard({ clock, peer, authority, links, pool: pools.notices })
-  const deletions = new Deletions(noticeboard)
-  const channels = new Channels(noticeboard, deletions)
-  const rules = new NoticeFiles({ tasks, problems, peer, authority, noticeboard, store })
-
+  const members = assembleMembers({ ...runtime, peer, signer, authority, identity, store }, links, pools.notices)
   const positions = (): Position[] =>
     models
       .followed()
       .map((services) => positionOf(services, authority))
       .filter(({ head, problem }) => head || problem)
       .slice(0, MAX_MODELS)
-  const requests = new Requests({ stopped, links, noticeboard, inTransit })
-  const presence = new Presence({
-    env,
-    tasks,
-    problems,
-    identity,
-    signer,
-    noticeboard,
-    links,
-    transport,
-    ephemeral,
-    positions,
-  })
-  const greeter = new Greeter({ clock, tasks, problems, authority, noticeboard, links, presence, transport })
-  const sync = new NoticeSync({ clock, tasks, problems, changes, noticeboard, links, requests, transport })
-  const dialling = { peer, authority, noticeboard, links, requests, greeter, sync, transport, contacts }
-  const neighbours = new Neighbours({ env, tasks, problems, changes, ...dialling })
+  const mesh = assembleMesh({ ...members, links, transport, inTransit, contacts, ephemeral, positions })
+  const { noticeboard, presence, greeter, sync, neighbours } = mesh
 
-  const suppliers = new Suppliers({ problems, noticeboard, links, requests })
-  const transfers = new Transfers({
-    env,
-    stopped,
-    noticeboard,
-    links,
-    requests,
-    pieces,
-    inTransit,
-    suppliers,
-    neighbours,
-    store,
-  })
-  const pieceServer = new PieceServer({
-    clock,
-    stopped,
-    pieces,
-    served,
-    inTransit,
-    transfers,
-    transport,
-    maxUploads,
-    maxUploadRate,
-  })
+  const suppliers = new Suppliers(mesh)
+  const transfers = new Transfers({ ...mesh, pieces, suppliers })
+  const pieceServer = new PieceServer({ ...mesh, pieces, served, transfers, maxUploads, maxUploadRate })
   const recordServer = new RecordServer({ authority, histories, served })
-  const records = new RecordClient({ clock, stopped, authority, requests, suppliers })
+  const records = new RecordClient({ ...mesh, suppliers })
   const announcements = new Announcements()
   const bases: Bases = new Bases({
-    ...{ clock, changes, neighbours, histories },
+    ...mesh,
+    histories,
     use: (name, work) => models.use(name, work),
     isFetching: (name) => identity.follows(name) && models.find(name)?.follower.isMovingOn === true,
   })
 
-  const cutoffs = new Cutoffs({ identity, noticeboard, histories, witnesses: records.witnesses })
   const addresses = (): string[] => presence.addresses()
-  const owner = new Owner({
-    env,
-    tasks,
-    signer,
-    authority,
-    noticeboard,
-    rules,
-    cutoffs,
-    addresses,
-    hearAll: () => sync.compareAll(),
-  })
-  const ruleMaker = new RuleMaker({ identity, signer, noticeboard, rules, nextCounter: () => presence.nextCounter() })
-  const policies = new Policies({ mesh, identity, noticeboard, ruleMaker })
+  const owner = new Owner({ ...members, witnesses: records.witnesses, addresses, hearAll: () => sync.compareAll() })
+  const ruleMaker = new RuleMaker({ ...members, nextCounter: () => presence.nextCounter() })
+  const policies = new Policies({ ...members, ruleMaker })
 
   let awaitsDaemon = host.awaitsDaemon ?? false
   const daemonAttached = (): void => {
@@ -231,67 +147,27 @@ export async function assemble(
   }
 
   const snapshotQueue = new JobQueue()
-  const room = new StoreRoom({
-    stopped,
-    store,
-    queue: snapshotQueue,
-    snapshots: () => models.followed().map(({ snapshots }) => snapshots),
-  })
+  const snapshots = (): Snapshots[] => models.followed().map(({ snapshots }) => snapshots)
+  const room = new StoreRoom({ stopped, store, queue: snapshotQueue, snapshots })
   const working = new WorkingFiles(files.volume, room)
   const shared = {
-    ...{ working, channels, deletions, ruleMaker, rules },
+    ...{ ...mesh, options, workers, memory, allocate, pools, room, working, snapshotQueue, emitNode: emit },
+    ...{ suppliers, transfers, records, announcements, ruleMaker, policies, bases, seeds },
     isInService: (): boolean => models.followed().some(({ serving }) => serving.live),
     awaitsDaemon: () => awaitsDaemon,
     minClients: host.minClients ?? 0,
     mayMoveToDisk: host.mayMoveToDisk ?? false,
-    ...{
-      options,
-      env,
-      workers,
-      draftGrain,
-      declinesDrafts: host.declinesDrafts ?? false,
-      tasks,
-      problems,
-      changes,
-      memory,
-      allocate,
-      pools,
-      store,
-      room,
-      snapshotQueue,
-      emitNode: emit,
-    },
-    ...{ signer, authority, identity, noticeboard, links, neighbours, presence, requests },
-    ...{ suppliers, transfers, records, announcements, policies, bases, seeds: host.seeds },
+    draftGrain: host.draftGrain ?? DRAFT_GRAIN,
+    declinesDrafts: host.declinesDrafts ?? false,
   }
   const models: Models = new Models({
-    ...{ problems, identity, noticeboard, deletions, store },
+    ...members,
     assemble: (name) => assembleModel(name, shared, (type, detail) => handles.emit(name, type, detail)),
   })
   const optionCheck = new OptionCheck(problems)
-  const handles = new ModelHandles({
-    clock,
-    tasks,
-    changes,
-    identity,
-    policies,
-    channels,
-    models,
-    histories,
-    optionCheck,
-    isShared: options.sharedMemory ?? false,
-  })
-  const news = new News({
-    tasks,
-    problems,
-    changes,
-    peer,
-    noticeboard,
-    links,
-    store,
-    announcements,
-    models,
-  })
+  const isShared = options.sharedMemory ?? false
+  const handles = new ModelHandles({ ...members, policies, models, histories, optionCheck, isShared })
+  const news = new News({ ...mesh, announcements, models })
   new Audit(clock, tasks, () => models.followed())
 
   // The protocol's messages, as docs/protocol.md lists them.
@@ -313,8 +189,8 @@ export async function assemble(
     round: ({ model }) => models.use(model, async ({ merger }) => merger.answerRound()),
   }
   const gate = new Gate({
-    ...{ clock, stopped, problems, identity, authority, noticeboard, links, greeter, memory, inTransit, maxFrameBytes },
-    answers: new Answers({ peer, handlers, requests, relayPiece: (fetch) => pieceServer.relayPiece(fetch) }),
+    ...{ ...mesh, memory, maxFrameBytes },
+    answers: new Answers({ ...mesh, handlers, relayPiece: (fetch) => pieceServer.relayPiece(fetch) }),
     push: (payload, from) => tasks.call(undefined, (signal) => takePush(models, payload, from, { clock, signal })),
     onPushAck: (ack) => emit('ack', ack),
   })
@@ -334,8 +210,7 @@ export async function assemble(
   links.on('unlinked', (link) => emitMember(link.peer, false))
 
   return {
-    ...{ tasks, problems, memory, uploads: pools.uploads, store, snapshotQueue, authority, identity, noticeboard },
-    ...{ models, handles, policies, optionCheck, daemonAttached, daemonStopping },
-    ...{ channels, deletions, noticeFiles: rules, working, owner, links, presence, neighbours, listener },
+    ...{ ...mesh, memory, uploads: pools.uploads, working, snapshotQueue, owner, listener },
+    ...{ models, handles, optionCheck, daemonAttached, daemonStopping },
   }
 }

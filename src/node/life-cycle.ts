@@ -44,7 +44,7 @@ export async function start(
   options: JoinOptions,
 ): Promise<void> {
   const { files } = host.folder
-  await node.noticeFiles.load()
+  await node.rules.load()
   await node.models.load()
   options.signal?.throwIfAborted()
   for (const path of files.repaired) {
@@ -81,7 +81,7 @@ async function joinFirst(
 }
 
 export async function stop(host: Host, node: Assembled): Promise<void> {
-  const { tasks, store, snapshotQueue, identity, noticeFiles, links, presence, neighbours } = node
+  const { tasks, store, snapshotQueue, identity, rules, links, presence, neighbours } = node
   try {
     if (identity.role === 'writer' && links.size > 0 && snapshotQueue.size > 0)
       await briefly(host.env, LAST_SNAPSHOT_MS, snapshotQueue.idle())
@@ -93,7 +93,7 @@ export async function stop(host: Host, node: Assembled): Promise<void> {
     await tasks.stop()
     await store.idle()
     await node.working.close()
-    if (!host.folder.lost?.aborted) await noticeFiles.saveLast()
+    if (!host.folder.lost?.aborted) await rules.saveLast()
     await host.transport.close()
   } finally {
     await host.close()

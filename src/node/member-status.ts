@@ -3,19 +3,14 @@ import type { Clock } from '../clock.js'
 import { type Authority, ticketOf } from '../history/records/authority.js'
 import type { Absence, MemberLag, MemberStatus, Problem, VersionRef } from './api.js'
 import { dateOf, lastSeenOf } from './members/absence.js'
-import type { Channels } from './members/channels.js'
 import type { Member } from './members/member.js'
 import { targetOf } from './members/names.js'
 import type { Noticeboard } from './members/noticeboard.js'
-import type { Links } from './mesh/links.js'
+import type { Mesh } from './mesh/mesh.js'
 import type { Models } from './model/models.js'
 import { knownCode, problemOf } from './runtime/problems.js'
 
-interface Sources {
-  clock: Clock
-  noticeboard: Noticeboard
-  channels: Channels
-  links: Links
+interface Sources extends Mesh {
   models: Models
   /** The best head of each model, here or on a member that is online. */
   newest: Map<string, number>

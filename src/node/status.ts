@@ -1,25 +1,8 @@
 import type { NodeStatus } from './api.js'
 import type { Assembled } from './assemble.js'
-import type { Host } from './host.js'
 import { memberStatusOf, unseenMembers } from './member-status.js'
 
-type Sources = Pick<
-  Assembled,
-  | 'problems'
-  | 'memory'
-  | 'store'
-  | 'working'
-  | 'authority'
-  | 'identity'
-  | 'noticeboard'
-  | 'channels'
-  | 'deletions'
-  | 'links'
-  | 'neighbours'
-  | 'models'
->
-
-export function statusOf(sources: Sources & { host: Host; addresses: string[] }): NodeStatus {
+export function statusOf(sources: Assembled & { addresses: string[] }): NodeStatus {
   const { problems, memory, store, working, authority, identity, noticeboard, deletions, links, addresses } = sources
   const followed = sources.models.followed()
   const newest = new Map([...store.histories].map(([model, { head }]) => [model, head?.seq ?? 0]))
@@ -39,7 +22,7 @@ export function statusOf(sources: Sources & { host: Host; addresses: string[] })
     return [replica.model, { ...readiness.status(), required }] as const
   })
 
-  const standing = { ...sources, clock: sources.host.env, newest, shown: models.map(([name]) => name) }
+  const standing = { ...sources, newest, shown: models.map(([name]) => name) }
   const peers = noticeboard.others().map((member) => memberStatusOf(member, standing))
 
   const isHeld = (model: string): boolean => models.some(([name]) => name === model)

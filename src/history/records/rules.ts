@@ -67,4 +67,6 @@ export type Rule = ChannelRecord | DeletionRecord | PolicyRecord
 export const isRule = (record: { type: string }): record is Rule =>
   ['channel', 'deletion', 'policy'].includes(record.type)
 
-export const keyOfRule = (type: Rule['type'], model: string, channel = ''): string => `${type}/${channel}/${model}`
+export function keyOfRule({ type, model, channel = '' }: Pick<Rule, 'type' | 'model'> & { channel?: string }): string {
+  return `${type}/${channel}/${model}`
+}

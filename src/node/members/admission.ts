@@ -1,8 +1,7 @@
-import type { Clock } from '../../clock.js'
 import { WeightSyncError } from '../../errors.js'
-import { type Authority, ticketOf } from '../../history/records/authority.js'
+import { ticketOf } from '../../history/records/authority.js'
 import type { CardRecord, RosterRecord } from '../../history/records/member-records.js'
-import type { Noticeboard } from './noticeboard.js'
+import type { Members } from './members.js'
 
 export function strangerError(peer: string, revoked: boolean): WeightSyncError {
   return revoked
@@ -21,7 +20,7 @@ export function strangerError(peer: string, revoked: boolean): WeightSyncError {
  * that this node chose to dial the peer as a member.
  */
 export async function admit(
-  { clock, authority, noticeboard }: { clock: Clock; authority: Authority; noticeboard: Noticeboard },
+  { clock, authority, noticeboard }: Members,
   peer: string,
   { card, roster }: { card: CardRecord | null; roster: RosterRecord | null },
   known: boolean,

@@ -4,10 +4,8 @@ import { MAX_MODELS, type Retirement } from '../../history/records/member-record
 import { beats, refOf, type SnapshotRecord, type VersionRef } from '../../history/records/model-records.js'
 import { type Envelope, idOf } from '../../history/records/record.js'
 import { UNSETTLED, union } from '../../history/records/roster.js'
-import type { ModelHistory } from '../../history/store/model-history.js'
 import type { Cutoff } from '../api.js'
-import type { Identity } from './identity.js'
-import type { Noticeboard } from './noticeboard.js'
+import type { Members } from './members.js'
 
 /** What the owner can ask other members. Each call answers within seconds, if only with nothing. */
 export interface Witnesses {
@@ -16,10 +14,7 @@ export interface Witnesses {
   snapshots(model: string, peers: string[]): Promise<SnapshotRecord[]>
 }
 
-interface CutoffsNeeds {
-  identity: Identity
-  noticeboard: Noticeboard
-  histories: ReadonlyMap<string, ModelHistory>
+interface CutoffsNeeds extends Members {
   witnesses: Witnesses
 }
 
@@ -56,11 +51,14 @@ export class Cutoffs {
    * a version of the former writer that joiners refuse.
    */
   lacks(retirement: Retirement, model: string): boolean {
-    const { identity, noticeboard, histories } = this.#needs
+    const { identity, noticeboard, store } = this.#needs
     const lowest = lowestCutoff(retirement, model)
     if (lowest === Infinity) return retirement.open
     const online = noticeboard.others().filter((member) => noticeboard.isOnline(member))
-    const heads = [histories.get(model)?.head, ...online.map(({ peer }) => noticeboard.positionOf(peer, model)?.head)]
+    const heads = [
+      store.histories.get(model)?.head,
+      ...online.map(({ peer }) => noticeboard.positionOf(peer, model)?.head),
+    ]
     return identity.follows(model) && heads.every((head) => (head?.seq ?? 0) < lowest)
   }
 
@@ -84,15 +82,18 @@ export class Cutoffs {
   }
 
   #models(): string[] {
-    const { noticeboard, histories } = this.#needs
+    const { noticeboard, store } = this.#needs
     return [
-      ...new Set([...histories.keys(), ...noticeboard.others().flatMap(({ positions }) => [...positions.keys()])]),
+      ...new Set([
+        ...store.histories.keys(),
+        ...noticeboard.others().flatMap(({ positions }) => [...positions.keys()]),
+      ]),
     ].sort()
   }
 
   async #settleModel(subject: string, model: string): Promise<Omit<Retirement, 'open'>> {
-    const { identity, noticeboard, histories, witnesses } = this.#needs
-    const history = identity.follows(model) ? histories.get(model) : undefined
+    const { identity, noticeboard, store, witnesses } = this.#needs
+    const history = identity.follows(model) ? store.histories.get(model) : undefined
     const reports = noticeboard
       .others()
       .filter(({ card }) => !isBy(subject, card))

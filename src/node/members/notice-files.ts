@@ -1,13 +1,11 @@
 import { readRules } from '../../history/folder/data-folder.js'
-import type { Authority } from '../../history/records/authority.js'
 import type { CardRecord, RosterRecord } from '../../history/records/member-records.js'
 import { isRule, type Rule } from '../../history/records/rules.js'
-import type { Store } from '../../history/store/store.js'
 import { JobQueue } from '../../job-queue.js'
 import { backOff } from '../runtime/back-off.js'
-import type { Problems } from '../runtime/problems.js'
-import type { BackgroundJob, Tasks } from '../runtime/tasks.js'
+import type { BackgroundJob } from '../runtime/tasks.js'
 import type { LastSeen, Member } from './member.js'
+import type { Self } from './members.js'
 import type { Noticeboard } from './noticeboard.js'
 
 const RETRY_MS = { first: 1000, most: 60_000 }
@@ -18,13 +16,8 @@ type StoredMembers = { card: CardRecord; absentMs: number; last?: LastSeen }[]
 
 type FileName = 'rules' | 'members'
 
-interface NoticeFilesNeeds {
-  tasks: Tasks
-  problems: Problems
-  peer: string
-  authority: Authority
+interface NoticeFilesNeeds extends Self {
   noticeboard: Noticeboard
-  store: Pick<Store, 'files' | 'writeSealed'>
 }
 
 /** Keeps the noticeboard's lasting part in the data folder: the rules, and the members' cards and last known state. */

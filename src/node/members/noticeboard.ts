@@ -68,7 +68,7 @@ export class Noticeboard extends EventEmitter<NoticeboardEvents> {
   }
 
   rule<T extends Rule['type']>(type: T, model: string, channel?: string): Extract<Rule, { type: T }> | undefined {
-    return this.rules.get(keyOfRule(type, model, channel)) as Extract<Rule, { type: T }> | undefined
+    return this.rules.get(keyOfRule({ type, model, channel })) as Extract<Rule, { type: T }> | undefined
   }
 
   roleOf(peer: string): Role | undefined {

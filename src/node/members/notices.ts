@@ -37,8 +37,7 @@ export type Novelty = 'news' | 'same' | 'old'
 export const checkNotice = (value: unknown): Notice => readForm<Notice>(noticeSchema, value, 'A notice')
 
 export function keyOf(notice: Exclude<Notice, RosterRecord>): string {
-  if (!isRule(notice)) return `${notice.type}/${notice.author}`
-  return keyOfRule(notice.type, notice.model, notice.type === 'channel' ? notice.channel : undefined)
+  return isRule(notice) ? keyOfRule(notice) : `${notice.type}/${notice.author}`
 }
 
 /** The notices that a node keeps, by key and in the order in which they changed. */

@@ -1,5 +1,5 @@
 import { quote, WeightSyncError } from '../../errors.js'
-import { type Authority, retirementOf, ticketOf } from '../../history/records/authority.js'
+import { retirementOf, ticketOf } from '../../history/records/authority.js'
 import {
   type Retirement,
   ROLES,
@@ -7,18 +7,16 @@ import {
   type RosterRecord,
   type Standing,
 } from '../../history/records/member-records.js'
-import { idOf, type Signer } from '../../history/records/record.js'
+import { idOf } from '../../history/records/record.js'
 import { rosterAfter, union } from '../../history/records/roster.js'
 import { isRule, type Rule } from '../../history/records/rules.js'
 import { JobQueue } from '../../job-queue.js'
 import type { Cutoff } from '../api.js'
-import type { Env } from '../runtime/env.js'
-import type { BackgroundJob, Tasks } from '../runtime/tasks.js'
+import type { BackgroundJob } from '../runtime/tasks.js'
 import { checkPositive } from '../runtime/waiting.js'
 import { parsePeer } from './addresses.js'
-import { type Cutoffs, isBy } from './cutoffs.js'
-import type { NoticeFiles } from './notice-files.js'
-import type { Noticeboard } from './noticeboard.js'
+import { Cutoffs, isBy, type Witnesses } from './cutoffs.js'
+import type { Members } from './members.js'
 import { looksLikeTicket, makeTicket, parseTicket } from './tickets.js'
 
 const DEFAULT_TICKET_MS = 86_400_000
@@ -28,14 +26,8 @@ const OTHER_CONTACTS = 3
 /** The reports of the other members come in a burst, and the first may be of one that lags. */
 const HEAR_ALL_MS = 3000
 
-interface OwnerNeeds {
-  env: Env
-  tasks: Tasks
-  signer: Signer
-  authority: Authority
-  noticeboard: Noticeboard
-  rules: Pick<NoticeFiles, 'enact'>
-  cutoffs: Cutoffs
+interface OwnerNeeds extends Members {
+  witnesses: Witnesses
   /** Reads the neighbours' noticeboards, as far as they answer within seconds. */
   hearAll(): Promise<unknown>
   addresses(): string[]
@@ -49,19 +41,21 @@ function checkRole(role: Role): Role {
 /** Inviting, allowing and revoking. */
 export class Owner {
   readonly #needs: OwnerNeeds
+  readonly #cutoffs: Cutoffs
   readonly #queue = new JobQueue()
   readonly #completing: BackgroundJob
 
   constructor(needs: OwnerNeeds) {
     this.#needs = needs
-    const { tasks, noticeboard, authority, signer, cutoffs } = needs
+    const { tasks, noticeboard, authority, signer } = needs
+    this.#cutoffs = new Cutoffs(needs)
     this.#completing = tasks.job(() => this.#queue.run(() => this.#complete()))
     if (signer.peer !== authority.mesh) return
     noticeboard.on('notice', (notice) => {
       if (authority.rosters.length > 1) this.#completing.within(notice.type === 'roster' ? 0 : HEAR_ALL_MS)
       if (isRule(notice)) return
       const retired = this.#retired()
-      const lacks = (model: string): boolean => retired.some(({ before }) => cutoffs.lacks(before, model))
+      const lacks = (model: string): boolean => retired.some(({ before }) => this.#cutoffs.lacks(before, model))
       const mayTellMore =
         notice.type === 'report' ? notice.positions.some(({ model, head }) => head && lacks(model)) : retired.length > 0
       if (mayTellMore) this.#completing.within(HEAR_ALL_MS)
@@ -124,7 +118,7 @@ export class Owner {
 
   #decide(subject: string, role: Standing['role']): Promise<Cutoff[]> {
     return this.#queue.run(async () => {
-      const { authority, noticeboard, cutoffs, hearAll } = this.#needs
+      const { authority, noticeboard, hearAll } = this.#needs
       const rules = (): Rule[] => [...noticeboard.rules.values()]
       const theirs = (): string[] => rules().flatMap((rule) => (isBy(subject, rule) ? idOf(rule) : []))
       const retired = role === 'writer' ? null : (authority.standings.get(subject)?.retirement ?? null)
@@ -134,8 +128,8 @@ export class Owner {
       if (role === 'writer' || retired || !mayBeWriter)
         return this.#enact([{ subject, role, retirement: retired }]).then(() => [])
       await hearAll()
-      const settled = await cutoffs.settle(subject)
-      const described = cutoffs.describe(settled)
+      const settled = await this.#cutoffs.settle(subject)
+      const described = this.#cutoffs.describe(settled)
       const retirement = { ...settled, records: union(settled.records, theirs()) }
       await this.#enact([{ subject, role, retirement }], rules())
       return described
@@ -153,10 +147,10 @@ export class Owner {
 
   /** Reconciles rosters that disagree, and names the cut-offs that were not known when a writer lost its role. */
   async #complete(): Promise<void> {
-    const { authority, cutoffs } = this.#needs
+    const { authority } = this.#needs
     const changes: Standing[] = []
     for (const { subject, standing, before } of this.#retired()) {
-      const retirement = await cutoffs.settle(subject, before)
+      const retirement = await this.#cutoffs.settle(subject, before)
       // A roster that came meanwhile may have more to say of it.
       if (authority.standings.get(subject) !== standing) return this.#completing.within(HEAR_ALL_MS)
       if (retirement.heads.length > before.heads.length) changes.push({ ...standing, retirement })

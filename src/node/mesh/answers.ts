@@ -3,8 +3,8 @@ import { WeightSyncError } from '../../errors.js'
 import { decodeMessage, encodeMessage, type MessageName, messageName } from '../../framing/frames.js'
 import { readForm } from '../../history/format-1/records.js'
 import type { Reply } from '../../streams/handler.js'
+import type { Mesh } from './mesh.js'
 import { type Answer, FORWARDED, MESSAGES, type Request } from './messages.js'
-import type { Requests } from './requests.js'
 import type { Connection } from './transport.js'
 
 export interface Context {
@@ -30,10 +30,8 @@ export type Handlers = {
   [N in Exclude<MessageName, 'forward'>]: (body: Request<N>, context: Context) => Outcome<N> | Promise<Outcome<N>>
 }
 
-interface AnswersNeeds {
-  peer: string
+interface AnswersNeeds extends Mesh {
   handlers: Handlers
-  requests: Requests
   /** Decides when, and how fast, another member's piece is passed on. */
   relayPiece(fetch: () => Promise<Reply>): Promise<Reply>
 }

@@ -1,19 +1,13 @@
-import type { Clock } from '../../clock.js'
 import { formatBytes, WeightSyncError } from '../../errors.js'
 import type { Ack } from '../../framing/ack.js'
 import { type FrameHeader, type MessageName, messageName, WEIGHT_SYNC } from '../../framing/frames.js'
-import type { Authority } from '../../history/records/authority.js'
 import { MAX_MESSAGE_BYTES } from '../../streams/client.js'
 import type { Responder } from '../../streams/handler.js'
-import type { MemoryLedger, MemoryPool } from '../../weights/memory/ledger.js'
+import type { MemoryLedger } from '../../weights/memory/ledger.js'
 import { strangerError } from '../members/admission.js'
-import type { Identity } from '../members/identity.js'
-import type { Noticeboard } from '../members/noticeboard.js'
-import type { Problems } from '../runtime/problems.js'
 import { briefly } from '../runtime/waiting.js'
 import type { Answers } from './answers.js'
-import type { Greeter } from './greeter.js'
-import type { Links } from './links.js'
+import type { Mesh } from './mesh.js'
 import { SMALL_MESSAGE_BYTES } from './messages.js'
 import type { Connection, TransportListener } from './transport.js'
 
@@ -24,18 +18,9 @@ const STRANGER_STREAMS = 2
 const HELLO_GAP_MS = 2000
 const GREETING_MS = 2000
 
-interface GateNeeds {
-  clock: Clock
-  stopped: AbortSignal
-  problems: Problems
-  identity: Identity
-  authority: Authority
-  noticeboard: Noticeboard
-  links: Links
-  greeter: Pick<Greeter, 'settledWith'>
+interface GateNeeds extends Mesh {
   answers: Answers
   memory: MemoryLedger
-  inTransit: MemoryPool
   maxFrameBytes: number | undefined
   push(payload: Uint8Array, from: string): ReturnType<Responder['push']>
   onPushAck(ack: Ack): void

@@ -1,30 +1,19 @@
 import { raceSignal } from 'race-signal'
-import type { Clock } from '../../clock.js'
 import { hasCode, WeightSyncError } from '../../errors.js'
-import type { Authority } from '../../history/records/authority.js'
 import { RECORD_FORMAT } from '../../history/records/record.js'
 import { admit, strangerError } from '../members/admission.js'
 import type { Noticeboard } from '../members/noticeboard.js'
-import type { Problems } from '../runtime/problems.js'
-import type { Tasks } from '../runtime/tasks.js'
 import { provingRoster, sayHello, upgradeAdvice } from './greeting.js'
 import type { Link } from './link.js'
-import type { Links } from './links.js'
+import type { MeshNeeds } from './mesh.js'
 import type { Answer, Request } from './messages.js'
 import type { Presence } from './presence.js'
-import type { Connection, Transport } from './transport.js'
+import type { Connection } from './transport.js'
 
 const MAX_LINKS = 128
 
-interface GreeterNeeds {
-  clock: Clock
-  tasks: Tasks
-  problems: Problems
-  authority: Authority
-  noticeboard: Noticeboard
-  links: Links
+interface GreeterNeeds extends MeshNeeds {
   presence: Presence
-  transport: Pick<Transport, 'connections'>
 }
 
 /** Makes a connection a link, once both sides have shown that they are members, and ends it when one no longer is. */

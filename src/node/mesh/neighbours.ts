@@ -1,20 +1,16 @@
 import { hasCode, toWeightSyncError, type WeightSyncError } from '../../errors.js'
-import type { Authority } from '../../history/records/authority.js'
 import type { Problem } from '../api.js'
 import { peerOfAddress } from '../members/addresses.js'
-import type { Noticeboard } from '../members/noticeboard.js'
 import { backOff } from '../runtime/back-off.js'
-import type { Env } from '../runtime/env.js'
-import { type Problems, problemOf } from '../runtime/problems.js'
-import type { BackgroundJob, Tasks } from '../runtime/tasks.js'
-import { briefly, type Changes, onAbort } from '../runtime/waiting.js'
+import { problemOf } from '../runtime/problems.js'
+import type { BackgroundJob } from '../runtime/tasks.js'
+import { briefly, onAbort } from '../runtime/waiting.js'
 import type { Greeter } from './greeter.js'
 import type { Link } from './link.js'
-import type { Links } from './links.js'
+import type { MeshNeeds } from './mesh.js'
 import type { Request } from './messages.js'
 import type { NoticeSync } from './notice-sync.js'
 import type { Requests } from './requests.js'
-import type { Transport } from './transport.js'
 
 /** A node dials until it has `wanted` neighbours, and past `ample` parts from those that have `spare` others. */
 const LINKS = { wanted: 6, ample: 12, spare: 5 }
@@ -24,21 +20,10 @@ const PROBES = { connected: 2, alone: 8, gapMs: 400, shareOfAbsence: 0.1 }
 const TEND_EVERY_MS = 500
 const GOODBYE_MS = 1000
 
-interface NeighboursNeeds {
-  env: Env
-  tasks: Tasks
-  problems: Problems
-  changes: Changes
-  peer: string
-  authority: Authority
-  noticeboard: Noticeboard
-  links: Links
+interface NeighboursNeeds extends MeshNeeds {
   requests: Requests
   greeter: Greeter
   sync: NoticeSync
-  transport: Pick<Transport, 'dial' | 'forget'>
-  /** Addresses from the ticket. */
-  contacts: string[]
 }
 
 /** Keeps a bounded number of links, and for ever tries the members that seem to be away, in case the mesh has split. */

@@ -1,32 +1,20 @@
-import type { Clock } from '../../clock.js'
 import { toWeightSyncError } from '../../errors.js'
 import { parseStrictJson } from '../../framing/strict-json.js'
 import { isRule } from '../../history/records/rules.js'
-import type { Noticeboard } from '../members/noticeboard.js'
 import type { Notice } from '../members/notices.js'
-import type { Problems } from '../runtime/problems.js'
-import type { Tasks } from '../runtime/tasks.js'
-import { briefly, type Changes } from '../runtime/waiting.js'
+import { briefly } from '../runtime/waiting.js'
 import type { Link } from './link.js'
-import type { Links } from './links.js'
+import type { MeshNeeds } from './mesh.js'
 import { type Answer, MAX_KEYS, type Request } from './messages.js'
 import type { Requests } from './requests.js'
-import type { Transport } from './transport.js'
 
 const COMPARE_MS = { least: 4000, perMember: 150 }
 const GOODBYE_MS = 20_000
 /** A card and a rule need the roster, and a report its card. */
 const POSTING_ORDER = ['roster', 'card', 'deletion', 'channel', 'policy', 'report']
 
-interface NoticeSyncNeeds {
-  clock: Clock
-  tasks: Tasks
-  problems: Problems
-  changes: Changes
-  noticeboard: Noticeboard
-  links: Links
+interface NoticeSyncNeeds extends MeshNeeds {
   requests: Requests
-  transport: Pick<Transport, 'broadcast' | 'addToGossip' | 'removeFromGossip'>
 }
 
 /** Keeps the noticeboard in step with the neighbours': quickly by gossip, and surely by comparing with each. */

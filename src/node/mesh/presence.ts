@@ -1,20 +1,9 @@
 import { EventEmitter } from 'node:events'
-import {
-  type CardRecord,
-  MAX_ADDRESSES,
-  type Position,
-  type ReportRecord,
-} from '../../history/records/member-records.js'
-import type { Signer } from '../../history/records/record.js'
-import type { Identity } from '../members/identity.js'
+import { type CardRecord, MAX_ADDRESSES, type ReportRecord } from '../../history/records/member-records.js'
 import { isDoubted } from '../members/member.js'
-import type { Noticeboard } from '../members/noticeboard.js'
 import type { Notice } from '../members/notices.js'
-import type { Env } from '../runtime/env.js'
-import type { Problems } from '../runtime/problems.js'
-import type { BackgroundJob, Tasks } from '../runtime/tasks.js'
-import type { Links } from './links.js'
-import type { Transport } from './transport.js'
+import type { BackgroundJob } from '../runtime/tasks.js'
+import type { MeshNeeds } from './mesh.js'
 import { TwinWatch, twinError } from './twin-watch.js'
 
 /** Reports slow down as the mesh grows, since each one reaches every member. */
@@ -28,23 +17,9 @@ interface PresenceEvents {
   overtaken: []
 }
 
-interface PresenceNeeds {
-  env: Env
-  tasks: Tasks
-  problems: Problems
-  identity: Identity
-  signer: Signer
-  noticeboard: Noticeboard
-  links: Links
-  transport: Pick<Transport, 'addresses'>
-  /** Whether the node's key is lost when it stops. */
-  ephemeral: boolean
-  positions(): Position[]
-}
-
 /** Tells the mesh about this node, in its card and its reports. */
 export class Presence extends EventEmitter<PresenceEvents> {
-  readonly #needs: PresenceNeeds
+  readonly #needs: MeshNeeds
   readonly #twins: TwinWatch
   readonly #reporting: BackgroundJob
   #card: CardRecord | undefined
@@ -53,7 +28,7 @@ export class Presence extends EventEmitter<PresenceEvents> {
   #reportedAt = -Infinity
   #stopping = false
 
-  constructor(needs: PresenceNeeds) {
+  constructor(needs: MeshNeeds) {
     super()
     const { env, tasks, noticeboard, links } = needs
     this.#needs = needs

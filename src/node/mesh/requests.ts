@@ -3,18 +3,9 @@ import type { z } from 'zod'
 import { WeightSyncError } from '../../errors.js'
 import { decodeMessage, encodeMessage, MESSAGE_TYPES, type MessageName } from '../../framing/frames.js'
 import { readForm } from '../../history/format-1/records.js'
-import type { MemoryPool } from '../../weights/memory/ledger.js'
-import type { Noticeboard } from '../members/noticeboard.js'
 import type { Link } from './link.js'
-import type { Links } from './links.js'
+import type { MeshNeeds } from './mesh.js'
 import { type Answer, MAX_HOPS, MESSAGES, type Request, SMALL_MESSAGE_BYTES } from './messages.js'
-
-interface RequestsNeeds {
-  stopped: AbortSignal
-  links: Links
-  noticeboard: Noticeboard
-  inTransit: MemoryPool
-}
 
 export function readAnswer<N extends MessageName>(name: N, payload: Uint8Array): { body: Answer<N>; tail: Uint8Array } {
   const { body, tail } = decodeMessage(payload)
@@ -23,9 +14,9 @@ export function readAnswer<N extends MessageName>(name: N, payload: Uint8Array):
 
 /** Carries requests to any member, through others if it is no neighbour. */
 export class Requests {
-  readonly #needs: RequestsNeeds
+  readonly #needs: MeshNeeds
 
-  constructor(needs: RequestsNeeds) {
+  constructor(needs: MeshNeeds) {
     this.#needs = needs
   }
 

@@ -1,15 +1,11 @@
 import { WeightSyncError } from '../../errors.js'
 import { beats, nameOf } from '../../history/records/model-records.js'
-import type { Store } from '../../history/store/store.js'
 import type { Announcements } from '../follow/announcements.js'
-import type { Noticeboard } from '../members/noticeboard.js'
 import type { Notice } from '../members/notices.js'
 import type { Link } from '../mesh/link.js'
-import type { Links } from '../mesh/links.js'
+import type { Mesh } from '../mesh/mesh.js'
 import type { Request } from '../mesh/messages.js'
-import type { Problems } from '../runtime/problems.js'
-import type { BackgroundJob, Tasks } from '../runtime/tasks.js'
-import type { Changes } from '../runtime/waiting.js'
+import type { BackgroundJob } from '../runtime/tasks.js'
 import type { Models } from './models.js'
 import type { ModelServices } from './services.js'
 
@@ -18,14 +14,7 @@ const LOOK_EVERY_MS = 2000
 /** One look reads every member's report, so in a large mesh it serves for many. */
 const BATCH_MS_PER_MEMBER = 2
 
-interface NewsNeeds {
-  tasks: Tasks
-  problems: Problems
-  changes: Changes
-  peer: string
-  noticeboard: Noticeboard
-  links: Links
-  store: Pick<Store, 'pieces' | 'missing'>
+interface NewsNeeds extends Mesh {
   announcements: Announcements
   models: Models
 }

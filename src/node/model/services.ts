@@ -10,10 +10,7 @@ import type { Leases } from '../replica/leases.js'
 import type { Readers } from '../replica/readers.js'
 import type { Replica } from '../replica/replica.js'
 import type { Serving } from '../replica/serving.js'
-import type { Intake } from '../rounds/intake.js'
-import type { Learner } from '../rounds/learner.js'
-import type { Merger } from '../rounds/merger.js'
-import type { Offers } from '../rounds/offers.js'
+import type { Rounds } from '../rounds/rounds.js'
 import type { TaskGroup } from '../runtime/tasks.js'
 import type { Repair } from '../upkeep/repair.js'
 import type { Signatures } from '../upkeep/signatures.js'
@@ -21,7 +18,7 @@ import type { Snapshots } from '../upkeep/snapshots.js'
 import type { Readiness } from './readiness.js'
 
 /** Where calls and news enter one model. Only this folder sees the list: nothing on it knows of the list. */
-export interface ModelServices {
+export interface ModelServices extends Rounds {
   tasks: TaskGroup
   replica: Replica
   serving: Serving
@@ -38,9 +35,5 @@ export interface ModelServices {
   snapshots: Snapshots
   signatures: Signatures
   repair: Repair
-  learner: Learner
-  offers: Offers
-  intake: Intake
-  merger: Merger
   readiness: Readiness
 }

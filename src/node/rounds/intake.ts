@@ -1,7 +1,5 @@
-import type { Clock } from '../../clock.js'
 import { hasCode, toWeightSyncError, WeightSyncError } from '../../errors.js'
 import { measureContribution } from '../../history/content/contribution.js'
-import type { Authority } from '../../history/records/authority.js'
 import {
   type ContributionRecord,
   type ReceiptRecord,
@@ -10,34 +8,18 @@ import {
 } from '../../history/records/model-records.js'
 import { idOf } from '../../history/records/record.js'
 import { JobQueue } from '../../job-queue.js'
-import type { MemoryPool } from '../../weights/memory/ledger.js'
-import type { Identity } from '../members/identity.js'
-import type { Replica } from '../replica/replica.js'
-import type { Room } from '../replica/room.js'
-import type { Spawner } from '../runtime/tasks.js'
 import type { Transfer } from '../transfer/transfer.js'
-import type { Transfers } from '../transfer/transfers.js'
 import { mergeOf } from './merge-of.js'
 import type { Merger } from './merger.js'
 import type { OpenRound } from './open-round.js'
-import type { Policies } from './policies.js'
 import type { Receipts } from './receipts.js'
+import type { RoundNeeds } from './rounds.js'
 
 /** Contributions are taken in two at a time, so that memory does not grow with the number of learners. */
 const AT_ONCE = 2
 const MAX_QUEUED = 256
 
-interface IntakeNeeds {
-  clock: Clock
-  tasks: Spawner
-  identity: Identity
-  authority: Authority
-  room: Room
-  /** For records that are not stored yet. */
-  pool: MemoryPool
-  transfers: Transfers
-  policies: Policies
-  replica: Replica
+interface IntakeNeeds extends RoundNeeds {
   round: OpenRound
   receipts: Receipts
   merger: Pick<Merger, 'closeIfDue'>
@@ -55,15 +37,7 @@ export class Intake {
 
   /** Answers at once. `null` means that there is no verdict yet: one is sent when there is. */
   async offer(record: ContributionRecord, attempt: number): Promise<ReceiptRecord | null> {
-    const {
-      tasks,
-      identity,
-      authority,
-      pool,
-      replica: { history },
-      round,
-      receipts,
-    } = this.#needs
+    const { tasks, identity, authority, pool, history, round, receipts } = this.#needs
     identity.requireRole('writer', 'take contributions')
     await authority.authenticate(record)
     const id = idOf(record)
@@ -119,13 +93,8 @@ export class Intake {
   }
 
   async #takeIn(record: ContributionRecord, attempt: number): Promise<void> {
-    const {
-      room,
-      transfers,
-      replica: { model, history },
-      round,
-      receipts,
-    } = this.#needs
+    const { room, transfers, history, round, receipts } = this.#needs
+    const { model } = history
     const base = await round.queue.run(() => this.#screen(record))
     if (!base) return
     const reservation = room.reservation({ purpose: 'Storing it', needsSnapshot: true })

@@ -1,4 +1,3 @@
-import type { Clock } from '../../clock.js'
 import { hasCode, quote, WeightSyncError } from '../../errors.js'
 import { type WrittenContribution, writeContribution } from '../../history/content/contribution.js'
 import { writeDelta } from '../../history/content/write-payload.js'
@@ -16,20 +15,15 @@ import { JobQueue } from '../../job-queue.js'
 import { matchSchema } from '../../match-schema.js'
 import { checksumOf } from '../../weights/codecs/checksum.js'
 import type { Pacing } from '../../weights/pacing.js'
-import type { Workers } from '../../weights/patch/jobs.js'
 import { blocksOf, type TensorSource } from '../../weights/tensors/source.js'
 import type { ContributeOptions, Contribution } from '../api.js'
-import type { Identity } from '../members/identity.js'
-import type { Neighbours } from '../mesh/neighbours.js'
 import type { Opened } from '../replica/holder.js'
-import type { Replica } from '../replica/replica.js'
-import type { Room } from '../replica/room.js'
-import { type Changes, checkPositive, withSignals } from '../runtime/waiting.js'
+import { checkPositive, withSignals } from '../runtime/waiting.js'
 import { mergeOf } from './merge-of.js'
 import type { Offers } from './offers.js'
-import type { Policies } from './policies.js'
+import type { RoundNeeds } from './rounds.js'
 import { sharedWeights } from './shared-weights.js'
-import type { UnsentChanges } from './unsent-changes.js'
+import { UnsentChanges } from './unsent-changes.js'
 
 const MAX_OUTGOING = 64
 const ACK_MS = 60_000
@@ -44,17 +38,8 @@ interface Fate {
   refusal?: WeightSyncError
 }
 
-interface LearnerNeeds {
-  clock: Clock
-  workers: Workers
-  changes: Changes
-  identity: Identity
-  neighbours: Pick<Neighbours, 'settled'>
-  room: Room
-  policies: Policies
-  replica: Replica
+interface LearnerNeeds extends RoundNeeds {
   offers: Offers
-  unsent: UnsentChanges
 }
 
 /** The `contribute` call: stores a learner's change against its base, and waits to hear what becomes of it. */
@@ -62,10 +47,12 @@ export class Learner {
   readonly #needs: LearnerNeeds
   /** Each contribution starts from what the one before left unsent. */
   readonly #storing = new JobQueue()
+  readonly #unsent: UnsentChanges
   readonly #fates = new Set<Fate>()
 
   constructor(needs: LearnerNeeds) {
     this.#needs = needs
+    this.#unsent = new UnsentChanges(needs)
     const note = (id: string, news: Partial<Fate>): void => {
       for (const fate of this.#fates) if (fate.id === id) Object.assign(fate, news)
       needs.changes.notify()
@@ -123,24 +110,15 @@ export class Learner {
   }
 
   async #store(given: TensorSource, base: Opened, options: Options & { samples: number }): Promise<ContributionRecord> {
-    const {
-      clock,
-      identity: { peer, credential },
-      room,
-      policies,
-      replica,
-      unsent,
-    } = this.#needs
-    const {
-      model,
-      history: { contributions },
-    } = replica
+    const { clock, identity, room, policies, history, replica } = this.#needs
+    const { peer, credential } = identity
+    const { model, contributions } = history
     const { signal, onProgress, samples, metrics = {} } = options
     const policy = policies.of(model)
     const shared = sharedWeights(base.source, given, { ...options, peer, exclude: policy.exclude })
     const onBytes = (done: number, total: number): void => onProgress?.({ phase: 'encode', done, total })
     const pacing = { clock, signal, onBytes }
-    const feedback = await unsent.open(base, policy)
+    const feedback = await this.#unsent.open(base, policy)
     const reservation = room.reservation({ purpose: `A contribution to ${quote(model)}`, needsSnapshot: true })
     try {
       const { pieces, checksum, left } =

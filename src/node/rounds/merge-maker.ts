@@ -5,26 +5,15 @@ import { storedPieces } from '../../history/content/replay.js'
 import { contributorOf, type Merge } from '../../history/records/model-records.js'
 import { idOf, sortBy } from '../../history/records/record.js'
 import { keyOfState } from '../../history/store/carry-box.js'
-import type { PieceStore } from '../../history/store/piece-store.js'
 import type { Reservation } from '../../history/store/reservation.js'
 import type { Proposal } from '../publish/proposal.js'
-import type { VersionMaker } from '../publish/version-maker.js'
 import type { Loaded, Opened } from '../replica/holder.js'
-import type { Replica } from '../replica/replica.js'
-import type { Room } from '../replica/room.js'
-import type { Spawner } from '../runtime/tasks.js'
 import type { Inheritance, MergeStates } from './merge-states.js'
 import type { OpenRound } from './open-round.js'
-import type { Policies } from './policies.js'
+import type { RoundNeeds } from './rounds.js'
 import { hasOuterStep } from './rules.js'
 
-interface MergeMakerNeeds {
-  tasks: Spawner
-  pieces: PieceStore
-  room: Room
-  policies: Policies
-  replica: Replica
-  maker: VersionMaker
+interface MergeMakerNeeds extends RoundNeeds {
   round: OpenRound
   states: MergeStates
 }

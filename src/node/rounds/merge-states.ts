@@ -3,31 +3,13 @@ import { readAll } from '../../history/content/payload.js'
 import { storedPieces } from '../../history/content/replay.js'
 import { keepsWeights, nameOf, type VersionRecord } from '../../history/records/model-records.js'
 import { keyOfState, type MergeState } from '../../history/store/carry-box.js'
-import type { PieceStore } from '../../history/store/piece-store.js'
 import { JobQueue } from '../../job-queue.js'
-import type { Replica } from '../replica/replica.js'
-import type { Room } from '../replica/room.js'
-import type { Problems } from '../runtime/problems.js'
-import type { BackgroundJob, Spawner } from '../runtime/tasks.js'
-import type { Suppliers } from '../transfer/suppliers.js'
-import type { Transfers } from '../transfer/transfers.js'
+import type { BackgroundJob } from '../runtime/tasks.js'
 import { MAX_KEPT_MERGED } from './open-round.js'
-import type { Policies } from './policies.js'
+import type { RoundNeeds } from './rounds.js'
 import { WRITERS_OFFERED } from './rules.js'
 
 const RETRY_MS = 10_000
-
-interface MergeStatesNeeds {
-  tasks: Spawner
-  problems: Problems
-  peer: string
-  pieces: PieceStore
-  room: Room
-  suppliers: Pick<Suppliers, 'of'>
-  transfers: Transfers
-  policies: Policies
-  replica: Replica
-}
 
 /** What the next merge goes on from. */
 export interface Inheritance {
@@ -38,11 +20,11 @@ export interface Inheritance {
 
 /** Keeps the momentum and remainders of the last merge on each writer that may make the next. */
 export class MergeStates {
-  readonly #needs: MergeStatesNeeds
+  readonly #needs: RoundNeeds
   readonly #queue = new JobQueue()
   readonly #following: BackgroundJob
 
-  constructor(needs: MergeStatesNeeds) {
+  constructor(needs: RoundNeeds) {
     this.#needs = needs
     const { tasks, replica } = needs
     this.#following = tasks.job(() => this.#follow())

@@ -1,29 +1,18 @@
 import { raceSignal } from 'race-signal'
-import type { Clock } from '../../clock.js'
 import { hasCode } from '../../errors.js'
 import { contributorOf } from '../../history/records/model-records.js'
 import type { Round } from '../api.js'
 import type { Answer } from '../mesh/messages.js'
-import type { Requests } from '../mesh/requests.js'
-import type { Replica } from '../replica/replica.js'
-import type { Problems } from '../runtime/problems.js'
-import type { BackgroundJob, Spawner } from '../runtime/tasks.js'
+import type { BackgroundJob } from '../runtime/tasks.js'
 import type { MergeMaker } from './merge-maker.js'
 import type { OpenRound } from './open-round.js'
-import type { Policies } from './policies.js'
+import type { RoundNeeds } from './rounds.js'
 import { tally } from './rules.js'
 
 const RETRY_MS = 3000
 
-interface MergerNeeds {
-  clock: Clock
-  tasks: Spawner
-  problems: Problems
-  peer: string
-  requests: Requests
-  policies: Policies
-  replica: Replica
-  maker: MergeMaker
+interface MergerNeeds extends RoundNeeds {
+  merges: MergeMaker
   round: OpenRound
 }
 
@@ -61,12 +50,8 @@ export class Merger {
 
   /** The round as the writer whose turn is first sees it. */
   async describe(signal: AbortSignal): Promise<Round> {
-    const {
-      peer,
-      requests,
-      policies,
-      replica: { model },
-    } = this.#needs
+    const { peer, requests, policies, history } = this.#needs
+    const { model } = history
     const [first = null] = policies.writers(model)
     const isHere = first === null || first === peer
     // The policy is known here, even when the writer has only just gone out of reach.
@@ -102,7 +87,7 @@ export class Merger {
     )
     if (mergeAt > now) return this.#closing.within(mergeAt - now)
     try {
-      await this.#needs.maker.make(round.sweptAt as string)
+      await this.#needs.merges.make(round.sweptAt as string)
     } catch (error) {
       if (!hasCode(error, 'head_moved')) {
         problems.report(error, { model })

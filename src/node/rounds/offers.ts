@@ -8,16 +8,12 @@ import {
 } from '../../history/records/model-records.js'
 import { checkSignature, idOf } from '../../history/records/record.js'
 import { MAX_STALENESS } from '../../history/records/rules.js'
-import type { Noticeboard } from '../members/noticeboard.js'
-import type { Requests } from '../mesh/requests.js'
-import type { Replica } from '../replica/replica.js'
-import type { Env } from '../runtime/env.js'
-import { knownCode, type Problems } from '../runtime/problems.js'
-import type { BackgroundJob, Spawner } from '../runtime/tasks.js'
+import { knownCode } from '../runtime/problems.js'
+import type { BackgroundJob } from '../runtime/tasks.js'
 import type { Intake } from './intake.js'
 import { mergeOf } from './merge-of.js'
-import type { Policies } from './policies.js'
 import type { Receipts } from './receipts.js'
+import type { RoundNeeds } from './rounds.js'
 import { WRITERS_OFFERED } from './rules.js'
 
 const OFFER_EVERY_MS = 2000
@@ -29,16 +25,7 @@ interface OfferEvents {
   refused: [id: string, error: WeightSyncError]
 }
 
-interface OffersNeeds {
-  env: Env
-  tasks: Spawner
-  problems: Problems
-  peer: string
-  mesh: string
-  noticeboard: Noticeboard
-  requests: Requests
-  policies: Policies
-  replica: Replica
+interface OffersNeeds extends RoundNeeds {
   /** This node's own, for when it is a writer too. */
   intake: Pick<Intake, 'offer'>
   receipts: Receipts
@@ -84,16 +71,10 @@ export class Offers extends EventEmitter<OfferEvents> {
 
   /** Only the writer whose turn is first can refuse: one that is further back may see another head. */
   async take(receipt: ReceiptRecord): Promise<void> {
-    const {
-      problems,
-      peer,
-      mesh,
-      noticeboard,
-      policies,
-      replica: { model, history },
-    } = this.#needs
+    const { problems, peer, authority, noticeboard, policies, history } = this.#needs
+    const { model } = history
     const { author, contribution: id, attempt, refusal } = receipt
-    await checkSignature(receipt, mesh)
+    await checkSignature(receipt, authority.mesh)
     if (noticeboard.roleOf(author) !== 'writer')
       throw new WeightSyncError('forbidden', `${author} is no writer, so its receipt counts for nothing.`)
     if (!refusal) this.emit('received', id)
@@ -130,11 +111,8 @@ export class Offers extends EventEmitter<OfferEvents> {
 
   /** Contributions whose merge has lost a fork are on offer again. */
   async #takeBack(undone: VersionRecord[]): Promise<void> {
-    const {
-      problems,
-      peer,
-      replica: { model, history },
-    } = this.#needs
+    const { problems, peer, history } = this.#needs
+    const { model } = history
     for (const { record, mergedInto } of history.contributions.all()) {
       if (record.author !== peer || mergedInto === null || mergedInto < history.branch.floor) continue
       if (!(await mergeOf(history, record)))
@@ -150,11 +128,8 @@ export class Offers extends EventEmitter<OfferEvents> {
   }
 
   async #offerAll(): Promise<void> {
-    const {
-      tasks,
-      policies,
-      replica: { model, history },
-    } = this.#needs
+    const { tasks, policies, history } = this.#needs
+    const { model } = history
     const undone = this.#undone
     if (undone || this.outgoing().length > 0) this.#offering.within(OFFER_EVERY_MS)
     if (undone) await this.#takeBack(undone)

@@ -1,6 +1,5 @@
-import type { Clock } from '../../clock.js'
 import { toWeightSyncError, WeightSyncError } from '../../errors.js'
-import { type Authority, atLeast } from '../../history/records/authority.js'
+import { atLeast } from '../../history/records/authority.js'
 import {
   type ContributionRecord,
   describe,
@@ -10,26 +9,17 @@ import {
 } from '../../history/records/model-records.js'
 import { idOf } from '../../history/records/record.js'
 import { MAX_STALENESS } from '../../history/records/rules.js'
-import type { ModelHistory } from '../../history/store/model-history.js'
-import type { PieceStore } from '../../history/store/piece-store.js'
 import { JobQueue } from '../../job-queue.js'
-import type { Noticeboard } from '../members/noticeboard.js'
 import { mergeOf } from './merge-of.js'
-import type { Policies } from './policies.js'
 import type { Receipts } from './receipts.js'
+import type { RoundNeeds } from './rounds.js'
 import type { RoundState } from './rules.js'
 
 export const MAX_KEPT_MERGED = 512
 /** After a restart, learners get this long to be seen online before a quorum is counted. */
 const RESUME_MS = 3000
 
-interface OpenRoundNeeds {
-  clock: Clock
-  authority: Authority
-  noticeboard: Noticeboard
-  pieces: PieceStore
-  policies: Policies
-  history: ModelHistory
+interface OpenRoundNeeds extends RoundNeeds {
   receipts: Receipts
 }
 

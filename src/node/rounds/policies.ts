@@ -3,15 +3,11 @@ import { policyFields } from '../../history/records/rules.js'
 import { matchSchema } from '../../match-schema.js'
 import type { RoundPolicy } from '../api.js'
 import { parsePeer } from '../members/addresses.js'
-import type { Identity } from '../members/identity.js'
-import type { Noticeboard } from '../members/noticeboard.js'
+import type { Members } from '../members/members.js'
 import type { RuleMaker } from '../members/rule-maker.js'
 import { DEFAULT_POLICY, orderWriters } from './rules.js'
 
-interface PoliciesNeeds {
-  mesh: string
-  identity: Identity
-  noticeboard: Noticeboard
+interface PoliciesNeeds extends Members {
   ruleMaker: RuleMaker
 }
 
@@ -29,7 +25,7 @@ export class Policies {
 
   /** The writers that are online and follow the model, this node too, in the order in which they merge. */
   writers(model: string): string[] {
-    const { mesh, identity, noticeboard } = this.#needs
+    const { authority, identity, noticeboard } = this.#needs
     const peers = [
       ...noticeboard.followers(model).map(({ peer }) => peer),
       ...(identity.follows(model) ? [identity.peer] : []),
@@ -37,7 +33,7 @@ export class Policies {
     return orderWriters(
       peers.filter((peer) => noticeboard.roleOf(peer) === 'writer'),
       this.of(model),
-      mesh,
+      authority.mesh,
     )
   }
 

@@ -3,27 +3,16 @@ import { LRUCache } from 'lru-cache'
 import { WeightSyncError } from '../../errors.js'
 import type { ContributionRecord, ReceiptRecord } from '../../history/records/model-records.js'
 import { idOf } from '../../history/records/record.js'
-import type { Requests } from '../mesh/requests.js'
-import type { Replica } from '../replica/replica.js'
-import type { Problems } from '../runtime/problems.js'
-import type { Spawner } from '../runtime/tasks.js'
+import type { RoundNeeds } from './rounds.js'
 
 const REMEMBERED_REFUSALS = 256
 
-interface ReceiptsNeeds {
-  tasks: Spawner
-  problems: Problems
-  peer: string
-  requests: Requests
-  replica: Replica
-}
-
 /** A writer's verdicts on contributions. One on this node's own is an event. */
 export class Receipts extends EventEmitter<{ own: [ReceiptRecord] }> {
-  readonly #needs: ReceiptsNeeds
+  readonly #needs: RoundNeeds
   readonly #refusals = new LRUCache<string, ReceiptRecord>({ maxSize: REMEMBERED_REFUSALS, sizeCalculation: () => 1 })
 
-  constructor(needs: ReceiptsNeeds) {
+  constructor(needs: RoundNeeds) {
     super()
     this.#needs = needs
   }

@@ -5,14 +5,12 @@ import { storedPieces } from '../../history/content/replay.js'
 import type { ContributionRecord, PieceRef } from '../../history/records/model-records.js'
 import { idOf } from '../../history/records/record.js'
 import type { Unsent } from '../../history/store/carry-box.js'
-import type { ModelHistory } from '../../history/store/model-history.js'
-import type { PieceStore } from '../../history/store/piece-store.js'
 import type { Reservation } from '../../history/store/reservation.js'
 import { excludedOwners } from '../../weights/merge/merge.js'
 import type { RoundPolicy } from '../api.js'
 import type { Opened } from '../replica/holder.js'
-import type { Problems } from '../runtime/problems.js'
 import { mergeOf } from './merge-of.js'
+import type { RoundNeeds } from './rounds.js'
 
 /** For so many versions after its merge, a contribution can still come back if that loses a fork. */
 const FORK_DEPTH = 4
@@ -25,20 +23,14 @@ export interface Feedback {
   keep(sent: Sent, unsent: PieceRef[], reservation: Reservation): Promise<ContributionRecord>
 }
 
-interface UnsentChangesNeeds {
-  problems: Problems
-  pieces: PieceStore
-  history: ModelHistory
-}
-
 /**
  * A learner's error feedback. One file names what is unsent and the contributions that were taken out of it. One of
  * those that is neither on offer nor merged counts as unsent again, so no crash can lose it or count it twice.
  */
 export class UnsentChanges {
-  readonly #needs: UnsentChangesNeeds
+  readonly #needs: RoundNeeds
 
-  constructor(needs: UnsentChangesNeeds) {
+  constructor(needs: RoundNeeds) {
     this.#needs = needs
   }
 

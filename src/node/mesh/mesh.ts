@@ -1,0 +1,39 @@
+import type { Position } from '../../history/records/member-records.js'
+import type { MemoryPool } from '../../weights/memory/ledger.js'
+import type { Members } from '../members/members.js'
+import { Greeter } from './greeter.js'
+import type { Links } from './links.js'
+import { Neighbours } from './neighbours.js'
+import { NoticeSync } from './notice-sync.js'
+import { Presence } from './presence.js'
+import { Requests } from './requests.js'
+import type { Transport } from './transport.js'
+
+export interface MeshNeeds extends Members {
+  links: Links
+  transport: Transport
+  inTransit: MemoryPool
+  /** Addresses from the ticket. */
+  contacts: string[]
+  /** Whether the node's key is lost when it stops. */
+  ephemeral: boolean
+  positions(): Position[]
+}
+
+/** A node that keeps in touch with the other members. */
+export interface Mesh extends MeshNeeds {
+  requests: Requests
+  presence: Presence
+  greeter: Greeter
+  sync: NoticeSync
+  neighbours: Neighbours
+}
+
+export function assembleMesh(needs: MeshNeeds): Mesh {
+  const requests = new Requests(needs)
+  const presence = new Presence(needs)
+  const greeter = new Greeter({ ...needs, presence })
+  const sync = new NoticeSync({ ...needs, requests })
+  const parts = { ...needs, requests, presence, greeter, sync }
+  return { ...parts, neighbours: new Neighbours(parts) }
+}
