@@ -40,7 +40,9 @@ const upload = {
     .regex(/^[0-9a-f]{64}$/, { error: 'it must be the full id of a version' })
     .optional(),
   parts: z
-    .never({ error: 'send a patch stream with "more" in its place. If this is the Python client, upgrade it' })
+    .never({
+      error: 'list all tensors first, in safetensors or a patch stream. If this is the Python client, upgrade it',
+    })
     .optional(),
 }
 const download = { at: version.optional(), since: z.string().optional(), tree: flag }

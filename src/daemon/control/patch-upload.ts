@@ -2,7 +2,6 @@
 import { isUtf8 } from 'node:buffer'
 import { z } from 'zod'
 import { isRecord, parseJson } from '../../checkpoints/json-text.js'
-import { MAX_HEADER_BYTES } from '../../checkpoints/safetensors-header.js'
 import { quote, WeightSyncError } from '../../errors.js'
 import { unitBytes } from '../../weights/tensors/dtypes.js'
 import { BLOCK_BYTES, Layout, SPAN_BYTES, type TensorSpec, tensorBytes } from '../../weights/tensors/layout.js'
@@ -20,18 +19,21 @@ import {
   patchBytes,
 } from './frames.js'
 import type { Spill } from './spill-file.js'
-import { type Incoming, type Run, StreamSource, type Sums } from './stream-source.js'
+import { type Run, StreamSource, type Sums } from './stream-source.js'
 import { type Decoded, decodeFiles, readHeaderText } from './weights-body.js'
 
-/** The first frame has the companion files too. */
-const MAX_FIRST_BYTES = 3 * MAX_HEADER_BYTES
+/** It has the companion files too. */
+const MAX_LISTING_BYTES = 300e6
 
 const texts = z.custom<Record<string, string>>(
   (value) => isRecord(value) && Object.values(value).every((member) => typeof member === 'string'),
   'it must map names to text',
 )
-const LATER = z.strictObject({ tensors: z.array(z.custom<TensorSpec>(isRecord, 'it must list objects')) })
-const FIRST = LATER.extend({ metadata: texts.optional(), files: texts.optional(), more: z.boolean().optional() })
+const LISTING = z.strictObject({
+  tensors: z.array(z.custom<TensorSpec>(isRecord, 'it must list objects')),
+  metadata: texts.optional(),
+  files: texts.optional(),
+})
 
 function malformed(fault: string): WeightSyncError {
   return new WeightSyncError('malformed', `The patch stream ${fault}. See docs/control-api.md.`)
@@ -48,125 +50,56 @@ async function nextFrame(reader: ByteReader): Promise<FrameHeader> {
   return frame
 }
 
-async function readListing<T>(reader: ByteReader, length: number, schema: z.ZodType<T>, spill?: Spill): Promise<T> {
-  const json = (await readHeaderText(reader, padded(length), spill?.room)).subarray(0, length)
-  const value = isUtf8(json) ? parseJson(json.toString()) : undefined
-  if (!isRecord(value)) throw malformed('has a "tensors" frame that is not a JSON object in UTF-8')
-  return check(schema, value, 'field')
+/** The run of a frame that has to be of this tensor, from this offset. */
+function runOf(frame: FrameHeader, tensor: TensorSpec, number: number, offset: number): Run {
+  const { type, length, count } = frame
+  const [name, left] = [quote(tensor.name), tensorBytes(tensor) - offset]
+  if ((type !== FRAME.whole && type !== FRAME.patch) || frame.tensor !== number || frame.offset !== offset)
+    throw malformed(`has another frame where byte ${offset} of tensor number ${number}, ${name}, is next`)
+  if (length === 0 || length > Math.min(left, MAX_RUN_BYTES) || (length < left && length % SPAN_BYTES > 0))
+    throw malformed(`covers ${length} bytes of ${name}. Cover up to 1 GiB: a multiple of 2 MiB, or the last ${left}`)
+  if (count * unitBytes(tensor.dtype) > length || patchBytes(tensor, count) > MAX_PATCH_BYTES)
+    throw malformed(`has ${count} changes to ${name} in a frame, more than fit its run or 16 MiB. Send it whole`)
+  return { tensor, offset, length, count: type === FRAME.patch ? count : undefined }
 }
 
-function checkListed(bytes: number, limit: number): void {
-  if (bytes > limit)
-    throw new WeightSyncError(
-      'too_large',
-      `The patch stream's "tensors" frames are over the limit of ${limit / 1e6} MB.`,
-    )
-}
-
-class Frames implements Incoming {
-  /** With `more`, it is set once the runs have ended. */
-  layout!: Layout
-  readonly runs = this.#runs()
-  readonly #reader: ByteReader
-  readonly #allows: { more: boolean; patches: boolean }
-  readonly #listed: TensorSpec[] = []
-  /** The number of the tensor that the next frame must be of, and where in it. */
-  #next = { tensor: 0, offset: 0 }
-
-  constructor(reader: ByteReader, tensors: TensorSpec[], allows: { more: boolean; patches: boolean }) {
-    this.#reader = reader
-    this.#allows = allows
-    if (!allows.more) this.layout = new Layout(tensors)
-    this.#list(tensors)
-  }
-
-  /** A tie may reach into another frame, so ties are checked with the whole layout. */
-  #list(tensors: TensorSpec[]): void {
-    const checked = this.layout ?? new Layout(tensors.map((spec) => ({ ...spec, tiedTo: undefined })))
-    for (const [at, spec] of checked.tensors.entries())
-      this.#listed.push(this.layout ? spec : { ...spec, tiedTo: tensors[at].tiedTo ?? undefined })
-  }
-
-  /** The first listed tensor that is not yet covered. */
-  #due(): TensorSpec | undefined {
-    for (let spec = this.#listed[this.#next.tensor]; spec; spec = this.#listed[this.#next.tensor]) {
-      if (spec.tiedTo === undefined && this.#next.offset < tensorBytes(spec)) return spec
-      this.#next = { tensor: this.#next.tensor + 1, offset: 0 }
-    }
-    return undefined
-  }
-
-  async *#runs(): AsyncGenerator<Run, Sums> {
-    for (let listedBytes = 0, hasPatches = false; ; ) {
-      const frame = await nextFrame(this.#reader)
-      if (frame.type === FRAME.end) return await this.#end(frame.count, hasPatches)
-      if (frame.type === FRAME.tensors) {
-        if (!this.#allows.more) throw malformed('lists more tensors, but its first frame does not say "more"')
-        listedBytes += frame.length
-        checkListed(listedBytes, MAX_HEADER_BYTES)
-        this.#list((await readListing(this.#reader, frame.length, LATER)).tensors)
-        continue
-      }
-      hasPatches ||= frame.type === FRAME.patch
-      yield this.#run(frame)
-      if (frame.type === FRAME.whole) await this.#reader.fill(new Uint8Array(padded(frame.length) - frame.length))
+async function* runsOf(reader: ByteReader, layout: Layout, since: string | undefined): AsyncGenerator<Run, Sums> {
+  let [left, hasPatches] = [layout.bytes, false]
+  for (const [number, tensor] of layout.tensors.entries()) {
+    for (let offset = 0; tensor.tiedTo === undefined && offset < tensorBytes(tensor); ) {
+      const run = runOf(await nextFrame(reader), tensor, number, offset)
+      hasPatches ||= run.count !== undefined
+      if (hasPatches && !since) throw malformed('has a patch, so `since` must name the version that it changes')
+      offset += run.length
+      left -= run.length
+      yield { ...run, isLast: left === 0 }
+      if (run.count === undefined) await reader.fill(new Uint8Array(padded(run.length) - run.length))
     }
   }
-
-  #run({ type, tensor: number, offset, length, count }: FrameHeader): Run {
-    const tensor = this.#due()
-    const got = `has a frame for tensor number ${number} at byte ${offset}`
-    if (!tensor) throw malformed(`${got}, after every listed tensor was covered`)
-    const name = quote(tensor.name)
-    if (number !== this.#next.tensor || offset !== this.#next.offset)
-      throw malformed(`${got}, where byte ${this.#next.offset} of number ${this.#next.tensor}, ${name}, is next`)
-    const left = tensorBytes(tensor) - offset
-    if (length === 0 || length > Math.min(left, MAX_RUN_BYTES) || (length < left && length % SPAN_BYTES > 0))
-      throw malformed(
-        `covers ${length} bytes of ${name} in a frame. Cover up to 1 GiB: a multiple of 2 MiB, or the ${left} that are left`,
-      )
-    const isPatch = type === FRAME.patch
-    if (isPatch && !this.#allows.patches)
-      throw malformed('has a patch, so `since` must name the version that it changes')
-    if (count * unitBytes(tensor.dtype) > length || patchBytes(tensor, count) > MAX_PATCH_BYTES)
-      throw malformed(
-        `has a patch of ${name} with ${count} changes, more than fit its run or 16 MiB. Send that run whole`,
-      )
-    this.#next.offset += length
-    return { tensor, offset, length, count: isPatch ? count : undefined, isLast: !this.#allows.more && !this.#due() }
-  }
-
-  async #end(count: number, hasPatches: boolean): Promise<Sums> {
-    const due = this.#due()
-    if (due) throw malformed(`ends before it has covered tensor ${quote(due.name)}`)
-    this.layout ??= new Layout(this.#listed)
-    const { blocks, owners } = this.layout
-    if (count !== blocks.length && (count > 0 || hasPatches))
-      throw malformed(`ends with ${count} sums, but its tensors have ${blocks.length} blocks`)
-    const all = new BigUint64Array(count)
-    await this.#reader.fill(bytesOf(all))
-    if (await this.#reader.next()) throw malformed('goes on after its "end" frame')
-    const sumsOf = (spec: TensorSpec): BigUint64Array =>
-      all.subarray(blocks.placeOf(spec.name, 0)).subarray(0, Math.ceil(tensorBytes(spec) / BLOCK_BYTES))
-    return new Map(count === 0 ? [] : owners.map((spec) => [spec.name, sumsOf(spec)]))
-  }
+  const { blocks, owners } = layout
+  const { type, count } = await nextFrame(reader)
+  if (type !== FRAME.end) throw malformed('has no "end" frame after every tensor was covered')
+  if (count !== blocks.length && (count > 0 || hasPatches))
+    throw malformed(`ends with ${count} sums, but its tensors have ${blocks.length} blocks`)
+  const all = new BigUint64Array(count)
+  await reader.fill(bytesOf(all))
+  if (await reader.next()) throw malformed('goes on after its "end" frame')
+  const sumsOf = (spec: TensorSpec): BigUint64Array =>
+    all.subarray(blocks.placeOf(spec.name, 0)).subarray(0, Math.ceil(tensorBytes(spec) / BLOCK_BYTES))
+  return new Map(count === 0 ? [] : owners.map((spec) => [spec.name, sumsOf(spec)]))
 }
 
-/** Reads the first frame, or with `more` all of them, and leaves the tensors to `source`, which the caller closes. */
+/** Reads the first frame, and leaves the tensors to `source`. */
 export async function decodePatches(reader: ByteReader, options: Spill & { since?: string }): Promise<Decoded> {
   const { type, length } = await nextFrame(reader)
   if (type !== FRAME.tensors) throw malformed('does not begin with a "tensors" frame')
-  checkListed(length, MAX_FIRST_BYTES)
-  const { tensors, metadata = {}, more = false, ...first } = await readListing(reader, length, FIRST, options)
-  const files = first.files && decodeFiles(first.files)
-  const frames = new Frames(reader, tensors, { more, patches: options.since !== undefined })
-  const source = new StreamSource(reader, frames, options)
-  try {
-    if (more) await source.spillAll()
-    else if (source.layout.bytes === 0) await source.sums()
-    return { source, metadata, files }
-  } catch (error) {
-    await source.close()
-    throw error
-  }
+  if (length > MAX_LISTING_BYTES) throw new WeightSyncError('too_large', 'A "tensors" frame can be at most 300 MB.')
+  const json = (await readHeaderText(reader, padded(length), options.room)).subarray(0, length)
+  const value = isUtf8(json) ? parseJson(json.toString()) : undefined
+  if (!isRecord(value)) throw malformed('has a "tensors" frame that is not a JSON object in UTF-8')
+  const { tensors, metadata = {}, files } = check(LISTING, value, 'field')
+  const layout = new Layout(tensors)
+  const source = new StreamSource(reader, layout, runsOf(reader, layout, options.since), options)
+  if (layout.bytes === 0) await source.sums()
+  return { source, metadata, files: files && decodeFiles(files) }
 }

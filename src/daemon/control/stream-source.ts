@@ -21,13 +21,6 @@ export interface Run {
   position?: number
 }
 
-/** What a body holds, whatever its format. */
-export interface Incoming {
-  readonly layout: Layout
-  /** They cover each untied tensor once, and in order within it. It returns once it has checked the body's end. */
-  runs: AsyncIterator<Run, Sums>
-}
-
 const payloadBytes = ({ tensor, length, count }: Run): number =>
   count === undefined ? length : patchBytes(tensor, count)
 
@@ -36,8 +29,9 @@ const payloadBytes = ({ tensor, length, count }: Run): number =>
  * request skips over waits in a temporary file.
  */
 export class StreamSource implements TensorSource {
+  readonly layout: Layout
   readonly #reader: ByteReader
-  readonly #incoming: Incoming
+  readonly #runs: AsyncIterator<Run, Sums>
   readonly #spill: SpillFile
   readonly #kept = new Set<string>()
   readonly #spilled = new Map<string, Run[]>()
@@ -47,14 +41,12 @@ export class StreamSource implements TensorSource {
   #scratch = new Uint8Array(0)
   #passing: Uint8Array | undefined
 
-  constructor(reader: ByteReader, incoming: Incoming, spill: Spill) {
+  /** `runs` cover each untied tensor once, and in order within it. It returns once it has checked the body's end. */
+  constructor(reader: ByteReader, layout: Layout, runs: AsyncIterator<Run, Sums>, spill: Spill) {
+    this.layout = layout
     this.#reader = reader
-    this.#incoming = incoming
+    this.#runs = runs
     this.#spill = new SpillFile(spill)
-  }
-
-  get layout(): Layout {
-    return this.#incoming.layout
   }
 
   /** Says that a tensor may be read more than once, as the owner of a tie may be. */
@@ -95,11 +87,6 @@ export class StreamSource implements TensorSource {
     return this.#sums as Sums
   }
 
-  /** For a body whose layout is known only at its end. */
-  async spillAll(): Promise<void> {
-    for (let run = await this.#peek(); run; run = await this.#peek()) await this.#putAside(run)
-  }
-
   close(): Promise<void> {
     return this.#spill.close()
   }
@@ -115,7 +102,7 @@ export class StreamSource implements TensorSource {
 
   async #peek(): Promise<Run | undefined> {
     if (this.#front || this.#sums) return this.#front
-    const next = await this.#incoming.runs.next()
+    const next = await this.#runs.next()
     if (next.done) this.#sums = next.value
     else this.#front = next.value
     return this.#front

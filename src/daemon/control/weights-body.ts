@@ -119,6 +119,6 @@ export async function decodeWeights(
     metadata: ownMetadata(metadata),
     files: metadata[FILES] === undefined ? undefined : decodeFiles(parseJson(metadata[FILES])),
     version: parseJson(metadata[VERSION] ?? '') as Version | undefined,
-    source: new StreamSource(reader, { layout, runs: runsOf(reader, header) }, options),
+    source: new StreamSource(reader, layout, runsOf(reader, header), options),
   }
 }

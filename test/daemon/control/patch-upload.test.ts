@@ -47,7 +47,7 @@ test('any frames, asked for in any order, give the tensors that were sent and th
     tail: fc.nat(20),
     turn: fc.option(fc.nat()),
   })
-  const check = async (drawn, more, cut) => {
+  const check = async (drawn, cut) => {
     const model = {}
     const frames = drawn.map(({ kind: [dtype, unit], runs, tail }, number) => {
       const lengths = runs.map(({ spans }, at) => (spans - (at === runs.length - 1 ? 1 : 0)) * SPAN)
@@ -55,7 +55,7 @@ test('any frames, asked for in any order, give the tensors that were sent and th
       const data = Buffer.alloc(lengths.reduce((sum, length) => sum + length, 0))
       const spec = { dtype, shape: [data.length / unit], data }
       model[`t${number}`] = spec
-      const sent = runs.map(({ isWhole, changes }, at) => {
+      return runs.map(({ isWhole, changes }, at) => {
         const [offset, length] = [at * lengths[0], lengths[at]]
         const indices = [...new Set(changes.map((index) => index % (length / unit)))].sort((a, b) => a - b)
         const values = Buffer.from(Array.from({ length: indices.length * unit }, (_, i) => i + 1 + number))
@@ -64,10 +64,8 @@ test('any frames, asked for in any order, give the tensors that were sent and th
           ? whole(number, data.subarray(offset, offset + length), offset)
           : patch(number, length, indices, values, offset)
       })
-      return more ? [listing({ [`t${number}`]: spec }), ...sent] : sent
     })
-    const first = more ? listing({}, { more }) : listing(model)
-    const { source } = await decode([first, ...frames.flat(), end(model)], { cut, spillDir })
+    const { source } = await decode([listing(model), ...frames.flat(), end(model)], { cut, spillDir })
     const asked = drawn.flatMap(({ turn }, number) => (turn === null ? [] : [{ turn, name: `t${number}` }]))
     for (const { name } of asked.sort((a, b) => a.turn - b.turn))
       expect(model[name].data.equals(await apply(source, name, Buffer.alloc(model[name].data.length)))).toBe(true)
@@ -76,7 +74,7 @@ test('any frames, asked for in any order, give the tensors that were sent and th
   }
   const tensors = fc.array(tensor, { minLength: 1, maxLength: 4 })
   const cut = fc.integer({ min: 30_000, max: 300_000 })
-  await fc.assert(fc.asyncProperty(tensors, fc.boolean(), cut, check), { seed: 3, numRuns: 40 })
+  await fc.assert(fc.asyncProperty(tensors, cut, check), { seed: 3, numRuns: 40 })
   expect(readdirSync(spillDir)).toEqual([])
 })
 
@@ -117,7 +115,6 @@ const A = { a: vector(1, 2, 3) }
 const AB = { ...A, b: vector(4) }
 const LARGE = { a: { dtype: 'U8', shape: [2 ** 31] } }
 const all = whole(0, A.a.data)
-const more = listing(A, { more: true })
 
 test.each([
   ['begins with another frame', [all], 'malformed', /begin/],
@@ -130,11 +127,7 @@ test.each([
   ['has a file that is not base64', [listing(A, { files: { a: '?' } })], 'malformed', /base64/],
   ['lists an unknown dtype', [listing({ a: { dtype: 'X', shape: [] } })], 'bad_tensor', /dtype/],
   ['has a huge listing', [frame(1, { length: 2 ** 31 })], 'too_large', /300 MB/],
-  ['has a huge later listing', [more, frame(1, { length: 2 ** 27 })], 'too_large', /100 MB/],
-  ['lists more unannounced', [listing(A), listing({})], 'malformed', /"more"/],
-  ['has late metadata', [more, listing({}, { metadata: {} })], 'bad_argument', /metadata/],
-  ['repeats a name later', [more, all, listing(A), whole(1, A.a.data), end()], 'bad_tensor', /Two tensors/],
-  ['ties to nothing later', [more, all, listing({ b: { ...A.a, tiedTo: 'c' } }), end()], 'bad_tensor', /tied/],
+  ['lists twice', [listing(A), listing({})], 'malformed', /"a", is next/],
   ['skips a tensor', [listing(AB), whole(1, AB.b.data)], 'malformed', /"a", is next/],
   ['skips a span', [listing(LARGE), patch(0, SPAN, [], undefined, SPAN)], 'malformed', /byte 0 of/],
   [
@@ -149,7 +142,7 @@ test.each([
   ['covers over 1 GiB', [listing(LARGE), patch(0, 2 ** 30 + SPAN)], 'malformed', /1 GiB/],
   ['counts more than it covers', [listing(A), frame(3, { length: 6, count: 4 })], 'malformed', /4 changes/],
   ['has a patch over 16 MiB', [listing(LARGE), frame(3, { length: 2 ** 30, count: 2 ** 22 })], 'malformed', /16 MiB/],
-  ['leaves a tensor out', [listing(AB), all, end()], 'malformed', /covered tensor "b"/],
+  ['leaves a tensor out', [listing(AB), all, end()], 'malformed', /"b", is next/],
   ['has a patch and no sums', [listing(A), patch(0, 6), end()], 'malformed', /0 sums/],
   ['has too many sums', [listing(A), all, end(AB)], 'malformed', /2 sums/],
   ['goes on after its end', [listing(A), all, end(), Buffer.of(0)], 'malformed', /goes on/],
@@ -166,14 +159,12 @@ test('a patch needs a version to change', async () => {
 
 test('the last tensor is not handed out from a stream that is cut at any byte', async () => {
   const spillDir = scratch()
-  for (const first of [listing(AB), listing(AB, { more: true })]) {
-    const body = Buffer.concat([first, patch(0, 6, [1], Uint16Array.of(2)), whole(1, AB.b.data), end(AB)])
-    const read = async (length) => {
-      const { source } = await decode([body.subarray(0, length)], { spillDir })
-      return source.read('b', 0, 2).finally(() => source.close())
-    }
-    for (let length = 0; length < body.length; length++)
-      await expect(read(length)).rejects.toMatchObject({ code: 'truncated' })
-    expect(raw(await read(body.length))).toEqual(raw(AB.b.data))
+  const body = Buffer.concat([listing(AB), patch(0, 6, [1], Uint16Array.of(2)), whole(1, AB.b.data), end(AB)])
+  const read = async (length) => {
+    const { source } = await decode([body.subarray(0, length)], { spillDir })
+    return source.read('b', 0, 2).finally(() => source.close())
   }
+  for (let length = 0; length < body.length; length++)
+    await expect(read(length)).rejects.toMatchObject({ code: 'truncated' })
+  expect(raw(await read(body.length))).toEqual(raw(AB.b.data))
 })

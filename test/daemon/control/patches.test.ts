@@ -107,14 +107,14 @@ test("a download leaves out other files' tensors, and their sums, unless it asks
   await download(`since=${id}&tree=true`, tree(1), tree(2))
 })
 
-test('patches fit the head in any order, listed one by one, and with or without its ties', async () => {
+test('patches fit the head in any order, and with or without its ties', async () => {
   const { post, publish, download } = await serve()
   const sorted = ({ a, b, c }) => ({ a, b, c })
   const indices = [1, SPAN / 2, SPAN]
-  for (const [headTies, uploadTies, more] of [
-    [true, false, false],
-    [false, true, false],
-    [true, true, true],
+  for (const [headTies, uploadTies] of [
+    [true, false],
+    [false, true],
+    [true, true],
   ]) {
     const make = (isTied) => ({
       c: filled(7),
@@ -125,12 +125,10 @@ test('patches fit the head in any order, listed one by one, and with or without 
     const { id } = await publish(held)
     for (const name of ['a', 'b']) change(held, name, indices, 5)
     change(held, 'c', [6], 5)
-    const frames = Object.entries(given).flatMap(([name, spec]) => [
-      ...(more ? [listing({ [name]: spec })] : []),
-      ...(spec.tiedTo ? [] : [change(given, name, name === 'c' ? [6] : indices, 5)]),
-    ])
-    const first = more ? listing({}, { more }) : listing(given)
-    expect(await post(`versions?since=${id}`, [first, ...frames, end(given)])).toHaveProperty('seq')
+    const frames = Object.entries(given).flatMap(([name, { tiedTo }]) =>
+      tiedTo ? [] : change(given, name, name === 'c' ? [6] : indices, 5),
+    )
+    expect(await post(`versions?since=${id}`, [listing(given), ...frames, end(given)])).toHaveProperty('seq')
     await download('', undefined, held)
   }
 })

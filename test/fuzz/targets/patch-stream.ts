@@ -26,11 +26,10 @@ export const target: Target = {
       large,
     }
     const patches = [patch(3, SPAN, [7], Uint8Array.of(1)), whole(3, Uint8Array.of(1, 2, 3), SPAN), end(model)]
-    const { w: _, ...later } = model
     return [
       [listing({ w }, { metadata: { a: 'b' }, files: { 'c.json': 'e30=' } }), whole(0, w.data), end()],
       [listing(model), patch(0, 12, [1, 4], Uint16Array.of(5, 6)), ...patches],
-      [listing({ w }, { more: true }), whole(0, w.data), listing(later), ...patches],
+      [listing(model), whole(0, w.data), ...patches],
     ].map((frames) => Buffer.concat(frames))
   },
   mutate(input, random, other) {
