@@ -52,8 +52,6 @@ async function serve() {
     expect([got.sums, got.rest]).toEqual([sumsOf(model), 0])
     return got
   }
-  // An event stream, as every client that follows has one.
-  ;(await get('events')).on('error', () => {}).resume()
   return { daemon, open, post, get, publish, download }
 }
 
@@ -86,7 +84,7 @@ test('steps go in and come out as patches, forwards and backwards, and a tensor 
   expect(runs.map(({ name }) => name)).toEqual([...runs.slice(1).map(() => 'a'), 'c'])
   expect(runs.at(-1)).toEqual({ name: 'c', offset: 0, length: 6002, count: 1 })
   expect((await download(`since=${head.id}`, model, model)).runs).toEqual([])
-  expect((await download(`since=${head.id}&at=1`, model, before)).version.id).toBe(first.id)
+  expect(await download(`since=${head.id}&at=1`, model, before)).toMatchObject({ complete: false, version })
 
   const damaged = { ...before, b: filled(3001, 0), c: filled(3001, 0) }
   const mended = await download(`since=${first.id}&whole=4&whole=3`, damaged, model)
@@ -148,6 +146,9 @@ test('an upload that is refused, or whose client leaves, changes nothing and blo
     ['since=2', frames, 'bad_argument'],
     ['', frames, 'malformed'],
     [`since=${id}`, frames.slice(0, -1), 'truncated'],
+    [`since=${id}`, frames.with(-1, end(before)), 'checksum_mismatch'],
+    [`since=${id}`, frames.with(1, patch(0, 6, [3], Uint16Array.of(9))), 'malformed'],
+    [`since=${id}`, frames.with(1, patch(0, 6, [1, 1], Uint16Array.of(9, 9))), 'malformed'],
     [`since=${id}&newLayout`, [listing(reshaped), patch(0, 8), patch(1, 6), end(reshaped)], 'layout_mismatch'],
     [`since=${id}`, frames, 'unsupported_version', { ...TYPE, 'weightsync-api': '3' }],
   ])
@@ -173,6 +174,11 @@ test('a contribution changes any retained version, and its F32 values a narrower
   await once(open('PATCH', 'policy').end('{"quorum": 1}'), 'response')
   const given = { a: { dtype: 'F32', shape: [3], data: Float32Array.of(1, 2, 8) } }
   const frames = [listing(given), patch(0, 12, [2], Float32Array.of(8)), end(given)]
+  for (const [body, code] of [
+    [frames.slice(0, -1), 'truncated'],
+    [frames.with(1, patch(0, 12, [3], Float32Array.of(8))), 'malformed'],
+  ])
+    expect(await post(`contributions?base=2&since=${id}`, body)).toMatchObject({ code })
   expect(await post(`contributions?base=2&since=${id}&wait`, frames)).toMatchObject({ status: 'merged' })
   await download('', undefined, bf16(0x3f80, 0x4000, 0x4100))
 })
