@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 import weightsync
-from weightsync._target import matches
+from weightsync._tensors.names import matches
 
 
 def test_f32_learners_merge_into_a_bf16_model_and_keep_what_is_local(owner, mesh, remote, name):

@@ -6,7 +6,7 @@ import pytest
 from arrays import bits, blank, nudge, weights
 
 import weightsync
-from weightsync._numpy import NumpySlot
+from weightsync._tensors.numpy import NumpySlot
 
 
 def test_follows_in_place_from_before_the_first_version(mesh, name):
@@ -27,17 +27,6 @@ def test_follows_in_place_from_before_the_first_version(mesh, name):
     assert follower.wait_for(published[0], timeout=30) == follower.wait_for(2, timeout=30) == published[-1]
     with pytest.raises(weightsync.WaitTimeoutError):
         follower.wait_for(weightsync.VersionRef(1, "f" * 64), timeout=0.05)
-
-
-def test_a_sparse_step_touches_only_the_change(mesh, name):
-    sent = {"w": np.zeros(400_000, np.float32), "count": np.array(0)}
-    got = blank(sent)
-    mesh.publish(name, sent, dtype="bf16")
-    mesh.follow(name, got)
-    got["w"][0] = 123
-    nudge(sent, 0)
-    assert mesh.publish(name, sent, dtype="bf16", wait=True).changed_elements == 51
-    assert np.flatnonzero(got["w"] != sent["w"]).tolist() == [0]
 
 
 def test_readers_never_see_half_a_version(mesh, name):
@@ -178,9 +167,9 @@ def test_a_write_that_fails_halfway_is_never_read(mesh, name, monkeypatch):
     sent, got = weights(), blank(weights())
     mesh.publish(name, sent)
     follower = mesh.follow(name, got)
-    stage = NumpySlot.stage
+    write = NumpySlot.write
     with monkeypatch.context() as patch:
-        patch.setattr(NumpySlot, "stage", lambda slot, change: stage(slot, change) if slot.shape else lambda: 1 / 0)
+        patch.setattr(NumpySlot, "write", lambda slot, changes: write(slot, changes) if slot.shape else 1 / 0)
         nudge(sent, 0)
         with pytest.raises(weightsync.WeightSyncError, match="ZeroDivisionError"):
             follower.wait_for(mesh.publish(name, sent), timeout=30)

@@ -286,14 +286,18 @@ def test_wrappers_are_seen_through_on_both_sides(wrap, remote, mirrored, name):
         assert same(causal(FOLDERS / "moe-2"), served)
 
 
-def test_a_wrapped_dict_keeps_its_names_and_its_module_mends_the_mirror(wrap, mesh, mirrored, name):
+def test_a_wrapped_dict_keeps_its_names_and_modules_go_on_under_them(wrap, mesh, mirrored, name):
     trainer, served = wrap(causal(FOLDERS / "moe-2")), causal(FOLDERS / "moe-1")
     with pytest.warns(weightsync.WeightSyncWarning, match="prefix"):
         mirrored(trainer.state_dict())
     assert list(next(mesh.updates(name))[1]) == list(trainer.state_dict())
     mesh.load(name, served)
     assert same(served, causal(FOLDERS / "moe-2"))
-    assert same(served, causal(mirrored(trainer)))
+    changed = train(trainer)
+    with pytest.warns(weightsync.WeightSyncWarning, match="new_layout=True"):
+        assert mesh.publish(name, trainer).changed_elements == changed
+    mesh.load(name, served)
+    assert same(served, causal(mirrored(trainer, new_layout=True)))
 
 
 def test_a_compiled_adapter(remote, mirrored, name):

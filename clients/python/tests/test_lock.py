@@ -4,7 +4,7 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 
 from weightsync import WaitTimeoutError
-from weightsync._lock import ReadWriteLock
+from weightsync._follow.lock import ReadWriteLock
 
 
 def enter(context):

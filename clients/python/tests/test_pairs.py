@@ -50,7 +50,7 @@ def test_pairs_that_go_wrong_publish_nothing(mesh, name):
 
     for pairs, kind, text in [
         (failing(KeyError("mine")), KeyError, "mine"),
-        (failing(ConnectionError("mine")), weightsync.WeightSyncError, "iterator failed.*mine"),
+        (failing(ConnectionError("mine")), ConnectionError, "^mine$"),
         ([], weightsync.BadArgumentError, "no tensors"),
         ([np.ones(2)], weightsync.BadArgumentError, "pairs of a name"),
         ([one, one], weightsync.BadTensorError, "Two tensors"),

@@ -1,6 +1,7 @@
 import numpy as np
 
-from weightsync._region import Region, chunk, joined, tile
+from weightsync._tensors.change import Change
+from weightsync._tensors.region import Region, chunk, joined, tile
 
 
 def test_a_region_agrees_with_numpys_indexing():
@@ -11,17 +12,23 @@ def test_a_region_agrees_with_numpys_indexing():
         region = Region(shape, tuple(joined(tuple((at, at + 1) for at in each)) for each in picks))
         numbers = np.arange(np.prod(shape))
         expected = numbers.reshape(shape)[np.ix_(*picks)].reshape(-1)
-        assert np.array_equal(region.take(numbers), expected)
-        assert np.array_equal(region.to_whole(np.arange(region.size)), expected)
-        mine, local = region.to_local(numbers)
-        assert np.array_equal(numbers[mine], expected) and np.array_equal(local, np.arange(region.size))
-        whole = np.full_like(numbers, -1)
-        region.put(whole, expected)
-        assert np.array_equal(whole, np.where(mine, numbers, -1))
-        low = int(random.integers(shape[0]))
-        high = int(random.integers(low, shape[0])) + 1
-        part, span = region.rows(low, high)
-        assert np.array_equal(part.take(numbers.reshape(shape)[low:high].reshape(-1)), expected[span])
+        start, stop = sorted(random.choice(len(numbers) + 1, 2, replace=False).tolist())
+        own = expected[(start <= expected) & (expected < stop)]
+        low, high = region.before(start), region.before(stop)
+        assert np.array_equal(expected[low:high], own)
+        assert all(region.extent[0] <= each < region.extent[1] for each in expected)
+        local = region.to_local(Change("I64", start, stop, numbers[start:stop]))
+        assert local[1:3] == (low, high) and np.array_equal(local.bits, own)
+        whole = np.full(stop - start, -1)
+        region.put(whole, own, start)
+        assert np.array_equal(whole, np.where(np.isin(numbers, own), numbers, -1)[start:stop])
+        if len(own):
+            some = np.flatnonzero(random.random(stop - start) < 0.5).astype(np.uint32)
+            local = region.to_local(Change("I64", start, stop, numbers[start:stop][some], some))
+            assert np.array_equal(local.bits, np.intersect1d(own, some + start))
+            assert np.array_equal(expected[local.indices + local.start], local.bits)
+            back = region.to_whole(local, start, stop)
+            assert np.array_equal(back.indices + back.start, back.bits)
 
 
 def test_chunks_tile_and_others_do_not():

@@ -2,7 +2,8 @@ import numpy as np
 import pytest
 
 import weightsync
-from weightsync._rounds import contributed_as, metric_pairs
+from weightsync._control.arguments import metric_pairs
+from weightsync._publish.publication import contributed_as
 
 
 def test_the_policy_the_open_round_and_the_log(mesh, remote, name):

@@ -107,14 +107,14 @@ def test_on_version_that_raises_is_not_acked_and_is_tried_again(mesh, name):
 def test_a_wait_ends_with_a_failure_only_once_the_daemon_knows_of_it(mesh, name, monkeypatch):
     failing, may_tell = threading.Event(), threading.Event()
     with mesh.follow(name, {}, on_version=lambda _: 1 / 0) as follower:
-        fail = follower._feed.fail
+        fail = follower._fail
 
         def slowly(*args, **options):
             failing.set()
             may_tell.wait(30)
             fail(*args, **options)
 
-        monkeypatch.setattr(follower._feed, "fail", slowly)
+        monkeypatch.setattr(follower, "_fail", slowly)
         version = mesh.publish(name, weights(1))
         assert failing.wait(30)
         with pytest.raises(weightsync.WaitTimeoutError):

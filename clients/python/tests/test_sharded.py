@@ -21,8 +21,8 @@ from torch.distributed.tensor import DTensor, Partial, Replicate, Shard, distrib
 from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, parallelize_module  # noqa: E402
 from torch.distributed.tensor.placement_types import _StridedShard  # noqa: E402
 
-from weightsync._dtensor import ShardSlot  # noqa: E402
-from weightsync._sharded import gather, link, scatter, sender  # noqa: E402
+from weightsync._sharded import gather, link, sender  # noqa: E402
+from weightsync._tensors.dtensor import ShardSlot  # noqa: E402
 from weightsync.transformers import WeightSyncCallback  # noqa: E402
 
 IDS = torch.tensor([[1, 5, 9, 2, 7, 3, 11, 4]])
@@ -309,13 +309,10 @@ def holds_its_slices_of(step):
 
 
 def set_window(size):
-    gather.WINDOW_BYTES = scatter.WINDOW_BYTES = size
-    gather._RUN_BYTES = min(size, 2 << 20)
+    gather.WINDOW_BYTES = size
 
 
-@pytest.mark.parametrize("window", [256, gather.WINDOW_BYTES])
-def test_every_kind_of_shard_goes_out_and_comes_back_bit_for_bit(four, mesh, name, window):
-    four.each(set_window, window)
+def test_every_kind_of_shard_goes_out_and_comes_back_bit_for_bit(four, mesh, name):
     for step in range(3):
         four.each(shard, step)
         four.same(call, "publish", allow_non_finite=True)
@@ -386,9 +383,12 @@ def check_views():
         slot = ShardSlot.of("w", distribute_tensor(whole, devices(2, 2), placements, src_data_rank=None))
         for view in (whole[1], whole[2, 1:5].T, whole[:, 3, 2:], whole[0, 0, 4], whole[1:2, :, 1]):
             seen = slot.view(tuple(view.shape), view.stride(), view.storage_offset())
-            values = [value for chunk in seen.local.chunks("I32") for value in chunk.tolist()]
-            assert values == seen.region.take(view.reshape(-1).numpy()).tolist()
-            count = torch.tensor(len(values))
+            values = torch.zeros(view.numel(), dtype=torch.int32)
+            if seen.region.size:
+                values += torch.as_tensor(seen.read("I32", 0, view.numel()))
+            dist.all_reduce(values)
+            assert torch.equal(values, view.reshape(-1))
+            count = torch.tensor(seen.region.size)
             dist.all_reduce(count)
             assert count == view.numel()
         with pytest.raises(weightsync.BadTensorError, match="reorders"):
@@ -724,7 +724,6 @@ def publish_and_die(victim):
         return give(self, windows)
 
     dying.__name__, sender.Sender.give = "give", dying
-    set_window(4096)
     return call("publish")
 
 

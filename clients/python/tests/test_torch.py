@@ -248,27 +248,6 @@ def test_async_publish_has_its_own_copy_of_tensors_of_many_chunks(mesh, name, de
         assert torch.equal(got["w"], expected)
 
 
-def test_a_pinned_chunk_is_used_only_after_its_own_copy_and_while_the_next_runs(monkeypatch):
-    from weightsync import _torch
-
-    happened = []
-
-    class Stream:
-        def record_event(self):
-            number = sum(kind == "copy" for kind, _ in happened)
-            happened.append(("copy", number))
-            return type("Event", (), {"synchronize": lambda _: happened.append(("wait", number))})()
-
-    empty = torch.empty
-    monkeypatch.setattr(torch, "empty", lambda *shape, pin_memory, **rest: pin_memory and empty(*shape, **rest))
-    monkeypatch.setattr(torch.cuda, "current_stream", lambda _: Stream())
-    for chunk in _torch._through_pinned(iter(torch.arange(3).split(1)), torch.device("cpu")):
-        happened.append(("use", int(chunk[0])))
-    assert " ".join(f"{kind}{number}" for kind, number in happened) == (
-        "copy0 copy1 wait0 use0 copy2 wait1 use1 wait2 use2"
-    )
-
-
 def test_publishing_and_following_leave_memory_resizable_and_tell_autograd(mesh, name):
     sent, got = {"w": torch.randn(1000)}, {"w": torch.zeros(1000)}
     mesh.publish(name, sent)

@@ -2,7 +2,6 @@
 
 import logging
 
-from ._channels import Channel, Deleted, Promoted, Promotion
 from ._errors import (
     BadArgumentError,
     BadTensorError,
@@ -19,13 +18,27 @@ from ._errors import (
     StoppedError,
     WaitTimeoutError,
     WeightSyncError,
+    WeightSyncWarning,
 )
-from ._follower import Follower
-from ._mesh import Mesh, connect
-from ._private import start
-from ._records import Contribution, Contributor, Logged, Merge, Policy, Published, Round, Version, VersionRef
-from ._subscription import Patch, Pending, Subscription
-from ._warnings import WeightSyncWarning
+from ._follow.follower import Follower
+from ._follow.subscription import Patch, Pending, Subscription
+from ._mesh.mesh import Mesh, connect
+from ._mesh.private import start
+from ._records import (
+    Channel,
+    Contribution,
+    Contributor,
+    Deleted,
+    Logged,
+    Merge,
+    Policy,
+    Promoted,
+    Promotion,
+    Published,
+    Round,
+    Version,
+    VersionRef,
+)
 
 __all__ = [
     "BadArgumentError",

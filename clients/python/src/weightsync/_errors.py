@@ -1,9 +1,22 @@
 """The daemon's errors, under its codes. The causes that a program is likely to handle have a class of their own."""
 
+import logging
+import warnings
 from collections.abc import Iterable, Mapping
 from typing import Any
 
 _LISTED = 8
+
+log = logging.getLogger("weightsync")
+
+
+class WeightSyncWarning(UserWarning):
+    """The call went on, but may not do what was meant."""
+
+
+def warn(message: str) -> None:
+    log.warning("%s", message)
+    warnings.warn(message, WeightSyncWarning, stacklevel=2)
 
 
 class WeightSyncError(Exception):
@@ -107,6 +120,14 @@ def describe(cause: BaseException | str) -> str:
     if isinstance(cause, WeightSyncError | str):
         return str(cause) or "No cause was given."
     return f"{type(cause).__name__}: {cause}"
+
+
+def named(error: Exception) -> WeightSyncError:
+    if isinstance(error, WeightSyncError):
+        return error
+    result = WeightSyncError(f"It failed with {describe(error)}")
+    result.__cause__ = error
+    return result
 
 
 def listed(items: Iterable[str]) -> str:

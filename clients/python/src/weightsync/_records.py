@@ -29,7 +29,7 @@ class Contributor:
     learner: str
     samples: float
     staleness: int | None
-    """How many versions with other weights came after its base. A writer of the first release does not say."""
+    """How many versions with other weights came after its base. A version of the first release does not say."""
     metrics: dict[str, float]
     lossy: bool
 
@@ -140,6 +140,38 @@ class Round:
     missing: list[str]
     closes_at: str | None
     """ISO 8601. None before the first contribution."""
+
+
+@dataclass(frozen=True, eq=False)
+class Promoted(Version):
+    channel: str
+    previous: VersionRef | None = field(repr=False)
+    """Where the channel pointed before."""
+    acks: list[dict[str, Any]] = field(repr=False)
+
+
+@dataclass(frozen=True)
+class Promotion:
+    version: VersionRef | None
+    """None where the channel was cleared."""
+    by: str
+    time: str
+
+
+@dataclass(frozen=True)
+class Channel:
+    name: str
+    version: VersionRef | None
+    promotions: list[Promotion] = field(repr=False)
+    """The last 32, newest first."""
+
+
+@dataclass(frozen=True)
+class Deleted:
+    model: str
+    last: VersionRef
+    pins: list[str]
+    """This node's pins, whose versions stay."""
 
 
 V = TypeVar("V", bound=VersionRef)

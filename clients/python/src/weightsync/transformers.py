@@ -5,12 +5,11 @@ from typing import Any
 
 from transformers import TrainerCallback
 
-from ._errors import BadArgumentError, quote
-from ._mesh import Mesh, connect, unchecked_mesh
-from ._publication import PublishOptions
+from ._errors import BadArgumentError, quote, warn
+from ._mesh.mesh import Mesh, connect, unchecked_mesh
+from ._publish.publication import PublishOptions
 from ._records import Published
-from ._warnings import warn
-from ._weights import is_sharded
+from ._tensors.weights import is_sharded
 
 __all__ = ["WeightSyncCallback"]
 

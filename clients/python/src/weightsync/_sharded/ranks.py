@@ -12,8 +12,7 @@ from contextlib import suppress
 from dataclasses import dataclass, replace
 from typing import Any, ClassVar, ParamSpec, TypeVar
 
-from .._errors import BadArgumentError, RankLostError, WeightSyncError, error_of, listed
-from .._warnings import log
+from .._errors import BadArgumentError, RankLostError, WeightSyncError, error_of, listed, log
 from .link import Link, Place, rank_lost
 
 P = ParamSpec("P")
@@ -83,9 +82,13 @@ class Crew:
         self._lost: RankLostError | None = None
 
     def ask(self, method: Callable[P, T], *args: P.args, **_: P.kwargs) -> list[T]:
-        return list(self.ask_some(method, dict.fromkeys(range(len(self.members)), args)).values())
+        return list(self._ask(method, dict.fromkeys(range(len(self.members)), args)).values())
 
-    def ask_some(self, method: Callable[..., T], args: Mapping[int, tuple[Any, ...]]) -> dict[int, T]:
+    def ask_each(self, method: Callable[..., T], given: Mapping[int, object]) -> dict[int, T]:
+        """Some of the ranks, each with an argument of its own."""
+        return self._ask(method, {rank: (each,) for rank, each in given.items()})
+
+    def _ask(self, method: Callable[..., T], args: Mapping[int, tuple[Any, ...]]) -> dict[int, T]:
         """They work side by side. It raises the first rank's failure once all have answered."""
         worker = type(method.__self__).__name__  # type: ignore[attr-defined]
         answers = self._exchange({rank: _Question(worker, method.__name__, each) for rank, each in args.items()})
@@ -248,11 +251,6 @@ class Ranks:
 
         with self._turn:
             return run(self._connected(patience), patience, [caller, *workers], lead_if_agreed)
-
-    def together(self, patience: float, call: str, work: Callable[[], object]) -> None:
-        """If `work` fails on any rank, this fails on all."""
-        task = Task(work)
-        self.call(patience, lambda: {"call": call}, [task], lambda crew: crew.ask(task.do))
 
     def new_link(self, patience: float) -> Link:
         """For work that goes on beside later calls."""

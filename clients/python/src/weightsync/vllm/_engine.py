@@ -10,11 +10,11 @@ from vllm.distributed.weight_transfer.base import WeightTransferEngine
 from vllm.model_executor.model_loader.reload import finalize_layerwise_reload, initialize_layerwise_reload
 from vllm.model_executor.model_loader.reload.layerwise import get_layerwise_info
 
-from .._bodies import stream_tensors
-from .._daemon import Daemon
+from .._control.daemon import Daemon
+from .._control.download import download_tensors
 from .._errors import LayoutMismatchError, listed, quote
-from .._mesh import data_folder
-from .._torch import to_torch
+from .._mesh.mesh import data_folder
+from .._tensors.torch import to_torch
 
 _DAEMON_PATIENCE = 10.0
 
@@ -83,9 +83,13 @@ class WeightSyncEngine(WeightTransferEngine):  # type: ignore[misc]
         return Daemon(data_folder(None, self._dir), _DAEMON_PATIENCE)
 
     def _tensors(self, info: UpdateInfo) -> Generator[tuple[str, torch.Tensor], None, None]:
-        with closing(stream_tensors(self._daemon(), info.model, info.version)) as changes:
-            for name, change in changes:
-                yield name, to_torch(change)
+        with download_tensors(self._daemon(), info.model, at=info.version) as tensors:
+            names: dict[str, list[str]] = {}
+            for name, owner in tensors.owners.items():
+                names.setdefault(owner, []).append(name)
+            for owner, dtype, bits in tensors:
+                for name in names[owner]:
+                    yield name, to_torch(dtype, bits)
 
     def _forget_parts(self) -> None:
         """A layer that has only some of its tensors then keeps the weights that it had."""

@@ -1,0 +1,1 @@
+"""From the daemon to the caller's tensors."""

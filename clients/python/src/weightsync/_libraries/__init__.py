@@ -1,0 +1,1 @@
+"""How the objects of a library are named and laid out in a model's files."""

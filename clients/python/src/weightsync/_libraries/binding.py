@@ -1,0 +1,183 @@
+"""Pairs the caller's tensors with a model's, whatever names either has."""
+
+from collections.abc import Collection, Iterator
+from dataclasses import dataclass, field
+from functools import cached_property, partial
+from typing import TYPE_CHECKING
+
+from .._errors import BadArgumentError, LayoutMismatchError, listed, quote
+from .._tensors.names import MAIN, file_of, folder_of, is_variant, qualify
+from .._tensors.slot import Slot
+from .._tensors.weights import Weights, is_mapping, slot_of, tensors_of
+from .part import Match, Part, Shapes, Tensors
+
+if TYPE_CHECKING:
+    from .folders import Folder
+
+
+@dataclass(frozen=True)
+class Placed:
+    """A part, and the model's file that it stands for. With no file, its names are the model's own."""
+
+    part: Part
+    file: str | None
+    shapes: Shapes
+    match: Match
+
+
+@dataclass
+class Binding:
+    placed: list[Placed]
+    slots: dict[str, Slot] = field(default_factory=dict)
+    """By the model's names."""
+    unbound: dict[str, Slot] = field(default_factory=dict)
+    """The caller's tensors that are none of the model's, nor tied to one."""
+    lacking: list[str] = field(default_factory=list)
+    """The model's tensors, of the files in use, that the caller should have and does not. Ties are not yet counted."""
+    spare: list[str] = field(default_factory=list)
+    """Those of heads that the caller does without."""
+    tensors: list[Tensors] = field(default_factory=list)
+    """For each that is placed, those of its own that are in use."""
+
+    @property
+    def faults(self) -> int:
+        return len(self.unbound) + len(self.lacking)
+
+
+def bind(placed: list[Placed], *, writing: bool) -> Binding:
+    binding = Binding(placed)
+    for each in placed:
+        tensors, match, file = each.part.tensors(writing), each.match, each.file or MAIN
+        routes = {name: route for name, route in match.routes.items() if all(ours in tensors for ours in route.names)}
+        binding.slots |= {qualify(file, name): route.slot(tensors) for name, route in routes.items()}
+        used = {name: tensors[name] for route in routes.values() for name in route.names}
+        binding.tensors.append(used)
+        if rest := {
+            name: slot_of(name, tensors[name]) for name in tensors if name not in used and name not in match.optional
+        }:
+            filled = {slot_of(name, tensor).memory for name, tensor in used.items()}
+            binding.unbound |= {qualify(file, name): slot for name, slot in rest.items() if slot.memory not in filled}
+        files = {file_of(name) for name in routes} or {MAIN}
+        unused = [
+            name for name in each.shapes if name not in routes and name not in match.ignored and file_of(name) in files
+        ]
+        binding.lacking += [qualify(file, name) for name in unused if name not in match.spare]
+        binding.spare += [qualify(file, name) for name in unused if name in match.spare]
+    return binding
+
+
+def _by_file(shapes: Shapes) -> dict[str, dict[str, tuple[int, ...]]]:
+    files: dict[str, dict[str, tuple[int, ...]]] = {}
+    for name, shape in shapes.items():
+        file = file_of(name)
+        if name != qualify(file, "") or file == MAIN:
+            files.setdefault(file, {})[name.removeprefix(qualify(file, ""))] = shape
+    return files
+
+
+def place(part: Part, file: str | None, shapes: Shapes) -> Placed:
+    return Placed(part, file, shapes, part.match(shapes, part.tensors(False)))
+
+
+class Binder:
+    """For one object or dict of the caller's."""
+
+    def __init__(self, weights: Weights, subfolder: str | None = None) -> None:
+        self.flat = Part(partial(tensors_of, weights))
+        """All of it, under the names that it has in memory."""
+        self._weights = weights
+        self._subfolder = None if subfolder is None else folder_of(f"{subfolder.strip('/')}/".lstrip("/"))
+
+    @cached_property
+    def folder(self) -> "Folder | None":
+        if is_mapping(self._weights):
+            return None
+        from .folders import folder_of
+
+        return folder_of(self._weights)
+
+    def place_anew(self) -> list[Placed]:
+        """As its library would save it."""
+        placed = []
+        for part in self.folder.parts if self.folder else [self.flat]:
+            folder = (self._subfolder or "") + part.folder
+            placed.append(place(part, folder and folder + part.weights_name, part.saved(part.tensors(False))))
+        return placed
+
+    def place(self, shapes: Shapes, companions: Collection[str]) -> list[Placed]:
+        """The way that fits a model best. A dict publishes under the names in memory."""
+        flat = [place(self.flat, None, shapes)]
+        misfit = _misfit(flat, shapes) if self._subfolder is None else (True, 0)
+        if misfit == (False, 0) and not self._could_be_saved(shapes, companions):
+            return flat
+        files = _by_file(shapes)
+        if self.folder and self.folder.save_rest:
+            saved = [
+                place(part, file, files.get(file, {}))
+                for part in self.folder.parts
+                for file in [self._file_for(part, files)]
+            ]
+        else:
+            saved = self._place_alone(self.folder.parts[0] if self.folder else self.flat, files)
+        return saved if saved and _misfit(saved, shapes) <= misfit else flat
+
+    def variants(self, placed: list[Placed], shapes: Shapes) -> Iterator[Placed]:
+        """The files that hold the same tensors in another dtype, and that a new version must not leave behind."""
+        for file, its in _by_file(shapes).items():
+            for each in placed if is_variant(file) else ():
+                mine = each.file or MAIN
+                if file != mine and folder_of(file) == folder_of(mine) and its.keys() >= each.match.routes.keys():
+                    yield Placed(each.part, file, its, each.match)
+
+    def _could_be_saved(self, shapes: Shapes, companions: Collection[str]) -> bool:
+        """A library may permute a tensor and keep its name. Then only a config tells a saved model from a dict."""
+        if not self.folder or self.folder.save_rest or "config.json" not in companions:
+            return False
+        part = self.folder.parts[0]
+        try:
+            saved = part.saved(part.tensors(False))
+        except Exception:
+            return False
+        return all(saved.get(name) == shape for name, shape in _by_file(shapes).get(MAIN, {}).items())
+
+    def _file_for(self, part: Part, files: Collection[str]) -> str:
+        folder = (self._subfolder or "") + part.folder
+        usual = folder and folder + part.weights_name
+        # Sentence Transformers once kept its first module in a numbered folder too.
+        number = f"{part.folder.partition('_')[0] or 0}_"
+        near = [file for file in files if folder_of(file) == folder] or [
+            file for file in files if file.startswith(number)
+        ]
+        return usual if usual in files or not near else min(near, key=is_variant)
+
+    def _place_alone(self, part: Part, files: dict[str, dict[str, tuple[int, ...]]]) -> list[Placed]:
+        names = [file for file in files if self._subfolder in (None, folder_of(file))]
+        if not names and self._subfolder is not None:
+            raise BadArgumentError(
+                f"The model has no weights in {quote(self._subfolder)}, only in {listed(map(quote, files))}."
+            )
+        ranked: list[tuple[tuple[bool, int], Placed]] = []
+        for file in sorted(names, key=lambda file: (file != MAIN, is_variant(file))):
+            try:
+                placed = place(part, file, files[file])
+            except LayoutMismatchError:
+                if len(names) == 1 or file == MAIN:
+                    raise
+                continue
+            ranked.append(
+                (_misfit([placed], {qualify(file, name): shape for name, shape in files[file].items()}), placed)
+            )
+            if file == MAIN and ranked[-1][0] == (False, 0):
+                return [placed]
+        fitting = [placed.file or MAIN for misfit, placed in ranked if misfit == (False, 0)]
+        if len({folder_of(file) for file in fitting}) > 1:
+            raise BadArgumentError(
+                f"These weights fit {listed(map(quote, fitting))} alike. Choose one with subfolder=."
+            )
+        return [min(ranked, key=lambda each: each[0])[1]] if ranked else []
+
+
+def _misfit(placed: list[Placed], shapes: Shapes) -> tuple[bool, int]:
+    """Whether nothing pairs, and how much is at fault."""
+    binding = bind(placed, writing=False)
+    return not binding.slots, binding.faults + sum(slot.shape != shapes[name] for name, slot in binding.slots.items())

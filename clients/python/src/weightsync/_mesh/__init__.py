@@ -1,0 +1,1 @@
+"""What `connect` and `start` return."""

@@ -1,0 +1,1 @@
+"""The two passes over a model, comparing and summing, which run where its tensors are."""

@@ -1,0 +1,200 @@
+"""What a publish or a contribution sends of the caller's weights."""
+
+import json
+import tempfile
+import weakref
+from collections.abc import Callable, Iterable, Mapping
+from dataclasses import dataclass, field, replace
+from functools import cache, cached_property
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from .._control.frames import Layout, layout_of
+from .._errors import BadArgumentError, LayoutMismatchError, listed, quote, warn
+from .._libraries.binding import Binder, Binding, Placed, bind, place
+from .._libraries.part import Match, Part
+from .._patches.sums import source_of, sums_of
+from .._tensors.names import MAIN, file_of, folder_of, is_variant, is_wrapped
+from .._tensors.slot import Slot
+from .._tensors.weights import Weights, is_mapping, is_pipeline
+
+_MANIFEST = "weightsync-tree.json"
+
+_matches: "weakref.WeakKeyDictionary[Any, tuple[object, list[tuple[int, str | None, Any, Match]]]]" = (
+    weakref.WeakKeyDictionary()
+)
+"""Each object's last pairing, which can take as long as loading it. It must not refer to the object."""
+_configs: "weakref.WeakKeyDictionary[Any, tuple[object, dict[str, bytes]]]" = weakref.WeakKeyDictionary()
+
+
+@dataclass(frozen=True)
+class Head:
+    layout: Layout
+    companions: list[str]
+
+    @staticmethod
+    def of(reply: dict[str, Any]) -> "Head":
+        """From the daemon's `layout` route."""
+        return Head(layout_of(reply["tensors"]), reply["version"]["files"])
+
+    @cached_property
+    def shapes(self) -> dict[str, tuple[int, ...]]:
+        return {name: spec.shape for name, spec in self.layout.items()}
+
+    def owner(self, name: str) -> str:
+        return self.layout[name].owner
+
+
+@dataclass
+class Offer:
+    slots: dict[str, Slot]
+    keeps_rest: bool = False
+    """All that the head has beyond `slots` is what the caller's library would not load."""
+    variants: dict[str, str] = field(default_factory=dict)
+    """The dtypes of the tensors that repeat others in a narrower one."""
+    files: Callable[[], dict[str, bytes]] = dict
+
+
+def saved_files(save: Callable[[Path], object], under: str = "") -> dict[str, bytes]:
+    """What `save` writes, less any weights."""
+    with tempfile.TemporaryDirectory(prefix="weightsync-") as scratch:
+        save(Path(scratch))
+        paths = [path for path in sorted(Path(scratch).rglob("*")) if path.is_file()]
+        wanted = [path for path in paths if path.suffix != ".safetensors" and path.name != "pytorch_model.bin"]
+        return {under + path.relative_to(scratch).as_posix(): path.read_bytes() for path in wanted}
+
+
+def _place(binder: Binder, weights: Weights, head: Head, subfolder: str | None) -> list[Placed]:
+    if not binder.folder:
+        return binder.place(head.shapes, head.companions)
+    parts = [binder.flat, *binder.folder.parts]
+
+    def key_of(used: Iterable[int]) -> object:
+        own = [[(name, tensor.shape) for name, tensor in parts[at].tensors(False).items()] for at in used]
+        return own, head.shapes, "config.json" in head.companions, subfolder, [type(part) for part in parts]
+
+    key, known = _matches.get(weights, (None, []))
+    if not known or known[-1][0] >= len(parts) or key != key_of(each[0] for each in known):
+        placed = binder.place(head.shapes, head.companions)
+        known = [(parts.index(each.part), each.file, each.shapes, each.match) for each in placed]
+        _matches[weights] = (key_of(each[0] for each in known), known)
+    return [Placed(parts[at], file, shapes, match) for at, file, shapes, match in known]
+
+
+def _equal(a: Slot, b: Slot) -> bool:
+    if (a.dtype, a.shape) != (b.dtype, b.shape):
+        return False
+    # Of shards, each rank compares its own. If they come to differ over it, the call is refused.
+    sums = sums_of([source_of("a", a.local, a.dtype), source_of("b", b.local, b.dtype)])
+    return a.local.shape == b.local.shape and np.array_equal(sums["a"], sums["b"])
+
+
+def _trained_elsewhere(binding: Binding) -> list[str]:
+    return [
+        name
+        for each, used in zip(binding.placed, binding.tensors, strict=True)
+        for name in each.part.trained_elsewhere(used)
+    ]
+
+
+def _saved_config(part: Part, under: str) -> dict[str, bytes]:
+    """Saving takes longer than all else that a step does to find its tensors, so it is done when settings change."""
+    if not (known := part.settings()):
+        return saved_files(part.save_config, under)
+    model, settings = known
+    if _configs.get(model, (None,))[0] != (settings, under):
+        _configs[model] = ((settings, under), saved_files(part.save_config, under))
+    return _configs[model][1]
+
+
+def _config_files(binder: Binder, placed: list[Placed], manifest: dict[str, Any]) -> dict[str, bytes]:
+    files: dict[str, bytes] = {}
+    folder = binder.folder
+    if folder and folder.save_rest and all(folder_of(each.file or MAIN) == each.part.folder for each in placed):
+        files |= saved_files(folder.save_rest)
+    facts = manifest.setdefault("files", {})
+    for each in placed if folder else ():
+        files |= _saved_config(each.part, folder_of(each.file or MAIN))
+        if not each.file and each.part.weights_name != "model.safetensors":
+            facts.setdefault(MAIN, {})["path"] = each.part.weights_name
+    return files | ({_MANIFEST: json.dumps(manifest).encode()} if facts or manifest.get("whole") else {})
+
+
+def _first_offer(binder: Binder, weights: Weights) -> Offer:
+    try:
+        binding = bind(binder.place_anew(), writing=False)
+        unsaved = [*binding.unbound, *binding.lacking, *_trained_elsewhere(binding)]
+        if not unsaved and (binder.folder or not is_pipeline(weights)):
+            return Offer(
+                binding.slots, files=lambda: _config_files(binder, binding.placed, {"whole": bool(binder.folder)})
+            )
+        cause = f"its library would not save {listed(map(quote, unsaved)) or 'all of it'}"
+    except Exception as error:
+        if not binder.folder:
+            raise
+        cause = f"its library's names for it could not be worked out ({error})"
+    warn(f"The model goes under its names in memory, which modules can follow, but a mirror will not load: {cause}.")
+    tensors = binder.flat.tensors(False)
+    return Offer(bind([place(binder.flat, None, binder.flat.saved(tensors))], writing=False).slots)
+
+
+def _next_offer(binder: Binder, weights: Weights, placed: list[Placed], head: Head) -> Offer:
+    binding = bind(placed, writing=False)
+    if stale := _trained_elsewhere(binding):
+        raise LayoutMismatchError(
+            f"The model holds an adapter, but {listed(map(quote, stale))} can be trained too, and would not travel. "
+            "Freeze them, or name them in modules_to_save and pass new_layout=True."
+        )
+    # A copy of a state dict, as on the way to the CPU, has lost its ties.
+    matrices = [slot for slot in binding.slots.values() if len(slot.shape) > 1] if is_mapping(weights) else []
+    extra = {name: slot for name, slot in binding.unbound.items() if not any(_equal(slot, each) for each in matrices)}
+    variants = bind(list(binder.variants(placed, head.shapes)), writing=False).slots
+    given = {head.owner(name) for name in binding.slots}
+    fits = not extra and all(head.owner(name) in given for name in binding.lacking)
+    files = {file_of(name) for name in binding.slots}
+    has_rest = any(head.owner(name) not in given and file_of(name) in files for name in head.layout)
+
+    if placed[0].part is binder.flat and binder.folder:
+        # The head was a dict's. A config goes with it only if the library can load those names.
+        lone = binder.folder.parts[0]
+        if binder.folder.save_rest or lone.config_name or any(map(is_wrapped, binding.slots)):
+            warn("The model has the names in memory, so a mirror will not load. Publish once with new_layout=True.")
+            placed = []
+        else:
+            placed = [replace(placed[0], part=lone)]
+    if spare := [name for name in binding.spare if head.owner(name) not in given]:
+        warn(f"These weights lack {listed(map(quote, spare))}, which the model keeps as they are.")
+    # The config of a part of a model would not describe the whole.
+    placed = placed if fits and not spare else []
+    return Offer(
+        binding.slots | extra | variants,
+        keeps_rest=fits and has_rest,
+        variants={name: head.layout[name].dtype for name in binding.slots | variants if is_variant(file_of(name))},
+        files=lambda: _config_files(binder, placed, {}) if placed else {},
+    )
+
+
+def offer_of(weights: Weights, head: Head | None, subfolder: str | None) -> Offer:
+    """Under the head's names, or with none, under those that the weights' library would save."""
+    binder = Binder(weights, subfolder)
+    # The binder lasts for this one call, in which the tensors stay the same.
+    for part in (binder.flat, *(binder.folder.parts if binder.folder else ())):
+        part.tensors = cache(part.tensors)
+    if not binder.folder and not binder.flat.tensors(False):
+        raise BadArgumentError("There are no tensors to publish.")
+    offer = (
+        _next_offer(binder, weights, _place(binder, weights, head, subfolder), head)
+        if head
+        else _first_offer(binder, weights)
+    )
+    if isinstance(weights, Mapping):
+        if skipped := [name for name in weights if name not in binder.flat.tensors(False)]:
+            warn(f"Left out extra state that is no tensor: {listed(map(quote, skipped))}.")
+        if wrapped := next((name for name in offer.slots if is_wrapped(name)), None):
+            warn(
+                f"Names such as {quote(wrapped)} keep their wrapper's prefix, so a library will not find them in a "
+                "mirror. Give the module in place of its state_dict()."
+            )
+    return offer

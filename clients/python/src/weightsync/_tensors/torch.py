@@ -1,0 +1,192 @@
+"""torch tensors. Imported only by a process that has asked for torch."""
+
+import math
+from collections.abc import Iterator, Sequence
+from functools import cached_property
+
+import numpy as np
+import torch
+
+from .._errors import BadTensorError, quote
+from .change import Array, Change, merged
+from .numpy import write_bits
+from .slot import (
+    DTYPES,
+    LIBRARY_NAMES,
+    Bits,
+    Slot,
+    cannot_hold,
+    is_float,
+    not_writable,
+    overflow_at,
+    overlaps_itself,
+    read_range,
+    write_range,
+)
+
+HOST_DEVICE = "cpu"
+"""NumPy has a tenth of torch's overhead there. Tests clear this, and so run the code for devices on the CPU."""
+INTEGERS = {1: torch.int8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
+_NAMES = {getattr(torch, name): ours for name, ours in DTYPES.items() if hasattr(torch, name)}
+_SCATTER_ELEMENTS = 1 << 25
+
+
+def _torch_dtype(dtype: str) -> torch.dtype:
+    if not hasattr(torch, LIBRARY_NAMES[dtype]):
+        raise BadTensorError(f"torch {torch.__version__} has no dtype for {dtype}. Upgrade it.")
+    return getattr(torch, LIBRARY_NAMES[dtype])
+
+
+def as_bits(tensor: torch.Tensor) -> torch.Tensor:
+    """Signed integers keep NaN payloads, and have the indexing kernels that the rarer dtypes lack."""
+    return tensor.view(INTEGERS[tensor.element_size()])
+
+
+class _HostMemory:
+    """`Tensor.numpy()` would forbid resizing the storage for good, which is how FSDP and sleeping engines free it."""
+
+    def __init__(self, tensor: torch.Tensor) -> None:
+        self.tensor = tensor
+        width = tensor.element_size()
+        self.__array_interface__ = {
+            "shape": tuple(tensor.shape),
+            "strides": tuple(stride * width for stride in tensor.stride()),
+            "typestr": f"<i{width}",
+            "data": (tensor.data_ptr(), False),
+            "version": 3,
+        }
+
+
+def to_torch(dtype: str, bits: Array) -> torch.Tensor:
+    return torch.from_numpy(bits).view(_torch_dtype(dtype))
+
+
+def staging(count: int, dtype: torch.dtype, device: torch.device) -> torch.Tensor:
+    """Host memory for copies to and from a device: pinned for CUDA, and by that device's own context."""
+    if device.type != "cuda":
+        return torch.empty(count, dtype=dtype, device="cpu")
+    with torch.cuda.device(device):
+        return torch.empty(count, dtype=dtype, device="cpu", pin_memory=True)
+
+
+def check_plain(name: str, tensor: torch.Tensor) -> None:
+    if tensor.is_meta or torch.nn.parameter.is_lazy(tensor):
+        raise BadTensorError(f"Tensor {quote(name)} has no memory yet. Materialise it first, as with to_empty().")
+    is_wrapper = type(tensor).__torch_dispatch__ is not torch.Tensor.__torch_dispatch__
+    if tensor.layout != torch.strided or tensor.is_nested or is_wrapper:
+        raise BadTensorError(
+            f"Tensor {quote(name)} is sparse, nested or a wrapper such as a quantized tensor. "
+            "Give a plain one or a DTensor, as from to_dense() or dequantize()."
+        )
+    if tensor.numel() and not tensor.untyped_storage().nbytes():
+        raise BadTensorError(f"The memory of tensor {quote(name)} has been freed. Give it some first.")
+
+
+def _check_range(name: str, values: torch.Tensor, dtype: torch.dtype) -> None:
+    """Refuses what a cast would turn into infinity or NaN, or cut down to the largest value."""
+    info = torch.finfo(dtype)
+    has_infinity = bool(torch.tensor(math.inf, device="cpu").to(dtype).float().isinf())
+    if info.max >= torch.finfo(values.dtype).max and has_infinity:
+        return
+    limit = overflow_at(info.max, info.eps)
+    low, high = torch.aminmax(values.float() if values.element_size() == 1 else values)
+    if not (-limit < float(low) and float(high) < limit):
+        wide = values.double()
+        lost = wide[(wide.abs() >= limit) & (wide.isfinite() | (not has_infinity))]
+        if len(lost):
+            raise cannot_hold(name, _NAMES[dtype], float(lost[0]))
+
+
+def _batches(changes: Sequence[Change]) -> Iterator[list[Change]]:
+    """Patches that lie near each other go to the device together."""
+    batch: list[Change] = []
+    for change in changes:
+        is_whole = change.indices is None or (batch and batch[0].indices is None)
+        if batch and (is_whole or not batch[-1].stop <= change.start < batch[0].start + _SCATTER_ELEMENTS):
+            yield batch
+            batch = []
+        batch.append(change)
+    if batch:
+        yield batch
+
+
+class TorchSlot(Slot):
+    def __init__(self, name: str, tensor: torch.Tensor) -> None:
+        check_plain(name, tensor)
+        dtype = _NAMES.get(tensor.dtype)
+        if not dtype:
+            raise BadTensorError(
+                f"Tensor {quote(name)} is {tensor.dtype}, which this client does not support. Cast it."
+            )
+        self._tensor = tensor.detach()
+        self._is_lazy_view = bool(tensor.is_conj() or tensor.is_neg())
+        self.name, self.dtype, self.shape = name, dtype, tuple(tensor.shape)
+        device = tensor.device
+        self.device = None if device.type == HOST_DEVICE else device
+        self.is_flat = self.device is None and tensor.is_contiguous()
+        place = tensor.data_ptr() if tensor.numel() and not self._is_lazy_view else name
+        self.memory = (device, place, dtype, self.shape, tensor.stride())
+
+    def converts(self, dtype: str) -> bool:
+        return dtype == self.dtype or (is_float(dtype) and is_float(self.dtype) and dtype in LIBRARY_NAMES)
+
+    def read(self, dtype: str, start: int, stop: int) -> Bits:
+        if self.device is None and dtype == self.dtype and not self._is_lazy_view:
+            bits = self._host_bits
+            return bits.reshape(-1)[start:stop] if self.is_flat else np.ascontiguousarray(read_range(bits, start, stop))
+        tensor = self._tensor
+        values = tensor.view(-1)[start:stop] if tensor.is_contiguous() else read_range(tensor, start, stop)
+        values = values.resolve_conj().resolve_neg().to(_torch_dtype(dtype)).contiguous()
+        return np.asarray(_HostMemory(values)) if self.device is None else as_bits(values)
+
+    def check(self, changes: Sequence[Change]) -> None:
+        if self._is_lazy_view or (not self.is_flat and overlaps_itself(self.shape, self._tensor.stride())):
+            raise not_writable(self.name)
+        for change in changes:
+            if change.dtype != self.dtype and len(change.bits):
+                _check_range(self.name, to_torch(change.dtype, change.bits), self._tensor.dtype)
+
+    def write(self, changes: Sequence[Change]) -> None:
+        if self.device is not None:
+            # Unlike no_grad, this also allows writing to tensors that were made in inference mode.
+            with torch.inference_mode():
+                for batch in _batches(changes):
+                    self._scatter([each._replace(dtype=self.dtype, bits=self._own_bits(each)) for each in batch])
+        else:
+            for change in changes:
+                write_bits(self._host_bits, change, self._own_bits(change))
+        # As torch's own writes do, so that autograd and caches notice.
+        if not self._tensor.is_inference():
+            torch.autograd.graph.increment_version(self._tensor)
+
+    @cached_property
+    def _host_bits(self) -> Array:
+        if not self._tensor.untyped_storage().nbytes():
+            raise BadTensorError(f"The memory of tensor {quote(self.name)} was freed while it was in use.")
+        return np.asarray(_HostMemory(self._tensor))
+
+    def _own_bits(self, change: Change) -> Array:
+        if change.dtype == self.dtype:
+            return change.bits
+        return np.asarray(as_bits(to_torch(change.dtype, change.bits).to(self._tensor.dtype)).numpy())
+
+    def _scatter(self, batch: list[Change]) -> None:
+        """It waits for nothing: torch keeps pinned memory until the copy from it is done."""
+        target, start, stop = as_bits(self._tensor), batch[0].start, batch[-1].stop
+        device, count = target.device, sum(len(change.bits) for change in batch)
+        values, where = staging(count, target.dtype, device), slice(None)
+        if batch[0].indices is None:
+            values.numpy()[:] = batch[0].bits
+        else:
+            indices = staging(count, torch.int32 if stop - start < 2**31 else torch.int64, device)
+            merged(batch, start, stop, (indices.numpy(), values.numpy()))
+            where = indices.to(device, non_blocking=device.type == "cuda").long()
+        values = values.to(device, non_blocking=device.type == "cuda")
+        write_range(target, target.is_contiguous(), start, stop, where, values)
+
+
+def synchronize(device: torch.device) -> None:
+    if device.type == "mps":
+        torch.mps.synchronize()
+    elif hasattr(getattr(torch, device.type, None), "synchronize"):
+        getattr(torch, device.type).synchronize(device)
