@@ -40,7 +40,8 @@ test.each(flips)(
     else expect(problems.map(({ message }) => message).join()).toMatch(/version \d+ \([0-9a-f]{12}\) of "policy"/)
 
     const node = await startNode({ dir, listen: [] })
-    if (ok && path !== 'members') expect(readFileSync(join(dir, path))).toEqual(sound)
+    if (path === 'format') expect(String(readFileSync(join(dir, path)))).toMatch(/^(\w{64} \{"format":2\}\n)\1$/)
+    else if (ok && path !== 'members') expect(readFileSync(join(dir, path))).toEqual(sound)
     for (const { id, sha256 } of fixture.versions) {
       const outcome = await digestAt(node.model('policy'), id).catch(({ code }) => code)
       expect(ok ? [sha256] : [sha256, 'damaged', 'gone', 'not_found']).toContain(outcome)
