@@ -1,6 +1,6 @@
 // A slot's log. An entry has a count and its own length, each as u32, and then a listing of so many changes.
 import { Listing } from '../../weights/patch/listing.js'
-import type { ListPatch } from '../../weights/patch/patch.js'
+import { type ListPatch, shift } from '../../weights/patch/patch.js'
 
 const HEADER_BYTES = 8
 /** Tiny patches are padded, so that no read has more than this many to apply. */
@@ -14,7 +14,7 @@ export function entryBytes({ indices }: ListPatch, width: number, room: number):
 export function writeEntry(entry: Uint8Array, patch: ListPatch, width: number): void {
   new Uint32Array(entry.buffer, entry.byteOffset, 2).set([patch.indices.length, entry.length])
   const { indices, origin = 0 } = Listing.copy(patch, width, entry.subarray(HEADER_BYTES))
-  if (origin > 0) for (let i = 0; i < indices.length; i++) indices[i] -= origin
+  shift(indices, 0, indices, 0 - origin)
 }
 
 /** Oldest first. It ends early at damage, which the blocks' sums then show. */

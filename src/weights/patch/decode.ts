@@ -6,7 +6,7 @@ import { copyInto } from '../memory/buffers.js'
 import { type DType, unitBytes } from '../tensors/dtypes.js'
 import { BLOCK_BYTES, blocksIn } from '../tensors/layout.js'
 import { Listing } from './listing.js'
-import { unitsOf } from './patch.js'
+import { pick, unitsOf } from './patch.js'
 
 export interface CodedRun {
   dtype: DType
@@ -50,7 +50,7 @@ export function decodePatch(
       if (changes.length > 1) kernel.run.addToTally(width, length / width, count, change === changes[0])
     }
     if (changes.length > 1) count = kernel.run.readTally(width, length / width)
-    for (let i = 0; i < count; i++) olds[i] = units[first + listed[i]]
+    pick(olds, units, listed, count, first)
     kernel.run.stepValues(width, count)
     added[block] = kernel.run.sumChanges(width, count)
     listing.take(count, first, isResult ? kernel.at.OLD_VALUES : kernel.at.NEW_VALUES)

@@ -12,7 +12,7 @@ import { copyInto, copyOf } from '../memory/buffers.js'
 import { type DType, unitBytes } from '../tensors/dtypes.js'
 import { BLOCK_BYTES, blocksIn, SPAN_BYTES } from '../tensors/layout.js'
 import { Listing } from './listing.js'
-import { checkIndices, type ListPatch, scatter, unitsOf } from './patch.js'
+import { checkIndices, countBelow, type ListPatch, pick, scatter, shift, unitsOf } from './patch.js'
 
 export interface EncodedRun extends ChangeFacts {
   /** For each block that changes: its place in the run, its codec, and where its bytes end in the output. */
@@ -79,15 +79,15 @@ export function encodePatch(dtype: DType, base: Uint8Array, patch: ListPatch, ou
   const width = unitBytes(dtype)
   checkIndices(patch, base.length / width)
   const kernel = getKernel()
-  const [units, olds] = [unitsOf(base, width), unitsOf(kernel.view(kernel.at.OLD_VALUES, BLOCK_BYTES), width)]
   const [run, listed, blockUnits] = [emptyRun(base), kernel.indices, BLOCK_BYTES / width]
+  const olds = unitsOf(kernel.view(kernel.at.OLD_VALUES, BLOCK_BYTES), width)
+  const units = unitsOf(base, width)
   for (let from = 0, count = 0; from < indices.length; from += count) {
     const block = Math.floor((indices[from] - origin) / blockUnits)
     const first = block * blockUnits
-    for (count = 0; from + count < indices.length && indices[from + count] - origin < first + blockUnits; count++) {
-      listed[count] = indices[from + count] - origin - first
-      olds[count] = units[indices[from + count] - origin]
-    }
+    count = countBelow(indices, origin + first + blockUnits) - from
+    shift(listed, 0, indices.subarray(from, from + count), 0 - origin - first)
+    pick(olds, units, listed, count, first)
     const news = values.subarray(from * width, (from + count) * width)
     const before = base.subarray(first * width, first * width + BLOCK_BYTES)
     kernel.load(kernel.at.NEW_VALUES, news)

@@ -1,7 +1,7 @@
 import { getKernel } from '../kernel/kernel.js'
 import { copyInto } from '../memory/buffers.js'
 import { bytesOf } from '../tensors/tensors.js'
-import type { ListPatch } from './patch.js'
+import { type ListPatch, shift } from './patch.js'
 
 /** A patch in one stretch of memory: room for so many indices, and then their values. */
 export class Listing {
@@ -37,8 +37,8 @@ export class Listing {
   /** Appends the changes that the kernel has listed, of the block whose first unit is the run's `first`. */
   take(count: number, first: number, values = getKernel().at.NEW_VALUES): void {
     const kernel = getKernel()
-    const [from, to, at, width] = [kernel.indices, this.#indices, this.count, this.#width]
-    for (let i = 0; i < count; i++) to[at + i] = first + from[i]
+    const [at, width] = [this.count, this.#width]
+    shift(this.#indices, at, kernel.indices.subarray(0, count), first)
     copyInto(this.#values.subarray(at * width, (at + count) * width), kernel.view(values, count * width))
     this.count += count
   }

@@ -19,15 +19,27 @@ export function unitsOf({ buffer, byteOffset, length }: Uint8Array, width: numbe
 
 export const patchBytes = ({ indices, values }: Patch): number => (indices?.byteLength ?? 0) + values.length
 
+// These three loops are apart and bare, so that they are compiled early, and many of their cache misses overlap.
+
+export function pick(to: Units, from: Units, indices: Uint32Array, count: number, first: number): void {
+  for (let i = 0; i < count; i++) to[i] = from[first + indices[i]]
+}
+
+function place(to: Units, from: Units, indices: Uint32Array, count: number, first: number): void {
+  for (let i = 0; i < count; i++) to[first + indices[i]] = from[i]
+}
+
+export function shift(to: Uint32Array, at: number, from: Uint32Array, by: number): void {
+  for (let i = 0, count = from.length; i < count; i++) to[at + i] = from[i] + by
+}
+
 export function scatter(target: Uint8Array, width: number, { indices, origin = 0, values }: ListPatch): void {
-  const [to, from] = [unitsOf(target, width), unitsOf(values, width)]
-  for (let i = 0; i < indices.length; i++) to[indices[i] - origin] = from[i]
+  place(unitsOf(target, width), unitsOf(values, width), indices, indices.length, 0 - origin)
 }
 
 /** Fills the patch's values from `source`. */
 export function gather(source: Uint8Array, width: number, { indices, origin = 0, values }: ListPatch): void {
-  const [to, from] = [unitsOf(values, width), unitsOf(source, width)]
-  for (let i = 0; i < indices.length; i++) to[i] = from[indices[i] - origin]
+  pick(unitsOf(values, width), unitsOf(source, width), indices, indices.length, 0 - origin)
 }
 
 /** How many of the indices are below `limit`. */
@@ -68,7 +80,7 @@ export function applyPatch(target: Uint8Array, offset: number, run: Block, patch
   const length = Math.min(offset + target.length, run.offset + run.length) - start
   if (length <= 0) return
   const part = slicePatch(run, patch, { offset: start, length })
-  const place = target.subarray(start - offset, start - offset + length)
-  if (part.indices) scatter(place, unitBytes(run.tensor.dtype), part as ListPatch)
-  else copyInto(place, part.values)
+  const bytes = target.subarray(start - offset, start - offset + length)
+  if (part.indices) scatter(bytes, unitBytes(run.tensor.dtype), part as ListPatch)
+  else copyInto(bytes, part.values)
 }
