@@ -28,7 +28,7 @@ export interface LoadedWeights extends Pick<Checkpoint, 'epoch' | 'metadata' | '
   step?: number | bigint
 }
 
-export interface SaveOptions extends Omit<WriteOptions, 'step' | 'onBytes' | 'reuse'> {
+export interface SaveOptions extends Omit<WriteOptions, 'step' | 'onBytes' | 'reuse' | 'tag'> {
   step?: number | bigint
   onProgress?(progress: FileProgress): void
 }

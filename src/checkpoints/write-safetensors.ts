@@ -4,6 +4,7 @@ import { quote } from '../errors.js'
 import { MAIN } from '../weights/tensors/file-names.js'
 import { type TensorSpec, tensorBytes } from '../weights/tensors/layout.js'
 import type { TensorSource } from '../weights/tensors/source.js'
+import { FileSet } from './input-file.js'
 import { stringifyInOrder } from './json-text.js'
 import { about, refusal } from './refusals.js'
 import { encodeSafetensorsHeader, type HeaderFacts } from './safetensors-header.js'
@@ -23,12 +24,14 @@ function headerOf(tensors: PlacedTensor[], facts: HeaderFacts): ReturnType<typeo
   return encodeSafetensorsHeader(tensors, { ...facts, metadata: { ...facts.metadata, format } })
 }
 
+type Target = Pick<StagedFile, 'path' | 'write'>
+
 /** Reads each span that is wanted once, and writes it to every place that it has. */
 class Places {
   readonly #writers = new Map<string, ((block: Uint8Array, offset: number) => Promise<void>)[]>()
 
   async addSafetensors(
-    file: StagedFile,
+    file: Target,
     tensors: PlacedTensor[],
     { bytes, offsets }: ReturnType<typeof headerOf>,
   ): Promise<void> {
@@ -39,7 +42,7 @@ class Places {
     }
   }
 
-  addBytes(file: StagedFile, tensor: TensorSpec): void {
+  addBytes(file: Target, tensor: TensorSpec): void {
     this.#add(tensor.tiedTo ?? tensor.name, byteFileWriter(file.path, tensorBytes(tensor), file.write.bind(file)))
   }
 
@@ -114,42 +117,75 @@ async function prepare(folder: string, { paths, weights }: FolderPlan): Promise<
 interface FolderOptions extends HeaderFacts {
   files?: Companions
   maxShardBytes?: number
+  tag?: string
   /** With it, the facts of sharded weights go into their index, so that a shard changes only with its tensors. */
   reuse?: ReuseFile
 }
 
-export function writeFolder(
-  folder: string,
+/** The files that make the folder loadable come last. */
+async function fillFolder(
+  plan: FolderPlan,
   source: TensorSource,
-  { files = new Map(), maxShardBytes, reuse, ...facts }: FolderOptions,
+  { files = new Map(), reuse, ...facts }: FolderOptions,
+  inFolder: (name: string) => Promise<Target>,
 ): Promise<void> {
-  const plan = planFolder(source.layout, files.keys(), manifestIn(files), maxShardBytes)
-  // The files that make the folder loadable come last.
+  for (const [name, bytes] of files) if (name !== MANIFEST_FILE) await (await inFolder(name)).write(bytes, 0)
+  const places = new Places()
+  for (const { path, tensor } of plan.bytes)
+    if (!(await reuse?.(path, new Uint8Array(0), [tensor.name]))) places.addBytes(await inFolder(path), tensor)
+  const isInIndex = ({ file, index }: WeightsPlan): boolean => file === MAIN && !!index && !!reuse
+  for (const weights of plan.weights) {
+    const { file, shards, metadata } = weights
+    const hasFacts = file === MAIN && !isInIndex(weights)
+    for (const [path, tensors] of shards) {
+      const header = headerOf(
+        tensors,
+        hasFacts ? { ...facts, metadata: { ...metadata, ...facts.metadata } } : { metadata },
+      )
+      const names = tensors.map(({ source: name }) => name)
+      if (!(await reuse?.(path, header.bytes, names)))
+        await places.addSafetensors(await inFolder(path), tensors, header)
+    }
+  }
+  await places.fill(source)
+  for (const weights of plan.weights)
+    if (weights.index)
+      await (await inFolder(weights.index)).write(indexOf(weights, isInIndex(weights) ? facts : undefined), 0)
+}
+
+const planOf = ({ layout }: TensorSource, options: FolderOptions): FolderPlan =>
+  planFolder(layout, options.files?.keys() ?? [], manifestIn(options.files), options)
+
+export function writeFolder(folder: string, source: TensorSource, options: FolderOptions): Promise<void> {
+  const plan = planOf(source, options)
   return writeStaged(async (create) => {
     const stale = await about(folder, () => prepare(folder, plan), 'write')
-    const inFolder = (name: string): Promise<StagedFile> => create(join(folder, name))
-    for (const [name, bytes] of files) if (name !== MANIFEST_FILE) await (await inFolder(name)).write(bytes, 0)
-    const places = new Places()
-    for (const { path, tensor } of plan.bytes)
-      if (!(await reuse?.(path, new Uint8Array(0), [tensor.name]))) places.addBytes(await inFolder(path), tensor)
-    const isInIndex = ({ file, index }: WeightsPlan): boolean => file === MAIN && !!index && !!reuse
-    for (const weights of plan.weights) {
-      const { file, shards, metadata } = weights
-      const hasFacts = file === MAIN && !isInIndex(weights)
-      for (const [path, tensors] of shards) {
-        const header = headerOf(
-          tensors,
-          hasFacts ? { ...facts, metadata: { ...metadata, ...facts.metadata } } : { metadata },
-        )
-        const names = tensors.map(({ source: name }) => name)
-        if (!(await reuse?.(path, header.bytes, names)))
-          await places.addSafetensors(await inFolder(path), tensors, header)
-      }
-    }
-    await places.fill(source)
-    for (const weights of plan.weights)
-      if (weights.index)
-        await (await inFolder(weights.index)).write(indexOf(weights, isInIndex(weights) ? facts : undefined), 0)
+    await fillFolder(plan, source, options, (name) => create(join(folder, name)))
     return { stale }
   })
+}
+
+/** The paths of the files that hold, byte for byte, what `writeFolder` would write with a `reuse`. */
+export async function intactFiles(
+  folder: string,
+  source: TensorSource,
+  options: FolderOptions & { signal: AbortSignal },
+): Promise<{ intact: Set<string>; isWhole: boolean }> {
+  const set = new FileSet()
+  const unmatched = new Map<string, number>()
+  const compare = async (name: string): Promise<Target> => {
+    const path = join(folder, name)
+    const file = await set.openAmongMany(path).catch(() => undefined)
+    unmatched.set(path, file?.size ?? Infinity)
+    const write: Target['write'] = async (bytes, position) => {
+      options.signal.throwIfAborted()
+      const there = await file?.view(position, bytes.length, position + bytes.length).catch(() => undefined)
+      unmatched.set(path, there?.equals(bytes) ? (unmatched.get(path) as number) - bytes.length : Infinity)
+    }
+    return { path, write }
+  }
+  const reuse: ReuseFile = async () => false
+  await fillFolder(planOf(source, options), source, { ...options, reuse }, compare).finally(() => set.close())
+  const intact = new Set([...unmatched].flatMap(([path, bytes]) => (bytes === 0 ? path : [])))
+  return { intact, isWhole: intact.size === unmatched.size }
 }

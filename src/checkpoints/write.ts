@@ -26,6 +26,8 @@ export interface WriteOptions {
   spfcVersion?: 1 | 2
   /** For a folder: is asked about each file of weights before that is written. */
   reuse?: ReuseFile
+  /** For a folder: goes into the names of shards, so that an index leads only to those of its own version. */
+  tag?: string
   signal?: AbortSignal
   onBytes?(done: number, total: number): void
 }

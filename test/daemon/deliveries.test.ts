@@ -1,12 +1,14 @@
 import { execFileSync } from 'node:child_process'
 import {
-  appendFileSync,
+  chmodSync,
   existsSync,
   mkdirSync,
   readdirSync,
   readFileSync,
+  realpathSync,
   rmSync,
   statSync,
+  utimesSync,
   writeFileSync,
 } from 'node:fs'
 import { writeFile } from 'node:fs/promises'
@@ -27,6 +29,71 @@ import {
 const folderOf = (step) =>
   saveModel(join(scratch(), 'm'), smallModel(step), { files: new Map([['config.json', Buffer.from(`${step}`)]]) })
 
+function shardsIn(folder) {
+  const { weight_map } = JSON.parse(readFileSync(join(folder, 'model.safetensors.index.json'), 'utf8'))
+  return Object.values<string>(weight_map).map((name) => join(folder, name))
+}
+
+/** Changes the last byte in place, as root can. */
+function spoil(path) {
+  const bytes = readFileSync(path)
+  bytes[bytes.length - 1] ^= 1
+  chmodSync(path, 0o644)
+  writeFileSync(path, bytes)
+}
+
+async function shardedMirror(mirror = join(scratch(), 'mirror')) {
+  const daemon = await startDaemon({ flags: [...LOOPBACK, '--mirror', mirror] })
+  const options = { maxShardBytes: 100, files: new Map([['config.json', Buffer.from('{}')]]) }
+  const publish = async (step) =>
+    daemon.json('publish', 'm', await saveModel(scratch(), smallModel(step), options), '--wait')
+  await publish(1)
+  return { daemon, publish, mirror, link: join(mirror, 'm') }
+}
+
+test('a loader that a switch overtakes misses its shards, and one that resolved the link keeps them', async () => {
+  const { publish, link } = await shardedMirror()
+  const [shards, resolved] = [shardsIn(link), realpathSync(link)]
+  for (const step of [2, 3, 4]) await publish(step)
+  expect(shards.map(existsSync)).toEqual([false, false])
+  expect([await loadModel(resolved), await loadModel(link)]).toEqual([smallModel(1), smallModel(4)])
+  const copy = scratch()
+  await cli('convert', link, copy)
+  expect(shardsIn(copy)[0]).toBe(join(copy, 'model-00001-of-00002.safetensors'))
+})
+
+test('the mirror is private and read-only, also within a folder that is open to all', async () => {
+  const open = scratch()
+  chmodSync(open, 0o755)
+  const [{ mirror, link }] = await Promise.all([shardedMirror(), shardedMirror(open)])
+  const modeOf = (path) => statSync(path).mode & 0o777
+  expect([mirror, join(open, '.versions')].map((path) => modeOf(path) & 0o727)).toEqual([0o700, 0o700])
+  expect(readdirSync(link).map((name) => modeOf(join(link, name)))).toEqual([0o444, 0o444, 0o444, 0o444])
+})
+
+test('the live folder is mended at start and while it is served, and a sound one is left alone', async () => {
+  const { daemon, link } = await shardedMirror()
+  const contents = () => readdirSync(link).map((name) => [name, readFileSync(join(link, name))])
+  const [before, [weight, bias]] = [contents(), shardsIn(link)]
+  await daemon.stop()
+  const { ino } = statSync(bias)
+  const { atime, mtime } = statSync(weight)
+  spoil(weight)
+  utimesSync(weight, atime, mtime)
+  rmSync(join(link, 'config.json'))
+  writeFileSync(join(link, 'model.safetensors'), 'would be loaded in place of the shards')
+  const again = await startDaemon({ dir: daemon.dir, flags: [] })
+  await again.line({ event: 'mirror' })
+  expect([contents(), statSync(bias).ino]).toEqual([before, ino])
+
+  for (const harm of [() => spoil(bias), () => rmSync(weight), () => rmSync(link)]) {
+    again.state.lines.length = 0
+    harm()
+    await again.line({ event: 'mirror' })
+    expect(contents()).toEqual(before)
+  }
+})
+
 test('the mirror is complete when publish --wait returns, and the hook gets the facts as text', async () => {
   const mirror = scratch()
   const name = '../$(echo x)'
@@ -44,7 +111,7 @@ test('the mirror is complete when publish --wait returns, and the hook gets the 
   expect(await follower.line({ event: 'hook', seq: 3 })).toMatchObject({ ok: true, output })
   expect(
     readdirSync(join(mirror, '.versions'), { recursive: true }).filter((file) => /config/.test(file)),
-  ).toHaveLength(2)
+  ).toHaveLength(3)
 
   await follower.stop()
   rmSync(join(mirror, '.versions'), { recursive: true })
@@ -82,19 +149,18 @@ test("a user's own folder in the mirror is left alone, and the mirror goes on on
 test('the mirror links the files that a version leaves alone, unless somebody has written to them', async () => {
   const mirror = scratch()
   const daemon = await startDaemon({ flags: [...LOOPBACK, '--mirror', mirror, '--max-memory', '1KiB'] })
-  const [weight, bias] = [1, 2].map((number) => join(mirror, 'm', `model-0000${number}-of-00002.safetensors`))
   const model = smallModel()
   async function publish(step) {
     model.get('layer.bias').data[0] = step
     const folder = await saveModel(join(scratch(), 'm'), model, { maxShardBytes: 100 })
     await daemon.json('publish', 'm', folder, '--step', `${step}`, '--metadata', `loss=${step}`, '--wait')
     expect(await loadModel(join(mirror, 'm'))).toEqual(model)
-    return [weight, bias].map((path) => statSync(path).nlink)
+    return shardsIn(join(mirror, 'm')).map((path) => statSync(path).nlink)
   }
   await publish(1)
   expect(await publish(2)).toEqual([2, 1])
   expect((await cli('inspect', join(mirror, 'm'), '--json')).json).toMatchObject({ step: 2, metadata: { loss: '2' } })
-  appendFileSync(weight, 'x')
+  spoil(shardsIn(join(mirror, 'm'))[0])
   expect(await publish(3)).toEqual([1, 1])
   expect((await daemon.run('status')).stdout).toMatch(/ready +on disk/)
   expect(await daemon.json('verify', 'm', '--max-memory', '1KiB')).toMatchObject({ ok: true, counts: { rebuilt: 3 } })

@@ -110,12 +110,14 @@ function planWeights(file: string, specs: TensorSpec[], facts: FileFacts, maxSha
   }
 }
 
+const tagged = (name: string, tag: string): string => name.replace(/(-\d+-of-\d+)?(\.\w+)?\.safetensors$/, `-v${tag}$&`)
+
 /** Throws unless every system could write all the files inside one folder. Names may come from a peer. */
 export function planFolder(
   { tensors }: Pick<Layout, 'tensors'>,
   companions: Iterable<string>,
   manifest: Manifest | undefined,
-  maxShardBytes?: number,
+  { maxShardBytes, tag }: { maxShardBytes?: number; tag?: string } = {},
 ): FolderPlan {
   const facts = new Map(Object.entries(manifest?.files ?? {}))
   const parsed = new Map<string, TensorSpec[]>()
@@ -127,6 +129,8 @@ export function planFolder(
   }
   if (tensors.length === 0) parsed.set(MAIN, [])
   const weights = [...parsed].map(([file, specs]) => planWeights(file, specs, facts.get(file) ?? {}, maxShardBytes))
+  for (const plan of weights)
+    if (tag && plan.index) plan.shards = new Map([...plan.shards].map(([name, specs]) => [tagged(name, tag), specs]))
   const paths = [
     ...[...companions].filter((name) => name !== MANIFEST_FILE),
     ...bytes.map(({ path }) => path),

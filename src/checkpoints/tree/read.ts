@@ -51,7 +51,9 @@ function shardsOf({ source }: WeightsFile, { tensors }: Contents): FileFacts['sh
   if (!names.every((name) => /^[^/\\]+\.safetensors$/.test(name))) return undefined
   const places = new Map(names.map((name, at) => [name, at]))
   const of = tensors.toSorted(byName).map(({ shard }) => places.get(shard as string) as number)
-  return { index: posix.basename(source), names, of }
+  // A mirror's have its version's tag.
+  const plain = names.map((name) => name.replace(/-v[\da-f]{12}(?=[-.])/, ''))
+  return { index: posix.basename(source), names: new Set(plain).size < names.length ? names : plain, of }
 }
 
 /** The Trainer of Transformers keeps the step and the epoch beside the weights. */

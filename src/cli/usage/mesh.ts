@@ -28,7 +28,7 @@ export function defineMeshCommands(program: Command): void {
       option('--model <NAME>', 'follow only this model; repeatable (default: all)', repeated),
       option('--seed <MODEL=PATH>', 'start a model from a checkpoint on this machine; repeatable', repeated),
       option('--mirror <DIR>', "keep DIR/MODEL as a loadable folder of each model's live version"),
-      option('--mirror-keep <N>', 'replaced folders that the mirror keeps for slow loaders (default: 1)'),
+      option('--mirror-keep <N>', 'replaced folders that the mirror keeps past ten minutes (default: 1)'),
       option('--on-version <COMMAND>', 'run a shell command after each switch, with WEIGHTSYNC_VERSION_* set'),
       option('--reload <COMMAND>', 'like --on-version, but ack and be ready only once it has succeeded'),
       option('--engine <KIND=URL>', 'keep a vllm, vllm-plugin or sglang server at the version; repeatable', repeated),

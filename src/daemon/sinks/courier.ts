@@ -149,6 +149,7 @@ export class Courier {
     const check = (sink: Sink): unknown =>
       sink.check?.(model.name).catch((error) => {
         this.#isLost = true
+        this.#delivery = undefined
         if (signal.aborted || !model.version) return
         const { message } = toWeightSyncError(error)
         this.#client?.holds(null)

@@ -6,6 +6,7 @@ import type { Settings } from '../setup/settings.js'
 import { onVersionSink, reloadSink } from './commands.js'
 import { Courier } from './courier.js'
 import { createEngines, type EngineSettings } from './engines/engines.js'
+import { makeMirror } from './mirror/folders.js'
 import { mirrorSink } from './mirror/mirror.js'
 import { MirroredModels } from './mirror/mirrored-models.js'
 import type { Sink } from './sink.js'
@@ -38,7 +39,7 @@ export class Deliveries {
     this.#mirrored = new MirroredModels(dir)
     this.#sinksOf = (model) => {
       const readers = [...enginesOf(model), ...commands]
-      return root ? [mirrorSink({ root, spare, models: this.#mirrored, readers }, needs), ...readers] : readers
+      return root ? [mirrorSink({ root, model, spare, models: this.#mirrored, readers }, needs), ...readers] : readers
     }
   }
 
@@ -50,6 +51,7 @@ export class Deliveries {
     node.addEventListener('version', this.#onVersion)
     node.addEventListener('deleted', this.#onDeleted)
     for (const name of Object.keys(node.status().models)) if (node.model(name).version) this.#courier(name).moved()
+    if (mirror) await makeMirror(mirror)
     // Deleted while the node was starting, or just before a crash.
     for (const name of await mirrored) {
       const { head, version } = node.model(name)

@@ -1,23 +1,27 @@
 // DIR/MODEL is a link to a complete folder under DIR/.versions/MODEL. Replacing the link is the switch.
-import { randomBytes } from 'node:crypto'
-import { lstat, mkdir, readdir, readlink, rename, rm, rmdir, stat, symlink } from 'node:fs/promises'
-import { basename, join } from 'node:path'
+import { existsSync } from 'node:fs'
+import { chmod, lstat, mkdir, readdir, readlink, rename, rm, rmdir, stat, symlink } from 'node:fs/promises'
+import { basename, dirname, join, relative } from 'node:path'
+import { stampOf } from '../../../checkpoints/input-file.js'
 import { writeCheckpoint } from '../../../checkpoints/write.js'
+import { intactFiles, type ReuseFile } from '../../../checkpoints/write-safetensors.js'
 import { quote, WeightSyncError } from '../../../errors.js'
 import { escapeName } from '../../../history/folder/paths.js'
 import type { OpenVersion } from '../../../node/daemon-api.js'
 import { scanOf } from '../../../weights/tensors/source.js'
 import { factsOf } from '../../control/weights-body.js'
 import { shortId } from '../../log/node-log.js'
-import type { MirrorLinks } from './links.js'
-import { beingRead } from './readers.js'
+import { MirrorLinks } from './links.js'
+import { ReplacedFolders } from './replaced.js'
 
 const VERSIONS = '.versions'
-/** The most folders of a model that stay because a process is reading them. */
-const MAX_READ = 8
 
-/** A network file system keeps a folder in which a reader has a file open. It is tried again at the next version. */
-const tryToRemove = (path: string): Promise<void> => rm(path, { recursive: true, force: true }).catch(() => {})
+/** One folder keeps others out: the mirror's own, or in one that is open to all, the one that holds the versions. */
+export async function makeMirror(root: string): Promise<void> {
+  await mkdir(dirname(root), { recursive: true })
+  await mkdir(root, { recursive: true, mode: 0o750 })
+  await mkdir(join(root, VERSIONS), { recursive: true, mode: (await stat(root)).mode & 0o001 ? 0o750 : 0o755 })
+}
 
 /** The name of the folder that the link leads to, if there is a link. */
 async function linked(link: string): Promise<string | undefined> {
@@ -31,78 +35,95 @@ async function linked(link: string): Promise<string | undefined> {
   return undefined
 }
 
-export interface MirrorOptions {
-  links: MirrorLinks
-  /** How many replaced folders stay, for whoever is still loading from them. The one being replaced is the first. */
-  spare: number
-  /** Folders that stay as well. */
-  inUse: readonly string[]
-  signal: AbortSignal
+async function filesIn(folder: string): Promise<string[]> {
+  const entries = await readdir(folder, { recursive: true, withFileTypes: true })
+  return entries.flatMap((entry) => (entry.isDirectory() ? [] : relative(folder, join(entry.parentPath, entry.name))))
 }
 
-/** Removes what nobody needs, of all but the current folder. */
-async function sweep(store: string, current: string | undefined, { spare, inUse }: MirrorOptions): Promise<void> {
-  const entries = (await readdir(store)).filter((entry) => entry !== current && !inUse.includes(join(store, entry)))
-  const timed = async (entry: string): Promise<[string, number]> => [entry, (await lstat(join(store, entry))).mtimeMs]
-  const folders = await Promise.all(entries.filter((entry) => /^\d/.test(entry)).map(timed))
-  const newestFirst = folders.sort((a, b) => b[1] - a[1]).map(([entry]) => entry)
-  const endOf = (entry: string): string => join(VERSIONS, basename(store), entry)
-  const older = newestFirst.slice(spare - 1)
-  const read = await beingRead(older.map(endOf))
-  const kept = [
-    ...newestFirst.slice(0, spare - 1),
-    ...older.filter((entry) => read.has(endOf(entry))).slice(0, MAX_READ),
-  ]
-  for (const entry of entries) if (!kept.includes(entry)) await tryToRemove(join(store, entry))
-}
+/** One model's link and folders. Call one method at a time. */
+export class ModelFolders {
+  readonly link: string
+  readonly replaced: ReplacedFolders
+  readonly #store: string
+  readonly #links = new MirrorLinks()
+  /** Of the live files. */
+  #stamps = new Map<string, string>()
 
-/** The link goes first, so that no loader starts on a folder that is going. What is not the mirror's own stays. */
-export async function removeFromMirror(mirror: string, model: string): Promise<void> {
-  const name = escapeName(model)
-  const link = join(mirror, name)
-  if (await linked(link).catch(() => undefined)) await rm(link)
-  await rm(join(mirror, VERSIONS, name), { recursive: true, force: true })
-}
-
-/** Makes the model's link in the mirror lead to the leased version. Returns the link, and the folder behind it. */
-export async function mirrorVersion(
-  mirror: string,
-  lease: OpenVersion,
-  options: MirrorOptions,
-): Promise<{ path: string; folder: string }> {
-  const { links, signal } = options
-  const { version } = lease
-  const name = escapeName(version.model)
-  const link = join(mirror, name)
-  const store = join(mirror, VERSIONS, name)
-  const usual = `${version.seq}-${shortId(version.id)}`
-  const unique = randomBytes(4).toString('hex')
-  await mkdir(store, { recursive: true })
-  const current = await linked(link)
-  if (current?.startsWith(usual) && (await stat(link).catch(() => undefined)))
-    return { path: link, folder: join(store, current) }
-
-  await sweep(store, current, options)
-  const folder = (await readdir(store)).includes(usual) ? `${usual}-${unique}` : usual
-  const staging = join(store, `writing-${unique}`)
-  try {
-    const { reuse, keep } = links.begin(lease.source, staging)
-    const facts = { ...factsOf(version), files: await lease.files(), reuse, signal }
-    await writeCheckpoint(staging, scanOf(lease.source), facts)
-    await rename(staging, join(store, folder))
-    await keep(join(store, folder))
-  } finally {
-    await tryToRemove(staging)
+  constructor(
+    readonly root: string,
+    model: string,
+    inUse: () => string[],
+  ) {
+    this.link = join(root, escapeName(model))
+    this.#store = join(root, VERSIONS, escapeName(model))
+    this.replaced = new ReplacedFolders(this.#store, inUse)
   }
 
-  const next = join(store, `link-${unique}`)
-  if (process.platform === 'win32') {
+  /** Makes the link lead to the leased version, and returns the folder behind it. A folder that is there is mended. */
+  async show(lease: OpenVersion, makeRoom: () => Promise<void>, signal: AbortSignal): Promise<string> {
+    const { version, source } = lease
+    const tag = shortId(version.id)
+    const folder = join(this.#store, `${version.seq}-${tag}`)
+    await makeMirror(this.root)
+    await mkdir(this.#store, { recursive: true })
+    const current = await linked(this.link)
+    await this.replaced.find(current, version.modelBytes)
+    await makeRoom()
+
+    const target = existsSync(folder) ? folder : join(this.#store, 'writing')
+    const { reuse, keep } = this.#links.begin(source, target)
+    const files = await lease.files()
+    const options = { ...factsOf(version), files, tag, reuse, signal }
+    const otherBytes = [...files.values()].reduce((sum, { length }) => sum + length, 2 ** 16)
+    let written = 0
+    const write = (reuse: ReuseFile): Promise<unknown> =>
+      writeCheckpoint(target, scanOf(source), { ...options, reuse, onBytes: (done) => (written = done) })
+    if (target === folder) {
+      const { intact, isWhole } = await intactFiles(folder, scanOf(source), options)
+      for (const name of await filesIn(folder)) if (!intact.has(join(folder, name))) await rm(join(folder, name))
+      if (!isWhole) await write(async (name) => intact.has(join(folder, name)))
+    } else {
+      await write(reuse).catch((error) => this.replaced.find(current, 0).then(() => Promise.reject(error)))
+    }
+    const stamps = new Map<string, string>()
+    for (const name of await filesIn(target)) {
+      // Some file systems have no modes.
+      await chmod(join(target, name), 0o444).catch(() => {})
+      stamps.set(name, await stampOf(join(target, name)))
+    }
+    await rename(target, folder)
+    await keep(folder)
+    if (current !== basename(folder)) {
+      await this.#switchTo(folder, current)
+      if (current) this.replaced.add(current, otherBytes + (target === folder ? version.modelBytes : written))
+    }
+    this.#stamps = stamps
+    await this.replaced.find(basename(folder), version.modelBytes)
+    return folder
+  }
+
+  /** Fails, once, if a live file has been written to, replaced or removed. A mode does not stop root. */
+  async check(): Promise<void> {
+    for (const [name, stamp] of this.#stamps) {
+      if (stamp === (await stampOf(join(this.link, name)))) continue
+      this.#stamps = new Map()
+      throw new WeightSyncError('damaged', `${quote(join(this.link, name))} was changed, and is being mended.`)
+    }
+  }
+
+  /** The link goes first, so that no loader starts on a folder that is going. What is not the mirror's own stays. */
+  async remove(): Promise<void> {
+    this.#stamps = new Map()
+    if (await linked(this.link).catch(() => undefined)) await rm(this.link)
+    await rm(this.#store, { recursive: true, force: true })
+  }
+
+  async #switchTo(folder: string, current: string | undefined): Promise<void> {
+    const next = join(this.#store, 'link')
     // Windows cannot rename over a junction, so the folder is missing for an instant.
-    await symlink(join(store, folder), next, 'junction')
-    if (current) await rmdir(link)
-  } else {
-    await symlink(join(VERSIONS, name, folder), next)
+    const isWindows = process.platform === 'win32'
+    await symlink(isWindows ? folder : relative(this.root, folder), next, 'junction')
+    if (isWindows && current) await rmdir(this.link)
+    await rename(next, this.link)
   }
-  await rename(next, link)
-  return { path: link, folder: join(store, folder) }
 }
