@@ -151,7 +151,8 @@ export async function assemble(
   const room = new StoreRoom({ stopped, store, queue: snapshotQueue, snapshots })
   const working = new WorkingFiles(files.volume, room)
   const shared = {
-    ...{ ...mesh, options, workers, memory, allocate, pools, room, working, snapshotQueue, emitNode: emit },
+    ...{ ...mesh, channel, workers, pieces, memory, allocate, room, working, snapshotQueue, emitNode: emit },
+    ...{ pool: pools.records, lockTimeout: options.lockTimeout },
     ...{ suppliers, transfers, records, announcements, ruleMaker, policies, bases, seeds },
     isInService: (): boolean => models.followed().some(({ serving }) => serving.live),
     awaitsDaemon: () => awaitsDaemon,

@@ -1,27 +1,19 @@
-import type { Clock } from '../../clock.js'
 import { quote, WeightSyncError } from '../../errors.js'
 import { nameOf, refOf, type VersionRecord, type VersionRef } from '../../history/records/model-records.js'
 import { idOf } from '../../history/records/record.js'
 import { REMEMBERED_PROMOTIONS } from '../../history/records/rules.js'
 import type { Channel, Deleted, Promoted, PromoteOptions } from '../api.js'
 import type { Channels } from '../members/channels.js'
-import type { Deletions } from '../members/deletions.js'
-import type { Identity } from '../members/identity.js'
 import { checkChannel } from '../members/names.js'
 import type { RuleMaker } from '../members/rule-maker.js'
 import type { Acks } from '../publish/acks.js'
 import type { Publisher } from '../publish/publisher.js'
+import type { Holding } from '../replica/holding.js'
 import { toVersion } from '../replica/public-version.js'
-import type { Replica } from '../replica/replica.js'
 import type { Retirement } from './retirement.js'
 
-interface ControlsNeeds {
-  clock: Clock
-  identity: Identity
-  channels: Channels
-  deletions: Deletions
+interface ControlsNeeds extends Holding {
   ruleMaker: RuleMaker
-  replica: Replica
   publisher: Pick<Publisher, 'catchUp'>
   acks: Acks
   retirement: Retirement

@@ -1,24 +1,12 @@
 import { EventEmitter } from 'node:events'
-import type { Store } from '../../history/store/store.js'
-import type { Deletions } from '../members/deletions.js'
-import type { NoticeFiles } from '../members/notice-files.js'
-import type { Replica } from '../replica/replica.js'
-import type { Serving } from '../replica/serving.js'
-import type { Problems } from '../runtime/problems.js'
-import type { BackgroundJob, Spawner } from '../runtime/tasks.js'
-import type { Steering } from './steering.js'
+import type { Holding } from '../replica/holding.js'
+import type { BackgroundJob } from '../runtime/tasks.js'
+import type { Target } from './target.js'
 
 const AGAIN_MS = 2000
 
-interface RetirementNeeds {
-  tasks: Spawner
-  problems: Problems
-  deletions: Deletions
-  rules: Pick<NoticeFiles, 'flush'>
-  store: Pick<Store, 'dropSpare'>
-  replica: Replica
-  serving: Serving
-  steering: Steering
+interface RetirementNeeds extends Holding {
+  target: Target
 }
 
 /** Carries out a model's deletion on this node. Only what its pins need stays. */
@@ -67,7 +55,7 @@ export class Retirement extends EventEmitter<{ deleted: [] }> {
   }
 
   async #retire(retireHead: () => Promise<void>): Promise<void> {
-    const { deletions, rules, replica, serving, steering } = this.#needs
+    const { deletions, rules, replica, serving, target } = this.#needs
     const { history } = replica
     if (!this.#holdsDeleted) return
     // A node that had lost the deletion in a crash would fetch the model again.
@@ -75,7 +63,7 @@ export class Retirement extends EventEmitter<{ deleted: [] }> {
     await history.setServed(undefined)
     if (!history.head || deletions.covers(history.head)) await retireHead()
     else if (serving.live && deletions.covers(serving.live.version)) await serving.vacate()
-    steering.soon()
+    target.soon()
     this.emit('deleted')
   }
 }

@@ -1,31 +1,15 @@
-import type { Clock } from '../../clock.js'
 import { hasCode } from '../../errors.js'
 import { routeBytes, streamRoute } from '../../history/content/replay.js'
 import { nameOf, payloadOf, type VersionRecord } from '../../history/records/model-records.js'
 import { idOf } from '../../history/records/record.js'
 import { endOf, onward, payloadsOf, piecesOf, type Route, type WholeRoute } from '../../history/records/route.js'
 import type { Reservation } from '../../history/store/reservation.js'
-import type { MemoryPool } from '../../weights/memory/ledger.js'
 import { eachBlock } from '../../weights/pacing.js'
-import type { Coding, Workers } from '../../weights/patch/jobs.js'
-import type { Identity } from '../members/identity.js'
-import type { Holder } from '../replica/holder.js'
 import { stagedIfRoom, stagePath } from '../replica/loading.js'
-import type { Replica, Turn } from '../replica/replica.js'
-import type { Serving } from '../replica/serving.js'
+import type { Turn } from '../replica/replica.js'
 import type { Transfer } from '../transfer/transfer.js'
 import type { Drafted } from './draft.js'
-
-interface ApplierNeeds {
-  clock: Clock
-  workers: Workers
-  stopped: AbortSignal
-  identity: Identity
-  inTransit: MemoryPool
-  replica: Replica
-  serving: Pick<Serving, 'isApart'>
-  holder: Holder
-}
+import type { FollowNeeds } from './following.js'
 
 export interface Arrival {
   transfer: Transfer
@@ -44,12 +28,10 @@ export interface Arrival {
  * On a channel or under a hold a delta is only stored, and is proved when a version that needs it is served.
  */
 export class Applier {
-  readonly #needs: ApplierNeeds
-  readonly #coding: Coding
+  readonly #needs: FollowNeeds
 
-  constructor(needs: ApplierNeeds) {
+  constructor(needs: FollowNeeds) {
     this.#needs = needs
-    this.#coding = { clock: needs.clock, workers: needs.workers, signal: needs.stopped }
   }
 
   /** Deltas go live one by one, so that a follower which cannot keep up still moves on. */
@@ -76,7 +58,7 @@ export class Applier {
     if (!atHand || idOf(atHand) !== version.parent) return false
     const ahead = drafted?.id === idOf(version) && drafted.base === current ? drafted : undefined
     const staged =
-      current && (ahead?.staged ?? (await stagePath(holder, onward([version]), transfer.read, this.#coding)))
+      current && (ahead?.staged ?? (await stagePath(holder, onward([version]), transfer.read, this.#needs.coding)))
     try {
       await transfer.stored(payloadOf(version))
       await turn.advance({
@@ -131,7 +113,7 @@ export class Applier {
     await transfer.stored(piecesOf(route))
     const source = await streamRoute(route, transfer.read)
     const giveBack = await inTransit.takeInTurn(routeBytes(route), `Checking ${nameOf(endOf(route))}`, stopped)
-    await eachBlock(source.layout, this.#coding, source.readBlock).then(source.finish).finally(giveBack)
+    await eachBlock(source.layout, this.#needs.coding, source.readBlock).then(source.finish).finally(giveBack)
     return route
   }
 }

@@ -1,6 +1,5 @@
 import { hasCode, WeightSyncError } from '../../errors.js'
 import { falseRecordOf } from '../../history/content/checks.js'
-import type { Authority } from '../../history/records/authority.js'
 import {
   nameOf,
   parentOf,
@@ -11,19 +10,12 @@ import {
 } from '../../history/records/model-records.js'
 import { idOf } from '../../history/records/record.js'
 import { endOf, payloadsOf } from '../../history/records/route.js'
-import type { MemoryPool } from '../../weights/memory/ledger.js'
-import type { Deletions } from '../members/deletions.js'
-import type { Holder } from '../replica/holder.js'
-import type { Replica } from '../replica/replica.js'
-import type { Serving } from '../replica/serving.js'
-import type { Suppliers } from '../transfer/suppliers.js'
 import type { Applier } from './applier.js'
 import { improves } from './choose-head.js'
 import type { Drafted } from './draft.js'
 import type { Drafts } from './drafts.js'
 import { type FetchPlan, fetchPlans, firstStep } from './fetch-plan.js'
 import { fetchLineage, type Lineage } from './lineage.js'
-import type { RecordClient } from './record-client.js'
 import { ShortCuts, type ShortCutsNeeds } from './short-cuts.js'
 
 /** More than lie between two snapshots. */
@@ -45,15 +37,6 @@ export interface Target {
 }
 
 export interface CatchUpNeeds extends ShortCutsNeeds {
-  authority: Authority
-  deletions: Deletions
-  /** For records that are not stored yet. */
-  pool: MemoryPool
-  suppliers: Suppliers
-  records: RecordClient
-  replica: Replica
-  serving: Pick<Serving, 'isApart'>
-  holder: Holder
   applier: Applier
   drafts: Drafts
 }

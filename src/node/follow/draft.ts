@@ -1,30 +1,16 @@
 import { raceSignal } from 'race-signal'
-import type { Clock } from '../../clock.js'
 import { quote, WeightSyncError } from '../../errors.js'
 import { eachPatch } from '../../history/content/delta.js'
 import { EntryCursor } from '../../history/content/payload.js'
 import { wholeBytes } from '../../history/content/write-payload.js'
 import { type PieceRef, sizeOf, type VersionRecord } from '../../history/records/model-records.js'
 import { idOf } from '../../history/records/record.js'
-import type { PieceStore } from '../../history/store/piece-store.js'
 import { checksumOf } from '../../weights/codecs/checksum.js'
-import type { Workers } from '../../weights/patch/jobs.js'
-import type { Holder, Loaded, Staged, Staging } from '../replica/holder.js'
+import type { Loaded, Staged, Staging } from '../replica/holder.js'
 import { checkExposed } from '../replica/loading.js'
-import type { Room } from '../replica/room.js'
 import { sharedController, withSignals } from '../runtime/waiting.js'
 import type { Transfer } from '../transfer/transfer.js'
-import type { Transfers } from '../transfer/transfers.js'
-
-export interface DraftNeeds {
-  clock: Clock
-  workers: Workers
-  stopped: AbortSignal
-  pieces: Pick<PieceStore, 'removeOrphans' | 'roomFor'>
-  room: Room
-  transfers: Transfers
-  holder: Holder
-}
+import type { FollowNeeds } from './following.js'
 
 /** What a draft has done toward its version. Its pieces are in the store. */
 export interface Drafted {
@@ -48,7 +34,7 @@ export class Draft {
   /** Resolves once it has given all its room back. */
   readonly ended: Promise<void>
   readonly author: string
-  readonly #needs: DraftNeeds
+  readonly #needs: FollowNeeds
   readonly #base: Loaded
   readonly #stop = sharedController()
   readonly #outcome = Promise.withResolvers<Drafted | undefined>()
@@ -58,7 +44,7 @@ export class Draft {
   #news = Promise.withResolvers<void>()
   #signed: (Adoption & { version: VersionRecord }) | undefined
 
-  constructor(needs: DraftNeeds, base: Loaded, author: string) {
+  constructor(needs: FollowNeeds, base: Loaded, author: string) {
     this.#needs = needs
     this.#base = base
     this.author = author

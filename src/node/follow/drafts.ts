@@ -1,38 +1,30 @@
 import type { VersionRecord } from '../../history/records/model-records.js'
 import { idOf } from '../../history/records/record.js'
-import type { Noticeboard } from '../members/noticeboard.js'
 import type { Answer, Request } from '../mesh/messages.js'
-import type { Replica } from '../replica/replica.js'
-import type { Spawner } from '../runtime/tasks.js'
-import { type Adoption, Draft, type Drafted, type DraftNeeds } from './draft.js'
+import { type Adoption, Draft, type Drafted } from './draft.js'
+import type { FollowNeeds } from './following.js'
 
 /** An author that says nothing for this long has died, or been cut off. */
 const SILENCE_MS = 30_000
 
-interface DraftsNeeds extends DraftNeeds {
-  tasks: Spawner
-  noticeboard: Pick<Noticeboard, 'roleOf'>
-  replica: Replica
-  declines: boolean
-}
-
 /** Keeps at most one draft of a model, and only while it could become the next version. */
 export class Drafts {
-  readonly #needs: DraftsNeeds
+  readonly #needs: FollowNeeds
   #held: { draft: Draft; number: number } | undefined
   #cancelDeadline: (() => void) | undefined
 
-  constructor(needs: DraftsNeeds) {
+  constructor(needs: FollowNeeds) {
     this.#needs = needs
     // One that is signed ends when its catch-up does.
     needs.replica.on('stored', () => this.#held?.draft.isSigned || this.drop())
   }
 
   answer({ parent, draft: number, from, pieces, abandoned }: Request<'draft'>, author: string): Answer<'draft'> {
-    const { clock, tasks, noticeboard, replica, declines } = this.#needs
+    const { clock, tasks, noticeboard, replica, declinesDrafts } = this.#needs
     const { current } = replica
     const held = this.#held?.draft.isDropped ? undefined : this.#held
-    const isUsable = !declines && noticeboard.roleOf(author) === 'writer' && current && idOf(current.version) === parent
+    const isUsable =
+      !declinesDrafts && noticeboard.roleOf(author) === 'writer' && current && idOf(current.version) === parent
     if (!isUsable || replica.isHalted || (held && (held.draft.author !== author || held.draft.isSigned)))
       return { wanted: false }
     if (abandoned || (held?.number !== number && from > 0)) {

@@ -1,25 +1,15 @@
 import { EventEmitter } from 'node:events'
-import type { Clock } from '../../clock.js'
 import { type ErrorCode, toWeightSyncError, WeightSyncError } from '../../errors.js'
 import { beats, nameOf, refOf, type VersionRecord, type VersionRef } from '../../history/records/model-records.js'
 import type { ModelStatus } from '../api.js'
 import { backOff } from '../runtime/back-off.js'
-import type { BackgroundJob, Spawner } from '../runtime/tasks.js'
-import type { Changes } from '../runtime/waiting.js'
-import type { Announcements } from './announcements.js'
+import type { BackgroundJob } from '../runtime/tasks.js'
 import { CatchUp, type CatchUpNeeds } from './catch-up.js'
 import { bestFirst, candidates, chooseHead, type OwnHead } from './choose-head.js'
 
 const RETRY_MS = { first: 200, most: 10_000 }
 /** A head that fails so is not one that this node lags behind. */
 const REFUSALS: ErrorCode[] = ['revoked', 'forbidden', 'bad_signature', 'bad_record', 'wrong_mesh']
-
-interface FollowerNeeds extends CatchUpNeeds {
-  clock: Clock
-  tasks: Spawner
-  changes: Changes
-  announcements: Announcements
-}
 
 function cutOffError(version: VersionRecord): WeightSyncError {
   const message = `The author of ${nameOf(version)}, ${version.author}, is no longer a writer, and there is no other version to go back to. Have a writer publish one.`
@@ -29,12 +19,12 @@ function cutOffError(version: VersionRecord): WeightSyncError {
 /** Goes after the best head that members have, and never stops trying. */
 export class Follower extends EventEmitter<{ progress: [done: number, total: number] }> {
   transfer: ModelStatus['transfer'] = null
-  readonly #needs: FollowerNeeds
+  readonly #needs: CatchUpNeeds
   readonly #following: BackgroundJob
   readonly #failures = new Map<string, { count: number; retryAt: number; isRefused: boolean }>()
   #aim: VersionRef | undefined
 
-  constructor(needs: FollowerNeeds) {
+  constructor(needs: CatchUpNeeds) {
     super()
     this.#needs = needs
     this.#following = needs.tasks.job(() => this.#follow())

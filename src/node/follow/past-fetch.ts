@@ -1,40 +1,21 @@
 import { hasCode, WeightSyncError } from '../../errors.js'
 import { falseRecordOf } from '../../history/content/checks.js'
 import { routeBytes, streamRoute } from '../../history/content/replay.js'
-import type { Authority } from '../../history/records/authority.js'
 import { describe, nameOf, parentOf, type VersionRecord, type VersionRef } from '../../history/records/model-records.js'
 import { payloadsOf, type WholeRoute } from '../../history/records/route.js'
-import type { ModelHistory } from '../../history/store/model-history.js'
-import type { PieceStore } from '../../history/store/piece-store.js'
-import type { MemoryPool } from '../../weights/memory/ledger.js'
-import { eachBlock, type Pacing } from '../../weights/pacing.js'
-import type { Room } from '../replica/room.js'
-import type { Suppliers } from '../transfer/suppliers.js'
-import type { Transfers } from '../transfer/transfers.js'
+import { eachBlock } from '../../weights/pacing.js'
 import { type FetchPlan, fetchPlans } from './fetch-plan.js'
-import type { RecordClient } from './record-client.js'
+import type { FollowNeeds } from './following.js'
 
 /** More than lie between two snapshots. */
 const ANCESTORS = 256
 const MAX_DETOURS = 8
 
-interface PastFetchNeeds {
-  pacing: Pacing & { signal: AbortSignal }
-  authority: Authority
-  pieces: PieceStore
-  room: Room
-  inTransit: MemoryPool
-  suppliers: Suppliers
-  records: RecordClient
-  transfers: Transfers
-  history: ModelHistory
-}
-
 /** Fetches a version that this node has skipped or reclaimed, and retains it. The head stays where it is. */
 export class PastFetch {
-  readonly #needs: PastFetchNeeds
+  readonly #needs: FollowNeeds
 
-  constructor(needs: PastFetchNeeds) {
+  constructor(needs: FollowNeeds) {
     this.#needs = needs
   }
 
@@ -80,7 +61,7 @@ export class PastFetch {
   }
 
   #carryOut(plan: FetchPlan & WholeRoute, version: VersionRecord, suppliers: () => string[]): Promise<void> {
-    const { pacing, room, inTransit, transfers, history } = this.#needs
+    const { coding, room, inTransit, transfers, history } = this.#needs
     const { model, modelBytes } = version
     const purpose = `Fetching ${nameOf(version)}`
     const reservation = room.reservation({ purpose, incoming: { model, modelBytes }, needsSnapshot: true })
@@ -92,8 +73,8 @@ export class PastFetch {
       async (transfer) => {
         await transfer.stored(plan.pieces)
         const source = await streamRoute(plan, transfer.read)
-        const giveBack = await inTransit.takeInTurn(routeBytes(plan), purpose, pacing.signal)
-        await eachBlock(source.layout, pacing, source.readBlock).then(source.finish).finally(giveBack)
+        const giveBack = await inTransit.takeInTurn(routeBytes(plan), purpose, coding.signal)
+        await eachBlock(source.layout, coding, source.readBlock).then(source.finish).finally(giveBack)
         await transfer.stored(plan.pieces)
         await reservation.forRecords(history.bytesToCommit(commit), () => history.retain(commit))
       },

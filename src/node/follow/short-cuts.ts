@@ -1,4 +1,3 @@
-import type { Clock } from '../../clock.js'
 import { hasCode, toWeightSyncError, WeightSyncError } from '../../errors.js'
 import { alignedTo } from '../../history/content/aligned.js'
 import { withDifference, writeWanted } from '../../history/content/difference.js'
@@ -14,27 +13,14 @@ import {
 } from '../../history/records/model-records.js'
 import { decodePieceList } from '../../history/records/piece-list.js'
 import { idOf } from '../../history/records/record.js'
-import type { PieceStore } from '../../history/store/piece-store.js'
 import type { Reservation } from '../../history/store/reservation.js'
-import type { Workers } from '../../weights/patch/jobs.js'
 import type { Layout } from '../../weights/tensors/layout.js'
 import { type BlockSource, blocksOf, scanOf, type TensorSource } from '../../weights/tensors/source.js'
-import type { Room } from '../replica/room.js'
-import type { Problems } from '../runtime/problems.js'
 import type { Transfer, TransferPlan } from '../transfer/transfer.js'
-import type { Transfers } from '../transfer/transfers.js'
-import type { Bases } from './bases.js'
+import type { FollowNeeds } from './following.js'
 import type { Seeder } from './seeder.js'
 
-export interface ShortCutsNeeds {
-  clock: Clock
-  workers: Workers
-  stopped: AbortSignal
-  problems: Problems
-  pieces: PieceStore
-  room: Room
-  transfers: Transfers
-  bases: Bases
+export interface ShortCutsNeeds extends FollowNeeds {
   seeder: Seeder | undefined
 }
 

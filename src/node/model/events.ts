@@ -1,20 +1,14 @@
 import { makeAck } from '../../framing/ack.js'
 import type { ModelEvents, NodeEvents } from '../api.js'
 import type { Retirement } from '../channels/retirement.js'
-import type { Follower } from '../follow/follower.js'
+import type { Following } from '../follow/following.js'
 import { changedBy, toVersion } from '../replica/public-version.js'
-import type { Replica } from '../replica/replica.js'
-import type { Serving } from '../replica/serving.js'
 
 export type EmitNode = <K extends keyof NodeEvents>(type: K, detail: NodeEvents[K]['detail']) => void
 export type EmitModel = <K extends keyof ModelEvents>(type: K, detail: ModelEvents[K]['detail']) => void
 
-interface EventsNeeds {
-  peer: string
-  replica: Replica
-  serving: Serving
+interface EventsNeeds extends Following {
   retirement: Retirement
-  follower: Follower
   emitModel: EmitModel
   emitNode: EmitNode
 }

@@ -201,11 +201,11 @@ export class MeshModel extends TypedEventEmitter<api.ModelEvents> implements Hos
   }
 
   hold(options: api.WaitOptions = {}): Promise<api.Version> {
-    return this.#call(options.signal, ({ steering }, signal) => steering.hold(signal).then(toVersion))
+    return this.#call(options.signal, ({ target }, signal) => target.hold(signal).then(toVersion))
   }
 
   resume(options: api.WaitOptions = {}): Promise<boolean> {
-    return this.#call(options.signal, ({ steering }, signal) => steering.resume(signal))
+    return this.#call(options.signal, ({ target }, signal) => target.resume(signal))
   }
 
   delete(options: api.WaitOptions = {}): Promise<api.Deleted> {

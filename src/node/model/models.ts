@@ -42,10 +42,10 @@ export class Models {
     this.#hasStarted = true
     const names = [...store.histories.keys()].filter((name) => identity.follows(name))
     for (const name of names) {
-      const { replica, repair, retirement, steering } = this.#entry(name).services
+      const { replica, repair, retirement, target } = this.#entry(name).services
       await retirement.run().catch(() => {})
       repair.reportDamage()
-      await steering.load()
+      await target.load()
       await replica.inTurn((turn) => turn.load()).catch(() => {})
       repair.soon()
     }
@@ -63,7 +63,7 @@ export class Models {
     const services = isStored ? this.#entry(name).services : this.find(name)
     services?.retirement.soon()
     if (!this.#needs.identity.follows(name)) return
-    services?.steering.soon()
+    services?.target.soon()
     services?.follower.retry()
   }
 

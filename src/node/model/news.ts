@@ -80,11 +80,11 @@ export class News {
   }
 
   #greeted(link: Link): void {
-    for (const { announcer, follower, repair, offers, steering } of this.#needs.models.followed()) {
+    for (const { announcer, follower, repair, offers, target } of this.#needs.models.followed()) {
       announcer.tellAgain(link)
       follower.retry()
       repair.soon()
-      steering.soon()
+      target.soon()
       offers.offerNow()
     }
   }

@@ -1,36 +1,18 @@
-import type { Clock } from '../../clock.js'
 import { beats, refOf } from '../../history/records/model-records.js'
 import type { ModelStatus } from '../api.js'
-import type { Steering } from '../channels/steering.js'
-import type { Follower } from '../follow/follower.js'
+import type { Target } from '../channels/target.js'
+import type { Following } from '../follow/following.js'
 import { dateOf } from '../members/absence.js'
-import type { Channels } from '../members/channels.js'
-import type { Links } from '../mesh/links.js'
-import type { Neighbours } from '../mesh/neighbours.js'
-import type { AttachedClients } from '../replica/attached-clients.js'
-import type { Leases } from '../replica/leases.js'
 import { problemIn } from '../replica/position.js'
-import type { Replica } from '../replica/replica.js'
-import type { Serving } from '../replica/serving.js'
 
 /** A node that has caught up once stays ready through a lag this short, or readiness would flap at every version. */
 const TOLERATED_LAG_MS = 30_000
 const REMEMBERED_HEADS = 128
 
-interface ReadinessNeeds {
-  clock: Clock
-  links: Pick<Links, 'size'>
-  neighbours: Pick<Neighbours, 'settled'>
-  channel: string | undefined
-  replica: Replica
-  serving: Serving
-  steering: Pick<Steering, 'target'>
-  channels: Channels
-  follower: Pick<Follower, 'best' | 'transfer'>
-  clients: AttachedClients
-  leases: Leases
+interface ReadinessNeeds extends Following {
+  target: Target
   /** Whether the node serves other models already. */
-  isInService: boolean
+  isInService(): boolean
 }
 
 /** How far a model is behind, and whether it should be served from. */
@@ -47,7 +29,7 @@ export class Readiness {
 
   constructor(needs: ReadinessNeeds) {
     this.#needs = needs
-    this.#isLate = needs.isInService && !needs.replica.history.head
+    this.#isLate = needs.isInService() && !needs.replica.history.head
     const noteServed = (): void => {
       this.#isLate &&= needs.clients.slowest === null
     }
@@ -69,14 +51,14 @@ export class Readiness {
 
   /** Call it when members' heads may have changed, so that it knows since when it is behind. */
   measureLag(): number {
-    const { clock, links, channel, replica, serving, steering, follower } = this.#needs
+    const { clock, links, channel, replica, serving, target, follower } = this.#needs
     const heads = [follower.best, replica.headRef]
     this.#noteTargets(Math.max(...heads.map((head) => head?.seq ?? 0)))
     const live = serving.live && refOf(serving.live.version)
     const ahead =
       channel === undefined && !serving.isHeld
         ? heads.flatMap((head) => (head && beats(head, live) ? head : []))
-        : [steering.target ?? []].flat().filter(({ id }) => id !== live?.id)
+        : [target.version ?? []].flat().filter(({ id }) => id !== live?.id)
     const lag = Math.max(0, ...ahead.map(({ seq }) => Math.max(1, Math.abs(seq - (live?.seq ?? 0)))))
     this.#behindSince = lag === 0 ? undefined : (this.#behindSince ?? clock.now())
     this.#hasCaughtUp ||= lag === 0 && live !== undefined && links.size > 0

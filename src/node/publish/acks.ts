@@ -1,18 +1,13 @@
-import type { Clock } from '../../clock.js'
 import { type ErrorCode, printable, quote, WeightSyncError } from '../../errors.js'
 import { makeAck } from '../../framing/ack.js'
 import { nameOf, refOf, type VersionRecord, type VersionRef } from '../../history/records/model-records.js'
-import type { ModelHistory } from '../../history/store/model-history.js'
 import type { AckOptions, FollowerAck, Laggard } from '../api.js'
-import type { Channels } from '../members/channels.js'
-import type { Deletions } from '../members/deletions.js'
 import type { Member } from '../members/member.js'
 import { labelOf, peersCalled, targetOf } from '../members/names.js'
-import type { Noticeboard } from '../members/noticeboard.js'
-import type { AttachedClients } from '../replica/attached-clients.js'
+import type { Holding } from '../replica/holding.js'
 import { toVersion } from '../replica/public-version.js'
 import { knownCode } from '../runtime/problems.js'
-import { type Changes, checkPositive, withSignals } from '../runtime/waiting.js'
+import { checkPositive, withSignals } from '../runtime/waiting.js'
 
 const DEFAULT_WAIT_MS = 300_000
 /** An engine or a client gets a few more tries before its failure ends the wait. */
@@ -31,18 +26,8 @@ export interface Audience {
   channel?: string
 }
 
-interface AcksNeeds {
-  clock: Clock
-  changes: Changes
-  peer: string
-  noticeboard: Noticeboard
-  channels: Channels
-  deletions: Deletions
-  history: ModelHistory
-  clients: AttachedClients
-  steering: { readonly reached: number | undefined }
-  /** Whether this node is to serve the head, or with a channel, what that names. */
-  serves(channel: string | undefined): boolean
+interface AcksNeeds extends Holding {
+  target: { readonly reached: number | undefined }
 }
 
 /** Who has a version: followers' reports, read as acks. */
@@ -68,7 +53,7 @@ export class Acks {
   }
 
   waitFor(version: VersionRecord, audience: Audience, options: AckOptions): Promise<FollowerAck[]> {
-    const { clock, changes, noticeboard, history, clients, steering, serves, peer: own } = this.#needs
+    const { clock, changes, noticeboard, history, clients, target, serving, peer: own } = this.#needs
     const { model, leaps } = history
     const { channel } = audience
     const ref = refOf(version)
@@ -79,9 +64,10 @@ export class Acks {
     const isOwed = (peer: string): boolean => !acks.has(peer) && !excused.has(peer)
     const ownClientsHaveIt = (): boolean =>
       !options.wait ||
-      !serves(channel) ||
+      channel !== this.#needs.channel ||
+      serving.isHeld ||
       (channel
-        ? clients.slowest?.id === ref.id && (steering.reached ?? 0) >= promotion
+        ? clients.slowest?.id === ref.id && (target.reached ?? 0) >= promotion
         : (clients.slowest?.seq ?? 0) >= ref.seq)
     const failure = (code: ErrorCode, when: string): WeightSyncError => {
       const asked = audience.peers ?? this.#members(channel).map(({ peer }) => peer)

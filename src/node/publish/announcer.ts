@@ -1,30 +1,14 @@
 import type { Position } from '../../history/records/member-records.js'
 import { beats, refOf, sizeOf } from '../../history/records/model-records.js'
 import { isList } from '../../history/records/piece-list.js'
-import type { PieceStore } from '../../history/store/piece-store.js'
-import type { Noticeboard } from '../members/noticeboard.js'
 import type { Link } from '../mesh/link.js'
-import type { Links } from '../mesh/links.js'
 import type { Request } from '../mesh/messages.js'
-import type { Presence } from '../mesh/presence.js'
-import type { Requests } from '../mesh/requests.js'
-import type { Replica } from '../replica/replica.js'
-import type { Env } from '../runtime/env.js'
-import type { Spawner } from '../runtime/tasks.js'
+import type { Holding } from '../replica/holding.js'
 
 /** A delta this small rides along with its announcement, which saves a round trip. */
 const INLINE_BYTES = 16 * 1024
 
-interface AnnouncerNeeds {
-  env: Env
-  tasks: Spawner
-  peer: string
-  pieces: PieceStore
-  noticeboard: Noticeboard
-  links: Links
-  requests: Requests
-  presence: Presence
-  replica: Replica
+interface AnnouncerNeeds extends Holding {
   position(): Position
 }
 

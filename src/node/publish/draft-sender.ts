@@ -1,14 +1,9 @@
 import type { Streaming } from '../../history/content/write-payload.js'
 import type { PieceRef, VersionRecord } from '../../history/records/model-records.js'
 import { idOf } from '../../history/records/record.js'
-import type { PieceStore } from '../../history/store/piece-store.js'
-import type { Noticeboard } from '../members/noticeboard.js'
 import type { Link } from '../mesh/link.js'
-import type { Links } from '../mesh/links.js'
 import { MAX_KEYS } from '../mesh/messages.js'
-import type { Requests } from '../mesh/requests.js'
-import type { Env } from '../runtime/env.js'
-import type { Spawner } from '../runtime/tasks.js'
+import type { Holding } from '../replica/holding.js'
 
 /** A sparse delta is cut into at most so many more pieces. Each costs both sides a file. */
 const SHARES = 16
@@ -21,14 +16,8 @@ export interface DraftGrain {
 
 export const DRAFT_GRAIN: DraftGrain = { covering: 96 * 2 ** 20, bytes: 32 * 1024 }
 
-interface DraftSenderNeeds {
-  env: Pick<Env, 'random'>
-  tasks: Spawner
-  pieces: Pick<PieceStore, 'settled'>
-  noticeboard: Pick<Noticeboard, 'positionOf'>
-  links: Pick<Links, 'all'>
-  requests: Pick<Requests, 'ask'>
-  grain: DraftGrain
+interface DraftSenderNeeds extends Holding {
+  draftGrain: DraftGrain
 }
 
 /** A delta that is being made. */
@@ -42,8 +31,8 @@ class SentDraft implements Streaming {
   #state: 'open' | 'signed' | 'abandoned' = 'open'
 
   constructor(needs: DraftSenderNeeds, parent: VersionRecord) {
-    const { grain, env } = needs
-    this.cutAt = { ...grain, covering: Math.max(grain.covering, parent.modelBytes / SHARES) }
+    const { draftGrain, env } = needs
+    this.cutAt = { ...draftGrain, covering: Math.max(draftGrain.covering, parent.modelBytes / SHARES) }
     this.#needs = needs
     this.#facts = { model: parent.model, parent: idOf(parent), draft: Math.floor(env.random() * 2 ** 32) }
   }
@@ -96,6 +85,6 @@ export class DraftSender {
 
   /** Nothing for a small model. Where pieces are cut must not depend on who is listening. */
   begin(parent: VersionRecord): SentDraft | undefined {
-    return parent.modelBytes > this.#needs.grain.covering ? new SentDraft(this.#needs, parent) : undefined
+    return parent.modelBytes > this.#needs.draftGrain.covering ? new SentDraft(this.#needs, parent) : undefined
   }
 }

@@ -1,4 +1,3 @@
-import type { Clock } from '../../clock.js'
 import { hasCode, quote, WeightSyncError } from '../../errors.js'
 import type { Payload } from '../../framing/payload.js'
 import { beats, describe, type VersionRecord } from '../../history/records/model-records.js'
@@ -7,16 +6,10 @@ import { parseCastDType } from '../../weights/tensors/cast.js'
 import { orderTrap } from '../../weights/tensors/fit.js'
 import type { TensorSource } from '../../weights/tensors/source.js'
 import type { AckOptions, Published, PublishOptions, VersionSelector } from '../api.js'
-import type { Bases } from '../follow/bases.js'
-import type { Follower } from '../follow/follower.js'
-import type { Identity } from '../members/identity.js'
-import type { Neighbours } from '../mesh/neighbours.js'
+import type { Following } from '../follow/following.js'
 import type { Opened } from '../replica/holder.js'
 import { toVersion } from '../replica/public-version.js'
-import type { Replica } from '../replica/replica.js'
-import type { StoredVersions } from '../replica/stored-versions.js'
-import type { Problems } from '../runtime/problems.js'
-import { type Changes, withSignals } from '../runtime/waiting.js'
+import { withSignals } from '../runtime/waiting.js'
 import type { Acks } from './acks.js'
 import { proposeRollback, proposeWeights } from './call-proposal.js'
 import { nextFiles } from './next-files.js'
@@ -30,16 +23,7 @@ const SETTLE_MS = 3000
 
 type Options = AckOptions & Pick<PublishOptions, 'expect'> & { signal: AbortSignal }
 
-interface PublisherNeeds {
-  clock: Clock
-  changes: Changes
-  identity: Identity
-  neighbours: Pick<Neighbours, 'settled'>
-  problems: Problems
-  replica: Replica
-  stored: Pick<StoredVersions, 'reader'>
-  follower: Pick<Follower, 'firstAttempt'>
-  bases: Bases
+interface PublisherNeeds extends Following {
   maker: VersionMaker
   acks: Acks
 }

@@ -1,4 +1,3 @@
-import type { Clock } from '../../clock.js'
 import { hasCode, invariant, quote, WeightSyncError } from '../../errors.js'
 import { writeDifference } from '../../history/content/difference.js'
 import { encodeLayout } from '../../history/content/layout-piece.js'
@@ -13,20 +12,12 @@ import {
 } from '../../history/records/model-records.js'
 import { checkForm, idOf } from '../../history/records/record.js'
 import type { Selector } from '../../history/store/branch.js'
-import type { PieceStore } from '../../history/store/piece-store.js'
 import type { Reservation } from '../../history/store/reservation.js'
 import { checksumOf } from '../../weights/codecs/checksum.js'
 import type { Pacing } from '../../weights/pacing.js'
-import type { Workers } from '../../weights/patch/jobs.js'
-import type { Deletions } from '../members/deletions.js'
-import type { Identity } from '../members/identity.js'
-import type { Holder, Loaded, Staging } from '../replica/holder.js'
-import type { Readers } from '../replica/readers.js'
-import type { Replica, Turn } from '../replica/replica.js'
-import type { Room } from '../replica/room.js'
-import type { Serving } from '../replica/serving.js'
-import type { StoredVersions } from '../replica/stored-versions.js'
-import type { Spawner } from '../runtime/tasks.js'
+import type { Loaded, Staging } from '../replica/holder.js'
+import type { Holding } from '../replica/holding.js'
+import type { Turn } from '../replica/replica.js'
 import { withSignals } from '../runtime/waiting.js'
 import type { DraftSender } from './draft-sender.js'
 import { type Content, encodeDelta, encodeWhole } from './encode.js'
@@ -41,20 +32,8 @@ export interface MakeOptions extends Pick<Pacing, 'onBytes'> {
   rereadable: boolean
 }
 
-interface VersionMakerNeeds {
-  clock: Clock
-  workers: Workers
-  tasks: Spawner
-  identity: Identity
-  deletions: Deletions
-  pieces: PieceStore
-  room: Room
-  replica: Replica
-  stored: Pick<StoredVersions, 'reader'>
-  serving: Pick<Serving, 'isApart'>
-  holder: Holder
-  drafts: DraftSender
-  readers: Pick<Readers, 'stuck'>
+interface VersionMakerNeeds extends Holding {
+  sender: DraftSender
 }
 
 /** Makes the next version: encodes it against the head, signs it, and hands it to the replica. */
@@ -104,7 +83,7 @@ export class VersionMaker {
     { signal, onBytes }: MakeOptions,
     onPending: (error: unknown) => void,
   ): Promise<VersionRecord> {
-    const { clock, workers, pieces, room, replica, serving, stored, holder, drafts } = this.#needs
+    const { clock, workers, pieces, room, replica, serving, stored, holder, sender } = this.#needs
     const {
       model,
       history: { head },
@@ -117,7 +96,7 @@ export class VersionMaker {
     const reservation = room.reservation({ purpose, incoming, needsSnapshot: !!parent && !proposal.freesRoom })
     // A follower could not tell from lists that the version has the pieces of its draft.
     const draft =
-      parent && !reservation.mayList(layout.bytes) && !proposal.recodes ? drafts.begin(parent.version) : undefined
+      parent && !reservation.mayList(layout.bytes) && !proposal.recodes ? sender.begin(parent.version) : undefined
     let staging: Staging | undefined
     try {
       checkSize(layout)

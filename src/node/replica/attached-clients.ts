@@ -4,8 +4,8 @@ import { refOf } from '../../history/records/model-records.js'
 import { idOf } from '../../history/records/record.js'
 import type { Problem, VersionRef } from '../api.js'
 import type { AttachedClient } from '../daemon-api.js'
-import type { Problems } from '../runtime/problems.js'
 import type { Holder } from './holder.js'
+import type { HoldingNeeds } from './holding.js'
 import type { Serving } from './serving.js'
 
 interface Client {
@@ -14,15 +14,9 @@ interface Client {
   failure?: { id: string; message: string; problem: Problem }
 }
 
-interface AttachedClientsNeeds {
-  model: string
-  problems: Problems
+interface AttachedClientsNeeds extends HoldingNeeds {
   serving: Serving
   holder: Pick<Holder, 'forgetStep'>
-  /** How many the node needs, beside the daemon's own. */
-  least: number
-  /** Whether the daemon has yet to attach its own. */
-  awaitsDaemon(): boolean
 }
 
 /** The processes that keep their own copy of a model. */
@@ -42,7 +36,7 @@ export class AttachedClients extends EventEmitter<{ changed: [] }> {
   }
 
   attach({ isDaemons = false } = {}): AttachedClient {
-    const { model, problems } = this.#needs
+    const { history, problems } = this.#needs
     const client: Client = { isDaemons, loaded: null }
     this.#clients.add(client)
     this.emit('changed')
@@ -60,7 +54,7 @@ export class AttachedClients extends EventEmitter<{ changed: [] }> {
         client.failure = {
           id,
           message,
-          problem: problems.report(new WeightSyncError('not_serving', message), { model }),
+          problem: problems.report(new WeightSyncError('not_serving', message), { model: history.model }),
         }
         this.emit('changed')
       },
@@ -83,7 +77,7 @@ export class AttachedClients extends EventEmitter<{ changed: [] }> {
 
   /** How many more local clients the node needs. */
   get lacking(): number {
-    return Math.max(0, this.#needs.least - [...this.#clients].filter(({ isDaemons }) => !isDaemons).length)
+    return Math.max(0, this.#needs.minClients - [...this.#clients].filter(({ isDaemons }) => !isDaemons).length)
   }
 
   /** Why one of them does not have the version that is served. */

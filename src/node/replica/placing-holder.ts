@@ -7,6 +7,7 @@ import { lacksMemory } from '../../weights/memory/ledger.js'
 import type { Layout } from '../../weights/tensors/layout.js'
 import { DiskHolder, type DiskHolderNeeds } from './disk-holder.js'
 import type { Holder, Loaded, Lock, Opened, OpenOptions, Staged, Staging } from './holder.js'
+import type { HoldingNeeds } from './holding.js'
 import { MemoryHolder, type MemoryHolderNeeds } from './memory-holder.js'
 import { restaged, spilling } from './restage.js'
 
@@ -18,10 +19,7 @@ const RETURN = { anyStep: 2, sparseSteps: 1.25, afterSparse: 16 }
 /** The share of its size, in the store, up to which a step counts as sparse. */
 const SPARSE_SHARE = 1 / 50
 
-interface PlacingHolderNeeds extends Omit<MemoryHolderNeeds & DiskHolderNeeds, 'onLive'> {
-  /** Without it, a model that is in memory stays there, since callers may be reading its arrays. */
-  mayMoveToDisk: boolean
-}
+type PlacingHolderNeeds = HoldingNeeds & Omit<MemoryHolderNeeds & DiskHolderNeeds, 'onLive'>
 
 /** Holds a model in memory while the budget allows, and otherwise on disk. */
 export class PlacingHolder implements Holder {

@@ -29,7 +29,7 @@ export function problemIn({ replica, serving, clients }: Standing): Problem | nu
 
 /** Where this node stands with a model, as other members are told. */
 export function positionOf(
-  { replica, serving, clients, steering }: Standing & { steering: { reached: number | undefined } },
+  { replica, serving, clients, target }: Standing & { target: { reached: number | undefined } },
   authority: Authority,
 ): Position {
   const { model, history, fetchedBytes, isStranded } = replica
@@ -42,7 +42,7 @@ export function positionOf(
     applied: clients.slowest,
     bytes: serving.isApart ? 0 : fetchedBytes,
     held: serving.isHeld,
-    promotion: steering.reached ?? 0,
+    promotion: target.reached ?? 0,
     snapshot: newestVouched(history, authority),
     problem: problem && { code: problem.code, message: problem.message, time: Math.max(0, Date.parse(problem.time)) },
   }

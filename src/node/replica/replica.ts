@@ -1,20 +1,18 @@
 import { EventEmitter } from 'node:events'
-import type { Clock } from '../../clock.js'
 import { hasCode, invariant, toWeightSyncError, WeightSyncError } from '../../errors.js'
 import { readLayout, storedPieces } from '../../history/content/replay.js'
 import { nameOf, refOf, type VersionRecord, type VersionRef } from '../../history/records/model-records.js'
-import { type Body, type Envelope, idOf, type Signer } from '../../history/records/record.js'
+import { type Body, type Envelope, idOf } from '../../history/records/record.js'
 import type { Commit, ModelHistory } from '../../history/store/model-history.js'
 import type { Reservation } from '../../history/store/reservation.js'
-import type { Store } from '../../history/store/store.js'
 import { JobQueue } from '../../job-queue.js'
 import type { Layout } from '../../weights/tensors/layout.js'
 import type { Problem } from '../api.js'
 import { backOff } from '../runtime/back-off.js'
-import type { Problems } from '../runtime/problems.js'
-import type { BackgroundJob, Spawner } from '../runtime/tasks.js'
+import type { BackgroundJob } from '../runtime/tasks.js'
 import { sleep } from '../runtime/waiting.js'
 import type { Loaded, Opened, OpenOptions, Staged } from './holder.js'
+import type { HoldingNeeds } from './holding.js'
 import type { Serving } from './serving.js'
 
 const RELOAD_MS = { first: 250, most: 15_000 }
@@ -55,13 +53,7 @@ interface ReplicaEvents {
   changed: []
 }
 
-interface ReplicaNeeds {
-  clock: Clock
-  tasks: Spawner
-  problems: Problems
-  signer: Signer
-  store: Pick<Store, 'trim' | 'budget' | 'pieces'>
-  history: ModelHistory
+interface ReplicaNeeds extends HoldingNeeds {
   serving: Serving
 }
 

@@ -3,12 +3,10 @@ import { hasCode, invariant, quote, WeightSyncError } from '../../errors.js'
 import { cannotBeUndone } from '../../history/content/delta.js'
 import { nameOf, refOf, type VersionRecord } from '../../history/records/model-records.js'
 import { idOf } from '../../history/records/record.js'
-import type { ModelHistory } from '../../history/store/model-history.js'
 import { lacksMemory } from '../../weights/memory/ledger.js'
-import type { Coding } from '../../weights/patch/jobs.js'
 import type { Problem } from '../api.js'
-import type { Problems } from '../runtime/problems.js'
 import type { Holder, Loaded, Lock, Opened, OpenOptions, Staged } from './holder.js'
+import type { HoldingNeeds } from './holding.js'
 import { alteredIn, checkExposed, findAltered, makeLive } from './loading.js'
 import type { Readers } from './readers.js'
 import type { StoredVersions } from './stored-versions.js'
@@ -36,12 +34,7 @@ interface ServingEvents {
   changed: []
 }
 
-interface ServingNeeds {
-  coding: Coding & { signal: AbortSignal }
-  problems: Problems
-  channel: string | undefined
-  isFollowed: boolean
-  history: ModelHistory
+interface ServingNeeds extends HoldingNeeds {
   stored: StoredVersions
   holder: Holder
   readers: Readers
@@ -91,14 +84,16 @@ export class Serving extends EventEmitter<ServingEvents> {
   }
 
   lackOfHead(problem: Problem | null | undefined): WeightSyncError {
-    const { isFollowed, history } = this.#needs
+    const { identity, history } = this.#needs
     const model = quote(history.model)
     if (history.head)
       return new WeightSyncError(
         'damaged',
         `The stored weights of ${model} cannot be loaded. ${problem?.message ?? ''}`,
       )
-    const remedy = isFollowed ? 'Publish one, or wait for the first.' : 'This node does not follow it (--model).'
+    const remedy = identity.follows(history.model)
+      ? 'Publish one, or wait for the first.'
+      : 'This node does not follow it (--model).'
     const yet = history.log.bytes > 0 ? '' : ' yet'
     return new WeightSyncError('not_found', `Model ${model} has no version here${yet}. ${remedy}`)
   }

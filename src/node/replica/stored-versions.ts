@@ -4,26 +4,17 @@ import { storedPieces, streamingBytes } from '../../history/content/replay.js'
 import { nameOf, type PieceRef, sizeOf, type VersionRecord } from '../../history/records/model-records.js'
 import { idOf } from '../../history/records/record.js'
 import { type Path, piecesOf, type WholeRoute } from '../../history/records/route.js'
-import type { ModelHistory } from '../../history/store/model-history.js'
-import type { PieceStore } from '../../history/store/piece-store.js'
-import type { MemoryPool } from '../../weights/memory/ledger.js'
+import type { HoldingNeeds } from './holding.js'
 
 const MAX_DETOURS = 4
 /** Past these, a whole copy is the shorter way. `share` is of the model's size, and binds from the second delta on. */
 const LONGEST_PATH = { deltas: 256, share: 1 / 2 }
 
-interface StoredVersionsNeeds {
-  history: ModelHistory
-  pieces: PieceStore
-  inTransit: MemoryPool
-  fetchMissing(pieces: PieceRef[], signal?: AbortSignal): Promise<void>
-}
-
 /** Reads a model's retained versions, around whatever damage the store has. */
 export class StoredVersions {
-  readonly #needs: StoredVersionsNeeds
+  readonly #needs: HoldingNeeds
 
-  constructor(needs: StoredVersionsNeeds) {
+  constructor(needs: HoldingNeeds) {
     this.#needs = needs
   }
 

@@ -1,15 +1,5 @@
-import type { ModelHistory } from '../../history/store/model-history.js'
-import type { PieceStore } from '../../history/store/piece-store.js'
-import type { MemoryPool } from '../../weights/memory/ledger.js'
-import type { Workers } from '../../weights/patch/jobs.js'
-import type { Mesh } from '../mesh/mesh.js'
+import type { Following } from '../follow/following.js'
 import type { VersionMaker } from '../publish/version-maker.js'
-import type { Replica } from '../replica/replica.js'
-import type { Room } from '../replica/room.js'
-import type { Runtime } from '../runtime/runtime.js'
-import type { Spawner } from '../runtime/tasks.js'
-import type { Suppliers } from '../transfer/suppliers.js'
-import type { Transfers } from '../transfer/transfers.js'
 import { Intake } from './intake.js'
 import { Learner } from './learner.js'
 import { MergeMaker } from './merge-maker.js'
@@ -20,20 +10,8 @@ import { OpenRound } from './open-round.js'
 import type { Policies } from './policies.js'
 import { Receipts } from './receipts.js'
 
-export interface RoundNeeds
-  extends Pick<Runtime, 'env' | 'clock' | 'problems' | 'changes'>,
-    Pick<Mesh, 'peer' | 'authority' | 'identity' | 'noticeboard' | 'requests' | 'neighbours'> {
-  tasks: Spawner
-  workers: Workers
-  pieces: PieceStore
-  room: Room
-  /** For records that are not stored yet. */
-  pool: MemoryPool
-  suppliers: Suppliers
-  transfers: Transfers
+export interface RoundNeeds extends Following {
   policies: Policies
-  history: ModelHistory
-  replica: Replica
   maker: VersionMaker
 }
 

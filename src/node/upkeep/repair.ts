@@ -4,32 +4,18 @@ import { nameOf, refOf } from '../../history/records/model-records.js'
 import { idOf } from '../../history/records/record.js'
 import { piecesOf } from '../../history/records/route.js'
 import { isPiece } from '../../history/store/piece-store.js'
-import type { Store } from '../../history/store/store.js'
 import type { JobQueue } from '../../job-queue.js'
-import type { RecordClient } from '../follow/record-client.js'
-import type { Replica } from '../replica/replica.js'
-import type { Serving } from '../replica/serving.js'
+import type { Following } from '../follow/following.js'
 import { backOff } from '../runtime/back-off.js'
-import type { Problems } from '../runtime/problems.js'
-import type { BackgroundJob, Spawner } from '../runtime/tasks.js'
-import type { Suppliers } from '../transfer/suppliers.js'
-import type { Transfers } from '../transfer/transfers.js'
+import type { BackgroundJob } from '../runtime/tasks.js'
 import type { Snapshots } from './snapshots.js'
 
 /** Soon at first, since a member that has just connected may not have said yet what it has. */
 const RETRY_MS = { first: 250, most: 15_000 }
 
-interface RepairNeeds {
-  tasks: Spawner
-  problems: Problems
-  store: Pick<Store, 'pieces' | 'missing'>
-  suppliers: Suppliers
-  records: RecordClient
-  transfers: Transfers
+interface RepairNeeds extends Following {
   /** Where snapshots take their turns. */
-  queue: JobQueue
-  replica: Replica
-  serving: Serving
+  snapshotQueue: JobQueue
   snapshots: Snapshots
 }
 
@@ -73,7 +59,7 @@ export class Repair {
   }
 
   async #repair(): Promise<void> {
-    const { tasks, store, transfers, queue, replica, snapshots } = this.#needs
+    const { tasks, store, transfers, snapshotQueue, replica, snapshots } = this.#needs
     const { model, history } = replica
     await store.pieces.retryUnreadable()
     await this.#rewriteLayout()
@@ -89,7 +75,7 @@ export class Repair {
         () => false,
       ))
     replica.retryLoading()
-    if (this.#isAtRisk()) await queue.run(async () => this.#isAtRisk() && snapshots.makeOfHead(), tasks.signal)
+    if (this.#isAtRisk()) await snapshotQueue.run(async () => this.#isAtRisk() && snapshots.makeOfHead(), tasks.signal)
     if (!hasRecords || !hasPieces) this.#later()
   }
 

@@ -1,26 +1,14 @@
 import { EventEmitter } from 'node:events'
-import type { Authority } from '../../history/records/authority.js'
 import { type SnapshotRecord, snapshotDueAt } from '../../history/records/model-records.js'
 import { idOf } from '../../history/records/record.js'
-import type { ModelHistory } from '../../history/store/model-history.js'
-import type { RecordClient } from '../follow/record-client.js'
-import type { Identity } from '../members/identity.js'
+import type { Following } from '../follow/following.js'
 import { newestVouched } from '../replica/position.js'
-import type { Replica } from '../replica/replica.js'
-import type { BackgroundJob, Spawner } from '../runtime/tasks.js'
-import type { Suppliers } from '../transfer/suppliers.js'
+import type { BackgroundJob } from '../runtime/tasks.js'
 import type { Snapshots } from './snapshots.js'
 
 const KEPT_OFFERS = 3
 
-interface SignaturesNeeds {
-  tasks: Spawner
-  authority: Authority
-  suppliers: Suppliers
-  records: RecordClient
-  identity: Identity
-  replica: Pick<Replica, 'sign'>
-  history: ModelHistory
+interface SignaturesNeeds extends Following {
   snapshots: Snapshots
 }
 

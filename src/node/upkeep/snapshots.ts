@@ -1,5 +1,4 @@
 import { EventEmitter } from 'node:events'
-import type { Clock } from '../../clock.js'
 import { hasCode } from '../../errors.js'
 import { checkUnaltered } from '../../history/content/checks.js'
 import { routeBytes, streamRoute } from '../../history/content/replay.js'
@@ -14,38 +13,20 @@ import {
 } from '../../history/records/model-records.js'
 import { idOf } from '../../history/records/record.js'
 import type { WholeRoute } from '../../history/records/route.js'
-import type { Store } from '../../history/store/store.js'
 import type { JobQueue } from '../../job-queue.js'
-import type { MemoryPool } from '../../weights/memory/ledger.js'
-import type { Workers } from '../../weights/patch/jobs.js'
 import type { VersionSource } from '../../weights/tensors/source.js'
-import type { Identity } from '../members/identity.js'
-import type { Holder, Opened } from '../replica/holder.js'
-import type { Replica } from '../replica/replica.js'
-import type { Serving } from '../replica/serving.js'
-import type { StoredVersions } from '../replica/stored-versions.js'
+import type { Opened } from '../replica/holder.js'
+import type { Holding } from '../replica/holding.js'
 import { backOff } from '../runtime/back-off.js'
-import type { Problems } from '../runtime/problems.js'
-import type { BackgroundJob, Spawner } from '../runtime/tasks.js'
+import type { BackgroundJob } from '../runtime/tasks.js'
 
 const RETRY_MS = { first: 5000, most: 60_000 }
 /** After a dense step, followers and clients get the processor first, for about as long as they need to take it. */
 const REST = { fromShare: 1 / 8, bytesPerMs: 400_000, mostMs: 5000 }
 
-interface SnapshotsNeeds {
-  clock: Clock
-  workers: Workers
-  tasks: Spawner
-  problems: Problems
-  identity: Identity
-  store: Pick<Store, 'reservation'>
-  inTransit: MemoryPool
+interface SnapshotsNeeds extends Holding {
   /** The node's models take turns here, since it keeps room for one snapshot. */
-  queue: JobQueue
-  replica: Replica
-  serving: Serving
-  holder: Holder
-  stored: StoredVersions
+  snapshotQueue: JobQueue
 }
 
 /**
@@ -62,8 +43,8 @@ export class Snapshots extends EventEmitter<{ changed: [] }> {
   constructor(needs: SnapshotsNeeds) {
     super()
     this.#needs = needs
-    const { tasks, queue, replica, holder } = needs
-    this.#making = tasks.job(() => queue.run(() => this.makeDue(), tasks.signal))
+    const { tasks, snapshotQueue, replica, holder } = needs
+    this.#making = tasks.job(() => snapshotQueue.run(() => this.makeDue(), tasks.signal))
     replica.on('settled', (head) => {
       const due = this.#due()
       const isLiveDue = due && replica.current && idOf(due) === idOf(head)
@@ -96,7 +77,7 @@ export class Snapshots extends EventEmitter<{ changed: [] }> {
     return deltas - (staysAnyway ? history.head.modelBytes : 0)
   }
 
-  /** Call it in the queue. It never rejects. */
+  /** Call it in the snapshots' queue. It never rejects. */
   async makeDue(): Promise<void> {
     const [due, marked] = [this.#due(), this.#marked]
     this.#marked = undefined
@@ -105,7 +86,7 @@ export class Snapshots extends EventEmitter<{ changed: [] }> {
     if (due) await this.#make(due, opened)
   }
 
-  /** Of the head, marked or not, so that the deltas before it can go. Call it in the queue. It never rejects. */
+  /** Of the head, marked or not, so that the deltas before it can go. Call it in the snapshots' queue. It never rejects. */
   async makeOfHead(): Promise<void> {
     const { head } = this.#needs.replica.history
     if (head) await this.#make(head, undefined)

@@ -1,50 +1,33 @@
 import { hasCode, quote, WeightSyncError } from '../../errors.js'
 import { refOf, type VersionRecord, type VersionRef } from '../../history/records/model-records.js'
-import type { Follower } from '../follow/follower.js'
-import type { PastFetch } from '../follow/past-fetch.js'
-import type { Channels } from '../members/channels.js'
-import type { Deletions } from '../members/deletions.js'
-import type { NoticeFiles } from '../members/notice-files.js'
-import type { Replica, Turn } from '../replica/replica.js'
-import type { Serving } from '../replica/serving.js'
+import type { Following } from '../follow/following.js'
+import type { Turn } from '../replica/replica.js'
 import { backOff } from '../runtime/back-off.js'
-import type { BackgroundJob, Spawner } from '../runtime/tasks.js'
+import type { BackgroundJob } from '../runtime/tasks.js'
 
 const RETRY_MS = { first: 200, most: 10_000 }
 
-interface SteeringNeeds {
-  tasks: Spawner
-  channel: string | undefined
-  channels: Channels
-  deletions: Deletions
-  rules: Pick<NoticeFiles, 'flush'>
-  replica: Replica
-  serving: Serving
-  follower: Pick<Follower, 'isMovingOn'>
-  past: PastFetch
-}
-
-/** Brings what a node serves of a model to its target: where it is held, where its channel points, or the head. */
-export class Steering {
+/** What a node should serve of a model: where it is held, where its channel points, or the head. It brings it there. */
+export class Target {
   /**
    * The counter of the last promotion that it has carried out. Being at the version is not enough for an ack, since the
    * node may be on its way to one that was promoted in between.
    */
   reached: number | undefined
-  readonly #needs: SteeringNeeds
-  readonly #steering: BackgroundJob
+  readonly #needs: Following
+  readonly #moving: BackgroundJob
   #unprotect: (() => void)[] = []
   #failures = 0
 
-  constructor(needs: SteeringNeeds) {
+  constructor(needs: Following) {
     this.#needs = needs
-    this.#steering = needs.tasks.job(() => this.#steer({ mayFetch: true }))
+    this.#moving = needs.tasks.job(() => this.#reach({ mayFetch: true }))
     this.#protect()
-    needs.replica.on('stored', () => needs.serving.isApart && this.#steering.now())
+    needs.replica.on('stored', () => needs.serving.isApart && this.#moving.now())
   }
 
   /** Nothing for a node that serves the head, or whose channel has no version. */
-  get target(): VersionRef | undefined {
+  get version(): VersionRef | undefined {
     const { channel, channels, replica } = this.#needs
     const { served } = replica.history
     if (served?.isHeld) return served.version
@@ -55,15 +38,15 @@ export class Steering {
 
   /** At the node's start, from what it has stored. */
   async load(): Promise<void> {
-    await this.#steer({ mayFetch: false })
-    if (this.#needs.serving.isApart) this.#steering.now()
+    await this.#reach({ mayFetch: false })
+    if (this.#needs.serving.isApart) this.#moving.now()
   }
 
   /** Call it when the model's channels have changed, or a member that may have their versions has come. */
   soon(): void {
     this.#protect()
     this.#failures = 0
-    if (this.#needs.serving.isApart) this.#steering.now()
+    if (this.#needs.serving.isApart) this.#moving.now()
   }
 
   hold(signal: AbortSignal): Promise<VersionRecord> {
@@ -102,14 +85,14 @@ export class Steering {
     const named = channels.of(replica.model).map(({ promotions: [{ version }] }) => version)
     const live = serving.isApart && serving.live ? refOf(serving.live.version) : undefined
     const before = this.#unprotect
-    this.#unprotect = [...named, this.target, live].flatMap((ref) => (ref ? replica.history.protect(ref.id) : []))
+    this.#unprotect = [...named, this.version, live].flatMap((ref) => (ref ? replica.history.protect(ref.id) : []))
     for (const letGo of before) letGo()
   }
 
-  async #steer({ mayFetch }: { mayFetch: boolean }): Promise<void> {
+  async #reach({ mayFetch }: { mayFetch: boolean }): Promise<void> {
     const { tasks, channel, channels, replica, serving, follower, past } = this.#needs
     const { model, history } = replica
-    const { target } = this
+    const { version: target } = this
     const promotion = channel === undefined ? undefined : channels.get(model, channel)
     if (!serving.isApart || replica.isHalted) return
     try {
@@ -137,13 +120,13 @@ export class Steering {
   }
 
   #later(): void {
-    this.#steering.within(backOff(this.#failures++, RETRY_MS))
+    this.#moving.within(backOff(this.#failures++, RETRY_MS))
   }
 
   async #move(turn: Turn): Promise<void> {
     const { channel, deletions, rules, replica, serving } = this.#needs
     const { history } = replica
-    const { target } = this
+    const { version: target } = this
     if (!serving.isApart) return
     if (!target) {
       serving.isApart = channel !== undefined
