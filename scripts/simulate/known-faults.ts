@@ -1,83 +1,85 @@
-// Faults to put back into a copy of the built node, to see that the simulator catches them.
+// Faults to plant in the node's classes, within one thread, to see that the simulator catches them.
+import { Files } from '../../src/history/folder/files.js'
+import { Authority } from '../../src/history/records/authority.js'
+import { idOf } from '../../src/history/records/record.js'
+import { PieceStore } from '../../src/history/store/piece-store.js'
+import { Store } from '../../src/history/store/store.js'
+import { TwinWatch } from '../../src/node/mesh/twin-watch.js'
+import { RecentPushes } from '../../src/node/publish/recent-pushes.js'
+import { ArrayLeases } from '../../src/node/replica/array-leases.js'
+import { MemoryHolder } from '../../src/node/replica/memory-holder.js'
+import { Readers } from '../../src/node/replica/readers.js'
+import { Serving } from '../../src/node/replica/serving.js'
+import { Snapshots } from '../../src/node/upkeep/snapshots.js'
+import { StoreRoom } from '../../src/node/upkeep/store-room.js'
+import { Update } from '../../src/weights/patch/update.js'
 
-/** In a file under dist/src, one match of the pattern is replaced. */
-export type Edit = [file: string, pattern: RegExp, replacement: string]
+type Method = (...args: never[]) => unknown
+type Replacement<T, M> = M extends (...args: infer A) => infer R ? (self: T, real: M, ...args: A) => R : never
 
-const NO_INVARIANTS: Edit = ['errors.js', /(export function invariant\(.*\) \{)/, '$1 return;']
-
-export const KNOWN_FAULTS: Record<string, { what: string; edits: Edit[] }> = {
-  'head-not-live': {
-    what: 'A read can fail between storing a head and applying it, and the head is then taken for the live version',
-    edits: [
-      ['node/replica/replica.js', /this\.emit\('stored', head\);/, "await store.files.volume.read('format'); $&"],
-      ['node/replica/replica.js', /return live && head && idOf\(live\.version\) === idOf\(head\) &&/, 'return live &&'],
-      NO_INVARIANTS,
-    ],
-  },
-  'plan-ignores-memory': {
-    what: 'A follower goes for a whole copy that it has no memory for, and for nothing else',
-    edits: [
-      ['node/follow/catch-up.js', /isShortOfMemory: .*/, ''],
-      ['node/follow/catch-up.js', /'over_budget', 'disk_full'/, "'disk_full'"],
-      ['node/follow/applier.js', /await stagedIfRoom\(holder, staging\)/, 'await staging'],
-    ],
-  },
-  'no-room-for-snapshot': {
-    what: 'Deltas take the room that the next snapshot needs',
-    edits: [['node/upkeep/store-room.js', /let keepsHeadroom = true/, 'let keepsHeadroom = false']],
-  },
-  'snapshot-of-live': {
-    what: 'A snapshot waits behind publishes, and is of whatever is live by then, not the marked version',
-    edits: [
-      ['node/upkeep/snapshots.js', /tasks\.job\(\(\) => /, '$&replica.inTurn(async () => {}).then(() => '],
-      ['node/upkeep/snapshots.js', /this\.#marked = holder\.open.*/, ''],
-      ['node/upkeep/snapshots.js', /this\.makeDue\(\), tasks\.signal\)/, '$&)'],
-      ['node/upkeep/snapshots.js', /await this\.#make\(due, opened\)/, '(opened?.release(), await this.makeOfHead())'],
-    ],
-  },
-  'counters-from-date': {
-    what: "A node's counters come from its date alone",
-    edits: [['node/mesh/presence.js', /this\.#overtake\(notice\);/, ';']],
-  },
-  'newest-roster-wins': {
-    what: 'The roster that was signed last replaces all others',
-    edits: [
-      ['history/records/roster.js', /function covers\(a, b\) \{/, '$& return a.counter >= b.counter;'],
-      [
-        'history/records/roster.js',
-        /counter: Math\.max\(0, \.\.\.before.*/,
-        'counter: (globalThis.signed = (globalThis.signed ?? 0) + 1),',
-      ],
-    ],
-  },
-  'rules-end-with-role': {
-    what: "A writer's channels, deletions and policies are dropped when it loses the role",
-    edits: [['node/members/owner.js', /union\(settled\.records, theirs\(\)\)/, 'settled.records']],
-  },
-  'ack-before-sync': {
-    what: 'A version is acked before the name of its head file is synced',
-    edits: [['history/folder/files.js', /await this\.place\(path, bytes\);/, "$& if (path.endsWith('/head')) return;"]],
-  },
-  'pieces-not-synced': {
-    what: 'A head is stored before the names of its pieces are synced',
-    edits: [['history/store/piece-store.js', /await this\.#files\.volume\.syncFolder\('pieces'\);/, '']],
-  },
-  'lease-patched': {
-    what: 'A delta is applied to arrays that a lease has',
-    edits: [['weights/memory.js', /isShared\(array\) \{/, '$& return false;']],
-  },
-  'lock-skipped': {
-    what: 'A version does not wait for readers',
-    edits: [['node/replica/readers.js', /async exclude\(.*\) \{/, '$& return () => {};']],
-  },
-  'push-applied-twice': {
-    what: 'A push that is repeated after the head has moved makes a second version',
-    edits: [['node/publish/publisher.js', /await this\.#pushes\.versionOf\(push\)/, 'undefined']],
-  },
+/** The replacement is given the instance, the real method, and the arguments. */
+function replace<T extends Record<K, Method>, K extends keyof T>(
+  { prototype }: { prototype: T },
+  name: K,
+  replacement: Replacement<T, T[K]>,
+): void {
+  const real = prototype[name]
+  function planted(this: T, ...args: never[]): unknown {
+    return replacement(this, real.bind(this), ...args)
+  }
+  Object.assign(prototype, { [name]: planted })
 }
 
-/** Throws if the code has changed so that the edit no longer fits. */
-export function edited(text: string, [file, pattern, replacement]: Edit): string {
-  if (text.match(new RegExp(pattern, 'g'))?.length === 1) return text.replace(pattern, replacement)
-  throw new Error(`${pattern} does not match once in ${file}. Bring known-faults.ts up to date.`)
+function replaceGetter<T, K extends keyof T>({ prototype }: { prototype: T }, name: K, value: T[K]): void {
+  Object.defineProperty(prototype, name, { get: () => value })
+}
+
+/** docs/testing.md says what each one is. */
+export const KNOWN_FAULTS: Record<string, () => void> = {
+  'head-not-live': () => replace(Serving, 'moveTo', (_, real, ...args) => real(...args).catch(() => {})),
+  'never-in-place': () => replaceGetter(MemoryHolder, 'mayOverwrite', false),
+  'no-room-for-snapshot'() {
+    replace(StoreRoom, 'fits', async () => true)
+    replace(Store, 'reservation', (_, real, purpose, options) => real(purpose, { ...options, around: undefined }))
+  },
+  'snapshot-of-live': () => replace(Snapshots, 'makeDue', (self, real) => self.makeOfHead().then(real)),
+  'counters-from-date': () => replace(TwinWatch, 'isOurs', () => true),
+  'newest-roster-wins'() {
+    const signed = new Map<string, number>()
+    const newest = new WeakMap<Authority, { order: number; alone: Authority }>()
+    const { adopt } = Authority.prototype
+    replace(Authority, 'adopt', async (self, real, roster) => {
+      const order = signed.get(idOf(roster)) ?? signed.size
+      signed.set(idOf(roster), order)
+      if (order <= (newest.get(self)?.order ?? -1)) return false
+      const alone = new Authority(self.mesh)
+      await adopt.call(alone, roster)
+      newest.set(self, { order, alone })
+      return real(roster)
+    })
+    replace(Authority, 'roleOf', (self, real, ...args) =>
+      newest.has(self) ? newest.get(self)?.alone.roleOf(...args) : real(...args),
+    )
+  },
+  'rules-end-with-role': () =>
+    replace(Authority, 'vouchesFor', (self, real, record) =>
+      record.type === 'snapshot' ? real(record) : self.isWriter(record),
+    ),
+  'ack-before-sync': () =>
+    replace(Files, 'replace', (self, real, path, bytes) =>
+      path.endsWith('/head') ? self.place(path, bytes) : real(path, bytes),
+    ),
+  'pieces-not-synced': () => replace(PieceStore, 'sync', async () => {}),
+  'lease-patched'() {
+    replace(Update, 'unshare', async () => {})
+    replace(ArrayLeases, 'areSafeFrom', () => true)
+  },
+  'lease-gets-no-undo': () => replace(ArrayLeases, 'giveUndo', () => {}),
+  'path-not-checked': () =>
+    replace(MemoryHolder, 'openAlong', async (_, real, path, ...rest) => {
+      const short = { undone: path.undone.slice(0, -1), done: [], to: path.undone.at(-1) ?? path.to }
+      return { ...(await real(path.undone.length > 1 ? short : path, ...rest)), version: path.to }
+    }),
+  'lock-skipped': () => replace(Readers, 'exclude', async () => () => {}),
+  'push-applied-twice': () => replace(RecentPushes, 'versionOf', async () => undefined),
 }

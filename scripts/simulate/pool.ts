@@ -7,8 +7,8 @@ const HANG_MS = 300_000
 
 export interface PoolOptions {
   jobs: number
-  /** By default this build's. */
-  worker?: URL
+  /** A known fault to plant. */
+  fault?: string
   wantsEvents?: boolean
   /** Returns whether to go on. */
   onOutcome(outcome: Outcome): boolean
@@ -16,9 +16,13 @@ export interface PoolOptions {
 
 /** Runs seeds on threads, and gives the outcomes in the seeds' order. */
 export async function runSeeds(seeds: readonly number[], options: PoolOptions): Promise<Outcome[]> {
-  const { jobs, worker: script = new URL('./worker.js', import.meta.url), wantsEvents = false, onOutcome } = options
+  const { jobs, fault, wantsEvents = false, onOutcome } = options
   const outcomes: Outcome[] = []
-  const start = (): Worker => new Worker(script, { resourceLimits: { maxYoungGenerationSizeMb: 192 } })
+  const start = (): Worker =>
+    new Worker(new URL('./worker.js', import.meta.url), {
+      workerData: fault,
+      resourceLimits: { maxYoungGenerationSizeMb: 192 },
+    })
   let next = 0
   const work = async (): Promise<void> => {
     let worker = start()

@@ -1,9 +1,11 @@
 import '../../src/node/libp2p/node20.js'
-import { parentPort } from 'node:worker_threads'
+import { parentPort, workerData } from 'node:worker_threads'
+import { KNOWN_FAULTS } from './known-faults.js'
 import { verifyEachSignatureOnce } from './signatures.js'
 import { simulate } from './simulate.js'
 
 verifyEachSignatureOnce()
+if (workerData) KNOWN_FAULTS[workerData]()
 
 parentPort?.on('message', async ({ seed, wantsEvents }: { seed: number; wantsEvents: boolean }) => {
   const outcome = await simulate(seed).catch((error: Error) => {
