@@ -124,6 +124,8 @@ export interface PublishOptions extends AckOptions {
   keepDtype?: readonly string[]
   /** Allows NaN or infinity in a tensor that had none. */
   allowNonFinite?: boolean
+  /** The full names of tensors that are no parameters, for rounds to treat so. With none, the head's are kept. */
+  buffers?: readonly string[]
 }
 
 /** A follower's report on a version. `from` is the version's author, and `peer` the follower. */
@@ -229,7 +231,9 @@ export interface Update {
   changed: TypedTensors
 }
 
-export interface ContributeOptions extends ProgressOptions, Pick<PublishOptions, 'dtype' | 'keepDtype' | 'partial'> {
+export interface ContributeOptions
+  extends ProgressOptions,
+    Pick<PublishOptions, 'dtype' | 'keepDtype' | 'partial' | 'buffers'> {
   base: VersionSelector
   /** Default 1. */
   samples?: number
@@ -296,6 +300,8 @@ export interface Round {
   contributions: Contributor[]
   /** The learners that it waits for. */
   missing: string[]
+  /** The learners whose last work for it was refused. */
+  refused: { learner: string; code: ErrorCode; message: string }[]
   /** ISO 8601. `null` before the first contribution. */
   closesAt: string | null
 }

@@ -86,6 +86,27 @@ describe('the outer optimiser', () => {
     ])
   })
 
+  test.each(['publish', 'contribution'])('and sparse uploads leave alone a buffer that a %s marks', async (by) => {
+    const dir = scratchDir()
+    const model = (w, variance) => ({ w: f32([w, 0]), var: f32([variance, variance / 2, variance / 4]) })
+    const policy = { outerLr: 0.7, outerMomentum: 0.9, topK: 0.3, maxStaleness: 1 }
+    const { writer, learners } = await federation(model(0, 1), 1, policy, [{ dir }])
+    const marks = (when) => (by === when ? { buffers: ['var'] } : {})
+    await writer.publish(model(0, 1), { wait: true, ...marks('publish') })
+    const send = async (variance, options) => {
+      await learners[0].contribute(model(1, variance), { wait: true, ...options })
+      expect(await floatsOf(learners[0], 'var')).toEqual(model(1, variance).var.data)
+    }
+    await send(0.25, { base: 2, ...marks('contribution') })
+    expect((await floatsOf(learners[0]))[0]).toBeGreaterThan(1.2)
+    await writer.publish((await writer.draft()).tensors, { wait: true })
+    await send(0.0625, { base: 4 })
+    await send(0.03125, { base: 5 })
+    await send(0.015625, { base: 5, samples: 2 })
+    expect(await verifyFolder(dir, 'm')).toMatchObject({ ok: true, counts: { merges: 4 } })
+    await expect(send(1, { base: 7, buffers: ['vra'] })).rejects.toThrow(/`buffers`.*"vra"/)
+  })
+
   test('passes its momentum to the writer that takes over', async () => {
     const dir = scratchDir()
     const { owner, learners } = await federation(weights([0, 0]), 1, { ...POLICY, takeover: 600_000 })

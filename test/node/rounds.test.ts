@@ -87,6 +87,64 @@ describe('a round', () => {
     expect(await valuesOf(learners[0])).toEqual([11, 20, 3, 4])
   })
 
+  test('refuses work on a version that was rolled back, until that is restored', async () => {
+    const { writer, learners } = await federation(1, { maxStaleness: 8 })
+    const send = (base, last) => learners[0].contribute(weights([base === 2 ? 9 : 1, 2, 3, last]), { base, wait: true })
+    await writer.publish(weights([9, 2, 3, 4]))
+    await writer.rollback(1, { wait: true })
+    await expect(send(2, 5)).rejects.toMatchObject({
+      code: 'stale_base',
+      message: expect.stringContaining('rolled back'),
+    })
+    await send(1, 6)
+    await expect(send(2, 7)).rejects.toMatchObject({ code: 'stale_base' })
+    expect(await valuesOf(writer)).toEqual([1, 2, 3, 6])
+    await writer.rollback(2, { wait: true })
+    await send(2, 8)
+    expect(await valuesOf(learners[0])).toEqual([9, 2, 3, 8])
+  })
+
+  test('does not wait for a learner that is on hold or on a channel', async () => {
+    const { owner, writer, learners, base } = await federation(2)
+    await writer.promote('stable')
+    await (await joinNode(owner, 'learner', { channel: 'stable' })).model('m').waitFor(1)
+    await learners[1].hold()
+    await learners[0].contribute(weights([2, 2, 3, 4]), { base, wait: true, timeout: 20_000 })
+    await learners[1].resume()
+    await expect.poll(async () => (await writer.round()).quorum, SOON).toBe(2)
+  })
+
+  test('ends for those who wait when the model is deleted, and leaves nothing for the next', async () => {
+    const { writer, nodes, learners, base } = await federation(2)
+    const waiting = learners[0]
+      .contribute(weights([2, 2, 3, 4]), { base, wait: true, timeout: 20_000 })
+      .catch((error) => error)
+    await expect.poll(async () => (await writer.round()).contributions.length, SOON).toBe(1)
+    await writer.delete()
+    expect(await waiting).toMatchObject({ code: 'not_found', message: expect.stringContaining('"m" has been deleted') })
+    await writer.publish(weights([0, 0, 0, 0]), { wait: true })
+    expect(await writer.round()).toMatchObject({ contributions: [], refused: [] })
+    expect(nodes[0].status().problems).toEqual([])
+  })
+
+  test('names the learners whose work was refused, here or by their own node, until they contribute', async () => {
+    const { writer, nodes, learners, base } = await federation(3, { quorum: 3 })
+    await learners[0].contribute(weights([Number.NaN, 2, 3, 4]), { base }).catch(() => {})
+    await learners[1].contribute(weights([1]), { base }).catch(() => {})
+    await learners[2].contribute(weights([2, 2, 3, 4]), { base })
+    await expect
+      .poll(() => learners[2].round(), SOON)
+      .toMatchObject({
+        missing: [nodes[1].peer, nodes[0].peer],
+        refused: [
+          { learner: nodes[0].peer, code: 'non_finite' },
+          { learner: nodes[1].peer, code: 'shape_mismatch', message: expect.stringContaining('"w"') },
+        ],
+      })
+    await learners[0].contribute(weights([3, 2, 3, 4]), { base })
+    expect(await writer.round()).toMatchObject({ missing: [nodes[1].peer], refused: [{ learner: nodes[1].peer }] })
+  })
+
   test('weighs stale work less, and shows its staleness and metrics', async () => {
     const { writer, learners, base } = await federation(2, { maxStaleness: 1, staleWeight: 0.5 })
     await writer.publish(weights([10, 2, 3, 4]), { wait: true, metadata: { run: '7' } })

@@ -30,7 +30,7 @@ const texts = z.custom<Record<string, string>>(
   'it must map names to text',
 )
 const LISTING = z.strictObject({
-  tensors: z.array(z.custom<TensorSpec>(isRecord, 'it must list objects')),
+  tensors: z.array(z.custom<TensorSpec & { buffer?: unknown }>(isRecord, 'it must list objects')),
   metadata: texts.optional(),
   files: texts.optional(),
 })
@@ -99,7 +99,10 @@ export async function decodePatches(reader: ByteReader, options: Spill & { since
   if (!isRecord(value)) throw malformed('has a "tensors" frame that is not a JSON object in UTF-8')
   const { tensors, metadata = {}, files } = check(LISTING, value, 'field')
   const layout = new Layout(tensors)
+  if (tensors.some(({ buffer = false }) => typeof buffer !== 'boolean'))
+    throw malformed('has a tensor whose "buffer" is neither true nor false')
+  const buffers = tensors.flatMap(({ name, buffer }) => (buffer ? name : []))
   const source = new StreamSource(reader, layout, runsOf(reader, layout, options.since), options)
   if (layout.bytes === 0) await source.sums()
-  return { source, metadata, files: files && decodeFiles(files) }
+  return { source, metadata, buffers, files: files && decodeFiles(files) }
 }

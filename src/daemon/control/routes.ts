@@ -113,18 +113,20 @@ export function createRoutes(node: HostedNode, dir: string): Record<string, Rout
       const query = call.query(QUERIES.publish)
       const model = node.model(name)
       const options = { ...query, expect: select(name, query.expect), signal: call.signal, onProgress: call.progress() }
-      return upload(call, model, query.since, ({ source, metadata, files, step }) =>
-        model.publishFrom(source, { ...options, metadata, files, step: query.step ?? step }),
+      return upload(call, model, query.since, ({ source, metadata, files, step, buffers }) =>
+        model.publishFrom(source, { ...options, metadata, files, buffers, step: query.step ?? step }),
       )
     },
     'POST /v1/models/*/contributions': (call, name) => {
       const { since, ...query } = call.query(QUERIES.contribute)
       const model = held(name)
       const options = { ...query, base: select(name, query.base), signal: call.signal, onProgress: call.progress() }
-      return upload(call, model, since, ({ source }) =>
+      return upload(call, model, since, ({ source, buffers }) =>
         since === undefined
-          ? model.contributeFrom(source, options)
-          : withOpen(call, name, since, (opened) => model.contributeFrom(withBase(source, opened.source), options)),
+          ? model.contributeFrom(source, { ...options, buffers })
+          : withOpen(call, name, since, (opened) =>
+              model.contributeFrom(withBase(source, opened.source), { ...options, buffers }),
+            ),
       )
     },
   }

@@ -34,7 +34,7 @@ export interface BodyFacts extends HeaderFacts {
 }
 
 /** The caller closes `source`. */
-export type Decoded = BodyFacts & { source: StreamSource }
+export type Decoded = BodyFacts & { source: StreamSource; buffers?: string[] }
 
 function ownMetadata(metadata: Record<string, string> = {}): Record<string, string> {
   return Object.fromEntries(Object.entries(metadata).filter(([key]) => ![FILES, VERSION, COMPLETE].includes(key)))

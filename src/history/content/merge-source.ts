@@ -12,6 +12,7 @@ import type { BlockSource, VersionSource } from '../../weights/tensors/source.js
 import { bytesOf } from '../../weights/tensors/tensors.js'
 import type { ContributionRecord, Merge, PieceRef } from '../records/model-records.js'
 import { idOf, sortBy } from '../records/record.js'
+import { buffersOf, type Marked } from './buffer-marks.js'
 import { entryOfPlanes, joinPlanes, type Planes, takePlanes } from './carried.js'
 import { TOP_K, voteOf } from './contribution.js'
 import type { EntryWriter } from './entry-writer.js'
@@ -25,7 +26,7 @@ export interface BasedContribution {
   staleness?: number
 }
 
-export interface Carrying extends Pick<Merge, 'staleWeight' | 'outer'> {
+export interface Carrying extends Pick<Merge, 'staleWeight' | 'outer'>, Marked {
   /** Only to repeat a merge of format 1. */
   roundsToNearest?: boolean
   /** The state to begin with. */
@@ -81,6 +82,7 @@ export function mergeSource(
   }))
   const excluded = excludedOwners(head.layout, rule.exclude)
   const buffers = excludedOwners(head.layout, carrying?.outer?.buffers ?? [])
+  const marked = buffersOf(head.layout, carrying ?? {})
   const carried = new EntryCursor(carrying?.from ?? [], read, false)
   const stateHash = createHash('sha256')
   let hasState = false
@@ -90,7 +92,7 @@ export function mergeSource(
   async function carryOf({ index, tensor: { name, dtype }, length }: Block): Promise<Carry & { planes: Planes }> {
     const float = averagedAs(dtype)
     if (!carrying || !float) return { planes: {} }
-    const outer = buffers.has(name) || excluded.has(name) ? null : carrying.outer
+    const outer = buffers.has(name) || marked.has(name) || excluded.has(name) ? null : carrying.outer
     const wanted = { remainder: isNarrow(dtype), velocity: !!outer?.momentum }
     const planes = await takePlanes(carried, index, length / unitBytes(float), wanted)
     const { remainder, velocity } = planes
@@ -117,14 +119,15 @@ export function mergeSource(
     entries: (Entry | undefined)[],
     carry: Carry,
   ): Promise<Uint8Array> {
-    const { dtype } = block.tensor
+    const { name, dtype } = block.tensor
+    const isAbsolute = marked.has(name)
     const starts = new Map([[head, current]])
     for (const { base } of voters) if (!starts.has(base)) starts.set(base, await base.readBlock(block))
     // Votes are decoded one at a time, so that memory does not grow with their number.
     function* votes(): Iterable<Vote> {
       for (const [index, { weight, base }] of voters.entries()) {
         const from = starts.get(base) as Uint8Array
-        yield { ...voteOf(dtype, from, entries[index]), weight, base: base === head ? undefined : from }
+        yield { ...voteOf(dtype, from, entries[index]), weight, isAbsolute, base: base === head ? undefined : from }
       }
     }
     const merged = mergeBlock(dtype, current, votes(), rule, carry)

@@ -32,6 +32,12 @@ export const metricsField = z
   .record(z.string().regex(/^[\p{L}\p{N}][\p{L}\p{N}_./@ -]{0,63}$/u), z.number())
   .refine((metrics) => Object.keys(metrics).length <= MAX_METRICS)
 
+/** The tensors that a client has called buffers. content/buffer-marks.ts reads it. */
+const buffersField = z
+  .base64()
+  .max(2 ** 18)
+  .optional()
+
 /** What a learner says of its work. `lossy` means that only its largest changes were sent. */
 const workFields = {
   samples: z.number().positive(),
@@ -114,6 +120,7 @@ export const versionSchema = z
     push: z.strictObject({ peer: peerField, hash: hashField }).nullable(),
     restores: versionRefField.nullable(),
     merge: mergeField.nullable(),
+    buffers: buffersField,
     base: baseField.nullable(),
     /** The counter of the deletion that it was published after, or 0. */
     after: countField,
@@ -140,6 +147,7 @@ export const contributionSchema = z.strictObject({
   model: nameField,
   base: versionRefField,
   ...workFields,
+  buffers: buffersField,
   /** Of the base patched by `pieces`, but for their entries in the codecs that only contributions have. */
   checksum: checksumField,
   pieces: weightsField,

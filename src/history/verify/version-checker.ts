@@ -196,7 +196,13 @@ export class VersionChecker {
     if (contributions.length < merge.contributors.length) return undefined
     const from = merge.from ? this.#history.contributions.carried.state(merge.from)?.pieces : []
     if (!from) return undefined
-    const carrying = { ...merge, from, state: undefined, roundsToNearest: roundsToNearest(version) }
+    const carrying = {
+      ...merge,
+      buffers: version.buffers,
+      from,
+      state: undefined,
+      roundsToNearest: roundsToNearest(version),
+    }
     const source = mergeSource(head, contributions, merge, this.#read, carrying)
     const merged = await this.#sha256Of(source)
     const { mergedElements, norm, state } = source.totals()

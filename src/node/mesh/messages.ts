@@ -85,6 +85,7 @@ export const MESSAGES = {
       quorum: countField,
       contributions: z.array(contributorField),
       missing: z.array(peerField),
+      refused: z.array(z.object({ learner: peerField, code: z.string().max(64), message: z.string().max(4000) })),
       closesAt: timeField.nullable(),
     }),
   },

@@ -10,7 +10,7 @@ const namesOf = <T>(all: Record<keyof T, 1>): string[] => Object.keys(all)
 const waiting = { signal: 1 } as const
 const progress = { ...waiting, onProgress: 1 } as const
 const acking = { ...progress, wait: 1, waitFor: 1, timeout: 1 } as const
-const casting = { dtype: 1, keepDtype: 1, partial: 1 } as const
+const casting = { dtype: 1, keepDtype: 1, partial: 1, buffers: 1 } as const
 
 const OPTIONS = {
   createNode: namesOf<api.NodeOptions>({

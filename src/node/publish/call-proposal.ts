@@ -2,6 +2,7 @@
 
 import { manifestIn } from '../../checkpoints/tree/manifest.js'
 import { quote, WeightSyncError } from '../../errors.js'
+import { buffersOf, checkBuffers, markBuffers } from '../../history/content/buffer-marks.js'
 import { checkChecksum } from '../../history/content/checks.js'
 import { refOf } from '../../history/records/model-records.js'
 import { idOf } from '../../history/records/record.js'
@@ -60,16 +61,19 @@ export function proposeWeights(
     const layout = grownLayout(head.layout, cast.layout, { whole, partial, dtype })
     return fitByName({ layout, read: scanOf(head).read }, cast, { partial, whole, ignore, remedy })
   }
+  checkBuffers(given.layout, options.buffers)
   return (head) => {
     if (since !== undefined && (!head || idOf(head.version) !== since))
       throw new WeightSyncError('head_moved', `Version ${since.slice(0, 12)} is not the head. Send the weights whole.`)
     const cast = head && since !== undefined ? castTo(withBase(given, head.source), options) : asGiven
     const isNew = !head || (newLayout && !sameTensors(head.source.layout, cast.layout))
     const { source, ...names } = isNew ? { source: cast, missing: [], unexpected: [] } : fitTo(head.source, cast)
+    const kept = partial && head?.source.layout === source.layout ? buffersOf(source.layout, head.version) : []
+    const marks = markBuffers(source.layout, [...kept, ...(options.buffers ?? [])])
     return {
       source: blocksOf(source),
       ...names,
-      facts: () => ({ step, metadata: { ...metadata } }),
+      facts: () => ({ step, metadata: { ...metadata }, ...marks }),
       check: (blockSums) => checkSums(given, source.layout, blockSums),
       allowNonFinite,
     }
@@ -92,12 +96,12 @@ function patchesOf({ runs }: Step, layout: Layout): TensorSource['patch'] {
 }
 
 export function proposeRollback({ version, source, step: way }: Loaded, head: Loaded | undefined): Proposal {
-  const { step, metadata, files } = version
+  const { step, metadata, files, buffers } = version
   const layout = head?.version.layout.hash === version.layout.hash ? head.source.layout : source.layout
   const patch = head && way?.from === idOf(head.version) ? patchesOf(way, layout) : undefined
   return {
     source: blocksOf({ layout, read: scanOf(source).read, patch }),
-    facts: () => ({ kind: 'rollback', step, metadata, restores: refOf(version) }),
+    facts: () => ({ kind: 'rollback', step, metadata, restores: refOf(version), ...(buffers && { buffers }) }),
     allowNonFinite: true,
     files,
     check: (blockSums) => checkChecksum(checksumOf(blockSums), checksumOf(source.blockSums), 'the result'),

@@ -191,6 +191,7 @@ export class VersionMaker {
       extraBytes: sizeOf([content.layout, ...content.files].filter(({ hash }) => !inherited.has(hash))),
       credential: identity.credential,
       ...{ kind: 'publish', step: null, metadata: {}, push: null, restores: null, merge: null },
+      ...(head?.buffers && head.layout.hash === content.layout.hash && { buffers: head.buffers }),
       ...proposal.facts(),
     })
     return checkForm(versionSchema, version, 'The new version')

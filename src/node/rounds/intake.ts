@@ -86,7 +86,7 @@ export class Intake {
       // The learner will offer again, when it is in reach or this node's own trouble has passed.
       if (tasks.signal.aborted || hasCode(error, 'unavailable', 'gone', 'unreachable', 'stalled', 'busy', 'damaged'))
         return
-      if (!hasCode(error, 'stale_base', 'already_contributed')) round.excused.add(record.author)
+      round.refuse(record.author, error, { excuses: !hasCode(cause, 'stale_base', 'already_contributed') })
       await receipts.send(record, attempt, error)
     }
     merger.closeIfDue()

@@ -1,4 +1,5 @@
 import { hasCode, quote, WeightSyncError } from '../../errors.js'
+import { checkBuffers, markBuffers } from '../../history/content/buffer-marks.js'
 import { type WrittenContribution, writeContribution } from '../../history/content/contribution.js'
 import { writeDelta } from '../../history/content/write-payload.js'
 import {
@@ -8,6 +9,7 @@ import {
   metricsField,
   refOf,
   sizeOf,
+  type VersionRecord,
 } from '../../history/records/model-records.js'
 import { canonicalBytes, idOf, sha256 } from '../../history/records/record.js'
 import type { Reservation } from '../../history/store/reservation.js'
@@ -21,6 +23,7 @@ import type { Opened } from '../replica/holder.js'
 import { checkPositive, withSignals } from '../runtime/waiting.js'
 import { mergeOf } from './merge-of.js'
 import type { Offers } from './offers.js'
+import type { Receipts } from './receipts.js'
 import type { RoundNeeds } from './rounds.js'
 import { sharedWeights } from './shared-weights.js'
 import { UnsentChanges } from './unsent-changes.js'
@@ -40,6 +43,7 @@ interface Fate {
 
 interface LearnerNeeds extends RoundNeeds {
   offers: Offers
+  receipts: Receipts
 }
 
 /** The `contribute` call: stores a learner's change against its base, and waits to hear what becomes of it. */
@@ -62,10 +66,11 @@ export class Learner {
   }
 
   async contribute(given: TensorSource, options: Options): Promise<Contribution> {
-    const { identity, replica, offers } = this.#needs
+    const { identity, replica, offers, receipts } = this.#needs
     const { samples = 1, signal } = options
     identity.requireRole('learner', 'contribute')
     checkPositive(options.timeout, 'timeout')
+    checkBuffers(given.layout, options.buffers)
     if (typeof samples !== 'number' || !Number.isFinite(samples) || samples <= 0) {
       throw new WeightSyncError(
         'bad_samples',
@@ -90,12 +95,13 @@ export class Learner {
       .finally(base.release)
       .catch(async (error: unknown) => {
         if (hasCode(error, 'checksum_mismatch')) await replica.inTurn((turn) => turn.mend(), signal)
+        if (hasCode(error, 'shape_mismatch', 'layout_mismatch')) await receipts.confess(error)
         throw error
       })
     const fate = { id: idOf(record), received: false }
     this.#fates.add(fate)
     offers.offerAnew(fate.id)
-    return this.#await(record, fate, options).finally(() => this.#fates.delete(fate))
+    return this.#await(record, base.version, fate, options).finally(() => this.#fates.delete(fate))
   }
 
   async #openBase({ base, signal }: Options): Promise<Opened> {
@@ -118,7 +124,8 @@ export class Learner {
     const shared = sharedWeights(base.source, given, { ...options, peer, exclude: policy.exclude })
     const onBytes = (done: number, total: number): void => onProgress?.({ phase: 'encode', done, total })
     const pacing = { clock, signal, onBytes }
-    const feedback = await this.#unsent.open(base, policy)
+    const marks = markBuffers(base.source.layout, options.buffers ?? [])
+    const feedback = await this.#unsent.open(base, policy, marks)
     const reservation = room.reservation({ purpose: `A contribution to ${quote(model)}`, needsSnapshot: true })
     try {
       const { pieces, checksum, left } =
@@ -129,6 +136,7 @@ export class Learner {
       await given.sums?.()
       await reservation.flush()
       const facts = {
+        ...marks,
         ...(Object.keys(metrics).length > 0 && { metrics: { ...metrics } }),
         ...(feedback && { lossy: true as const }),
       }
@@ -156,14 +164,23 @@ export class Learner {
     return { pieces: await reservation.listed(pieces, base.version.modelBytes), checksum: checksumOf(blockSums) }
   }
 
-  async #await(record: ContributionRecord, fate: Fate, { wait, timeout, signal }: Options): Promise<Contribution> {
-    const { clock, changes, neighbours, policies, replica } = this.#needs
+  async #await(
+    record: ContributionRecord,
+    base: VersionRecord,
+    fate: Fate,
+    { wait, timeout, signal }: Options,
+  ): Promise<Contribution> {
+    const { clock, changes, deletions, neighbours, policies, replica } = this.#needs
     const { model, history } = replica
     const facts = { id: fate.id, bytes: sizeOf(record.pieces), ...(record.lossy && { lossy: true as const }) }
     const check = async (): Promise<Contribution | undefined> => {
       const merge = await mergeOf(history, record)
       if (merge && (replica.settled?.seq ?? 0) >= merge.seq)
         return { ...facts, status: 'merged', version: refOf(merge) }
+      if (deletions.covers(base)) {
+        const message = `Model ${quote(model)} has been deleted, and contribution ${fate.id.slice(0, 12)} with it. Contribute again once a writer has published it anew.`
+        throw new WeightSyncError('not_found', message, { details: { id: fate.id } })
+      }
       if (fate.refusal) throw fate.refusal
       if (wait) return undefined
       if (fate.received) return { ...facts, status: 'received' }

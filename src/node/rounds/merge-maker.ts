@@ -1,4 +1,5 @@
 import { quote, WeightSyncError } from '../../errors.js'
+import { buffersOf, markBuffers } from '../../history/content/buffer-marks.js'
 import { EntryWriter } from '../../history/content/entry-writer.js'
 import { type BasedContribution, mergeSource } from '../../history/content/merge-source.js'
 import { storedPieces } from '../../history/content/replay.js'
@@ -75,7 +76,8 @@ export class MergeMaker {
     const state = new EntryWriter(head.layout, reservation)
     const recodes = policy.topK !== null
     const delta = recodes ? new EntryWriter(head.layout, reservation) : undefined
-    const carrying = { staleWeight, outer, from: from?.pieces ?? [], state, delta }
+    const marks = markBuffers(head.layout, buffersOf(head.layout, version, ...based.map(({ record }) => record)))
+    const carrying = { ...marks, staleWeight, outer, from: from?.pieces ?? [], state, delta }
     const source = mergeSource(head, based, { strategy, trim, exclude }, storedPieces(pieces), carrying)
     let left: Merge['state'] = null
     return {
@@ -99,7 +101,7 @@ export class MergeMaker {
           contributors: based.map(({ record, staleness }) => contributorOf(record, staleness)),
           from: from ? { seq: from.seq, hash: from.hash } : null,
         }
-        return { kind: 'merge', metadata: version.metadata, merge }
+        return { kind: 'merge', metadata: version.metadata, merge, ...marks }
       },
     }
   }

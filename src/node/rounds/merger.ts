@@ -3,6 +3,7 @@ import { hasCode } from '../../errors.js'
 import { contributorOf } from '../../history/records/model-records.js'
 import type { Round } from '../api.js'
 import type { Answer } from '../mesh/messages.js'
+import { knownCode } from '../runtime/problems.js'
 import type { BackgroundJob } from '../runtime/tasks.js'
 import type { MergeMaker } from './merge-maker.js'
 import type { OpenRound } from './open-round.js'
@@ -44,6 +45,7 @@ export class Merger {
       quorum,
       contributions: round.queued().map((record) => contributorOf(record, round.knownStalenessOf(record))),
       missing,
+      refused: round.refused(),
       closesAt: closesAt === null ? null : Math.max(0, Math.round(clock.date() + closesAt - now)),
     }
   }
@@ -61,11 +63,12 @@ export class Merger {
           requests.ask(first, 'round', { model }).catch(() => undefined),
           signal,
         )
-    const { base, quorum, contributions, missing, closesAt } = answer ?? this.answerRound()
+    const { base, quorum, contributions, missing, refused, closesAt } = answer ?? this.answerRound()
     return {
       policy: structuredClone(policies.of(model)),
       writer: isHere || answer ? first : null,
       ...{ base, quorum, contributions, missing },
+      refused: refused.map((each) => ({ ...each, code: knownCode(each.code) })),
       closesAt: closesAt === null ? null : new Date(closesAt).toISOString(),
     }
   }

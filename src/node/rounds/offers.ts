@@ -12,7 +12,8 @@ import { knownCode } from '../runtime/problems.js'
 import type { BackgroundJob } from '../runtime/tasks.js'
 import type { Intake } from './intake.js'
 import { mergeOf } from './merge-of.js'
-import type { Receipts } from './receipts.js'
+import type { OpenRound } from './open-round.js'
+import { NO_CONTRIBUTION, type Receipts } from './receipts.js'
 import type { RoundNeeds } from './rounds.js'
 import { WRITERS_OFFERED } from './rules.js'
 
@@ -29,6 +30,7 @@ interface OffersNeeds extends RoundNeeds {
   /** This node's own, for when it is a writer too. */
   intake: Pick<Intake, 'offer'>
   receipts: Receipts
+  round: OpenRound
 }
 
 /** Offers each of this node's contributions until a version of its branch has merged it, or a writer refuses it. */
@@ -75,6 +77,7 @@ export class Offers extends EventEmitter<OfferEvents> {
     const { model } = history
     const { author, contribution: id, attempt, refusal } = receipt
     await checkSignature(receipt, authority.mesh)
+    if (id === NO_CONTRIBUTION) return this.#needs.round.hearOf(receipt)
     if (noticeboard.roleOf(author) !== 'writer')
       throw new WeightSyncError('forbidden', `${author} is no writer, so its receipt counts for nothing.`)
     if (!refusal) this.emit('received', id)
@@ -128,7 +131,7 @@ export class Offers extends EventEmitter<OfferEvents> {
   }
 
   async #offerAll(): Promise<void> {
-    const { tasks, policies, history } = this.#needs
+    const { tasks, deletions, policies, history } = this.#needs
     const { model } = history
     const undone = this.#undone
     if (undone || this.outgoing().length > 0) this.#offering.within(OFFER_EVERY_MS)
@@ -136,8 +139,8 @@ export class Offers extends EventEmitter<OfferEvents> {
     if (this.#undone === undone) this.#undone = undefined
     for (const record of this.outgoing()) {
       const merge = await mergeOf(history, record)
-      if (merge) {
-        await history.contributions.keep(record, { outgoing: false, mergedInto: merge.seq })
+      if (merge || record.base.seq <= (deletions.of(model)?.last.seq ?? 0)) {
+        await history.contributions.keep(record, { outgoing: false, mergedInto: merge?.seq ?? null })
         this.#forget(idOf(record))
       } else
         for (const writer of policies.writers(model).slice(0, WRITERS_OFFERED)) tasks.spawn(this.#offer(writer, record))

@@ -29,6 +29,6 @@ export function assembleRounds(needs: RoundNeeds): Rounds {
   const merges = new MergeMaker({ ...needs, round, states: new MergeStates(needs) })
   const merger = new Merger({ ...needs, merges, round })
   const intake = new Intake({ ...needs, round, receipts, merger })
-  const offers = new Offers({ ...needs, intake, receipts })
-  return { learner: new Learner({ ...needs, offers }), offers, intake, merger }
+  const offers = new Offers({ ...needs, round, intake, receipts })
+  return { learner: new Learner({ ...needs, offers, receipts }), offers, intake, merger }
 }

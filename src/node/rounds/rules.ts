@@ -41,17 +41,20 @@ export interface RoundState {
   expected: readonly string[]
   /** Those of them that came online after the round had opened. */
   late?: readonly string[]
+  /** The other learners that are online. They are missing only if the quorum needs them. */
+  excused?: readonly string[]
 }
 
 export function tally(
-  { queued, expected, late = [] }: RoundState,
+  { queued, expected, late = [], excused = [] }: RoundState,
   policy: RoundPolicy,
   now: number,
 ): { missing: string[]; quorum: number; closesAt: number | null; closed: boolean } {
   const absent = expected.filter((peer) => !queued.some(({ learner }) => learner === peer))
   const counted = absent.filter((peer) => !late.includes(peer))
   const quorum = Math.max(policy.minimum, policy.quorum ?? queued.length + counted.length)
-  const missing = queued.length < quorum && policy.quorum === null && counted.length > 0 ? counted : absent
+  const awaited = queued.length < quorum && policy.quorum === null && counted.length > 0 ? counted : absent
+  const missing = queued.length + absent.length < quorum ? [...absent, ...excused] : awaited
   if (queued.length === 0) return { missing, quorum, closesAt: null, closed: false }
   const times = queued.map(({ queuedAt }) => queuedAt).sort((a, b) => a - b)
   const deadline = times[0] + policy.deadline

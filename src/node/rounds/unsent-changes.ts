@@ -1,4 +1,5 @@
 import { hasCode, quote, WeightSyncError } from '../../errors.js'
+import { buffersOf, type Marked } from '../../history/content/buffer-marks.js'
 import type { Sparsity } from '../../history/content/contribution.js'
 import { EntryCursor, readAll } from '../../history/content/payload.js'
 import { storedPieces } from '../../history/content/replay.js'
@@ -38,6 +39,7 @@ export class UnsentChanges {
   async open(
     { version, source }: Opened,
     { topK, topKDecay, buffers, exclude }: RoundPolicy,
+    marks: Marked,
   ): Promise<Feedback | undefined> {
     const { pieces, history } = this.#needs
     const { carried } = history.contributions
@@ -52,7 +54,10 @@ export class UnsentChanges {
       sparsity: {
         share: topK,
         decay: topKDecay,
-        whole: excludedOwners(source.layout, [...buffers, ...exclude]),
+        whole: new Set([
+          ...excludedOwners(source.layout, [...buffers, ...exclude]),
+          ...buffersOf(source.layout, version, marks),
+        ]),
         unsent: new EntryCursor(before?.pieces ?? [], read),
         returned: fates.returned.map(({ record }) => new EntryCursor(record.pieces, read, false)),
       },

@@ -22,6 +22,8 @@ export interface Vote {
   weight: number
   /** What a stale vote started from. Its difference from that is applied to the head. */
   base?: Uint8Array
+  /** A stale vote for a buffer gives its values as they are: its difference could make a variance negative. */
+  isAbsolute?: boolean
   /** In place of `values`, for floats: the values before they were rounded, or how far each is from the base's. */
   wide?: Float32Array
   steps?: Float32Array
@@ -164,7 +166,7 @@ function averageBlock(
           differs = wide ? !Object.is(value, starts[i]) : unitDiffers(vote.values, vote.base, i, unit)
         touched[i] = differs ? 1 : 0
         merged[i] |= touched[i]
-        if (stale) values[i] = differs ? rebase(heads[i], value, starts[i]) : heads[i]
+        if (stale && !(differs && vote.isAbsolute)) values[i] = differs ? rebase(heads[i], value, starts[i]) : heads[i]
       }
       tally.add({ values, touched, weight: vote.weight })
     }

@@ -191,3 +191,16 @@ test('every reply names the revision, and a client that leaves a download holds 
   download.on('error', () => {}).destroy()
   await expect.poll(async () => (await daemon.json('status')).models.m.leases, { timeout: 10_000 }).toBe(0)
 })
+
+test.each(['versions', 'contributions'])('a buffer that an upload to %s marks takes no momentum', async (route) => {
+  const { daemon, post, publish, download } = await serve()
+  const model = (value, buffer?) => ({ var: { dtype: 'F32', shape: [1], data: Float32Array.of(value), buffer } })
+  await publish(model(1, route === 'versions'))
+  await daemon.json('round', 'm', '--outer-lr', '0.7', '--outer-momentum', '0.9')
+  for (const [at, value] of [0.25, 0.0625].entries()) {
+    const sent = model(value, route === 'contributions')
+    await post(`contributions?base=${at + 1}&wait`, [listing(sent), whole(0, sent.var.data), end()])
+    await download('', undefined, sent)
+  }
+  expect(JSON.stringify(await publish(model(1, 'yes')))).toContain('neither true nor false')
+})
