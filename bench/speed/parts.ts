@@ -151,6 +151,7 @@ export const MAIN_RUNS: Run[] = [
   ['cost', 'loopback', 12, 'weightsync'],
   ['memory', 'loopback', 6, 'weightsync'],
   ['f32-2e-5', 'loopback', 3, 'weightsync', 'baseline'],
+  ['f32-2e-5', '1gbit', 3, 'weightsync', 'baseline'],
   ['merge', 'loopback', 3, 'weightsync', 'baseline'],
   ['typescript', 'loopback', 7, 'weightsync', 'baseline'],
   ['disk', 'loopback', 7, 'weightsync', 'baseline'],
