@@ -25,7 +25,7 @@ export const MESSAGE_TYPES = {
   receipt: 0x1a,
   round: 0x1b,
   forward: 0x1c,
-  draft: 0x1d,
+  preview: 0x1d,
 } as const
 
 export type MessageName = keyof typeof MESSAGE_TYPES

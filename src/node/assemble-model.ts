@@ -12,7 +12,7 @@ import { Readiness } from './model/readiness.js'
 import type { ModelServices } from './model/services.js'
 import { Acks } from './publish/acks.js'
 import { Announcer } from './publish/announcer.js'
-import { type DraftGrain, DraftSender } from './publish/draft-sender.js'
+import { type PreviewGrain, PreviewSender } from './publish/preview-sender.js'
 import { Publisher } from './publish/publisher.js'
 import { VersionMaker } from './publish/version-maker.js'
 import { assembleHolding, type Holding, type HoldingNeeds } from './replica/holding.js'
@@ -28,7 +28,7 @@ interface Shared
   extends Mesh,
     Omit<HoldingNeeds, 'tasks' | 'history' | 'coding' | 'fetchMissing'>,
     Omit<FollowNeeds, keyof Holding> {
-  draftGrain: DraftGrain
+  previewGrain: PreviewGrain
   ruleMaker: RuleMaker
   policies: Policies
   snapshotQueue: JobQueue
@@ -50,7 +50,7 @@ export function assembleModel(name: string, shared: Shared, emitModel: EmitModel
 
   const target = new Target(parts)
   const retirement = new Retirement({ ...parts, target })
-  const maker = new VersionMaker({ ...parts, sender: new DraftSender(parts) })
+  const maker = new VersionMaker({ ...parts, sender: new PreviewSender(parts) })
   const acks = new Acks({ ...parts, target })
   const publisher = new Publisher({ ...parts, maker, acks })
   const controls = new Controls({ ...parts, publisher, acks, retirement })

@@ -31,7 +31,7 @@ import { Models } from './model/models.js'
 import { News } from './model/news.js'
 import { OptionCheck } from './model/options.js'
 import { takePush } from './model/pushes.js'
-import { DRAFT_GRAIN } from './publish/draft-sender.js'
+import { PREVIEW_GRAIN } from './publish/preview-sender.js'
 import { positionOf } from './replica/position.js'
 import { WorkingFiles } from './replica/working-files.js'
 import { Policies } from './rounds/policies.js'
@@ -158,8 +158,8 @@ export async function assemble(
     awaitsDaemon: () => awaitsDaemon,
     minClients: host.minClients ?? 0,
     mayMoveToDisk: host.mayMoveToDisk ?? false,
-    draftGrain: host.draftGrain ?? DRAFT_GRAIN,
-    declinesDrafts: host.declinesDrafts ?? false,
+    previewGrain: host.previewGrain ?? PREVIEW_GRAIN,
+    declinesPreviews: host.declinesPreviews ?? false,
   }
   const models: Models = new Models({
     ...members,
@@ -186,7 +186,8 @@ export async function assemble(
       receipt: await models.require(contribution.model).intake.offer(contribution, attempt),
     }),
     receipt: ({ receipt }) => models.require(receipt.model).offers.take(receipt),
-    draft: (body, { connection }) => models.find(body.model)?.drafts.answer(body, connection.peer) ?? { wanted: false },
+    preview: (body, { connection }) =>
+      models.find(body.model)?.previews.answer(body, connection.peer) ?? { wanted: false },
     round: ({ model }) => models.use(model, async ({ merger }) => merger.answerRound()),
   }
   const gate = new Gate({

@@ -5,7 +5,7 @@ import type { Sharing } from '../weights/memory/arrays.js'
 import type { Workers } from '../weights/patch/jobs.js'
 import type { Seed } from './follow/seeder.js'
 import type { Transport } from './mesh/transport.js'
-import type { DraftGrain } from './publish/draft-sender.js'
+import type { PreviewGrain } from './publish/preview-sender.js'
 import type { Env } from './runtime/env.js'
 
 /** All that a node touches outside itself. It is real in create-node.ts, and simulated in the simulator. */
@@ -21,9 +21,9 @@ export interface Host {
   /** The node acks nothing until `daemonAttached` is called, since a mirror or an engine may not have it yet. */
   awaitsDaemon?: boolean
   /** Decoding ahead, on the thread of the application that embeds it, would make that one's stalls longer. */
-  declinesDrafts?: boolean
+  declinesPreviews?: boolean
   /** For hosts whose models are all small. */
-  draftGrain?: DraftGrain
+  previewGrain?: PreviewGrain
   /** By model. */
   seeds?: ReadonlyMap<string, Seed>
   /** The same. */

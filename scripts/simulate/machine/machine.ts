@@ -118,7 +118,7 @@ export class Machine {
       sharing: plan.options.threads === 3 ? { collect: () => {}, mayReuse: true } : undefined,
       mayMoveToDisk: plan.mayMoveToDisk,
       listing: plan.lists ? { aboveModelBytes: 0, abovePieces: 0, piecesInList: 1 } : undefined,
-      draftGrain: { covering: 1024, bytes: 1 },
+      previewGrain: { covering: 1024, bytes: 1 },
       seeds: plan.seeds,
       transport,
       folder: { files },

@@ -8,8 +8,8 @@ import { eachBlock } from '../../weights/pacing.js'
 import { stagedIfRoom, stagePath } from '../replica/loading.js'
 import type { Turn } from '../replica/replica.js'
 import type { Transfer } from '../transfer/transfer.js'
-import type { Drafted } from './draft.js'
 import type { FollowNeeds } from './following.js'
+import type { Previewed } from './preview.js'
 
 export interface Arrival {
   transfer: Transfer
@@ -19,7 +19,7 @@ export interface Arrival {
   /** Whether a version may still become the head. */
   improves(version: VersionRecord): boolean
   /** What was done for the version with this id before it was signed. */
-  drafted?: Drafted & { id: string }
+  previewed?: Previewed & { id: string }
 }
 
 /**
@@ -52,11 +52,11 @@ export class Applier {
   }
 
   /** Says whether the version was still the next. */
-  async #step(version: VersionRecord, { transfer, reservation, drafted }: Arrival, turn: Turn): Promise<boolean> {
+  async #step(version: VersionRecord, { transfer, reservation, previewed }: Arrival, turn: Turn): Promise<boolean> {
     const { replica, holder } = this.#needs
     const { current, atHand } = replica
     if (!atHand || idOf(atHand) !== version.parent) return false
-    const ahead = drafted?.id === idOf(version) && drafted.base === current ? drafted : undefined
+    const ahead = previewed?.id === idOf(version) && previewed.base === current ? previewed : undefined
     const staged =
       current && (ahead?.staged ?? (await stagePath(holder, onward([version]), transfer.read, this.#needs.coding)))
     try {

@@ -12,10 +12,10 @@ import { idOf } from '../../history/records/record.js'
 import { endOf, payloadsOf } from '../../history/records/route.js'
 import type { Applier } from './applier.js'
 import { improves } from './choose-head.js'
-import type { Drafted } from './draft.js'
-import type { Drafts } from './drafts.js'
 import { type FetchPlan, fetchPlans, firstStep } from './fetch-plan.js'
 import { fetchLineage, type Lineage } from './lineage.js'
+import type { Previewed } from './preview.js'
+import type { Previews } from './previews.js'
 import { ShortCuts, type ShortCutsNeeds } from './short-cuts.js'
 
 /** More than lie between two snapshots. */
@@ -38,7 +38,7 @@ export interface Target {
 
 export interface CatchUpNeeds extends ShortCutsNeeds {
   applier: Applier
-  drafts: Drafts
+  previews: Previews
 }
 
 const keyOf = ({ base, snapshot }: FetchPlan): string => (base ? idOf(snapshot ?? base) : 'deltas')
@@ -53,7 +53,7 @@ export class CatchUp {
   readonly #tooLarge = new Set<string>()
   #lineage: Lineage = { records: [], release: () => {} }
   #theirSnapshots: SnapshotRecord[] | undefined
-  #drafted: (Drafted & { id: string }) | undefined
+  #previewed: (Previewed & { id: string }) | undefined
   #failure: unknown
   /** Whether the lineage goes on past this node's own branch. */
   #takesAll = false
@@ -68,12 +68,12 @@ export class CatchUp {
 
   /** Ends quietly if the head moves by other means meanwhile. */
   async run(): Promise<void> {
-    const { replica, serving, holder, drafts } = this.#needs
+    const { replica, serving, holder, previews } = this.#needs
     try {
       await this.#aimAt(this.#target.version, this.#target.given?.version)
       const [next] = this.#lineage.records
-      const drafted = await drafts.complete(next, { suppliers: this.#suppliers, onBytes: this.#target.onBytes })
-      this.#drafted = drafted && { ...drafted, id: idOf(next) }
+      const previewed = await previews.complete(next, { suppliers: this.#suppliers, onBytes: this.#target.onBytes })
+      this.#previewed = previewed && { ...previewed, id: idOf(next) }
       await this.#shortCuts.lookForBase(this.#lineage.records)
       for (let detours = 0; this.#improves(this.#last); ) {
         if (!serving.isApart && this.#last.layout.hash !== replica.current?.version.layout.hash)
@@ -92,7 +92,7 @@ export class CatchUp {
         if (isDone) return
       }
     } finally {
-      drafts.drop({ signedOnly: true })
+      previews.drop({ signedOnly: true })
       this.#shortCuts.release()
       this.#lineage.release()
     }
@@ -234,14 +234,14 @@ export class CatchUp {
     })
     const raw = new Set((plan.snapshot ?? plan.base)?.pieces.map(({ hash }) => hash))
     const fetch = { model, pieces: plan.pieces, suppliers: this.#suppliers, author, raw, onBytes, given: given?.pieces }
-    const drafted = this.#drafted
-    this.#drafted = undefined
+    const previewed = this.#previewed
+    this.#previewed = undefined
     const onlyEnd = this.#isJustSeeded
     this.#isJustSeeded = false
     const improves = (version: VersionRecord): boolean =>
       this.#improves(version) && (!onlyEnd || version === endOf(plan))
     await transfers.run({ ...fetch, fetchedBytes: this.#shortCuts.takeCount() }, reservation, (transfer) =>
-      applier.apply(plan, { transfer, reservation, lineage: this.#lineage.records, improves, drafted }),
+      applier.apply(plan, { transfer, reservation, lineage: this.#lineage.records, improves, previewed }),
     )
   }
 

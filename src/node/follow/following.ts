@@ -5,9 +5,9 @@ import type { Transfers } from '../transfer/transfers.js'
 import type { Announcements } from './announcements.js'
 import { Applier } from './applier.js'
 import type { Bases } from './bases.js'
-import { Drafts } from './drafts.js'
 import { Follower } from './follower.js'
 import { PastFetch } from './past-fetch.js'
+import { Previews } from './previews.js'
 import type { RecordClient } from './record-client.js'
 import { type Seed, Seeder } from './seeder.js'
 
@@ -19,19 +19,19 @@ export interface FollowNeeds extends Holding {
   records: RecordClient
   announcements: Announcements
   bases: Bases
-  declinesDrafts: boolean
+  declinesPreviews: boolean
 }
 
 /** How one model's versions come from other members. */
 export interface Following extends FollowNeeds {
-  drafts: Drafts
+  previews: Previews
   follower: Follower
   past: PastFetch
 }
 
 export function assembleFollowing(needs: FollowNeeds, seed: Seed | undefined): Following {
-  const drafts = new Drafts(needs)
+  const previews = new Previews(needs)
   const seeder = seed && new Seeder(seed, needs.replica, needs.stopped)
-  const follower = new Follower({ ...needs, applier: new Applier(needs), drafts, seeder })
-  return { ...needs, drafts, follower, past: new PastFetch(needs) }
+  const follower = new Follower({ ...needs, applier: new Applier(needs), previews, seeder })
+  return { ...needs, previews, follower, past: new PastFetch(needs) }
 }

@@ -89,12 +89,12 @@ export const MESSAGES = {
       closesAt: timeField.nullable(),
     }),
   },
-  draft: {
+  preview: {
     request: z.object({
       model: nameField,
       parent: hashField,
-      /** Tells its author's drafts apart. */
-      draft: countField,
+      /** Tells its author's previews apart. */
+      preview: countField,
       /** How many of its pieces come before these. */
       from: countField,
       pieces: z.array(pieceField).max(MAX_KEYS),

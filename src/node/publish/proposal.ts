@@ -11,7 +11,7 @@ export interface Proposal {
   facts(): Partial<Pick<VersionRecord, 'kind' | 'step' | 'metadata' | 'push' | 'restores' | 'merge' | 'buffers'>>
   /** Called once the source has been read. It stores what else the version names, and may give a shorter delta. */
   complete?(): Promise<Partial<Pick<VersionRecord, 'pieces'>>>
-  /** Whether `complete` gives a delta, so that the pieces which are made first must not be sent as a draft. */
+  /** Whether `complete` gives a delta, so that the pieces which are made first must not be sent as a preview. */
   recodes?: boolean
   /** New companion files, or stored ones. By default the head's. */
   files?: ReadonlyMap<string, Uint8Array> | VersionRecord['files']

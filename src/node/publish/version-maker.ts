@@ -19,10 +19,10 @@ import type { Loaded, Staging } from '../replica/holder.js'
 import type { Holding } from '../replica/holding.js'
 import type { Turn } from '../replica/replica.js'
 import { withSignals } from '../runtime/waiting.js'
-import type { DraftSender } from './draft-sender.js'
 import { type Content, encodeDelta, encodeWhole } from './encode.js'
 import { checkExpected, checkSize } from './guards.js'
 import { storeFiles } from './next-files.js'
+import type { PreviewSender } from './preview-sender.js'
 import type { Proposal, Propose } from './proposal.js'
 
 export interface MakeOptions extends Pick<Pacing, 'onBytes'> {
@@ -33,7 +33,7 @@ export interface MakeOptions extends Pick<Pacing, 'onBytes'> {
 }
 
 interface VersionMakerNeeds extends Holding {
-  sender: DraftSender
+  sender: PreviewSender
 }
 
 /** Makes the next version: encodes it against the head, signs it, and hands it to the replica. */
@@ -94,8 +94,8 @@ export class VersionMaker {
     const purpose = `Publishing a version of ${quote(model)}`
     const incoming = { model, modelBytes: layout.bytes }
     const reservation = room.reservation({ purpose, incoming, needsSnapshot: !!parent && !proposal.freesRoom })
-    // A follower could not tell from lists that the version has the pieces of its draft.
-    const draft =
+    // A follower could not tell from lists that the version has the pieces of its preview.
+    const preview =
       parent && !reservation.mayList(layout.bytes) && !proposal.recodes ? sender.begin(parent.version) : undefined
     let staging: Staging | undefined
     try {
@@ -107,7 +107,7 @@ export class VersionMaker {
       })
       if (parent && !pieces.has(parent.version.layout.hash)) await reservation.add(encodeLayout(layout))
       if (!serving.isApart) staging = await (parent ? holder.stageDelta(purpose) : holder.stageWhole(layout, purpose))
-      const destination = { reservation, staging, coding: { clock, workers, signal, onBytes, streaming: draft } }
+      const destination = { reservation, staging, coding: { clock, workers, signal, onBytes, streaming: preview } }
       const { blockSums, ...content } = await (parent
         ? encodeDelta(parent, proposal, destination)
         : encodeWhole(current, proposal, destination))
@@ -139,7 +139,7 @@ export class VersionMaker {
       })
       return version
     } finally {
-      draft?.end(replica.history.head !== head)
+      preview?.end(replica.history.head !== head)
       staging?.discard()
       await reservation.release()
     }

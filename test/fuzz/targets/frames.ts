@@ -52,7 +52,10 @@ async function sampleMessages() {
     offer: [{ contribution, attempt: 1 }, { receipt }],
     receipt: [{ receipt }, {}],
     round: [{ model }, { base: head, quorum: 2, contributions, missing: [MESH], closesAt: 1 }],
-    draft: [{ model, parent: head.id, draft: 1, from: 0, pieces: version.pieces, abandoned: false }, { wanted: true }],
+    preview: [
+      { model, parent: head.id, preview: 1, from: 0, pieces: version.pieces, abandoned: false },
+      { wanted: true },
+    ],
     forward: [{ to: MESH, hops: 2, type: MESSAGE_TYPES.round }, {}],
   } satisfies Record<keyof typeof MESSAGE_TYPES, unknown>
 }

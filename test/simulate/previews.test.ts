@@ -1,7 +1,7 @@
 // Deltas that followers take up before they are signed. The upload is held at an exact place by its source.
 import { afterEach, expect, test, vi } from 'vitest'
 import { stepFrom } from '../../scripts/simulate/trainer.js'
-import { Drafts } from '../../src/node/follow/drafts.js'
+import { Previews } from '../../src/node/follow/previews.js'
 import { Links } from '../../src/node/mesh/links.js'
 import { MemoryHolder } from '../../src/node/replica/memory-holder.js'
 import { sourceOfTensors } from '../../src/weights/tensors/tensors.js'
@@ -14,7 +14,7 @@ const MODEL = { bytes: 200_000 }
 /** A step whose last tensor comes only once `go` is called, or fails with what `go` is given. */
 async function heldStep(world, owner) {
   const model = owner.node.model('m')
-  const weights = stepFrom((await model.draft()).tensors, 0.5, world.random)
+  const weights = stepFrom((await model.preview()).tensors, 0.5, world.random)
   const source = sourceOfTensors(weights)
   const gate = Promise.withResolvers()
   const read = async (name, ...range) => {
@@ -40,7 +40,7 @@ async function pair({ join, publish, sleep }, options = {}) {
 }
 
 test.each([1, 2])(
-  'a follower fetches and stages a draft, commits nothing, and does nothing twice (%i threads)',
+  'a follower fetches and stages a preview, commits nothing, and does nothing twice (%i threads)',
   (threads) =>
     inWorld(MODEL, async (story) => {
       const { owner, reader, before } = await pair(story, { threads })
@@ -60,7 +60,7 @@ test.each([1, 2])(
     }),
 )
 
-test('an abandoned draft gives its room back at once, and one whose author has died within a minute', () =>
+test('an abandoned preview gives its room back at once, and one whose author has died within a minute', () =>
   inWorld(MODEL, async (story) => {
     const { owner, reader, before } = await pair(story)
     const { outcome, go } = await heldStep(story.world, owner)
@@ -78,7 +78,7 @@ test('an abandoned draft gives its room back at once, and one whose author has d
     expect(story.statusOf(reader)).toMatchObject({ seq: 1, problem: null })
   }))
 
-test("another writer's version wins over a draft", () =>
+test("another writer's version wins over a preview", () =>
   inWorld(MODEL, async (story) => {
     const { owner, reader, before } = await pair(story)
     const other = await story.join('writer')
@@ -103,40 +103,40 @@ test('a follower that is short of memory only fetches', () =>
     expect(story.statusOf(reader)).toMatchObject({ id, problem: null })
   }))
 
-test('a draft is declined from a reader, on another parent, out of order, or if it is larger than its model', () =>
+test('a preview is declined from a reader, on another parent, out of order, or if it is larger than its model', () =>
   inWorld(MODEL, async (story) => {
     const { owner, reader, before } = await pair(story)
-    const answer = vi.spyOn(Drafts.prototype, 'answer')
+    const answer = vi.spyOn(Previews.prototype, 'answer')
     await story.publish(owner)
     await story.sleep(1)
-    const [drafts] = answer.mock.contexts
+    const [previews] = answer.mock.contexts
     const piece = { hash: 'a'.repeat(64), size: 1000 }
     const sound = {
       model: 'm',
       parent: story.statusOf(reader).id,
-      draft: 1,
+      preview: 1,
       from: 0,
       pieces: [piece],
       abandoned: false,
     }
-    expect(drafts.answer(sound, reader.peer)).toEqual({ wanted: false })
+    expect(previews.answer(sound, reader.peer)).toEqual({ wanted: false })
     for (const flaw of [{ parent: piece.hash }, { from: 1 }, { pieces: [{ ...piece, size: 2 * MODEL.bytes }] }])
-      expect(drafts.answer({ ...sound, ...flaw }, owner.peer)).toEqual({ wanted: false })
+      expect(previews.answer({ ...sound, ...flaw }, owner.peer)).toEqual({ wanted: false })
     // Its piece does not exist, and the version that follows is another.
-    expect(drafts.answer(sound, owner.peer)).toEqual({ wanted: true })
+    expect(previews.answer(sound, owner.peer)).toEqual({ wanted: true })
     const { id } = await story.publish(owner)
     await story.sleep(1)
     expect(story.statusOf(reader)).toMatchObject({ id, problem: null })
     expect(usage(reader).memory).toBe(before.memory)
   }))
 
-test('a neighbour that has not named drafts in its greeting is sent none', () =>
+test('a neighbour that has not named previews in its greeting is sent none', () =>
   inWorld(MODEL, async (story) => {
     const { add } = Links.prototype
     vi.spyOn(Links.prototype, 'add').mockImplementation(function (connection, { degree }) {
       return add.call(this, connection, { degree })
     })
-    const answer = vi.spyOn(Drafts.prototype, 'answer')
+    const answer = vi.spyOn(Previews.prototype, 'answer')
     const { owner, reader } = await pair(story)
     const { id } = await story.publish(owner)
     await story.sleep(1)

@@ -12,8 +12,8 @@ import { sharedController, withSignals } from '../runtime/waiting.js'
 import type { Transfer } from '../transfer/transfer.js'
 import type { FollowNeeds } from './following.js'
 
-/** What a draft has done toward its version. Its pieces are in the store. */
-export interface Drafted {
+/** What a preview has done toward its version. Its pieces are in the store. */
+export interface Previewed {
   base: Loaded
   /** Proved to give the version's weights. There is none if memory was short. */
   staged: Staged | undefined
@@ -30,14 +30,14 @@ export interface Adoption {
  * A delta that its author has yet to sign, fetched and staged as its pieces are told of. It commits nothing, and takes
  * only room that is to spare. If it fails, the version is followed as any other.
  */
-export class Draft {
+export class Preview {
   /** Resolves once it has given all its room back. */
   readonly ended: Promise<void>
   readonly author: string
   readonly #needs: FollowNeeds
   readonly #base: Loaded
   readonly #stop = sharedController()
-  readonly #outcome = Promise.withResolvers<Drafted | undefined>()
+  readonly #outcome = Promise.withResolvers<Previewed | undefined>()
   readonly #told: PieceRef[] = []
   /** Those of them that are being fetched. */
   readonly #admitted: PieceRef[] = []
@@ -70,16 +70,16 @@ export class Draft {
     else this.#tell(pieces)
   }
 
-  /** For a version whose signature has been checked. Nothing, if this is not its draft, or has failed. */
-  complete(version: VersionRecord, adoption: Adoption): Promise<Drafted | undefined> {
+  /** For a version whose signature has been checked. Nothing, if this is not its preview, or has failed. */
+  complete(version: VersionRecord, adoption: Adoption): Promise<Previewed | undefined> {
     const base = this.#base.version
-    const isItsDraft =
+    const isItsPreview =
       version.delta &&
       version.parent === idOf(base) &&
       version.layout.hash === base.layout.hash &&
       version.modelBytes === base.modelBytes &&
       this.#told.every(({ hash, size }, at) => version.pieces[at]?.hash === hash && version.pieces[at].size === size)
-    if (!isItsDraft || this.#signed) {
+    if (!isItsPreview || this.#signed) {
       this.drop()
       return this.ended.then(() => undefined)
     }
@@ -90,7 +90,7 @@ export class Draft {
 
   /** Also for one that has served its purpose. */
   drop(): void {
-    this.#stop.abort(new WeightSyncError('aborted', 'The draft was dropped.'))
+    this.#stop.abort(new WeightSyncError('aborted', 'The preview was dropped.'))
   }
 
   #tell(pieces: readonly PieceRef[]): void {
@@ -106,7 +106,7 @@ export class Draft {
   async #run(signal: AbortSignal): Promise<void> {
     const { room, transfers, holder } = this.#needs
     const { model, modelBytes } = this.#base.version
-    const purpose = `Fetching a draft of ${quote(model)}`
+    const purpose = `Fetching a preview of ${quote(model)}`
     const plan = {
       ...{ model, pieces: [], author: this.author },
       suppliers: () => this.#signed?.suppliers() ?? [this.author],

@@ -8,33 +8,33 @@ import type { Holding } from '../replica/holding.js'
 /** A sparse delta is cut into at most so many more pieces. Each costs both sides a file. */
 const SHARES = 16
 
-/** The least of a model that a piece covers, and of its own size, when it is cut short for a draft's sake. */
-export interface DraftGrain {
+/** The least of a model that a piece covers, and of its own size, when it is cut short for a preview's sake. */
+export interface PreviewGrain {
   covering: number
   bytes: number
 }
 
-export const DRAFT_GRAIN: DraftGrain = { covering: 96 * 2 ** 20, bytes: 32 * 1024 }
+export const PREVIEW_GRAIN: PreviewGrain = { covering: 96 * 2 ** 20, bytes: 32 * 1024 }
 
-interface DraftSenderNeeds extends Holding {
-  draftGrain: DraftGrain
+interface PreviewSenderNeeds extends Holding {
+  previewGrain: PreviewGrain
 }
 
 /** A delta that is being made. */
-class SentDraft implements Streaming {
-  readonly cutAt: DraftGrain
-  readonly #needs: DraftSenderNeeds
-  readonly #facts: { model: string; parent: string; draft: number }
+class SentPreview implements Streaming {
+  readonly cutAt: PreviewGrain
+  readonly #needs: PreviewSenderNeeds
+  readonly #facts: { model: string; parent: string; preview: number }
   readonly #stored: PieceRef[] = []
   readonly #listeners = new Map<Link, { told: number; isBusy: boolean }>()
   #storing = Promise.resolve()
   #state: 'open' | 'signed' | 'abandoned' = 'open'
 
-  constructor(needs: DraftSenderNeeds, parent: VersionRecord) {
-    const { draftGrain, env } = needs
-    this.cutAt = { ...draftGrain, covering: Math.max(draftGrain.covering, parent.modelBytes / SHARES) }
+  constructor(needs: PreviewSenderNeeds, parent: VersionRecord) {
+    const { previewGrain, env } = needs
+    this.cutAt = { ...previewGrain, covering: Math.max(previewGrain.covering, parent.modelBytes / SHARES) }
     this.#needs = needs
-    this.#facts = { model: parent.model, parent: idOf(parent), draft: Math.floor(env.random() * 2 ** 32) }
+    this.#facts = { model: parent.model, parent: idOf(parent), preview: Math.floor(env.random() * 2 ** 32) }
   }
 
   onPiece(piece: PieceRef): void {
@@ -60,14 +60,14 @@ class SentDraft implements Streaming {
     for (const [link, listener] of this.#listeners) if (!listener.isBusy) tasks.spawn(this.#tell(link, listener))
   }
 
-  /** A neighbour that declines, or cannot be reached, stays busy, and so hears no more of this draft. */
+  /** A neighbour that declines, or cannot be reached, stays busy, and so hears no more of this preview. */
   async #tell({ peer }: Link, listener: { told: number; isBusy: boolean }): Promise<void> {
     listener.isBusy = true
     while (this.#state === 'abandoned' || (this.#state === 'open' && listener.told < this.#stored.length)) {
       const abandoned = this.#state === 'abandoned'
       const pieces = abandoned ? [] : this.#stored.slice(listener.told, listener.told + MAX_KEYS)
       const request = { ...this.#facts, from: listener.told, pieces, abandoned }
-      const answer = await this.#needs.requests.ask(peer, 'draft', request).catch(() => undefined)
+      const answer = await this.#needs.requests.ask(peer, 'preview', request).catch(() => undefined)
       if (abandoned || !answer?.wanted) return
       listener.told += pieces.length
     }
@@ -75,16 +75,16 @@ class SentDraft implements Streaming {
   }
 }
 
-/** Tells the neighbours that are up to date of a delta's pieces while it is being made. follow/drafts.ts hears it. */
-export class DraftSender {
-  readonly #needs: DraftSenderNeeds
+/** Tells the neighbours that are up to date of a delta's pieces while it is being made. follow/previews.ts hears it. */
+export class PreviewSender {
+  readonly #needs: PreviewSenderNeeds
 
-  constructor(needs: DraftSenderNeeds) {
+  constructor(needs: PreviewSenderNeeds) {
     this.#needs = needs
   }
 
   /** Nothing for a small model. Where pieces are cut must not depend on who is listening. */
-  begin(parent: VersionRecord): SentDraft | undefined {
-    return parent.modelBytes > this.#needs.draftGrain.covering ? new SentDraft(this.#needs, parent) : undefined
+  begin(parent: VersionRecord): SentPreview | undefined {
+    return parent.modelBytes > this.#needs.previewGrain.covering ? new SentPreview(this.#needs, parent) : undefined
   }
 }
