@@ -80,6 +80,16 @@ def test_ties_partial_steps_and_what_the_daemon_casts_go_by_patches(mesh, name):
         assert all(got[key] == bits({key: given[key].astype("f4" if key == "c" else "f2")})[key] for key in given)
 
 
+def test_pairs_patch_a_tensor_that_only_the_head_has_tied(mesh, name):
+    arrays = large()
+    arrays["twin"] = arrays["a"]
+    mesh.publish(name, arrays)
+    for _ in range(2):
+        with counted() as traffic:
+            mesh.publish(name, step(arrays).items())
+    assert sum(traffic.uploads) < SIZE / 100 and held(mesh, name) == bits(arrays)
+
+
 def interrupted(arrays):
     yield from list(arrays.items())[:2]
     raise KeyError("mine")
@@ -172,7 +182,7 @@ def test_one_wrong_bit_is_mended_before_the_ack(mesh, name, caplog, dtype, own, 
     got, right = ({key: np.zeros(len(each), own) for key, each in arrays.items()} for _ in range(2))
     mesh.publish(name, arrays, dtype=dtype)
     mesh.follow(name, got)
-    got[tensor].view(f"u{got[tensor].itemsize}")[5] ^= 1
+    got[tensor].view(np.uint8)[5 * got[tensor].itemsize] ^= 1
     for is_mended in (True, False):
         arrays["a"][::997] += 1
         caplog.clear()
@@ -187,7 +197,7 @@ def test_one_wrong_bit_is_mended_before_the_ack(mesh, name, caplog, dtype, own, 
 
 def test_tensors_that_cannot_hold_a_version_are_never_acked_or_read(mesh, name):
     memory = np.zeros(150)
-    follower = mesh.follow(name, {"a": memory[:100][::-1], "b": memory[50:][::-1]})
+    follower = mesh.follow(name, {"a": memory[:100], "b": memory[50:]})
     with pytest.raises(weightsync.WeightSyncError, match="overlap") as caught:
         follower.wait_for(mesh.publish(name, {"a": np.ones(100), "b": np.arange(100.0)}), 30)
     assert (caught.value.code, follower.version) == ("checksum_mismatch", None)

@@ -87,11 +87,23 @@ def test_the_client_casts_as_the_daemon_does(mesh, name, dtype):
     words = np.random.default_rng(2).integers(0, 2**32, 1_100_000, dtype=np.uint32)
     words[::2] = words[::2] & 0xFFFF0000 | 0x8000
     floats = words.view(np.float32)[~np.isnan(words.view(np.float32))]
-    mesh.publish(name, {"client": floats, "daemon": floats.astype(np.float64), "int": np.arange(3)}, dtype=dtype)
+    mesh.publish(
+        name,
+        {"client": floats, "daemon": floats.astype(np.float64), "int": np.arange(3)},
+        dtype=dtype,
+        allow_non_finite=True,
+    )
     got = {}
     mesh.load(name, got)
     assert got["client"].tobytes() == got["daemon"].tobytes() != floats.tobytes()
     assert got["int"].dtype == np.arange(3).dtype
+
+
+@pytest.mark.parametrize(("dtype", "largest", "past"), [("f16", 65519, 65520), ("bf16", 3.396e38, 3.397e38)])
+def test_a_cast_that_would_make_a_value_infinite_is_refused(mesh, name, dtype, largest, past):
+    with pytest.raises(weightsync.NonFiniteError, match="keep_dtype"):
+        mesh.publish(name, {"w": np.array([np.inf, -past], np.float32)}, dtype=dtype)
+    assert mesh.publish(name, {"w": np.array([np.inf, -largest], np.float32)}, dtype=dtype).seq == 1
 
 
 def test_bf16_fills_wider_floats_or_its_own_bits(mesh, name):

@@ -4,9 +4,11 @@ import os
 import signal
 import threading
 from contextlib import closing
+from unittest.mock import patch
 
 import pytest
 from ranks import Ranks, my, preload
+from traffic import counted
 
 import weightsync
 
@@ -21,7 +23,8 @@ from torch.distributed.tensor import DTensor, Partial, Replicate, Shard, distrib
 from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, parallelize_module  # noqa: E402
 from torch.distributed.tensor.placement_types import _StridedShard  # noqa: E402
 
-from weightsync._sharded import gather, link, sender  # noqa: E402
+from weightsync._sharded import gather, link  # noqa: E402
+from weightsync._tensors import torch as slots  # noqa: E402
 from weightsync._tensors.dtensor import ShardSlot  # noqa: E402
 from weightsync.transformers import WeightSyncCallback  # noqa: E402
 
@@ -104,6 +107,8 @@ def connect(folder, name, **options):
     """Only the first rank has a daemon."""
     my.mesh = weightsync.connect(folder if my.rank == 0 else folder / "nowhere", **options)
     my.name = name
+    # Every other rank runs the code for devices.
+    slots.HOST_DEVICE = None if my.rank % 2 else "cpu"
 
 
 def close():
@@ -308,11 +313,15 @@ def holds_its_slices_of(step):
             assert bits({name: each}) == bits({name: whole[name]})
 
 
-def set_window(size):
-    gather.WINDOW_BYTES = size
+def spoil():
+    """One element each: of a shard, and of one rank's copy of what others have too."""
+    if my.rank == 3:
+        my.weights["both"].to_local()[0, 0, 0] += 1
+        my.weights["half"].to_local()[1, 1] += 1
+        my.weights["flags"].to_local()[5, 5].logical_not_()
 
 
-def test_every_kind_of_shard_goes_out_and_comes_back_bit_for_bit(four, mesh, name):
+def test_every_kind_of_shard_goes_out_comes_back_bit_for_bit_and_is_mended(four, mesh, name):
     for step in range(3):
         four.each(shard, step)
         four.same(call, "publish", allow_non_finite=True)
@@ -320,6 +329,7 @@ def test_every_kind_of_shard_goes_out_and_comes_back_bit_for_bit(four, mesh, nam
     four.each(shard, 0, turned=True)
     four.each(follow)
     four.each(holds_its_slices_of, 2)
+    four.each(spoil)
     tensors = assorted(3)
     mesh.publish(name, tensors | {"tied": tensors["few"]}, wait=True)
     four.each(holds_its_slices_of, 3)
@@ -360,6 +370,38 @@ def test_only_changes_cross_between_ranks_and_never_more_than_the_whole(four, me
     # The ranks' own last version is no longer the head.
     mesh.publish(name, wide(5), dtype="bf16")
     assert 1 < share(3, every=2) < 1.02
+
+
+def long(step):
+    """Rows, shards and words fall across blocks and windows."""
+    tensor = (torch.arange(3 * 367 * 1001) % 30011).short().view(3, 367, 1001)
+    tensor.view(-1)[::101] += step
+    return {key: (tensor + at).view(torch.bfloat16) for at, key in enumerate("abc")}
+
+
+def shard_long(step, axes):
+    tensors = zip(long(step).items(), axes)
+    my.weights = {
+        key: distribute_tensor(each, devices(4), [Shard(at)], src_data_rank=None) for (key, each), at in tensors
+    }
+
+
+def in_small_windows(method):
+    with patch.object(gather, "WINDOW_BYTES", 2 << 20), counted() as traffic:
+        call(method)
+    return sum(traffic.uploads) + traffic.downloaded
+
+
+def test_the_sums_of_shards_add_up_across_windows(four, mesh, name):
+    for step in range(2):
+        four.each(shard_long, step, (0, 1, 2))
+        sent = four.each(in_small_windows, "publish")[0]
+    assert sent < 3 * 2_204_202 / 25 and stored(mesh, name) == bits(long(1))
+    four.each(shard_long, 5, (2, 0, 1))
+    four.each(in_small_windows, "load")
+    assert four.same(gathered) == bits(long(1))
+    four.each(shard_long, 2, (2, 0, 1))
+    assert four.each(in_small_windows, "publish")[0] < 3 * 2_204_202 / 25 and stored(mesh, name) == bits(long(2))
 
 
 def shard_mixed(step):
@@ -414,18 +456,18 @@ def test_a_follower_is_sent_only_its_own_slices_and_then_their_changes(two, mesh
 
 
 def publish_as_the_head_moves():
-    compare = sender.Sender.compare
+    compare = gather.Sender.compare
 
     def moving(self, *args):
         if my.rank == 0:
             my.mesh.publish(my.name, wide(6), dtype="bf16")
         return compare(self, *args)
 
-    moving.__name__, sender.Sender.compare = "compare", moving
+    moving.__name__, gather.Sender.compare = "compare", moving
     try:
         return call("publish", dtype="bf16")
     finally:
-        sender.Sender.compare = compare
+        gather.Sender.compare = compare
 
 
 def test_changes_against_a_head_that_moves_meanwhile_are_sent_again_whole(four, mesh, name):
@@ -716,14 +758,14 @@ def follow_into_a_copy():
 
 def publish_and_die(victim):
     """It dies with the upload under way, when it is asked for its last piece."""
-    give = sender.Sender.give
+    give = gather.Sender.give
 
     def dying(self, windows):
         if my.rank == victim and windows[-1].name == "model.norm.weight":
             os.kill(os.getpid(), signal.SIGKILL)
         return give(self, windows)
 
-    dying.__name__, sender.Sender.give = "give", dying
+    dying.__name__, gather.Sender.give = "give", dying
     return call("publish")
 
 

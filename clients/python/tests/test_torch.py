@@ -1,13 +1,21 @@
 import io
+import threading
 
 import pytest
+from traffic import counted
 
 import weightsync
 
 torch = pytest.importorskip("torch")
 nn = torch.nn
 
-DEVICES = ["cpu", *(["cuda"] if torch.cuda.is_available() else [])]
+
+@pytest.fixture(params=["cpu", "cpu as a device", *(["cuda"] if torch.cuda.is_available() else [])])
+def device(request, monkeypatch):
+    """The second runs the code for devices."""
+    if request.param == "cpu as a device":
+        monkeypatch.setattr("weightsync._tensors.torch.HOST_DEVICE", None)
+    return request.param.split()[0]
 
 
 def network(seed):
@@ -45,7 +53,6 @@ def bits(state):
     }
 
 
-@pytest.mark.parametrize("device", DEVICES)
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float32, torch.float16])
 def test_a_module_follows_in_place_in_its_own_dtype(mesh, remote, name, dtype, device):
     trainer = network(0).to(device)
@@ -63,7 +70,6 @@ def test_a_module_follows_in_place_in_its_own_dtype(mesh, remote, name, dtype, d
     assert all(parameter.requires_grad and parameter.is_leaf for parameter in model.parameters())
 
 
-@pytest.mark.parametrize("device", DEVICES)
 def test_every_dtype_keeps_its_bits(mesh, name, device):
     torch.manual_seed(0)
     names = "uint8 int8 uint16 int16 uint32 int32 uint64 int64 float16 bfloat16 float32 float64 complex64"
@@ -81,11 +87,11 @@ def test_every_dtype_keeps_its_bits(mesh, name, device):
     assert bits(next(mesh.updates(name))[1]) == bits(sent | odd)
 
 
-def test_a_module_that_was_made_in_inference_mode_or_converted_later(mesh, name):
-    trainer, converted = network(0), network(1)
+def test_a_module_that_was_made_in_inference_mode_or_converted_later(mesh, name, device):
+    trainer, converted = network(0).to(device), network(1).to(device)
     with torch.inference_mode():
-        frozen = network(2)
-    mesh.publish(name, trainer)
+        frozen = network(2).to(device)
+        mesh.publish(name, trainer)
     mesh.follow(name, frozen)
     with mesh.follow(name, converted).read():
         converted.double()
@@ -93,6 +99,61 @@ def test_a_module_that_was_made_in_inference_mode_or_converted_later(mesh, name)
     mesh.publish(name, trainer, wait=True, timeout=30)
     assert bits(frozen.state_dict()) == bits(trainer.state_dict())
     assert bits(converted.state_dict()) == bits(cast(trainer.state_dict(), torch.float64))
+
+
+@pytest.mark.parametrize(("baseline", "dtype"), [("host", torch.float32), ("device", torch.bfloat16)])
+def test_a_module_goes_by_patches_and_a_nearby_step_that_is_loaded_into_it_is_mended(
+    owner, name, device, baseline, dtype, caplog
+):
+    trainer, model = network(0).to(device), network(1).to(device, dtype)
+    with weightsync.connect(owner.folder, baseline=baseline) as mesh:
+        size = mesh.publish(name, trainer, dtype="bf16").model_bytes
+        mesh.follow(name, model)
+        for is_spoilt in (False, True):
+            if is_spoilt:
+                # In f32 it differs from the version by less than bf16 can tell.
+                nearby = {key: tensor.clone() for key, tensor in model.state_dict().items()}
+                nearby["conv.bias"][3] *= 1 + torch.finfo(dtype).eps
+                model.load_state_dict(nearby)
+            step(trainer)
+            with counted() as traffic:
+                mesh.async_publish(name, trainer, dtype="bf16", wait=True).result(60)
+            assert bits(model.state_dict()) == bits(cast(cast(trainer.state_dict(), torch.bfloat16), dtype))
+            assert sum(traffic.uploads) < size / 10 and traffic.downloaded < size / 4
+            assert ("'conv.bias' did not hold" in caplog.text) == is_spoilt
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
+def test_a_follower_leaves_the_device_alone_until_it_has_the_lock(mesh, name, monkeypatch, dtype):
+    monkeypatch.setattr("weightsync._tensors.torch.HOST_DEVICE", None)
+    trainer, model, waits, used = network(0), network(1).to(dtype), threading.Event(), []
+    mesh.publish(name, trainer, dtype="bf16")
+    follower = mesh.follow(name, model)
+    memory = {tensor.data_ptr() for tensor in model.state_dict().values()}
+
+    class Watch(torch.utils._python_dispatch.TorchDispatchMode):
+        def __torch_dispatch__(self, operation, types, args=(), kwargs=None):
+            is_ours = any(torch.is_tensor(each) and each.data_ptr() in memory for each in args)
+            if is_ours and not operation.is_view:
+                used.append(operation)
+            return operation(*args, **kwargs or {})
+
+    def take(take=follower._take):
+        with Watch():
+            return take()
+
+    write = follower._lock.write
+    monkeypatch.setattr(follower, "_take", take)
+    monkeypatch.setattr(follower._lock, "write", lambda check: waits.set() or write(check))
+    monkeypatch.setattr("weightsync._tensors.torch.synchronize", used.append)
+    monkeypatch.setattr(
+        "weightsync._tensors.torch.staging", lambda n, dtype, _: used.append(n) or torch.empty(n, dtype=dtype)
+    )
+    with follower.read():
+        step(trainer)
+        version = mesh.publish(name, trainer, dtype="bf16")
+        assert waits.wait(30) and not used
+    assert follower.wait_for(version, 30) and torch.ops.aten.index_put_.default in used
 
 
 def test_updates_feeds_load_state_dict(mesh, name):
@@ -235,7 +296,6 @@ def test_a_cast_spares_narrow_floats_their_scales_and_what_is_chosen(mesh, name,
     assert bits(next(mesh.updates(name))[1]) == bits(spared | (router if keep else cast(router, torch.bfloat16)))
 
 
-@pytest.mark.parametrize("device", DEVICES)
 def test_async_publish_has_its_own_copy_of_tensors_of_many_chunks(mesh, name, device):
     weight = torch.randn(3 * 2**20 + 5, device=device)
     sent = []

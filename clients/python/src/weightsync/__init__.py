@@ -1,82 +1,38 @@
 """Publishes and follows PyTorch and NumPy weights through the weightsync daemon on this machine."""
 
-import logging
-
-from ._errors import (
-    BadArgumentError,
-    BadTensorError,
-    ForbiddenError,
-    HeadMovedError,
-    LayoutMismatchError,
-    NoDaemonError,
-    NonFiniteError,
-    NotFoundError,
-    NotInMemoryError,
-    NotServingError,
-    RankLostError,
-    StaleBaseError,
-    StoppedError,
-    WaitTimeoutError,
-    WeightSyncError,
-    WeightSyncWarning,
-)
-from ._follow.follower import Follower
-from ._follow.subscription import Patch, Pending, Subscription
-from ._mesh.mesh import Mesh, connect
-from ._mesh.private import start
-from ._records import (
-    Channel,
-    Contribution,
-    Contributor,
-    Deleted,
-    Logged,
-    Merge,
-    Policy,
-    Promoted,
-    Promotion,
-    Published,
-    Round,
-    Version,
-    VersionRef,
-)
-
-__all__ = [
-    "BadArgumentError",
-    "BadTensorError",
-    "Channel",
-    "Contribution",
-    "Contributor",
-    "Deleted",
-    "Follower",
-    "ForbiddenError",
-    "HeadMovedError",
-    "LayoutMismatchError",
-    "Logged",
-    "Merge",
-    "Mesh",
-    "NoDaemonError",
-    "NonFiniteError",
-    "NotFoundError",
-    "NotInMemoryError",
-    "NotServingError",
-    "Patch",
-    "Pending",
-    "Policy",
-    "Promoted",
-    "Promotion",
-    "Published",
-    "RankLostError",
-    "Round",
-    "StaleBaseError",
-    "StoppedError",
-    "Subscription",
-    "Version",
-    "VersionRef",
-    "WaitTimeoutError",
-    "WeightSyncError",
-    "WeightSyncWarning",
-    "connect",
-    "start",
-]
-
-logging.getLogger(__name__).addHandler(logging.NullHandler())
+from ._errors import BadArgumentError as BadArgumentError
+from ._errors import BadTensorError as BadTensorError
+from ._errors import ForbiddenError as ForbiddenError
+from ._errors import HeadMovedError as HeadMovedError
+from ._errors import LayoutMismatchError as LayoutMismatchError
+from ._errors import NoDaemonError as NoDaemonError
+from ._errors import NonFiniteError as NonFiniteError
+from ._errors import NotFoundError as NotFoundError
+from ._errors import NotInMemoryError as NotInMemoryError
+from ._errors import NotServingError as NotServingError
+from ._errors import RankLostError as RankLostError
+from ._errors import StaleBaseError as StaleBaseError
+from ._errors import StoppedError as StoppedError
+from ._errors import WaitTimeoutError as WaitTimeoutError
+from ._errors import WeightSyncError as WeightSyncError
+from ._errors import WeightSyncWarning as WeightSyncWarning
+from ._follow.follower import Follower as Follower
+from ._follow.subscription import Patch as Patch
+from ._follow.subscription import Pending as Pending
+from ._follow.subscription import Subscription as Subscription
+from ._mesh.mesh import Mesh as Mesh
+from ._mesh.mesh import connect as connect
+from ._mesh.private import start as start
+from ._records import Channel as Channel
+from ._records import Contribution as Contribution
+from ._records import Contributor as Contributor
+from ._records import Deleted as Deleted
+from ._records import Logged as Logged
+from ._records import Merge as Merge
+from ._records import Policy as Policy
+from ._records import Promoted as Promoted
+from ._records import Promotion as Promotion
+from ._records import Published as Published
+from ._records import Round as Round
+from ._records import Version as Version
+from ._records import VersionRef as VersionRef

@@ -8,6 +8,7 @@ from typing import Any
 _LISTED = 8
 
 log = logging.getLogger("weightsync")
+log.addHandler(logging.NullHandler())
 
 
 class WeightSyncWarning(UserWarning):
@@ -25,88 +26,67 @@ class WeightSyncError(Exception):
     code: str = "internal"
     retryable: bool = False
 
+    def __init_subclass__(cls, code: str | None = None, retryable: bool = False) -> None:
+        if code:
+            cls.code, cls.retryable = code, retryable
+
     def __init__(self, message: str, *, details: Mapping[str, Any] | None = None) -> None:
         super().__init__(message)
         self.details: dict[str, Any] = dict(details or {})
 
 
-class NoDaemonError(WeightSyncError, ConnectionError):
+class NoDaemonError(WeightSyncError, ConnectionError, code="no_daemon", retryable=True):
     """With `details["reached"]`, the daemon went away during the call, which may have taken effect."""
 
-    code = "no_daemon"
-    retryable = True
+
+class WaitTimeoutError(WeightSyncError, TimeoutError, code="timeout", retryable=True): ...
 
 
-class WaitTimeoutError(WeightSyncError, TimeoutError):
-    code = "timeout"
-    retryable = True
+class StoppedError(WeightSyncError, code="stopped", retryable=True): ...
 
 
-class StoppedError(WeightSyncError):
-    code = "stopped"
-    retryable = True
+class NotFoundError(WeightSyncError, code="not_found"): ...
 
 
-class NotFoundError(WeightSyncError):
-    code = "not_found"
+class ForbiddenError(WeightSyncError, code="forbidden"): ...
 
 
-class ForbiddenError(WeightSyncError):
-    code = "forbidden"
+class HeadMovedError(WeightSyncError, code="head_moved"): ...
 
 
-class HeadMovedError(WeightSyncError):
-    code = "head_moved"
+class StaleBaseError(WeightSyncError, code="stale_base"): ...
 
 
-class StaleBaseError(WeightSyncError):
-    code = "stale_base"
+class NonFiniteError(WeightSyncError, code="non_finite"): ...
 
 
-class NonFiniteError(WeightSyncError):
-    code = "non_finite"
-
-
-class LayoutMismatchError(WeightSyncError):
+class LayoutMismatchError(WeightSyncError, code="layout_mismatch"):
     """Names, dtypes or ties differ; or shapes do, and `code` is `shape_mismatch`."""
 
-    code = "layout_mismatch"
 
-
-class NotServingError(WeightSyncError):
+class NotServingError(WeightSyncError, code="not_serving", retryable=True):
     """An engine or a client could not load the version. After a wait, `details["laggards"]` says where and why."""
 
-    code = "not_serving"
-    retryable = True
+
+class NotInMemoryError(WeightSyncError, code="not_in_memory"): ...
 
 
-class NotInMemoryError(WeightSyncError):
-    code = "not_in_memory"
-
-
-class RankLostError(WeightSyncError):
+class RankLostError(WeightSyncError, code="rank_lost"):
     """One of the ranks that share a call has died, or has not made it in time."""
 
-    code = "rank_lost"
+
+class BadTensorError(WeightSyncError, ValueError, code="bad_tensor"): ...
 
 
-class BadTensorError(WeightSyncError, ValueError):
-    code = "bad_tensor"
-
-
-class BadArgumentError(WeightSyncError, ValueError):
-    code = "bad_argument"
+class BadArgumentError(WeightSyncError, ValueError, code="bad_argument"): ...
 
 
 _CLASSES = {named.code: named for named in WeightSyncError.__subclasses__()} | {"shape_mismatch": LayoutMismatchError}
 
 
-def error_of(
-    code: str, message: str, retryable: bool = False, details: Mapping[str, Any] | None = None
-) -> WeightSyncError:
+def error_of(code: str, message: str, retryable: bool = False, details: Any = None) -> WeightSyncError:
     error = _CLASSES.get(code, WeightSyncError)(message, details=details)
-    error.code = code
-    error.retryable = retryable
+    error.code, error.retryable = code, retryable
     return error
 
 

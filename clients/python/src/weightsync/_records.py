@@ -29,7 +29,7 @@ class Contributor:
     learner: str
     samples: float
     staleness: int | None
-    """How many versions with other weights came after its base. A version of the first release does not say."""
+    """How many versions with other weights came after its base. None if the merge did not record it."""
     metrics: dict[str, float]
     lossy: bool
 

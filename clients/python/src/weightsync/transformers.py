@@ -5,8 +5,9 @@ from typing import Any
 
 from transformers import TrainerCallback
 
+from ._control.daemon import Daemon, data_folder
 from ._errors import BadArgumentError, quote, warn
-from ._mesh.mesh import Mesh, connect, unchecked_mesh
+from ._mesh.mesh import Mesh, connect
 from ._publish.publication import PublishOptions
 from ._records import Published
 from ._tensors.weights import is_sharded
@@ -54,7 +55,7 @@ class WeightSyncCallback(TrainerCallback):  # type: ignore[misc]
         if not sharded and not state.is_world_process_zero:
             return
         # If connect() failed on the first rank alone, the others would wait for it.
-        self._mesh = self._given or (unchecked_mesh() if sharded else connect())
+        self._mesh = self._given or (Mesh(Daemon(data_folder(None), 30)) if sharded else connect())
         tokenizer = objects.get("processing_class")
         first = {"tokenizer": tokenizer if hasattr(tokenizer, "save_pretrained") else None, **self._options}
         self.version = self._mesh.publish(self._model, model, **first | {"step": state.global_step})

@@ -5,7 +5,7 @@ from collections.abc import Mapping, Sequence
 
 from .._errors import BadArgumentError, quote
 from .._records import VersionRef
-from .._tensors.slot import DTYPES
+from .._tensors.dtypes import DTYPES
 from .daemon import Deadline
 
 Selector = int | str | VersionRef

@@ -3,6 +3,7 @@
 import http.client
 import json
 import math
+import os
 import select
 import socket
 import threading
@@ -14,29 +15,25 @@ from typing import Any, TypeVar
 from urllib.parse import quote as percent_encode
 from urllib.parse import urlencode
 
-from .._errors import (
-    BadArgumentError,
-    ForbiddenError,
-    NoDaemonError,
-    StoppedError,
-    WaitTimeoutError,
-    WeightSyncError,
-    error_of,
-    quote,
-)
+from .._errors import BadArgumentError, NoDaemonError, StoppedError, WaitTimeoutError, WeightSyncError, error_of, quote
 from .._records import camel_case
 
 PATIENCE = 60.0
 """Seconds of silence after which a call that the daemon answers from memory is given up."""
 RETRY_EVERY = 0.1
 _REVISION = "2"
-_SEND_BYTES = 1 << 18
+_SEND_BYTES = 1 << 17
 _MAX_TIMER_MS = 2**31 - 1
 
 T = TypeVar("T")
 
 
+Query = Mapping[str, object]
 Frames = Iterable[bytes | memoryview]
+
+
+def data_folder(given: str | os.PathLike[str] | None, fallback: str | None = None) -> Path:
+    return Path(given or os.environ.get("WEIGHTSYNC_DIR") or fallback or "~/.weightsync").expanduser().absolute()
 
 
 def model_path(model: str, route: str) -> str:
@@ -64,12 +61,9 @@ class Deadline:
         return _MAX_TIMER_MS if left is None else max(1, min(_MAX_TIMER_MS, math.ceil(left * 1000)))
 
 
-def _query_string(query: Mapping[str, object]) -> str:
-    given = {
-        camel_case(key): "true" if value is True else value
-        for key, value in query.items()
-        if value is not None and value is not False
-    }
+def _query_string(query: Query) -> str:
+    wanted = {key: value for key, value in query.items() if value is not None and value is not False}
+    given = {camel_case(key): "true" if value is True else value for key, value in wanted.items()}
     return "?" + urlencode(given, doseq=True, quote_via=percent_encode) if given else ""
 
 
@@ -95,12 +89,12 @@ class Daemon:
         if self.closed.is_set():
             raise StoppedError("This client has been closed. Make a new one.")
 
-    def call(self, method: str, path: str, query: Mapping[str, object] | None = None, **options: Any) -> Any:
+    def call(self, method: str, path: str, query: Query | None = None, **options: Any) -> Any:
         """Takes the options of `request`, and returns the JSON reply."""
         with self.request(method, path, query, **options) as response:
             return json.loads(response.read())
 
-    def get(self, path: str, query: Mapping[str, object] | None = None) -> Any:
+    def get(self, path: str, query: Query | None = None) -> Any:
         return self.repeating(lambda: self.call("GET", path, query))
 
     def repeating(self, attempt: Callable[[], T]) -> T:
@@ -120,7 +114,7 @@ class Daemon:
         self,
         method: str,
         path: str,
-        query: Mapping[str, object] | None = None,
+        query: Query | None = None,
         *,
         body: object = None,
         frames: Frames | None = None,
@@ -174,7 +168,7 @@ class Daemon:
                 return self._connect_once()
             except PermissionError as cause:
                 remedy = "Run this as the daemon's user, or use the folder of its --readers."
-                raise ForbiddenError(f"{quote(self.folder)} belongs to another user. {remedy}") from cause
+                raise error_of("forbidden", f"{quote(self.folder)} belongs to another user. {remedy}") from cause
             except (OSError, ValueError, KeyError, TypeError) as cause:
                 if deadline.left == 0:
                     raise NoDaemonError(
@@ -203,7 +197,7 @@ class Daemon:
 
 def _send_chunked(stream: socket.socket, frames: Frames) -> None:
     """Joins small parts, since each write wakes the daemon. It stops once that has answered, as when it refuses."""
-    stream.setsockopt(socket.SOL_SOCKET, socket.SO_SNDBUF, 16 * _SEND_BYTES)
+    stream.setsockopt(socket.SOL_SOCKET, socket.SO_SNDBUF, 32 * _SEND_BYTES)
     # `select` fails in a process that has many files open.
     answer = select.poll()
     answer.register(stream, select.POLLIN)
@@ -223,11 +217,8 @@ def _send_chunked(stream: socket.socket, frames: Frames) -> None:
 def _check_revision(theirs: str) -> None:
     if theirs != _REVISION:
         older = "this Python package" if theirs.isdecimal() and int(theirs) > int(_REVISION) else "the daemon"
-        raise error_of(
-            "unsupported_version",
-            f"The daemon and this client are of different releases: its API has revision {quote(theirs)}, and the "
-            f"client's {quote(_REVISION)}. Upgrade {older}.",
-        )
+        cause = f"The daemon and the client are of two releases, with revisions {quote(theirs)} and '{_REVISION}'"
+        raise error_of("unsupported_version", f"{cause} of the API. Upgrade {older}.")
 
 
 def _refusal(response: http.client.HTTPResponse) -> WeightSyncError:

@@ -13,7 +13,7 @@ import numpy as np
 from .._patches.sums import Sums, block_count
 from .._records import Version, parse_version
 from .._tensors.change import Array, Change
-from .._tensors.slot import bits_of, width_of
+from .._tensors.dtypes import bits_of, width_of
 from .daemon import Daemon, model_path
 from .frames import END, HEADER, PATCH, Spec, layout_of
 

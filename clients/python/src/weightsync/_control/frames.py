@@ -2,12 +2,13 @@
 
 import json
 import struct
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from .._tensors.change import Array, Change
+from .daemon import Frames
 
 HEADER = struct.Struct("<IIQII")
 """Type, tensor, offset, length and count."""
@@ -22,23 +23,20 @@ class Spec(NamedTuple):
 
 
 Layout = dict[str, Spec]
+Changes = Iterable[tuple[str, Change]]
 
 
 def layout_of(tensors: list[dict[str, Any]]) -> Layout:
-    return {
-        each["name"]: Spec(each.get("tiedTo", each["name"]), each["dtype"], tuple(each["shape"])) for each in tensors
-    }
+    return {one["name"]: Spec(one.get("tiedTo", one["name"]), one["dtype"], tuple(one["shape"])) for one in tensors}
 
 
-def _padded(array: Array) -> Iterator[bytes | memoryview]:
+def _padded(array: Array) -> Frames:
     yield array.view(np.uint8).data
     if array.nbytes % 8:
         yield bytes(-array.nbytes % 8)
 
 
-def encode(
-    layout: Layout, facts: Mapping[str, object], changes: Iterable[tuple[str, Change]], sums: Callable[[], list[Array]]
-) -> Iterator[bytes | memoryview]:
+def encode(layout: Layout, facts: Mapping[str, object], changes: Changes, sums: Callable[[], list[Array]]) -> Frames:
     """`changes` cover the untied tensors, in order. `sums` is called after the last of them."""
     tensors = [
         {"name": name, "dtype": dtype, "shape": shape} | ({} if owner == name else {"tiedTo": owner})

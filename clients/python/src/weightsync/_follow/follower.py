@@ -6,38 +6,21 @@ from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager, suppress
 
 from .._control.daemon import Daemon, Deadline, model_path
-from .._errors import (
-    BadArgumentError,
-    BadTensorError,
-    NoDaemonError,
-    NotFoundError,
-    NotServingError,
-    RankLostError,
-    StoppedError,
-    WaitTimeoutError,
-    WeightSyncError,
-    describe,
-    error_of,
-    listed,
-    log,
-    named,
-    quote,
-)
+from .._errors import BadArgumentError, WaitTimeoutError, WeightSyncError, describe, error_of, log, named, quote
 from .._records import Promoted, Version, VersionRef, parse_version
 from .._tensors.weights import forget_casts
 from .lock import ReadWriteLock
-from .receiver import Receiver, mismatch
+from .receiver import Receiver, mismatch, unlike
 from .subscriber import Subscriber
 from .target import Target
 
 LOCK_PATIENCE = 5.0
+_NO_VERDICT = ("no_daemon", "stopped", "timeout", "rank_lost")
+"""Failures that say nothing of the version."""
 
+OnVersion = Callable[[Version], object]
 _Goal = int | VersionRef
 """At least that `seq`, or that very version."""
-
-
-def _ends_wait(refused: VersionRef, goal: _Goal) -> bool:
-    return refused.seq >= goal if isinstance(goal, int) else refused == goal
 
 
 class Follower(Subscriber):
@@ -45,13 +28,10 @@ class Follower(Subscriber):
 
     _kind, _remedy = "follower", "Call follow() again."
 
-    def __init__(
-        self, daemon: Daemon, model: str, target: Target, on_version: Callable[[Version], object] | None
-    ) -> None:
+    def __init__(self, daemon: Daemon, model: str, target: Target, on_version: OnVersion | None) -> None:
         super().__init__(daemon, model)
         self._receiver = Receiver(self._daemon, model, target)
-        self._target = target
-        self._on_version = on_version
+        self._target, self._on_version = target, on_version
         self._lock = ReadWriteLock(LOCK_PATIENCE)
         self._taking = threading.RLock()
         self._taker: threading.Thread | None = None
@@ -104,7 +84,7 @@ class Follower(Subscriber):
             if not self._version:
                 self._wait(lambda: self._version, 0, deadline)
             elif reloaded:
-                raise BadTensorError("Something keeps overwriting the follower's weights. Treat them as read-only.")
+                raise error_of("bad_tensor", "Something keeps overwriting the followed weights. Leave them alone.")
             else:
                 self._reload()
                 reloaded = True
@@ -159,7 +139,8 @@ class Follower(Subscriber):
         with self._changed:
             while not (found := find()):
                 refused = self._announced_refusal
-                if refused and refused is self._refused and _ends_wait(refused[0], goal):
+                is_goal = refused and (refused[0].seq >= goal if isinstance(goal, int) else refused[0] == goal)
+                if refused and is_goal and refused is self._refused:
                     raise refused[1].with_traceback(None)
                 if self._ended:
                     raise self._ended.with_traceback(None)
@@ -205,19 +186,16 @@ class Follower(Subscriber):
                 return False
             with self._without_readers(check):
                 version = self._write(version)
+                everywhere(self._commit, version)
         except Exception as error:
-            # Those are no verdict on the version.
-            if not receiver.offered or isinstance(
-                error, NoDaemonError | StoppedError | WaitTimeoutError | RankLostError
-            ):
+            if not receiver.offered or named(error).code in _NO_VERDICT:
                 raise
             everywhere(self._refuse, receiver.offered.version, named(error))
             retry = not isinstance(error, WeightSyncError) or error.retryable or self._held is None
             self._fail(receiver.offered.version, describe(error), retry=retry)
             return True
         finally:
-            with suppress(RankLostError):
-                everywhere(self._end_update)
+            receiver.everywhere_left(self._end_update)
         failure = next(filter(None, everywhere(self._announce, version)), None)
         everywhere(self._conclude, version, failure)
         if failure:
@@ -234,23 +212,14 @@ class Follower(Subscriber):
         receiver = self._receiver
         try:
             if wrong := receiver.write():
-                log.warning(
-                    "%s did not hold version %d of %s: something else has written there. Loading them whole.",
-                    *(listed(map(quote, wrong)), version.seq, quote(self._model)),
-                )
+                log.warning("%s: something else has written there. Loading them whole.", unlike(version, wrong))
                 version = receiver.stage(version.id, wrong)
                 if wrong := receiver.write():
                     raise mismatch(version, wrong)
         except BaseException:
-            self._lose()
-            with suppress(RankLostError):
-                receiver.everywhere(self._lose)
+            receiver.everywhere_left(self._lose)
             raise
-        self._commit_everywhere(version)
         return version
-
-    def _commit_everywhere(self, version: Version) -> None:
-        self._commit(version)
 
     # Where the weights are sharded, every rank does each of these.
 
@@ -281,7 +250,7 @@ class Follower(Subscriber):
                 self._on_version(version)
         except Exception as error:
             log.exception("on_version failed for version %d of %s", version.seq, quote(self._model))
-            failure = NotServingError(f"on_version raised {describe(error)}")
+            failure = error_of("not_serving", f"on_version raised {describe(error)}", retryable=True)
             failure.__cause__ = error
             return failure
         finally:
@@ -295,11 +264,8 @@ class Follower(Subscriber):
     def _note(self, is_current: bool, has_version: bool) -> None:
         """A refusal is over once the daemon has nothing else, as when a channel has left the version that failed."""
         with self._changed:
-            self._has_answer = True
             self._announced_refusal = self._refused = None if is_current else self._refused
             self._announced = self._version if self._is_served and has_version else None
-            self._deleted = None
-            if self._version and not has_version:
-                message = f"The daemon no longer has {quote(self._model)}. The weights stay until it has again."
-                self._deleted = NotFoundError(message)
-            self._changed.notify_all()
+            message = f"The daemon no longer has {quote(self._model)}. The weights stay until it has again."
+            self._deleted = error_of("not_found", message) if self._version and not has_version else None
+            super()._settle(is_current, has_version)

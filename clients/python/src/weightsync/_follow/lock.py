@@ -82,13 +82,11 @@ class ReadWriteLock:
 
         try:
             with self._changed:
-                while True:
-                    self._barred = True
-                    if self._changed.wait_for(is_free, self._patience):
-                        break
-                    self._barred = False
-                    self._changed.notify_all()
+                self._barred = True
+                while not self._changed.wait_for(is_free, self._patience):
+                    self.unbar()
                     self._changed.wait_for(is_free, self._patience)
+                    self._barred = True
             yield
         finally:
             self.unbar()

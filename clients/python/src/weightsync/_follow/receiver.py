@@ -1,13 +1,15 @@
 """Takes a download to a target, and judges what the target then holds by the version's sums."""
 
+from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import suppress
 from typing import Any, TypeVar
 
 import numpy as np
 
 from .._control.daemon import Daemon
 from .._control.download import Download, Scratch, download_file, download_patches
-from .._errors import WeightSyncError, error_of, listed, quote
+from .._errors import RankLostError, WeightSyncError, error_of, listed, quote
 from .._patches.host import block_sums
 from .._patches.sums import Sums, added, block_count
 from .._records import Version
@@ -20,13 +22,13 @@ _MOST_MENDED = 500
 """More would not fit in a request, and all come whole."""
 
 
+def unlike(version: Version, names: Iterable[str]) -> str:
+    return f"{listed(map(quote, names))} did not hold version {version.seq} of {quote(version.model)}"
+
+
 def mismatch(version: Version, names: Iterable[str]) -> WeightSyncError:
-    return error_of(
-        "checksum_mismatch",
-        f"{listed(map(quote, names))} did not hold version {version.seq} of {quote(version.model)} even when written "
-        "whole. Check that no tensors overlap in memory, and that nothing else writes to them.",
-        retryable=True,
-    )
+    remedy = "Check that no tensors overlap in memory, and that nothing else writes to them."
+    return error_of("checksum_mismatch", f"{unlike(version, names)} even when written whole. {remedy}", True)
 
 
 class Receiver:
@@ -45,9 +47,11 @@ class Receiver:
     def everywhere(self, method: Callable[..., T], *args: Any) -> list[T]:
         return [method(*args)]
 
-    def stage(
-        self, since: str | None, whole: Sequence[str] = (), at: object = None, exclude: Sequence[str] = ()
-    ) -> Version:
+    def everywhere_left(self, method: Callable[[], None]) -> None:
+        with suppress(RankLostError):
+            self.everywhere(method)
+
+    def stage(self, since: str | None, whole: Sequence[str] = (), at: Any = None, keep: Sequence[str] = ()) -> Version:
         """Downloads and checks an update, and touches neither the tensors nor their devices."""
         numbers = {name: number for number, name in enumerate(self.offered.layout)} if whole and self.offered else {}
         query = {"since": since, "whole": [numbers[name] for name in whole]} if len(whole) <= _MOST_MENDED else {}
@@ -56,7 +60,7 @@ class Receiver:
             version = download.version
             configs = [name for name in version.files if name.endswith("adapter_config.json")]
             files = {name: download_file(self._daemon, self._model, name, version.id) for name in configs}
-            self.offered = Offered(version, download.layout, download.is_complete, files, exclude)
+            self.offered = Offered(version, download.layout, download.is_complete, files, keep)
             needs = self.everywhere(self._target.fit, self.offered)
             owners = {need.owner for each in needs for need in each if need.is_lossy}
             self.lossy = {name for name, spec in download.layout.items() if spec.owner in owners} if owners else set()
@@ -78,15 +82,11 @@ class Receiver:
         assert self.offered
         self._written = (self.offered, self._sums)
         wrong: set[str] = set()
-        parts: dict[tuple[str, str], dict[Any, Array]] = {}
-        for results in self.everywhere(self._target.write):
+        parts: dict[tuple[str, str], dict[Any, Array]] = defaultdict(dict)
+        for results in self.everywhere(self._target.write, self._sums):
             for (name, owner, region, _), found in results:
-                if isinstance(found, bool):
-                    is_right = found
-                else:
-                    first = parts.setdefault((name, owner), {}).setdefault(region, found)
-                    is_right = first is found or np.array_equal(first, found)
-                if not is_right:
+                first = found if isinstance(found, bool) else parts[name, owner].setdefault(region, found)
+                if found is False or (first is not found and not np.array_equal(first, found)):
                     wrong.add(owner)
         for (_, owner), by_region in parts.items():
             if added(list(by_region.values()), len(self._sums[owner])).tobytes() != self._sums[owner].tobytes():
@@ -107,6 +107,4 @@ class Receiver:
             yield name, change
         for name, first, sums in arrived:
             if not np.array_equal(sums, download.sums[name][first : first + len(sums)]):
-                raise error_of(
-                    "checksum_mismatch", f"Tensor {quote(name)} arrived damaged. See the daemon's log.", True
-                )
+                raise error_of("checksum_mismatch", f"{quote(name)} arrived damaged. See the daemon's log.", True)

@@ -27,9 +27,7 @@ class Subscriber:
     def __init__(self, daemon: Daemon, model: str) -> None:
         # Its own, so that it closes alone. A request never waits for a daemon: a new one must be attached to first.
         self._daemon = Daemon(daemon.folder, timeout=0)
-        self._model = model
-        self._events = model_path(model, "events")
-        self._client = ""
+        self._model, self._events, self._client = model, model_path(model, "events"), ""
         self._held: VersionRef | None = None
         """What the next update is relative to."""
         self._is_unserved = False

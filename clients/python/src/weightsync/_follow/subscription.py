@@ -5,16 +5,17 @@ from collections.abc import Callable, Generator
 from contextlib import suppress
 from dataclasses import dataclass
 from itertools import groupby
+from operator import itemgetter
 from typing import Any
 
 import numpy as np
 
 from .._control.daemon import Daemon, Deadline
 from .._control.download import download_patches, download_tensors
+from .._control.frames import Spec
 from .._errors import BadArgumentError, StoppedError, describe
 from .._records import Version
 from .._tensors.change import Array, Change, merged
-from .._tensors.slot import width_of
 from .subscriber import Subscriber
 
 
@@ -101,25 +102,17 @@ class Subscription(Subscriber):
     def _download(self, since: str | None) -> Pending:
         if self._is_sparse and since:
             with download_patches(self._daemon, self._model, since=since, tree=self._tree) as patches:
-                by_name = groupby(patches.changes(), lambda each: each[0])
-                made = {
-                    name: self._join([each for _, each in its], patches.layout[name].shape) for name, its in by_name
-                }
-            if patches.is_complete:
-                # Tensors without elements have no frames.
-                for name, (owner, dtype, shape) in patches.layout.items():
-                    if owner == name and name not in made:
-                        made[name] = self._make(dtype, np.empty(shape, f"i{width_of(dtype)}"))
-            owners = {name: spec.owner for name, spec in patches.layout.items()}
-            version, is_complete = patches.version, patches.is_complete
-        else:
-            with download_tensors(self._daemon, self._model, since=since, tree=self._tree) as tensors:
-                made = {name: self._make(dtype, bits) for name, dtype, bits in tensors}
-            owners, version, is_complete = tensors.owners, tensors.version, tensors.is_complete
-        return Pending(version, {name: made[owner] for name, owner in owners.items() if owner in made}, is_complete)
+                if not patches.is_complete:
+                    by_name = groupby(patches.changes(), itemgetter(0))
+                    made = {name: self._join([each for _, each in its], patches.layout[name]) for name, its in by_name}
+                    changed = {name: made[spec.owner] for name, spec in patches.layout.items() if spec.owner in made}
+                    return Pending(patches.version, changed, False)
+        with download_tensors(self._daemon, self._model, since=since, tree=self._tree) as tensors:
+            made = {name: self._make(dtype, bits) for name, dtype, bits in tensors}
+        return Pending(tensors.version, {name: made[of] for name, of in tensors.owners.items()}, tensors.is_complete)
 
-    def _join(self, changes: list[Change], shape: tuple[int, ...]) -> Any:
-        dtype, size = changes[0].dtype, math.prod(shape)
+    def _join(self, changes: list[Change], spec: Spec) -> Any:
+        dtype, shape, size = spec.dtype, spec.shape, math.prod(spec.shape)
         if sum(len(each.bits) for each in changes if each.indices is None) == size:
             return self._make(dtype, np.concatenate([each.bits for each in changes]).reshape(shape))
         patch = merged(changes, 0, size)

@@ -1,6 +1,7 @@
 """Fits updates to the caller's tensors: everything is checked and staged before anything is written."""
 
-from collections.abc import Hashable, Iterable, Mapping, Sequence
+from collections.abc import Collection, Hashable, Iterable, Mapping, Sequence
+from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -43,26 +44,24 @@ class Need(NamedTuple):
     is_lossy: bool
 
 
-class _Fit(NamedTuple):
-    """A version that has been checked against the caller's tensors."""
+@dataclass
+class _Update:
+    """A version that has been checked against the caller's tensors, and what has come of it so far."""
 
     offered: Offered
     binding: Binding
-    slots: dict[str, Slot]
-    """Those to write. Of several that share their memory, only the first."""
-    twins: list[tuple[str, str]]
-    """Each of the others, after that first."""
+    firsts: dict[str, str]
+    """For each tensor to write, the first that shares its memory, through which it is written."""
+    needs: list[Need]
     unused: list[str]
     tripwire: Tripwire
     adopted: dict[str, Any] | None
+    changes: dict[tuple[str, Region | None], list[Change]] = field(default_factory=dict)
 
-
-def _needs(fit: _Fit) -> list[Need]:
-    layout = fit.offered.layout
-    return [
-        Need(name, layout[name].owner, slot.region, is_lossy(slot, layout[name].dtype))
-        for name, slot in fit.slots.items()
-    ]
+    def jobs(self) -> dict[str, Job]:
+        slots, layout = self.binding.slots, self.offered.layout
+        changes = {name: self.changes.get((owner, region), []) for name, owner, region, _ in self.needs}
+        return {name: (slots[name], layout[name].dtype, its) for name, its in changes.items()}
 
 
 class Target:
@@ -74,23 +73,18 @@ class Target:
     def __init__(self, weights: Weights, *, partial: bool, subfolder: str | None = None) -> None:
         check_writable(weights)
         self.adopting = weights if isinstance(weights, dict) and not weights else None
+        self.is_fsdp = uses_fsdp(weights)
         self.unwritten: list[str] = []
         self.unused: list[str] = []
-        self._weights = weights
-        self.is_fsdp = uses_fsdp(weights)
-        self._subfolder = subfolder
-        self._partial = partial
+        self._weights, self._partial, self._subfolder = weights, partial, subfolder
         self._writer = Writer()
+        self._update: _Update | None = None
         self._layout: Layout = {}
         self._placed: list[Placed] = []
-        self._written: set[str] = set()
+        self._written: Collection[str] = ()
         self._tripwire: Tripwire | None = None
         self._devices: set[Hashable] = set()
         self._warned: tuple[list[str], list[str]] = ([], [])
-        self._fit: _Fit | None = None
-        self._changes: dict[tuple[str, Region | None], list[Change]] = {}
-        self._jobs: dict[str, Job] = {}
-        self._sums: Sums = {}
 
     def is_readable(self) -> bool:
         """Whether the weights still seem to hold what was last written."""
@@ -98,12 +92,10 @@ class Target:
 
     def fit(self, offered: Offered) -> list[Need]:
         version, layout, is_complete, files, exclude = offered
-        self.forget()
-        weights, adopted = self._weights, None
+        weights, adopted, self._update = self._weights, None, None
         if is_complete and self.adopting is not None:
-            made = {
-                name: np.empty(shape, numpy_dtype(dtype)) for name, (of, dtype, shape) in layout.items() if of == name
-            }
+            # Memory that is never touched, as that made for a tied name, costs nothing.
+            made = {name: np.empty(spec.shape, numpy_dtype(spec.dtype)) for name, spec in layout.items()}
             weights = adopted = {name: made[spec.owner] for name, spec in layout.items()}
         elif self.is_fsdp:
             # Its state_dict() puts the shards back in place of whole parameters.
@@ -115,75 +107,68 @@ class Target:
         for each in placed:
             if each.part.config_name and (config := folder_of(each.file or MAIN) + each.part.config_name) in files:
                 each.part.check_config(files[config])
-        kept = {slot.memory for name, slot in binding.slots.items() if layout[name].owner in local}
-        firsts: dict[Hashable, str] = {}
-        pairs = [(firsts.setdefault(slot.memory, name), name) for name, slot in binding.slots.items()]
-        pairs = [pair for pair in pairs if binding.slots[pair[0]].memory not in kept] if kept else pairs
-        slots = {name: binding.slots[name] for first, name in pairs if first == name}
-        twins = [pair for pair in pairs if pair[0] != pair[1]]
-        self._fit = _Fit(offered, binding, slots, twins, unused, Tripwire(weights, binding.tensors), adopted)
-        return _needs(self._fit)
+        slots, by_memory = binding.slots, dict[Hashable, str]()
+        kept = {slot.memory for name, slot in slots.items() if layout[name].owner in local}
+        firsts = {name: by_memory.setdefault(s.memory, name) for name, s in slots.items() if s.memory not in kept}
+        written = [(name, slots[name], layout[name]) for name in by_memory.values()]
+        needs = [Need(name, spec.owner, slot.region, is_lossy(slot, spec.dtype)) for name, slot, spec in written]
+        self._update = _Update(offered, binding, firsts, needs, unused, Tripwire(weights, binding.tensors), adopted)
+        return needs
 
     def take(self, deliveries: Iterable[Delivery]) -> None:
-        assert self._fit
+        assert self._update
         for name, region, change in deliveries:
-            if self._fit.adopted is None:
-                self._changes.setdefault((name, region), []).append(change)
+            if self._update.adopted is None:
+                self._update.changes.setdefault((name, region), []).append(change)
             else:
                 # Nobody sees those arrays yet, so the model need not be in memory twice.
-                self._fit.binding.slots[name].write([change])
+                self._update.binding.slots[name].write([change])
 
     def stage(self, sums: Sums) -> None:
-        assert self._fit
-        version, layout = self._fit.offered[:2]
-        for first, name in self._fit.twins:
-            one, other = layout[first], layout[name]
-            if one.dtype != other.dtype or not np.array_equal(sums[one.owner], sums[other.owner]):
+        assert self._update
+        version, layout = self._update.offered[:2]
+        for name, first in self._update.firsts.items():
+            (one, dtype, _), (other, other_dtype, _) = layout[first], layout[name]
+            if one != other and (dtype != other_dtype or not np.array_equal(sums[one], sums[other])):
                 raise LayoutMismatchError(
                     f"Tensors {quote(first)} and {quote(name)} are tied here, but differ in version "
                     f"{version.seq} of {quote(version.model)}. Untie them."
                 )
-        self._sums = sums
-        for name, slot in self._fit.slots.items():
-            changes = self._changes.get((layout[name].owner, slot.region), [])
-            self._jobs[name] = (slot, layout[name].dtype, changes)
+        for slot, _, changes in self._update.jobs().values():
             if changes:
-                slot.local.check(changes)
+                slot.check(changes)
 
-    def write(self) -> list[tuple[Need, Array | bool]]:
+    def write(self, sums: Sums) -> list[tuple[Need, Array | bool]]:
         """Returns what `Writer` says of each tensor."""
-        assert self._fit
-        if self._fit.tripwire.has_moved():
+        assert self._update
+        if (stale := self._update).tripwire.has_moved():
             # A reader replaced some while the update waited for the lock.
-            changes, sums = self._changes, self._sums
-            self.fit(self._fit.offered)
-            self._changes = changes
+            self.fit(stale.offered)
+            self._update.changes = stale.changes
             self.stage(sums)
-        fit, jobs = self._fit, self._jobs
-        self.forget()
-        self._devices = {slot.device for slot in fit.slots.values()}
+        update, self._update = self._update, None
+        self._devices = {slot.device for slot in update.binding.slots.values()}
         # A reader's kernels may outlast its `with` block, and the next reader may use any stream.
         self.synchronize()
-        found = self._writer.write(jobs)
+        found = self._writer.write(update.jobs())
         self.synchronize()
-        self._layout, self._placed, self._tripwire = fit.offered.layout, fit.binding.placed, fit.tripwire
-        if self.adopting is not None and fit.adopted is not None:
+        self._layout, self._placed, self._tripwire = update.offered.layout, update.binding.placed, update.tripwire
+        if self.adopting is not None and update.adopted is not None:
             self.adopting.clear()
-            self.adopting.update(fit.adopted)
-            self._placed = self._place(self.adopting, self._layout, fit.offered.version)
+            self.adopting.update(update.adopted)
+            self._placed = self._place(self.adopting, self._layout, update.offered.version)
             self._tripwire = Tripwire(self.adopting, [self.adopting])
         self._tripwire.arm()
-        self._written = {*fit.slots, *(name for _, name in fit.twins)}
-        self.unwritten, self.unused = list(fit.binding.unbound), fit.unused
-        return [(need, found[need.name]) for need in _needs(fit)]
+        self._written, self.unwritten, self.unused = update.firsts, list(update.binding.unbound), update.unused
+        return [(need, found[need.name]) for need in update.needs]
 
     def written_slots(self) -> dict[str, Slot]:
-        """By the model's names: the tensors that the last update wrote, and those that are tied to them."""
+        """By the model's names: the tensors that the last update wrote."""
         return {name: slot for name, slot in bind(self._placed, writing=False).slots.items() if name in self._written}
 
     def forget(self) -> None:
         """Lets go of the update in hand, and so of the caller's tensors."""
-        self._fit, self._changes, self._jobs, self._sums = None, {}, {}, {}
+        self._update = None
 
     def synchronize(self) -> None:
         """Waits for the devices that were last written to."""
@@ -191,12 +176,10 @@ class Target:
 
     def warn_of_gaps(self, model: str) -> None:
         """Once for each change in what is left out."""
-        if self._warned == (self.unwritten, self.unused):
-            return
-        self._warned = (self.unwritten, self.unused)
-        if self.unwritten:
+        is_news, self._warned = self._warned != (self.unwritten, self.unused), (self.unwritten, self.unused)
+        if is_news and self.unwritten:
             warn(f"{quote(model)} has nothing for {listed(map(quote, self.unwritten))}, which stay as they are.")
-        if self.unused:
+        if is_news and self.unused:
             warn(f"These weights have no place for {listed(map(quote, self.unused))} of {quote(model)}.")
 
     def _place(self, weights: Weights, layout: Layout, version: Version) -> list[Placed]:
@@ -211,31 +194,22 @@ class Target:
     def _check(self, model: str, binding: Binding, layout: Layout, local: set[str]) -> list[str]:
         """Returns the model's tensors that go unused. Any name of a tied group stands for the group, on either side."""
         slots = binding.slots
-        shared = list(slots)
-        taken = {layout[name].owner for name in shared} | local
+        taken = {layout[name].owner for name in slots} | local
         missing = [name for name in binding.lacking if layout[name].owner not in taken]
         unexpected = list(binding.unbound)
-        pairs = [(name, slots[name], layout[name]) for name in shared if layout[name].owner not in local]
-        shapes = [
-            f"{quote(name)} has shape {list(slot.shape)}, not {list(spec.shape)}"
-            for name, slot, spec in pairs
-            if slot.shape != spec.shape
-        ]
-        dtypes = [
-            f"{quote(name)} is {slot.dtype}, which cannot hold {spec.dtype}"
-            for name, slot, spec in pairs
-            if not slot.converts(spec.dtype)
-        ]
+        shapes, dtypes = [], []
+        for name, slot in slots.items():
+            owner, dtype, shape = layout[name]
+            if owner not in local and slot.shape != shape:
+                shapes.append(f"{quote(name)} has shape {list(slot.shape)}, not {list(shape)}")
+            if owner not in local and not slot.converts(dtype):
+                dtypes.append(f"{quote(name)} is {slot.dtype}, which cannot hold {dtype}")
         differences = [listed(shapes), listed(dtypes)]
-        if not self._partial or not shared:
-            differences += [
-                f"{label} {listed(map(quote, names))}"
-                for label, names in (("missing", missing), ("unexpected", unexpected))
-                if names
-            ]
+        gaps = {} if self._partial and slots else {"missing": missing, "unexpected": unexpected}
+        differences += [f"{label} {listed(map(quote, names))}" for label, names in gaps.items() if names]
         if any(differences):
             remedy = "Build the same model."
-            if shared and not (shapes or dtypes or unexpected):
+            if slots and not (shapes or dtypes or unexpected):
                 remedy = "Build the same model, or if these are meant to be a part of it, pass partial=True."
             elif unexpected and isinstance(self._weights, Mapping):
                 remedy = "Build the same model. If its library saves other names, give the module itself."

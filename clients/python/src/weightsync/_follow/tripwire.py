@@ -17,7 +17,7 @@ class Tripwire:
         addresses = {address_of(tensor) for tensors in written for tensor in tensors.values()} - {0}
         self._marks = [
             (holder, key, address)
-            for _, holder in holders_of(weights)
+            for holder in holders_of(weights)
             for key, tensor in holder.items()
             if tensor is not None and (address := address_of(tensor)) in addresses
         ]

@@ -4,9 +4,8 @@ import math
 from bisect import bisect_right
 from collections.abc import Mapping, Sequence
 from functools import partial
+from itertools import pairwise
 from operator import attrgetter
-
-import numpy as np
 
 from .._patches.sums import Sums, source_of, sums_of
 from .._tensors.change import Array, Change
@@ -38,6 +37,10 @@ def _write_and_read(slot: Slot, dtype: str, changes: Sequence[Change], start: in
     return _read_back(slot, dtype, start, stop)
 
 
+def _replaces_all(job: Job) -> bool:
+    return sum(len(each.bits) for each in job[2] if each.indices is None) == math.prod(job[0].local.shape)
+
+
 def _own_sums(jobs: Mapping[str, Job]) -> Sums:
     return sums_of([source_of(name, slot.local, slot.dtype) for name, (slot, _, _) in jobs.items()])
 
@@ -46,34 +49,29 @@ class Writer:
     """A tensor that lacks the version's bits is checked by a chain: it came whole, and only its patches changed it."""
 
     def __init__(self) -> None:
-        self._left: dict[str, tuple[str, Array]] = {}
+        self._left: dict[str, tuple[str, bytes]] = {}
         """The dtype and the sums of each of those, as the last write left it."""
 
     def write(self, jobs: Mapping[str, Job]) -> dict[str, Array | bool]:
         """Returns each tensor's sums, or for one of those, whether its chain holds."""
         lossy = {name: job for name, job in jobs.items() if is_lossy(job[0], job[1])}
-        patched = {
-            name: job
-            for name, job in lossy.items()
-            if sum(len(each.bits) for each in job[2] if each.indices is None) < math.prod(job[0].local.shape)
-        }
+        patched = {name: job for name, job in lossy.items() if not _replaces_all(job)}
         before, left, self._left = _own_sums(patched), self._left, {}
-        broken = {
-            name
-            for name, (slot, _, _) in patched.items()
-            if name not in left or left[name][0] != slot.dtype or not np.array_equal(left[name][1], before[name])
-        }
+        broken = {name for name, job in patched.items() if left.get(name) != (job[0].dtype, before[name].tobytes())}
+        # Where tensors overlap, a later write could undo what has been summed.
+        ranges = sorted(slot.addresses for slot, _, _ in jobs.values() if slot.addresses)
+        are_apart = all(one[1] <= other[0] for one, other in pairwise(ranges))
         sources = []
         for name, (slot, dtype, changes) in jobs.items():
-            if slot.is_flat and name not in lossy:
+            if slot.addresses and are_apart and name not in lossy:
                 # Each span is summed as soon as it is written, while it is in the cache.
                 sources.append(source_of(name, slot, dtype, partial(_write_and_read, slot, dtype, changes)))
                 continue
             if changes:
-                slot.local.write(changes)
+                slot.write(changes)
             if name not in lossy:
                 sources.append(source_of(name, slot, dtype, partial(_read_back, slot, dtype)))
         sums = sums_of(sources)
         after = before | _own_sums({name: job for name, job in lossy.items() if job[2] or name not in before})
-        self._left = {name: (slot.dtype, after[name]) for name, (slot, _, _) in lossy.items() if name not in broken}
+        self._left = {name: (job[0].dtype, after[name].tobytes()) for name, job in lossy.items() if name not in broken}
         return {**sums, **{name: name not in broken for name in lossy}}

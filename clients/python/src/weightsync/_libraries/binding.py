@@ -52,15 +52,13 @@ def bind(placed: list[Placed], *, writing: bool) -> Binding:
         binding.slots |= {qualify(file, name): route.slot(tensors) for name, route in routes.items()}
         used = {name: tensors[name] for route in routes.values() for name in route.names}
         binding.tensors.append(used)
-        if rest := {
-            name: slot_of(name, tensors[name]) for name in tensors if name not in used and name not in match.optional
-        }:
+        if rest := [name for name in tensors if name not in used and name not in match.optional]:
             filled = {slot_of(name, tensor).memory for name, tensor in used.items()}
-            binding.unbound |= {qualify(file, name): slot for name, slot in rest.items() if slot.memory not in filled}
+            slots = {qualify(file, name): slot_of(name, tensors[name]) for name in rest}
+            binding.unbound |= {name: slot for name, slot in slots.items() if slot.memory not in filled}
         files = {file_of(name) for name in routes} or {MAIN}
-        unused = [
-            name for name in each.shapes if name not in routes and name not in match.ignored and file_of(name) in files
-        ]
+        known = routes.keys() | match.ignored
+        unused = [name for name in each.shapes if name not in known and file_of(name) in files]
         binding.lacking += [qualify(file, name) for name in unused if name not in match.spare]
         binding.spare += [qualify(file, name) for name in unused if name in match.spare]
     return binding
@@ -112,11 +110,8 @@ class Binder:
             return flat
         files = _by_file(shapes)
         if self.folder and self.folder.save_rest:
-            saved = [
-                place(part, file, files.get(file, {}))
-                for part in self.folder.parts
-                for file in [self._file_for(part, files)]
-            ]
+            chosen = [(part, self._file_for(part, files)) for part in self.folder.parts]
+            saved = [place(part, file, files.get(file, {})) for part, file in chosen]
         else:
             saved = self._place_alone(self.folder.parts[0] if self.folder else self.flat, files)
         return saved if saved and _misfit(saved, shapes) <= misfit else flat
@@ -145,9 +140,8 @@ class Binder:
         usual = folder and folder + part.weights_name
         # Sentence Transformers once kept its first module in a numbered folder too.
         number = f"{part.folder.partition('_')[0] or 0}_"
-        near = [file for file in files if folder_of(file) == folder] or [
-            file for file in files if file.startswith(number)
-        ]
+        near = [file for file in files if folder_of(file) == folder]
+        near = near or [file for file in files if file.startswith(number)]
         return usual if usual in files or not near else min(near, key=is_variant)
 
     def _place_alone(self, part: Part, files: dict[str, dict[str, tuple[int, ...]]]) -> list[Placed]:
@@ -164,16 +158,13 @@ class Binder:
                 if len(names) == 1 or file == MAIN:
                     raise
                 continue
-            ranked.append(
-                (_misfit([placed], {qualify(file, name): shape for name, shape in files[file].items()}), placed)
-            )
+            shapes = {qualify(file, name): shape for name, shape in files[file].items()}
+            ranked.append((_misfit([placed], shapes), placed))
             if file == MAIN and ranked[-1][0] == (False, 0):
                 return [placed]
         fitting = [placed.file or MAIN for misfit, placed in ranked if misfit == (False, 0)]
         if len({folder_of(file) for file in fitting}) > 1:
-            raise BadArgumentError(
-                f"These weights fit {listed(map(quote, fitting))} alike. Choose one with subfolder=."
-            )
+            raise BadArgumentError(f"The weights fit {listed(map(quote, fitting))} alike. Choose one with subfolder=.")
         return [min(ranked, key=lambda each: each[0])[1]] if ranked else []
 
 

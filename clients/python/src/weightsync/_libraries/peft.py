@@ -42,12 +42,8 @@ class AdapterPart(Part):
         if self._model.peft_config[self._adapter].is_prompt_learning:
             return []
         covered = {address_of(tensor) for tensor in sent.values()}
-        parameters = self._model.named_parameters()
-        return [
-            name
-            for name, each in parameters
-            if each.requires_grad and address_of(each) not in covered and ".original_module." not in name
-        ]
+        trained = [(name, each) for name, each in self._model.named_parameters() if each.requires_grad]
+        return [name for name, each in trained if address_of(each) not in covered and ".original_module." not in name]
 
     def save_config(self, folder: Path) -> None:
         config = copy.deepcopy(self._model.peft_config[self._adapter])
@@ -70,10 +66,8 @@ class AdapterPart(Part):
         state = self._state(embeddings=hasattr(self._model, "get_input_embeddings"))
         if writing:
             if any(getattr(module, "merged_adapters", None) for module in self._model.modules()):
-                raise BadTensorError(
-                    "The adapter is merged, so writing to it would change nothing. Call unmerge_adapter()."
-                )
-            check_in_place(self._model, state)
+                raise BadTensorError("The adapter is merged, so a write would change nothing. Call unmerge_adapter().")
+            check_in_place(self._model.modules(), state)
         return state
 
     def _state(self, embeddings: bool | str) -> dict[str, Any]:

@@ -4,8 +4,9 @@ The library's own conversion is run once on the elements' numbers, which shows w
 """
 
 import math
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from functools import partial
+from typing import Any
 
 import numpy as np
 import torch
@@ -14,7 +15,7 @@ from .._tensors.change import Change
 from .._tensors.dtensor import ShardSlot, not_in_place
 from .._tensors.slot import CHUNK_ELEMENTS, Bits, Slot, is_dtensor
 from .._tensors.torch import TorchSlot, as_bits
-from .part import Route, Shapes
+from .part import Route, Shapes, Tensors
 
 
 class _ScatteredSlot(Slot):
@@ -67,9 +68,7 @@ def _strided_places(shape: tuple[int, ...], strides: tuple[int, ...], offset: in
     return places
 
 
-def _strided_slot(
-    name: str, shape: tuple[int, ...], strides: tuple[int, ...], offset: int, tensors: list[torch.Tensor]
-) -> Slot:
+def _strided_slot(name: str, shape: tuple[int, ...], strides: tuple[int, ...], offset: int, tensors: list[Any]) -> Slot:
     if is_dtensor(tensors[0]):
         return ShardSlot.of(name, tensors[0]).view(shape, strides, offset)
     tensor = tensors[0].detach()
@@ -84,16 +83,12 @@ class Tracer:
     def __init__(self) -> None:
         self._tables: list[torch.Tensor] = []
 
-    def trace(
-        self, sources: Shapes, targets: Shapes, convert: Callable[[dict[str, torch.Tensor]], Mapping[str, torch.Tensor]]
-    ) -> dict[str, Route]:
+    def trace(self, sources: Shapes, targets: Shapes, convert: Callable[[Tensors], Tensors]) -> dict[str, Route]:
         """Raises ValueError unless `convert` puts each element of `sources` in one place of some `targets`."""
         sizes = [math.prod(shape) for shape in sources.values()]
         total = sum(sizes)
         numbers = torch.arange(total, dtype=torch.int32 if total < 2**31 else torch.int64)
-        results = convert(
-            {name: run.view(sources[name]) for name, run in zip(sources, numbers.split(sizes), strict=True)}
-        )
+        results = convert({name: run.view(sources[name]) for name, run in zip(sources, numbers.split(sizes))})
         for name, result in results.items():
             if name not in targets or tuple(result.shape) != targets[name]:
                 raise ValueError(f"it would make {name} {list(result.shape)}, not {list(targets.get(name, ()))}")

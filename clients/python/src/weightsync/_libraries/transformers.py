@@ -38,11 +38,8 @@ class TransformersPart(Part):
 
     def saved(self, tensors: Tensors) -> Shapes:
         unsaved = self._model._keys_to_ignore_on_save or ()
-        state = {
-            name: torch.empty(each.shape, dtype=each.dtype, device="meta")
-            for name, each in tensors.items()
-            if name not in unsaved
-        }
+        kept = {name: each for name, each in tensors.items() if name not in unsaved}
+        state = {name: torch.empty(each.shape, dtype=each.dtype, device="meta") for name, each in kept.items()}
         if loading := _loading():
             state = loading.revert_weight_conversion(self._model, state)
         return super().saved(state)
@@ -75,9 +72,8 @@ class TransformersPart(Part):
             elif self._is_of_another_head(ours):
                 match.spare.add(name)
         expected = (*(model._keys_to_ignore_on_load_missing or ()), *_OLD_BUFFERS)
-        match.optional = {name for name in buffers if _matches(name, expected)} | set(
-            model._keys_to_ignore_on_save or ()
-        )
+        match.optional = {name for name in buffers if _matches(name, expected)}
+        match.optional.update(model._keys_to_ignore_on_save or ())
         return match
 
     def save_config(self, folder: Path) -> None:
@@ -86,9 +82,8 @@ class TransformersPart(Part):
         config.architectures = [type(model).__name__.removeprefix("FSDP")]
         setattr(config, "dtype" if hasattr(config, "dtype") else "torch_dtype", model.dtype)
         if model._auto_class:
-            importlib.import_module("transformers.dynamic_module_utils").custom_object_save(
-                model, folder, config=config
-            )
+            custom_code = importlib.import_module("transformers.dynamic_module_utils")
+            custom_code.custom_object_save(model, folder, config=config)
         # save_pretrained would also refuse settings that have no bearing on the weights.
         config.to_json_file(folder / "config.json")
         if model.can_generate() and getattr(model, "generation_config", None):
@@ -125,9 +120,7 @@ class TransformersPart(Part):
                 groups.setdefault(ours, (by_pattern[pattern], {}))[1][name] = pattern
         return renamed, groups
 
-    def _convert(
-        self, converter: Any, first: str, patterns: Mapping[str, str], sources: dict[str, torch.Tensor]
-    ) -> dict[str, torch.Tensor]:
+    def _convert(self, converter: Any, first: str, patterns: Mapping[str, str], sources: Tensors) -> Tensors:
         converter = copy.deepcopy(converter)
         for name, tensor in sources.items():
             converter.add_tensor(first, name, patterns[name], tensor)

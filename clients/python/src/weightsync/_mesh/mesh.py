@@ -4,28 +4,28 @@ import os
 import sys
 import threading
 import weakref
-from collections.abc import Callable, Generator, Mapping, Sequence
+from collections.abc import Generator, Mapping, Sequence
 from concurrent.futures import Future
 from contextlib import suppress
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Literal
 
-from .._control.arguments import Selector, select
-from .._control.daemon import Daemon, Deadline, model_path
+from .._control.arguments import Selector, metric_pairs, milliseconds, select
+from .._control.daemon import Daemon, Deadline, data_folder, model_path
 from .._errors import BadArgumentError, WaitTimeoutError
-from .._follow.follower import Follower
+from .._follow.follower import Follower, OnVersion
 from .._follow.receiver import Receiver, mismatch
 from .._follow.subscriber import Subscriber
 from .._follow.subscription import Subscription
 from .._follow.target import Target
 from .._patches.baseline import Baselines
+from .._publish.offer import Head, offer_of
 from .._publish.publication import PublishOptions, contribution
 from .._publish.publisher import Publisher
-from .._publish.upload import whole_changes
+from .._publish.upload import Owners, Upload, whole_changes
 from .._records import Contribution, Loaded, Published, Version, parse_contribution
-from .._tensors.weights import Framework, Pairs, Weights, forget_casts, is_sharded, split_pairs, tensor_maker
-from .channels import ChannelCalls
-from .rounds import Rounds
+from .._tensors.weights import Framework, Pairs, Weights, as_given, forget_casts, is_sharded, tensor_maker
+from .operator import OperatorCalls
 
 if TYPE_CHECKING:
     from .._sharded.calls import ShardedCalls
@@ -52,24 +52,10 @@ def connect(
     """
     if not isinstance(rank_timeout, int | float) or not 0 < rank_timeout <= _MAX_RANK_TIMEOUT:
         raise BadArgumentError(f"`rank_timeout` is a number of seconds, up to a week, not {rank_timeout}.")
-    mesh = unchecked_mesh(dir, timeout, group, rank_timeout, baseline)
+    mesh = Mesh(Daemon(data_folder(dir), timeout), baseline, group, rank_timeout)
     if _is_first_rank(group):
         mesh.status()
     return mesh
-
-
-def unchecked_mesh(
-    dir: str | os.PathLike[str] | None = None,
-    timeout: float | None = 30,
-    group: Any = None,
-    rank_timeout: float = _RANK_TIMEOUT,
-    baseline: Literal["host", "device"] = "host",
-) -> "Mesh":
-    return Mesh(Daemon(data_folder(dir), timeout), Baselines(baseline), group, rank_timeout)
-
-
-def data_folder(given: str | os.PathLike[str] | None, fallback: str | None = None) -> Path:
-    return Path(given or os.environ.get("WEIGHTSYNC_DIR") or fallback or "~/.weightsync").expanduser().absolute()
 
 
 def _is_first_rank(group: Any) -> bool:
@@ -80,19 +66,15 @@ def _is_first_rank(group: Any) -> bool:
     return "WORLD_SIZE" not in os.environ or os.environ.get("RANK", "0") == "0"
 
 
-class Mesh(ChannelCalls, Rounds):
+class Mesh(OperatorCalls):
     """Made by `connect` or `start`. Any thread may use it. Durations are in seconds."""
 
-    def __init__(
-        self, daemon: Daemon, baselines: Baselines, group: Any = None, rank_timeout: float = _RANK_TIMEOUT
-    ) -> None:
-        self._daemon = daemon
-        self._group = group
-        self._rank_timeout = rank_timeout
+    def __init__(self, daemon: Daemon, baseline: str = "host", group: Any = None, rank_timeout: float = _RANK_TIMEOUT):
+        self._daemon, self._group, self._rank_timeout = daemon, group, rank_timeout
         self._guard = threading.Lock()
         self._sharded_calls: ShardedCalls | None = None
         self._subscribers: weakref.WeakSet[Subscriber] = weakref.WeakSet()
-        self._publisher = Publisher(daemon, baselines)
+        self._publisher = Publisher(daemon, Baselines(baseline))
 
     @property
     def dir(self) -> Path:
@@ -137,29 +119,10 @@ class Mesh(ChannelCalls, Rounds):
         `HeadMovedError` unless it is the head, and 0 expects none. `partial` keeps the tensors that are not given.
         `base`, as in "other@3", starts a model from another's version. Pairs of name and tensor go one by one.
         """
-        options = PublishOptions(
-            step=step,
-            dtype=dtype,
-            wait=wait,
-            wait_for=wait_for,
-            timeout=timeout,
-            expect=expect,
-            partial=partial,
-            ignore=ignore,
-            new_layout=new_layout,
-            allow_non_finite=allow_non_finite,
-            metadata=metadata,
-            files=files,
-            tokenizer=tokenizer,
-            keep_dtype=keep_dtype,
-            subfolder=subfolder,
-            base=base,
-        )
+        options = PublishOptions(**{name: value for name, value in locals().items() if hasattr(PublishOptions, name)})
         self._publisher.background.wait(model)
-        whole, pairs = split_pairs(weights)
-        if is_sharded(whole):
-            return self._sharded.publish(model, whole, options)
-        return self._publisher.publish(model, whole, pairs, options)
+        given = as_given(weights)
+        return (self._sharded if is_sharded(given) else self._publisher).publish(model, given, options)
 
     def async_publish(self, model: str, weights: Weights | Pairs, **options: Any) -> "Future[Published]":
         """Takes the arguments of `publish`, and returns once it has compared `weights` with the baseline.
@@ -167,17 +130,15 @@ class Mesh(ChannelCalls, Rounds):
         Versions keep their order. At most two are under way, so a third call waits for the first to end. A failure
         is on the future and in the log, and `close` raises it if nobody has looked.
         """
-        whole, pairs = split_pairs(weights)
-        if is_sharded(whole):
-            return self._sharded.async_publish(model, whole, options)
-        return self._publisher.async_publish(model, whole, pairs, PublishOptions(**options))
+        given = as_given(weights)
+        return (self._sharded if is_sharded(given) else self._publisher).async_publish(model, given, options)
 
     def follow(
         self,
         model: str,
         weights: Weights,
         *,
-        on_version: Callable[[Version], object] | None = None,
+        on_version: OnVersion | None = None,
         partial: bool = False,
         subfolder: str | None = None,
     ) -> Follower:
@@ -187,7 +148,7 @@ class Mesh(ChannelCalls, Rounds):
         told. If it raises, the version is not acked, and it is tried again. `partial` takes the names both sides have.
         """
         if is_sharded(weights):
-            follower = self._sharded.follow(model, weights, on_version, partial, subfolder)
+            follower = self._sharded.follow(model, weights, on_version, {"partial": partial, "subfolder": subfolder})
         else:
             self._daemon.check_open()
             follower = Follower(self._daemon, model, Target(weights, partial=partial, subfolder=subfolder), on_version)
@@ -239,7 +200,7 @@ class Mesh(ChannelCalls, Rounds):
                     query = {"version": 1, "timeout": deadline.milliseconds}
                     self._daemon.call("GET", model_path(model, "wait"), query, patience=None)
                 exclude = self.round(model).policy.exclude if keep_local else ()
-                return receiver.stage(None, at=select(at), exclude=exclude)
+                return receiver.stage(None, at=select(at), keep=exclude)
 
             version = self._daemon.repeating(stage)
             if wrong := receiver.write():
@@ -273,16 +234,20 @@ class Mesh(ChannelCalls, Rounds):
 
         `wait` returns once they are merged, and raises the writer's refusal. `partial` offers only what is given.
         """
-        given: dict[str, Any] = {"base": base, "samples": samples, "wait": wait, "timeout": timeout}
-        given |= {"partial": partial, "subfolder": subfolder, "metrics": metrics}
+        query: dict[str, Any] = {"base": select(base), "samples": float(samples), "wait": bool(wait)}
+
+        def plan(head: Head, sharded: bool = True) -> tuple[Upload, Owners]:
+            offer, path = offer_of(weights, head, subfolder), model_path(model, "contributions")
+            asked = query | {"metrics": metric_pairs(metrics), "timeout": milliseconds(timeout)}
+            asked["partial"] = bool(partial) or offer.keeps_rest
+            return contribution(path, asked, offer.slots, head, sharded)
+
         if is_sharded(weights):
             # Each rank has a loss of its own, and the first rank's is sent.
-            agreed = {name: value for name, value in given.items() if name != "metrics"}
-            return self._sharded.contribute(
-                model, agreed, lambda head: contribution(model, weights, head, True, **given)
-            )
-        upload, owners = contribution(model, weights, self._publisher.head(model), False, **given)
-        return parse_contribution(upload.post(self._daemon, whole_changes(owners)))
+            agreed = query | {"timeout": timeout, "partial": partial, "subfolder": subfolder}
+            return self._sharded.contribute(model, agreed, plan)
+        upload, owners = plan(self._publisher.head(model), sharded=False)
+        return parse_contribution(upload.post(self._daemon, None, whole_changes(owners), list))
 
     def close(self) -> None:
         """Waits for `async_publish`. Then closes its followers, ends its `updates` loops, and cancels other calls.
@@ -296,8 +261,7 @@ class Mesh(ChannelCalls, Rounds):
             self._publisher.baselines.free()
             for subscriber in list(self._subscribers):
                 subscriber.close()
-            if self._sharded_calls:
-                self._sharded_calls.close()
+            self._sharded_calls = None
         self._publisher.background.close()
 
     def __enter__(self) -> "Mesh":

@@ -16,7 +16,6 @@ from typing import Literal
 
 from .._control.daemon import Daemon, Deadline
 from .._errors import BadArgumentError, NoDaemonError, WaitTimeoutError, WeightSyncError, error_of, log, quote
-from .._patches.baseline import Baselines
 from .mesh import Mesh
 
 # The pipe closes even if Python is killed. $0 is a temporary folder to remove, or empty.
@@ -108,8 +107,8 @@ class _Process:
 
 
 class _PrivateMesh(Mesh):
-    def __init__(self, daemon: Daemon, baselines: Baselines, process: _Process) -> None:
-        super().__init__(daemon, baselines)
+    def __init__(self, daemon: Daemon, baseline: str, process: _Process) -> None:
+        super().__init__(daemon, baseline)
         self._process = process
         atexit.register(self.close)
 
@@ -136,7 +135,7 @@ def start(
     `max_memory="2GiB"` or `model=["a", "b"]`. It listens on loopback unless `listen` says otherwise.
     `baseline` is as for `connect`.
     """
-    deadline, baselines = Deadline(timeout), Baselines(baseline)
+    deadline = Deadline(timeout)
     words = [os.fspath(each) for each in ([command] if isinstance(command, str | os.PathLike) else command)]
     if not words or not shutil.which(words[0]):
         raise NoDaemonError(
@@ -149,7 +148,7 @@ def start(
     process = _Process([*words, "run", "--json", f"--dir={folder}", *flags], temporary, join)
     try:
         process.await_ready(deadline)
+        return _PrivateMesh(Daemon(folder, timeout), baseline, process)
     except BaseException:
         process.stop()
         raise
-    return _PrivateMesh(Daemon(folder, timeout), baselines, process)

@@ -3,14 +3,15 @@
 import threading
 from bisect import bisect_right, insort
 from collections.abc import Collection, Generator, Hashable, Iterator, Mapping
-from contextlib import ExitStack, closing
+from contextlib import ExitStack
 from dataclasses import dataclass, field
 from operator import attrgetter
 from typing import NamedTuple
 
 from .._errors import BadArgumentError, quote
 from .._tensors.change import Array, Change
-from .._tensors.slot import Slot, width_of
+from .._tensors.dtypes import width_of
+from .._tensors.slot import Slot
 from .runs import Kept, Run, Undo, runs_of
 from .sums import passes_for, source_of
 
@@ -68,19 +69,20 @@ class Step:
     wrong in between, the next step goes whole.
     """
 
-    def __init__(self, baselines: Baselines, model: str) -> None:
+    def __init__(self, baselines: Baselines, model: str, *, lazily: bool = False) -> None:
+        """`lazily`, it compares only as far as `changes` has been asked for."""
         self._home, self._model, self._on_device = baselines.by_model, model, baselines.on_device
         self._baseline = baseline = self._home.pop(model, None) or Baseline()
         self._earlier, baseline.runs = baseline.runs, {}
         self._before, self._stamp = baseline.stamp, _Stamp()
         baseline.stamp = self._stamp
         self._later: list[Undo] = []
+        undo: Undo = {}
         with baseline.lock:
-            self._undo: Undo | None = {} if baseline.unsent else None
             for each in baseline.unsent:
-                assert self._undo is not None
-                each.append(self._undo)
-        self._is_released = False
+                each.append(undo)
+            self._undo = undo if baseline.unsent else None
+        self._is_lazy, self._is_released = lazily and self._undo is None, False
         self._sizes: dict[str, int] = {}
         self._pieces: dict[str, list[_Piece]] = {}
         self._comparing: Generator[None, None, None] | None = None
@@ -90,8 +92,8 @@ class Step:
         """The id of the version that its patches lead from. Ask once the step before has ended."""
         return self._before.version
 
-    def compare(self, slots: Mapping[str, tuple[Slot, str]], *, is_all: bool = True, lazily: bool = False) -> None:
-        """Each as the dtype that goes with it. `lazily` goes only as far as `changes` has been asked for."""
+    def compare(self, slots: Mapping[str, tuple[Slot, str]], *, is_all: bool = True) -> None:
+        """Each as the dtype that goes with it. Unless that `is_all`, more may follow."""
         sources = [source_of(name, slot.local, dtype) for name, (slot, dtype) in slots.items()]
         self._sizes |= {each.name: each.stop for each in sources}
         self._pieces |= {name: [] for name in slots}
@@ -104,7 +106,7 @@ class Step:
             # The old memory goes first.
             self._earlier = {}
         self._comparing = self._compare(jobs)
-        if not lazily or self._undo is not None:
+        if not self._is_lazy:
             with self._baseline.lock:
                 for _ in self._comparing:
                     pass
@@ -118,12 +120,9 @@ class Step:
 
     def count(self, name: str, start: int, stop: int) -> int:
         """How many values `changes` has for a range."""
-        return sum(
-            len(piece.patch.within(start, stop).bits)
-            if piece.patch and name not in self._before.unlike
-            else min(stop, piece.stop) - max(start, piece.start)
-            for piece in self._covering(name, start, stop)
-        )
+        patches = [each.patch for each in self._covering(name, start, stop) if name not in self._before.unlike]
+        parts = [each.within(start, stop) for each in patches if each]
+        return stop - start - sum(each.stop - each.start - len(each.bits) for each in parts)
 
     def sums(self, name: str) -> list[Array]:
         return [piece.sums for piece in self._covering(name, 0, self._sizes[name])]
@@ -151,9 +150,8 @@ class Step:
             passes = {}
             for device in {run.device for run, _ in jobs}:
                 own = [job for job in jobs if job[0].device == device]
-                passes[device] = stack.enter_context(
-                    closing(passes_for(device).compare(own, self._on_device, self._undo))
-                )
+                passes[device] = passes_for(device).compare(own, self._on_device, self._undo)
+                stack.callback(passes[device].close)
             for run, kept in jobs:
                 for piece, offset, found in zip(run.pieces, run.offsets, next(passes[run.device])):
                     # A tensor's last piece may be in an earlier run, with other small ones.

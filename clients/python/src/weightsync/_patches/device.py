@@ -31,9 +31,8 @@ class _Lane:
             return target.copy_(source, non_blocking=True)
 
     def to_host(self, source: torch.Tensor, *, is_ready: bool = False) -> Array:
-        return np.asarray(
-            self.copy(staging(len(source), source.dtype, self._device), source, is_ready=is_ready).numpy()
-        )
+        target = staging(len(source), source.dtype, self._device)
+        return np.asarray(self.copy(target, source, is_ready=is_ready).numpy())
 
     def mark(self) -> Any:
         """An event for the copies so far, if they need one."""
@@ -93,8 +92,7 @@ def _find(run: Run, kept: Kept, new: torch.Tensor, old: torch.Tensor, down: _Lan
     counts = np.add.reduceat(row_counts, offsets[:-1] // run.row)
     sparse = is_sparse(counts, np.array([piece.stop - piece.start for piece in run.pieces]), width)
     ends = np.cumsum(counts * sparse).tolist()
-    indices, bits = np.empty(0, np.int32), np.empty(0, f"i{width}")
-    before = bits
+    indices, bits, before = np.empty(0, np.int32), np.empty(0, f"i{width}"), np.empty(0, f"i{width}")
     if ends[-1]:
         by_row = np.repeat([offsets[:-1] // width, sparse], np.diff(offsets) // run.row, axis=1)
         starts, is_wanted = torch.from_numpy(by_row).to(new.device)

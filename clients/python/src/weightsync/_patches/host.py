@@ -6,6 +6,7 @@ from collections import deque
 from collections.abc import Callable, Generator, Sequence
 from concurrent.futures import Future
 from contextlib import suppress
+from functools import partial
 from typing import TypeVar
 
 import numpy as np
@@ -41,7 +42,7 @@ def _in_order(work: Callable[[T], R], items: Sequence[T]) -> Generator[R, None, 
         # Python 3.12 starts no thread once the program is ending.
         with suppress(RuntimeError):
             for _ in range(min(cores, _MOST_THREADS, len(items)) - 1):
-                helper = threading.Thread(target=work_until, args=(bool,), name="weightsync-pass", daemon=True)
+                helper = threading.Thread(target=work_until, args=(lambda: False,), name="weightsync-pass", daemon=True)
                 helper.start()
                 helpers.append(helper)
         for result in results:
@@ -80,11 +81,15 @@ def _differences(new: Array, old: Array) -> Array | None:
     mask = _spare(len(new) + -len(new) % 8).view(bool)
     mask[len(new) :] = False
     np.not_equal(new, old, out=mask[: len(new)])
-    if not is_sparse(np.count_nonzero(mask), len(new), new.itemsize):
-        return None
-    # Looking at eight at a time first takes half as long as `nonzero` alone.
+    # Looking at eight at a time first is far quicker than `nonzero` alone. So is its way with masks of which over a
+    # tenth is set, which does not branch: hence the padding.
     eights = mask.view(np.int64)
-    marked = (eights != 0).nonzero()[0]
+    marks = np.ones(len(eights) * 9 // 8, bool)
+    count = np.count_nonzero(np.not_equal(eights, 0, out=marks[: len(eights)]))
+    is_few = partial(is_sparse, elements=len(new), width=new.itemsize)
+    if not is_few(8 * count) and not is_few(np.count_nonzero(mask)):
+        return None
+    marked = marks.nonzero()[0][:count]
     within = eights.take(marked).view(bool).nonzero()[0]
     indices: Array = (marked << 3).take(within >> 3)
     indices |= within & 7
@@ -108,14 +113,10 @@ def compare(jobs: Sequence[tuple[Run, Kept]], on_device: bool, undo: Undo | None
             old = memory[offset : offset + new.nbytes].view(new.dtype)
             indices = None if is_new else _differences(new, old)
             if undo is not None and not is_new:
-                undo[kept, offset] = Change(
-                    dtype, start, stop, old.copy() if indices is None else old[indices], indices
-                )
+                lost = old.copy() if indices is None else old[indices]
+                undo[kept, offset] = Change(dtype, start, stop, lost, indices)
             patch = None if indices is None else Change(dtype, start, stop, new.take(indices), indices.astype("u4"))
-            if patch:
-                old[indices] = patch.bits
-            else:
-                old[:] = new
+            old[indices if patch else slice(None)] = patch.bits if patch else new
             found.append((patch, block_sums(new)))
         kept.memory = memory
         return found

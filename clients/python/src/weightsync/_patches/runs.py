@@ -7,7 +7,8 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from .._tensors.change import Array, Change
-from .._tensors.slot import Bits, width_of
+from .._tensors.dtypes import width_of
+from .._tensors.slot import Bits
 
 BLOCK_BYTES = 256 << 10
 SPAN_BYTES = 2 << 20

@@ -8,7 +8,8 @@ from types import ModuleType
 import numpy as np
 
 from .._tensors.change import Array
-from .._tensors.slot import Bits, Slot, width_of
+from .._tensors.dtypes import width_of
+from .._tensors.slot import Bits, Slot
 from . import host
 from .runs import BLOCK_BYTES, Source, runs_of
 

@@ -42,9 +42,7 @@ class Background:
         self._failed: list[tuple[_Pending, BaseException]] = []
         self._sender: threading.Thread | None = None
 
-    def add(
-        self, model: str, step: object, prepare: Callable[[], Prepared], can_cancel: bool = True
-    ) -> "Future[Published]":
+    def add(self, model: str, step: object, prepare: Callable[[], Prepared], can_cancel: bool = True) -> _Pending:
         """Waits for a place in the queue, and then calls `prepare`."""
         with self._changed:
             self._wait(lambda: len(self._queue) + self._comparing < _STEPS)
@@ -72,11 +70,8 @@ class Background:
         with self._changed:
             # A callback does not wait for its own future.
             is_callback = threading.current_thread() is self._sender
-            futures = [
-                future
-                for future, name in self._unsettled.items()
-                if model in (None, name) and not (is_callback and future.done())
-            ]
+            futures = [future for future, name in self._unsettled.items() if model in (None, name)]
+            futures = [future for future in futures if not (is_callback and future.done())]
             self._wait(lambda: not any(future in self._unsettled for future in futures))
 
     def close(self) -> None:

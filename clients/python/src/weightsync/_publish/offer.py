@@ -2,12 +2,12 @@
 
 import json
 import tempfile
-import weakref
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, field, replace
 from functools import cache, cached_property
 from pathlib import Path
 from typing import Any
+from weakref import WeakKeyDictionary
 
 import numpy as np
 
@@ -22,11 +22,9 @@ from .._tensors.weights import Weights, is_mapping, is_pipeline
 
 _MANIFEST = "weightsync-tree.json"
 
-_matches: "weakref.WeakKeyDictionary[Any, tuple[object, list[tuple[int, str | None, Any, Match]]]]" = (
-    weakref.WeakKeyDictionary()
-)
+_matches: "WeakKeyDictionary[Any, tuple[object, list[tuple[int, str | None, Any, Match]]]]" = WeakKeyDictionary()
 """Each object's last pairing, which can take as long as loading it. It must not refer to the object."""
-_configs: "weakref.WeakKeyDictionary[Any, tuple[object, dict[str, bytes]]]" = weakref.WeakKeyDictionary()
+_configs: "WeakKeyDictionary[Any, tuple[object, dict[str, bytes]]]" = WeakKeyDictionary()
 
 
 @dataclass(frozen=True)
@@ -84,19 +82,16 @@ def _place(binder: Binder, weights: Weights, head: Head, subfolder: str | None) 
 
 
 def _equal(a: Slot, b: Slot) -> bool:
-    if (a.dtype, a.shape) != (b.dtype, b.shape):
+    """Of shards, each rank compares its own. If they come to differ over it, the call is refused."""
+    if (a.dtype, a.shape, a.region) != (b.dtype, b.shape, b.region):
         return False
-    # Of shards, each rank compares its own. If they come to differ over it, the call is refused.
-    sums = sums_of([source_of("a", a.local, a.dtype), source_of("b", b.local, b.dtype)])
-    return a.local.shape == b.local.shape and np.array_equal(sums["a"], sums["b"])
+    whole = [source_of("a", a.local, a.dtype), source_of("b", b.local, b.dtype)]
+    starts = [each._replace(stop=min(each.stop, 1024)) for each in whole]
+    return all(np.array_equal(sums["a"], sums["b"]) for sums in map(sums_of, (starts, whole)))
 
 
 def _trained_elsewhere(binding: Binding) -> list[str]:
-    return [
-        name
-        for each, used in zip(binding.placed, binding.tensors, strict=True)
-        for name in each.part.trained_elsewhere(used)
-    ]
+    return [name for each, used in zip(binding.placed, binding.tensors) for name in each.part.trained_elsewhere(used)]
 
 
 def _saved_config(part: Part, under: str) -> dict[str, bytes]:
@@ -109,17 +104,18 @@ def _saved_config(part: Part, under: str) -> dict[str, bytes]:
     return _configs[model][1]
 
 
-def _config_files(binder: Binder, placed: list[Placed], manifest: dict[str, Any]) -> dict[str, bytes]:
+def _config_files(binder: Binder, placed: list[Placed], is_whole: bool = False) -> dict[str, bytes]:
     files: dict[str, bytes] = {}
     folder = binder.folder
     if folder and folder.save_rest and all(folder_of(each.file or MAIN) == each.part.folder for each in placed):
         files |= saved_files(folder.save_rest)
-    facts = manifest.setdefault("files", {})
+    facts: dict[str, Any] = {}
     for each in placed if folder else ():
         files |= _saved_config(each.part, folder_of(each.file or MAIN))
         if not each.file and each.part.weights_name != "model.safetensors":
-            facts.setdefault(MAIN, {})["path"] = each.part.weights_name
-    return files | ({_MANIFEST: json.dumps(manifest).encode()} if facts or manifest.get("whole") else {})
+            facts[MAIN] = {"path": each.part.weights_name}
+    manifest = json.dumps(({"whole": True} if is_whole else {}) | {"files": facts}).encode()
+    return files | ({_MANIFEST: manifest} if facts or is_whole else {})
 
 
 def _first_offer(binder: Binder, weights: Weights) -> Offer:
@@ -127,9 +123,7 @@ def _first_offer(binder: Binder, weights: Weights) -> Offer:
         binding = bind(binder.place_anew(), writing=False)
         unsaved = [*binding.unbound, *binding.lacking, *_trained_elsewhere(binding)]
         if not unsaved and (binder.folder or not is_pipeline(weights)):
-            return Offer(
-                binding.slots, files=lambda: _config_files(binder, binding.placed, {"whole": bool(binder.folder)})
-            )
+            return Offer(binding.slots, files=lambda: _config_files(binder, binding.placed, bool(binder.folder)))
         cause = f"its library would not save {listed(map(quote, unsaved)) or 'all of it'}"
     except Exception as error:
         if not binder.folder:
@@ -172,8 +166,14 @@ def _next_offer(binder: Binder, weights: Weights, placed: list[Placed], head: He
         binding.slots | extra | variants,
         keeps_rest=fits and has_rest,
         variants={name: head.layout[name].dtype for name in binding.slots | variants if is_variant(file_of(name))},
-        files=lambda: _config_files(binder, placed, {}) if placed else {},
+        files=lambda: _config_files(binder, placed) if placed else {},
     )
+
+
+def warn_of_wrappers(names: Iterable[str]) -> None:
+    if wrapped := next(filter(is_wrapped, names), None):
+        cause = f"Names such as {quote(wrapped)} keep their wrapper's prefix, which a library will not find in a mirror"
+        warn(f"{cause}. Give the module in place of its state_dict().")
 
 
 def offer_of(weights: Weights, head: Head | None, subfolder: str | None) -> Offer:
@@ -184,17 +184,10 @@ def offer_of(weights: Weights, head: Head | None, subfolder: str | None) -> Offe
         part.tensors = cache(part.tensors)
     if not binder.folder and not binder.flat.tensors(False):
         raise BadArgumentError("There are no tensors to publish.")
-    offer = (
-        _next_offer(binder, weights, _place(binder, weights, head, subfolder), head)
-        if head
-        else _first_offer(binder, weights)
-    )
+    placed = _place(binder, weights, head, subfolder) if head else []
+    offer = _next_offer(binder, weights, placed, head) if head else _first_offer(binder, weights)
     if isinstance(weights, Mapping):
         if skipped := [name for name in weights if name not in binder.flat.tensors(False)]:
             warn(f"Left out extra state that is no tensor: {listed(map(quote, skipped))}.")
-        if wrapped := next((name for name in offer.slots if is_wrapped(name)), None):
-            warn(
-                f"Names such as {quote(wrapped)} keep their wrapper's prefix, so a library will not find them in a "
-                "mirror. Give the module in place of its state_dict()."
-            )
+        warn_of_wrappers(offer.slots)
     return offer

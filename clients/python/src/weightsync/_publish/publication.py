@@ -1,22 +1,26 @@
 """What one call of `publish`, `async_publish` or `contribute` sends."""
 
+import math
 import re
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from copy import copy
 from dataclasses import dataclass
 from typing import Any
 
-from .._control.arguments import Selector, cast_name, metric_pairs, milliseconds, select, whole_number
-from .._control.daemon import model_path
+from .._control.arguments import Selector, cast_name, milliseconds, select, whole_number
+from .._control.daemon import Query, model_path
 from .._control.frames import Layout
-from .._errors import BadArgumentError, BadTensorError, quote, warn
-from .._tensors.names import is_wrapped, matches
-from .._tensors.slot import Slot
+from .._errors import BadArgumentError, BadTensorError, NonFiniteError, quote, warn
+from .._patches.baseline import Step
+from .._tensors.names import matches
+from .._tensors.slot import CHUNK_ELEMENTS, Slot
 from .._tensors.weights import Weights, slot_of, tensors_of
-from .offer import Head, Offer, offer_of, saved_files
-from .upload import Owners, Upload, facts_of, in_order, list_tensors
+from .offer import Head, Offer, offer_of, saved_files, warn_of_wrappers
+from .upload import Owners, Slots, Upload, facts_of, in_order, list_tensors
 
 _MAY_BE_SPARED = re.compile("scale|absmax|amax|quant_map")
+_OVERFLOWS = {"F16": 0x477FF000, "BF16": 0x7F7F8000}
+"""The bits of the least f32 that each rounds to infinity."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -60,7 +64,21 @@ def _casts(slots: Mapping[str, Slot], options: PublishOptions, head: Head | None
         or (_MAY_BE_SPARED.search(name) and (name not in layout or layout[name].dtype != cast))
     }
     floats = ("F16", "BF16", "F32")
-    return {name: cast for name, slot in slots.items() if slot.dtype in floats and slot.memory not in spared}
+    casts = {name: cast for name, slot in slots.items() if slot.dtype in floats and slot.memory not in spared}
+    for name in casts if cast in _OVERFLOWS and not options.allow_non_finite else ():
+        # The daemon refuses a new infinity in the head's tensors, and for bf16 that is enough.
+        if slots[name].dtype not in (cast, "F16") and (cast == "F16" or name not in layout):
+            _check_range(name, slots[name].local, cast)
+    return casts
+
+
+def _check_range(name: str, slot: Slot, cast: str) -> None:
+    size, step = math.prod(slot.shape), CHUNK_ELEMENTS * (1 if slot.device is None else 32)
+    for start in range(0, size, step):
+        magnitudes = slot.read("F32", start, min(size, start + step)) & 0x7FFFFFFF
+        if magnitudes.max() >= _OVERFLOWS[cast] and (magnitudes[magnitudes < 0x7F800000] >= _OVERFLOWS[cast]).any():
+            remedy = "Spare it with `keep_dtype`, or if that is meant, pass allow_non_finite=True."
+            raise NonFiniteError(f"Tensor {quote(name)} has a value that would be infinite in {cast}. {remedy}")
 
 
 def publication(
@@ -73,19 +91,17 @@ def publication(
     return _upload(model, options, head, offer, layout), owners
 
 
-def pairs_publication(
-    model: str,
-    pairs: Iterator[tuple[str, Any]],
-    options: PublishOptions,
-    head: Head | None,
-    compare: Callable[[Owners], None],
-) -> Upload:
-    """Each tensor goes to `compare`, and is let go of, before the next is asked for."""
+def compared(model: str, weights: Any, options: PublishOptions, head: Head | None, step: Step) -> Upload:
+    """Of an iterator, each tensor is compared, and let go of, before the next is asked for."""
+    if not isinstance(weights, Iterator):
+        upload, owners = publication(model, weights, options, head)
+        step.compare(owners)
+        return upload
     _check(options)
     if options.subfolder is not None:
         raise BadArgumentError("Pairs go under their own names. To use `subfolder`, give a dict or a module.")
     layout: Layout = {}
-    for name, value in pairs:
+    for name, value in weights:
         slots = {key: slot_of(key, tensor) for key, tensor in tensors_of({name: value}, False).items()}
         if not slots:
             warn(f"Left out extra state that is no tensor: {quote(name)}.")
@@ -93,10 +109,9 @@ def pairs_publication(
             raise BadTensorError(f"Two tensors are named {quote(name)}. Give each once.")
         one, owners = list_tensors(slots, _casts(slots, options, head), None, False)
         layout |= one
-        compare(owners)
+        step.compare(owners, is_all=False)
         del value, slots, owners
-    if wrapped := next(filter(is_wrapped, layout), None):
-        warn(f"Names such as {quote(wrapped)} keep their wrapper's prefix, so a library will not find them.")
+    warn_of_wrappers(layout)
     return _upload(model, options, head, Offer({}), {name: layout[name] for name in in_order(layout, head)})
 
 
@@ -104,9 +119,7 @@ def _check(options: PublishOptions) -> None:
     if not cast_name(options.dtype) and _patterns(options):
         raise BadArgumentError("`keep_dtype` needs `dtype`.")
     if options.tokenizer is not None and not hasattr(options.tokenizer, "save_pretrained"):
-        raise BadArgumentError(
-            "`tokenizer` must have save_pretrained(), as Transformers' tokenizers and processors do."
-        )
+        raise BadArgumentError("`tokenizer` must have save_pretrained(), as those of Transformers do.")
     if options.base is not None and not isinstance(options.base, str):
         raise BadArgumentError(f'`base` is text such as "other@3": a model and its version, not {quote(options.base)}.')
 
@@ -140,9 +153,7 @@ def contributed_as(own: str, model: str) -> str:
     return "F32" if own in ("F32", "F64") and model in ("BF16", "F16") else model
 
 
-def contributed(
-    path: str, query: Mapping[str, object], slots: Mapping[str, Slot], head: Head, sharded: bool
-) -> tuple[Upload, Owners]:
+def contribution(path: str, query: Query, slots: Slots, head: Head, sharded: bool) -> tuple[Upload, Owners]:
     dtypes = {
         name: contributed_as(slots[name].dtype, spec.dtype)
         for name, spec in head.layout.items()
@@ -150,29 +161,3 @@ def contributed(
     }
     layout, owners = list_tensors(slots, dtypes, head, sharded)
     return Upload(path, query, {}, layout, set(dtypes)), owners
-
-
-def contribution(
-    model: str,
-    weights: Weights,
-    head: Head,
-    sharded: bool,
-    *,
-    base: Selector,
-    samples: float,
-    metrics: Mapping[str, float] | None,
-    wait: bool,
-    timeout: float | None,
-    partial: bool,
-    subfolder: str | None,
-) -> tuple[Upload, Owners]:
-    offer = offer_of(weights, head, subfolder)
-    query = {
-        "base": select(base),
-        "samples": float(samples),
-        "metrics": metric_pairs(metrics),
-        "wait": bool(wait),
-        "timeout": milliseconds(timeout),
-        "partial": bool(partial) or offer.keeps_rest,
-    }
-    return contributed(model_path(model, "contributions"), query, offer.slots, head, sharded)

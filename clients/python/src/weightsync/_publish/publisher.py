@@ -1,18 +1,17 @@
 """Publishes weights that one process has: compares them with the baseline, and sends what differs."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from concurrent.futures import Future
-from contextlib import closing, suppress
+from contextlib import ExitStack, closing, suppress
 from typing import Any
 
 from .._control.daemon import Daemon, Deadline, model_path
 from .._errors import NoDaemonError, NotFoundError, StoppedError
 from .._patches.baseline import Baselines, Step
 from .._records import Published, parse_version
-from .._tensors.weights import Weights
 from .background import Background, Prepared
 from .offer import Head
-from .publication import PublishOptions, pairs_publication, publication
+from .publication import PublishOptions, compared
 from .upload import Upload
 
 
@@ -24,22 +23,22 @@ class Publisher:
         self._heads: dict[str, Head] = {}
         """The last that it saw of each model."""
 
-    def publish(
-        self, model: str, weights: Weights, pairs: Iterator[tuple[str, Any]] | None, options: PublishOptions
-    ) -> Published:
-        upload, step = self._compare(model, weights, pairs, options, self.find_head(model, options), lazily=True)
-        with closing(step):
-            return self._send(upload, step)
+    def publish(self, model: str, weights: Any, options: PublishOptions) -> Published:
+        head = self.find_head(model, options)
+        with closing(Step(self.baselines, model, lazily=not isinstance(weights, Iterator))) as step:
+            return self._send(compared(model, weights, options, head, step), step)
 
-    def async_publish(
-        self, model: str, weights: Weights, pairs: Iterator[tuple[str, Any]] | None, options: PublishOptions
-    ) -> "Future[Published]":
+    def async_publish(self, model: str, weights: Any, given: Mapping[str, Any]) -> "Future[Published]":
         def prepare() -> Prepared:
-            upload, step = self._compare(model, weights, pairs, options, self.recall_head(model, options), lazily=False)
-            step.release()
-            return lambda: self._send(upload, step), step.close
+            head = self.recall_head(model, options)
+            with ExitStack() as stack:
+                step = stack.enter_context(closing(Step(self.baselines, model)))
+                upload = compared(model, weights, options, head, step)
+                step.release()
+                return lambda: self._send(upload, step), stack.pop_all().close
 
         self._daemon.check_open()
+        options = PublishOptions(**given)
         return self.background.add(model, options.step, prepare)
 
     def head(self, model: str) -> Head:
@@ -48,7 +47,6 @@ class Publisher:
 
     def find_head(self, model: str, options: PublishOptions) -> Head | None:
         """None if there is none, or if the weights need not fit it."""
-        model_path(model, "")
         self._heads.pop(model, None)
         with suppress(NotFoundError):
             return None if options.new_layout else self.head(model)
@@ -56,35 +54,15 @@ class Publisher:
 
     def recall_head(self, model: str, options: PublishOptions) -> Head | None:
         """Once it has seen a head, it never waits for a daemon that is away: the upload does."""
-        path = model_path(model, "layout")
         if not options.new_layout and (head := self._heads.get(model)):
             with suppress(NoDaemonError, StoppedError, NotFoundError):
-                head = self._heads[model] = Head.of(self._daemon.call("GET", path, connect_by=Deadline(0)))
+                reply = self._daemon.call("GET", model_path(model, "layout"), connect_by=Deadline(0))
+                head = self._heads[model] = Head.of(reply)
             return head
         if not options.new_layout:
             # One that is queued may be about to make the layout.
             self.background.wait(model)
         return self.find_head(model, options)
-
-    def _compare(
-        self,
-        model: str,
-        weights: Weights,
-        pairs: Iterator[tuple[str, Any]] | None,
-        options: PublishOptions,
-        head: Head | None,
-        lazily: bool,
-    ) -> tuple[Upload, Step]:
-        step = Step(self.baselines, model)
-        try:
-            if pairs:
-                return pairs_publication(model, pairs, options, head, lambda one: step.compare(one, is_all=False)), step
-            upload, owners = publication(model, weights, options, head)
-            step.compare(owners, lazily=lazily)
-            return upload, step
-        except BaseException:
-            step.close()
-            raise
 
     def _send(self, upload: Upload, step: Step) -> Published:
         names = [name for name, spec in upload.layout.items() if spec.owner == name]
@@ -92,8 +70,6 @@ class Publisher:
         def post(since: str | None) -> Any:
             patched = upload.patchable if since else ()
             changes = ((name, change) for name in names for change in step.changes(name, name not in patched))
-            return upload.post(
-                self._daemon, changes, lambda: [each for name in names for each in step.sums(name)], since
-            )
+            return upload.post(self._daemon, since, changes, lambda: [one for name in names for one in step.sums(name)])
 
         return parse_version(Published, upload.deliver(post, step.since, step.stamp))

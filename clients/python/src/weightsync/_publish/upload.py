@@ -2,19 +2,21 @@
 
 import base64
 import math
-from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Hashable, Iterable, Mapping
 from dataclasses import dataclass
 from typing import Any
 
 from .._control.daemon import Daemon
-from .._control.frames import Layout, Spec, encode
+from .._control.frames import Changes, Layout, Spec, encode
 from .._errors import BadArgumentError, BadTensorError, WeightSyncError, quote
 from .._patches.runs import SPAN_BYTES
 from .._patches.sums import passes_for
 from .._tensors.change import Array, Change
-from .._tensors.slot import Slot, width_of
+from .._tensors.dtypes import width_of
+from .._tensors.slot import Slot
 from .offer import Head
 
+Slots = Mapping[str, Slot]
 Owners = dict[str, tuple[Slot, str]]
 """The untied tensors, each with the dtype that it is sent as."""
 
@@ -33,13 +35,7 @@ class Upload:
     patchable: set[str]
     """The tensors that the head has in the dtype and shape that they are sent in."""
 
-    def post(
-        self,
-        daemon: Daemon,
-        changes: Iterable[tuple[str, Change]],
-        sums: Callable[[], list[Array]] = list,
-        since: str | None = None,
-    ) -> Any:
+    def post(self, daemon: Daemon, since: str | None, changes: Changes, sums: Callable[[], list[Array]]) -> Any:
         frames = encode(self.layout, self.facts, changes, sums)
         return daemon.call("POST", self.path, {**self.query, "since": since}, frames=frames, patience=None)
 
@@ -61,15 +57,11 @@ class Upload:
 def facts_of(metadata: Mapping[str, str] | None, files: Mapping[str, bytes] | None) -> dict[str, object]:
     for key, value in (metadata or {}).items():
         if not isinstance(key, str) or not isinstance(value, str) or key.startswith("weightsync."):
-            raise BadArgumentError(
-                f"Metadata {quote(key)} must be text, under a name that does not start with 'weightsync.'."
-            )
-    facts: dict[str, object] = {"metadata": dict(metadata or {})}
-    if files is None:
-        return facts
-    if not all(isinstance(content, bytes) for content in files.values()):
+            raise BadArgumentError(f"Metadata {quote(key)} must be text, and its name not start with 'weightsync.'.")
+    if not all(isinstance(content, bytes) for content in (files or {}).values()):
         raise BadArgumentError("`files` must map names to bytes. Encode text first.")
-    return facts | {"files": {name: base64.b64encode(content).decode() for name, content in files.items()}}
+    encoded = {name: base64.b64encode(content).decode() for name, content in (files or {}).items()}
+    return {"metadata": dict(metadata or {}), **({} if files is None else {"files": encoded})}
 
 
 def in_order(names: Iterable[str], head: Head | None) -> list[str]:
@@ -78,9 +70,7 @@ def in_order(names: Iterable[str], head: Head | None) -> list[str]:
     return sorted(names, key=lambda name: places.get(name, len(places)))
 
 
-def list_tensors(
-    slots: Mapping[str, Slot], dtypes: Mapping[str, str], head: Head | None, sharded: bool
-) -> tuple[Layout, Owners]:
+def list_tensors(slots: Slots, dtypes: Mapping[str, str], head: Head | None, sharded: bool) -> tuple[Layout, Owners]:
     """Each as `dtypes` says, or else as it is."""
     firsts: dict[Hashable, str] = {}
     layout: Layout = {}
@@ -99,7 +89,7 @@ def list_tensors(
     return layout, owners
 
 
-def whole_changes(owners: Owners) -> Iterator[tuple[str, Change]]:
+def whole_changes(owners: Owners) -> Changes:
     """Straight from the tensors, for an upload that keeps no baseline."""
     for name, (slot, dtype) in owners.items():
         size, step = math.prod(slot.shape), (1 if slot.device is None else 8) * SPAN_BYTES // width_of(dtype)

@@ -7,26 +7,22 @@ from concurrent.futures import Future
 from contextlib import closing, suppress
 from typing import Any, TypeVar
 
-import torch.distributed as dist
-
 from .._control.daemon import Daemon, model_path
-from .._errors import BadArgumentError, LayoutMismatchError, WeightSyncError
-from .._follow.follower import Follower
+from .._errors import LayoutMismatchError, WeightSyncError
+from .._follow.follower import Follower, OnVersion
 from .._follow.receiver import Receiver
 from .._follow.target import Target
 from .._publish.background import Prepared
 from .._publish.offer import Head
-from .._publish.publication import PublishOptions, contributed, publication
+from .._publish.publication import PublishOptions, contribution, publication
 from .._publish.publisher import Publisher
-from .._publish.upload import Owners, Upload
 from .._records import Contribution, Published, Version, VersionRef, parse_contribution, parse_version
 from .._tensors.weights import Weights
 from .follower import ShardedFollower
-from .gather import Gathering
+from .gather import Gathering, Plan, Sender
 from .link import Link
-from .ranks import Crew, Ranks, Task, run
+from .ranks import Crew, Describe, Ranks, Task, run
 from .scatter import Scatterer
-from .sender import Sender
 
 T = TypeVar("T")
 
@@ -51,10 +47,7 @@ def _comparable(value: Any) -> object:
 class ShardedCalls:
     def __init__(self, daemon: Daemon, group: Any, patience: float, publisher: Publisher) -> None:
         """Only the leader uses `daemon`, and the functions that the calls are given to ask the daemon."""
-        self._daemon = daemon
-        self._group = group
-        self._patience = patience
-        self._publisher = publisher
+        self._daemon, self._group, self._patience, self._publisher = daemon, group, patience, publisher
         self._background_link: Link | None = None
 
     def publish(self, model: str, weights: Weights, options: PublishOptions) -> Published:
@@ -79,7 +72,7 @@ class ShardedCalls:
         def prepare() -> Prepared:
             try:
                 if self._call("async_publish", model, lambda: vars(PublishOptions(**given)), [sender, probe], compare):
-                    self._background_link = self._ranks.new_link(self._patience)
+                    self._background_link = Ranks.of(self._group).new_link(self._patience)
             except BaseException:
                 sender.close()
                 raise
@@ -90,9 +83,7 @@ class ShardedCalls:
         # One rank could not cancel for the others.
         return self._publisher.background.add(model, given.get("step"), prepare, can_cancel=False)
 
-    def contribute(
-        self, model: str, arguments: Mapping[str, Any], plan: Callable[[Any], tuple[Upload, Owners]]
-    ) -> Contribution:
+    def contribute(self, model: str, arguments: Mapping[str, Any], plan: Plan) -> Contribution:
         def lead(crew: Crew) -> Contribution:
             gathering = Gathering(crew, sender, self._publisher.head(model))
             # No version has what the baseline now holds, so it is not stamped.
@@ -108,9 +99,7 @@ class ShardedCalls:
         """What the ranks have loaded becomes their baseline, in the form in which they would contribute it."""
         target = self._target("load", model, weights, arguments)
 
-        def plan(head: Head | None) -> tuple[Upload, Owners]:
-            assert head
-            return contributed("", {}, target.written_slots(), head, sharded=True)
+        sender = self._sender(model, lambda head: contribution("", {}, target.written_slots(), head, sharded=True))
 
         def lead(crew: Crew) -> Version:
             receiver = Scatterer(self._daemon, model, target, crew)
@@ -123,61 +112,33 @@ class ShardedCalls:
             return version
 
         self._publisher.background.wait(model)
-        with closing(self._sender(model, plan)) as sender:
+        with closing(sender):
             return self._call("load", model, dict, [target, sender], lead), target
 
-    def follow(
-        self,
-        model: str,
-        weights: Weights,
-        on_version: Callable[[Version], object] | None,
-        partial: bool,
-        subfolder: str | None,
-    ) -> Follower:
-        target = self._target("follow", model, weights, {"partial": partial, "subfolder": subfolder})
+    def follow(self, model: str, weights: Weights, on_version: OnVersion | None, given: Mapping[str, Any]) -> Follower:
+        target = self._target("follow", model, weights, given)
         task = Task(lambda: target.is_fsdp)
         swaps = self._call("follow", model, dict, [task], lambda crew: any(crew.ask(task.do)))
-        link = self._ranks.new_link(self._patience)
-        return ShardedFollower(self._daemon, model, target, on_version, link, self._patience, swaps)
+        link = Ranks.of(self._group).new_link(self._patience)
+        return ShardedFollower(link, self._patience, swaps, self._daemon, model, target, on_version)
 
-    def close(self) -> None:
-        self._background_link = None
-
-    @property
-    def _ranks(self) -> Ranks:
-        group = dist.group.WORLD if self._group is None else self._group
-        if dist.get_rank(group) < 0:
-            raise BadArgumentError(
-                "This rank is not in the group that connect() was given. Call only on those that are."
-            )
-        return Ranks.of(group)
-
-    def _call(
-        self,
-        call: str,
-        model: str,
-        arguments: Callable[[], Mapping[str, Any]],
-        workers: Sequence[object],
-        lead: Callable[[Crew], T],
-    ) -> T:
+    def _call(self, call: str, model: str, given: Describe, workers: Sequence[object], lead: Callable[[Crew], T]) -> T:
         def describe() -> dict[str, object]:
             self._daemon.check_open()
             model_path(model, "")
-            given = {key: _comparable(value) for key, value in arguments().items() if key != "tokenizer"}
-            return {"call": call, "model": model, **given}
+            values = {key: _comparable(value) for key, value in given().items() if key != "tokenizer"}
+            return {"call": call, "model": model, **values}
 
-        return self._ranks.call(self._patience, describe, workers, lead)
+        return Ranks.of(self._group).call(self._patience, describe, workers, lead)
 
-    def _target(self, call: str, model: str, weights: Weights, arguments: Mapping[str, Any]) -> Target:
+    def _target(self, call: str, model: str, weights: Weights, given: Mapping[str, Any]) -> Target:
         """If it cannot be made on one rank, the call fails on all."""
         made: list[Target] = []
-        task = Task(
-            lambda: made.append(Target(weights, partial=arguments["partial"], subfolder=arguments["subfolder"]))
-        )
-        self._call(call, model, lambda: arguments, [task], lambda crew: crew.ask(task.do))
+        task = Task(lambda: made.append(Target(weights, partial=given["partial"], subfolder=given["subfolder"])))
+        self._call(call, model, lambda: given, [task], lambda crew: crew.ask(task.do))
         return made[0]
 
-    def _sender(self, model: str, plan: Callable[[Head | None], tuple[Upload, Owners]]) -> Sender:
+    def _sender(self, model: str, plan: Plan) -> Sender:
         return Sender(self._publisher.baselines, model, plan)
 
     def _send(self, crew: Crew, sender: Sender, gathering: Gathering) -> Published:

@@ -2,14 +2,14 @@
 
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
+from typing import Any
 
-from .._control.daemon import Daemon, Deadline, model_path
+from .._control.daemon import Deadline, model_path
 from .._errors import NotFoundError, RankLostError, StoppedError, WeightSyncError
 from .._follow.follower import LOCK_PATIENCE, Follower
-from .._follow.target import Target
 from .._records import Version, VersionRef
 from .link import Link
-from .ranks import LEADER, Beat, Crew, run
+from .ranks import LEADER, Crew, run
 from .scatter import Scatterer
 
 _BEAT_EVERY = 0.2
@@ -24,25 +24,15 @@ class ShardedFollower(Follower):
     it has begun on the others, so it sees one version on all of them.
     """
 
-    def __init__(
-        self,
-        daemon: Daemon,
-        model: str,
-        target: Target,
-        on_version: Callable[[Version], object] | None,
-        link: Link,
-        patience: float,
-        swaps_parameters: bool,
-    ) -> None:
-        self._link = link
-        self._patience = patience
+    def __init__(self, link: Link, patience: float, swaps_parameters: bool, *args: Any) -> None:
+        super().__init__(*args)
+        self._link, self._patience = link, patience
         self._swaps_parameters = swaps_parameters
         """FSDP does during a forward pass, so the weights can be looked at only while nobody reads."""
         self._is_leaving = False
         self._why_ended: WeightSyncError | None = None
         self._line: dict[int, str] = {}
         """The ids of the version held and of its recent ancestors."""
-        super().__init__(daemon, model, target, on_version)
 
     @contextmanager
     def read(self, timeout: float | None = None) -> Iterator[Version]:
@@ -68,7 +58,7 @@ class ShardedFollower(Follower):
 
     def _follow(self, deadline: Deadline) -> None:
         try:
-            beat = Beat(min(_BEAT_EVERY, self._patience / 4), self._beat)
+            beat = (min(_BEAT_EVERY, self._patience / 4), self._beat)
             run(self._link, self._patience, [self, self._target], lambda crew: self._lead(crew, deadline), beat)
         finally:
             self._link.sever()
@@ -104,10 +94,9 @@ class ShardedFollower(Follower):
     def _write(self, version: Version) -> Version:
         # If the leader dies, no rank may go on with what only some have written.
         self._receiver.everywhere(self._lose)
-        return super()._write(version)
-
-    def _commit_everywhere(self, version: Version) -> None:
-        self._receiver.everywhere(self._descend, version, self._ancestors(version))
+        version = super()._write(version)
+        self._receiver.everywhere(self._descend, self._ancestors(version))
+        return version
 
     def _stop_readers(self) -> None:
         """A reader that is kept out on one rank may be what those on the others wait for, so each round lets it in."""
@@ -120,19 +109,16 @@ class ShardedFollower(Follower):
     def _ancestors(self, version: Version) -> dict[int, str]:
         line = {version.seq: version.id}
         if not version.parent or self._line.get(version.seq - 1) == version.parent:
-            return self._line_below(version) | line
+            return {seq: id for seq, id in self._line.items() if version.seq - _REMEMBERED < seq < version.seq} | line
         parents: dict[str, str | None] = {}
         with suppress(NotFoundError):
-            log_ = self._daemon.call("GET", model_path(self._model, "log"), {"limit": _REMEMBERED})
-            parents = {each["id"]: each.get("parent") for each in log_["versions"]}
+            log = self._daemon.call("GET", model_path(self._model, "log"), {"limit": _REMEMBERED})
+            parents = {each["id"]: each.get("parent") for each in log["versions"]}
         parent: str | None = version.parent
         while parent:
             line[version.seq - len(line)] = parent
             parent = parents.get(parent)
         return line
-
-    def _line_below(self, version: Version) -> dict[int, str]:
-        return {seq: id for seq, id in self._line.items() if version.seq - _REMEMBERED < seq < version.seq}
 
     # Every rank's part
 
@@ -148,9 +134,8 @@ class ShardedFollower(Follower):
         self._lock.admit()
         return self._is_leaving
 
-    def _descend(self, version: Version, line: dict[int, str]) -> None:
+    def _descend(self, line: dict[int, str]) -> None:
         self._line = line
-        self._commit(version)
 
     def _end_update(self) -> None:
         self._lock.unbar()

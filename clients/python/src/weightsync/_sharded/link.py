@@ -3,9 +3,8 @@
 import io
 import pickle
 from contextlib import suppress
-from dataclasses import dataclass
 from datetime import timedelta
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 import torch.distributed as dist
@@ -23,19 +22,12 @@ def rank_lost() -> RankLostError:
     )
 
 
-@dataclass(frozen=True)
-class Place:
-    """This process, among the ranks of a process group."""
+class Place(NamedTuple):
+    """This process, among the ranks of a process group. `members` are their ranks in the whole job."""
 
     store: Any
     rank: int
-    members: tuple[int, ...]
-    """Their ranks in the whole job."""
-
-    @staticmethod
-    def within(group: Any) -> "Place":
-        store = dist.distributed_c10d._get_process_group_store(group)
-        return Place(store, dist.get_rank(group), tuple(dist.get_process_group_ranks(group)))
+    members: list[int]
 
 
 class Link:

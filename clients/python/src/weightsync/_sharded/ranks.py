@@ -9,70 +9,49 @@ import uuid
 import weakref
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
-from dataclasses import dataclass, replace
-from typing import Any, ClassVar, ParamSpec, TypeVar
+from typing import Any, ClassVar, NamedTuple, ParamSpec, TypeVar, cast
 
-from .._errors import BadArgumentError, RankLostError, WeightSyncError, error_of, listed, log
+import torch.distributed as dist
+
+from .._errors import BadArgumentError, RankLostError, WeightSyncError, listed, log, named
 from .link import Link, Place, rank_lost
 
 P = ParamSpec("P")
 T = TypeVar("T")
 
 LEADER = 0
+Describe = Callable[[], Mapping[str, Any]]
 
 
-@dataclass(frozen=True)
-class _Failure:
-    code: str
-    message: str
-    retryable: bool
-    details: dict[str, Any]
-
-    @staticmethod
-    def of(error: Exception) -> "_Failure":
-        if isinstance(error, WeightSyncError):
-            return _Failure(error.code, str(error), error.retryable, error.details)
-        return _Failure("internal", f"The call failed with {type(error).__name__}: {error}", False, {})
-
-    def error(self) -> WeightSyncError:
-        return error_of(self.code, self.message, self.retryable, self.details)
+_Question = tuple[str, str, tuple[Any, ...]]
+"""A worker's class, one of its methods, and the arguments."""
 
 
-@dataclass(frozen=True)
-class _Question:
-    """For a method of the rank's worker of that class."""
+class _Failure(NamedTuple):
+    """What was raised. Its cause stays on the rank where it arose."""
 
-    worker: str
-    method: str
-    args: tuple[Any, ...]
+    error: WeightSyncError
 
 
-@dataclass(frozen=True)
-class _Outcome:
+class _Outcome(NamedTuple):
     value: Any
     severs: bool
 
 
-class _Workers:
-    def __init__(self, workers: Sequence[object]) -> None:
-        self._by_class = {type(worker).__name__: worker for worker in workers}
-        self.cause: Exception | None = None
-        """The last that this rank raised, for its traceback."""
-
-    def answer(self, question: _Question | None) -> Any:
-        if question is None:
-            return None
-        try:
-            return getattr(self._by_class[question.worker], question.method)(*question.args)
-        except Exception as error:
-            self.cause = error
-            return _Failure.of(error)
+def _answer(workers: Sequence[object], question: _Question | None) -> Any:
+    if question is None:
+        return None
+    try:
+        worker = next(each for each in workers if type(each).__name__ == question[0])
+        return getattr(worker, question[1])(*question[2])
+    except Exception as error:
+        return _Failure(named(error))
 
 
 class Crew:
     """The ranks, as the leader sees them. A method stands for the same one of each rank's own worker."""
 
-    def __init__(self, link: Link, patience: float, workers: _Workers) -> None:
+    def __init__(self, link: Link, patience: float, workers: Sequence[object]) -> None:
         self.members = link.place.members
         self._link = link
         self._patience = patience
@@ -91,12 +70,12 @@ class Crew:
     def _ask(self, method: Callable[..., T], args: Mapping[int, tuple[Any, ...]]) -> dict[int, T]:
         """They work side by side. It raises the first rank's failure once all have answered."""
         worker = type(method.__self__).__name__  # type: ignore[attr-defined]
-        answers = self._exchange({rank: _Question(worker, method.__name__, each) for rank, each in args.items()})
-        failures = {rank: answer for rank, answer in answers.items() if isinstance(answer, _Failure)}
-        for rank, failure in failures.items():
-            if sum(other.message == failure.message for other in failures.values()) < len(self.members):
-                failure = replace(failure, message=f"On rank {self.members[rank]}: {failure.message}")
-            raise failure.error()
+        answers = self._exchange({rank: (worker, method.__name__, each) for rank, each in args.items()})
+        failures = {rank: answer.error for rank, answer in answers.items() if isinstance(answer, _Failure)}
+        for rank, error in failures.items():
+            if sum(str(other) == str(error) for other in failures.values()) < len(self.members):
+                error.args = (f"On rank {self.members[rank]}: {error}",)
+            raise error
         return answers
 
     def keep_alive(self) -> None:
@@ -119,7 +98,7 @@ class Crew:
             for rank in ranks:
                 self._asked[rank] = now
                 self._with(rank, self._link.send, questions.get(rank))
-            answers = {LEADER: self._workers.answer(questions.get(LEADER))}
+            answers = {LEADER: _answer(self._workers, questions.get(LEADER))}
             answers |= {rank: self._with(rank, self._link.receive) for rank in ranks}
             if self._lost:
                 raise rank_lost() from self._lost.__cause__
@@ -136,40 +115,38 @@ class Crew:
             return None
 
 
-@dataclass(frozen=True)
-class Beat:
-    """What the leader does at intervals, on a thread of its own, while it is busy with the daemon."""
-
-    every: float
-    act: Callable[[Crew], None]
+Beat = tuple[float, Callable[[Crew], None]]
+"""What the leader does every so many seconds, on a thread of its own, while it is busy with the daemon."""
 
 
 def run(
     link: Link, patience: float, workers: Sequence[object], lead: Callable[[Crew], T], beat: Beat | None = None
 ) -> T:
     """Returns on every rank what `lead` returns on the first, or raises what it raises."""
-    mine = _Workers(workers)
     try:
         if link.place.rank == LEADER:
-            value = _lead(Crew(link, patience, mine), lead, beat or Beat(patience / 4, Crew.keep_alive), mine)
+            value = _lead(Crew(link, patience, workers), lead, *beat or (patience / 4, Crew.keep_alive))
         else:
-            value = _serve(link, patience, mine)
+            while not isinstance(message := link.receive(LEADER, patience), _Outcome):
+                link.send(LEADER, _answer(workers, message), patience)
+            value = message.value
+            if message.severs:
+                link.sever()
     except BaseException:
         link.sever()
         raise
     if isinstance(value, _Failure):
-        raise value.error() from mine.cause
-    result: T = value
-    return result
+        raise value.error
+    return cast(T, value)
 
 
-def _lead(crew: Crew, lead: Callable[[Crew], Any], beat: Beat, mine: _Workers) -> Any:
+def _lead(crew: Crew, lead: Callable[[Crew], Any], every: float, beat: Callable[[Crew], None]) -> Any:
     done = threading.Event()
 
     def keep_beating() -> None:
-        while not done.wait(beat.every):
+        while not done.wait(every):
             with suppress(RankLostError):
-                beat.act(crew)
+                beat(crew)
 
     thread = threading.Thread(target=keep_beating, name="weightsync-ranks", daemon=True)
     # Python 3.12 starts no thread once the program is ending.
@@ -178,7 +155,7 @@ def _lead(crew: Crew, lead: Callable[[Crew], Any], beat: Beat, mine: _Workers) -
     try:
         value = lead(crew)
     except Exception as error:
-        value, mine.cause = _Failure.of(error), mine.cause or error
+        value = _Failure(named(error))
     finally:
         done.set()
         if thread.ident:
@@ -187,22 +164,14 @@ def _lead(crew: Crew, lead: Callable[[Crew], Any], beat: Beat, mine: _Workers) -
     return value
 
 
-def _serve(link: Link, patience: float, mine: _Workers) -> Any:
-    while not isinstance(message := link.receive(LEADER, patience), _Outcome):
-        link.send(LEADER, mine.answer(message), patience)
-    if message.severs:
-        link.sever()
-    return message.value
-
-
 class Task:
     """A worker that has one thing to do."""
 
-    def __init__(self, work: Callable[..., Any]) -> None:
+    def __init__(self, work: Callable[[], Any]) -> None:
         self._work = work
 
-    def do(self, *args: Any) -> Any:
-        return self._work(*args)
+    def do(self) -> Any:
+        return self._work()
 
 
 class _Caller(Task):
@@ -223,18 +192,17 @@ class Ranks:
 
     @classmethod
     def of(cls, group: Any) -> "Ranks":
+        """None stands for the whole job."""
+        group = dist.group.WORLD if group is None else group
+        if (rank := dist.get_rank(group)) < 0:
+            raise BadArgumentError("This rank is not in the group that connect() was given. Call only on those in it.")
         with cls._finding:
             if group not in cls._known:
-                cls._known[group] = Ranks(Place.within(group))
+                store = dist.distributed_c10d._get_process_group_store(group)
+                cls._known[group] = Ranks(Place(store, rank, dist.get_process_group_ranks(group)))
             return cls._known[group]
 
-    def call(
-        self,
-        patience: float,
-        describe: Callable[[], Mapping[str, object]],
-        workers: Sequence[object],
-        lead: Callable[[Crew], T],
-    ) -> T:
+    def call(self, patience: float, describe: Describe, workers: Sequence[object], lead: Callable[[Crew], T]) -> T:
         """As `run`, once `describe` has given the same on every rank."""
         caller = _Caller(describe)
 

@@ -17,20 +17,15 @@ T = TypeVar("T")
 class Scatterer(Receiver):
     def __init__(self, daemon: Daemon, model: str, target: Target, crew: Crew) -> None:
         super().__init__(daemon, model, target)
-        self._crew = crew
-        # No rank keeps more than its own part of a download.
-        self._scratch = None
+        # No scratch memory: no rank keeps more than its own part of a download.
+        self._crew, self._scratch = crew, None
 
     def everywhere(self, method: Callable[..., T], *args: Any) -> list[T]:
         return self._crew.ask(method, *args)
 
     def _route(self, needs: list[list[Need]], changes: Iterator[tuple[str, Change]]) -> None:
-        assert self.offered
-        layout = self.offered.layout
         # Only shards that make up the whole have sums that can be checked.
-        gather.holders_of(
-            [(each.name, each.region or Region.whole(layout[each.name].shape)) for each in its] for its in needs
-        )
+        gather.holders_of([(need.name, need.region) for need in its if need.region] for its in needs)
         takers: dict[str, dict[Region | None, set[int]]] = {}
         for rank, its in enumerate(needs):
             for need in its:

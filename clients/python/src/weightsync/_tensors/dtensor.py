@@ -1,13 +1,14 @@
 """DTensors: a rank's shard, and where it lies in the whole."""
 
 import math
-from collections.abc import Hashable
+from collections.abc import Hashable, Sequence
 from typing import Any
 
 import numpy as np
 import torch
 
 from .._errors import BadTensorError, quote
+from .change import Change
 from .region import Region, chunk, clip, joined, length_of
 from .slot import Bits, Slot
 from .torch import TorchSlot
@@ -35,7 +36,7 @@ def _region_of(name: str, tensor: Any) -> Region:
 
 
 class ShardSlot(Slot):
-    """It has the shape of the whole, and reads as zeros outside its region. Changes are written to `local`."""
+    """It has the shape of the whole, and reads as zeros outside its region. Changes count the elements of `local`."""
 
     region: Region
 
@@ -93,6 +94,12 @@ class ShardSlot(Slot):
 
     def converts(self, dtype: str) -> bool:
         return self.local.converts(dtype)
+
+    def check(self, changes: Sequence[Change]) -> None:
+        self._local.check(changes)
+
+    def write(self, changes: Sequence[Change]) -> None:
+        self._local.write(changes)
 
     def read(self, dtype: str, start: int, stop: int) -> Bits:
         low, high = self.region.before(start), self.region.before(stop)

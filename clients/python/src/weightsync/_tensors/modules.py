@@ -1,6 +1,6 @@
 """torch modules, seen through their wrappers."""
 
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Mapping
 from typing import Any
 
 import torch
@@ -28,17 +28,14 @@ def class_of(module: Any) -> type:
     return kind.__bases__[-1] if any(base.__name__ == "FSDPModule" for base in kind.__bases__) else kind
 
 
-def check_in_place(module: Any, state: Mapping[str, Any], modules: Iterable[Any] = ()) -> None:
-    """`modules` saves a walk through those inside it."""
-    held = (
-        one for each in modules or module.modules() for one in (*each._parameters.values(), *each._buffers.values())
-    )
+def check_in_place(modules: Iterable[Any], state: Mapping[str, Any]) -> None:
+    held = (tensor for each in modules for tensor in (*each._parameters.values(), *each._buffers.values()))
     own = {id(tensor): tensor for tensor in map(shard_of, held) if tensor is not None}
     for name, whole in state.items():
         tensor = shard_of(whole)
-        check_plain(name, tensor)
         if id(tensor) in own or tensor.numel() == 0:
             continue
+        check_plain(name, tensor)
         storage = tensor.untyped_storage().data_ptr()
         if not any(other.untyped_storage().data_ptr() == storage for other in own.values()):
             raise BadTensorError(
@@ -61,12 +58,5 @@ def module_tensors(module: Any, writing: bool) -> dict[str, Any]:
 
     state = {bare(name): value for name, value in module.state_dict(keep_vars=True).items() if torch.is_tensor(value)}
     if writing:
-        check_in_place(module, state, [each for _, each in modules])
+        check_in_place((each for _, each in modules), state)
     return state
-
-
-def holders(module: Any) -> Iterator[tuple[str, Mapping[str, Any]]]:
-    """The dicts in which a module and those inside it keep their tensors."""
-    for path, each in module.named_modules():
-        yield path, each._parameters
-        yield path, each._buffers

@@ -6,18 +6,8 @@ import numpy as np
 
 from .._errors import BadTensorError, quote
 from .change import Array, Change
-from .slot import (
-    DTYPES,
-    LIBRARY_NAMES,
-    WIDE_FLOATS,
-    Slot,
-    bits_of,
-    cannot_hold,
-    not_writable,
-    overlaps_itself,
-    read_range,
-    write_range,
-)
+from .dtypes import DTYPES, LIBRARY_NAMES, WIDE_FLOATS, bits_of
+from .slot import Slot, cannot_hold, check_strides, read_range, write_range
 
 _NAMES = {np.dtype(name): ours for name, ours in DTYPES.items() if "float8" not in name and name != "bfloat16"}
 """`dtype.name` is slow."""
@@ -33,9 +23,8 @@ def numpy_dtype(dtype: str) -> str:
 
 
 def to_numpy(dtype: str, bits: Array) -> Array:
-    return (np.left_shift(bits, 16, out=np.empty(bits.shape, "i4"), dtype="i4") if dtype == "BF16" else bits).view(
-        numpy_dtype(dtype)
-    )
+    wide = np.left_shift(bits, 16, out=np.empty(bits.shape, "i4"), dtype="i4") if dtype == "BF16" else bits
+    return wide.view(numpy_dtype(dtype))
 
 
 def _cast(values: Array, dtype: str) -> Array:
@@ -65,8 +54,9 @@ class NumpySlot(Slot):
         if not dtype:
             raise BadTensorError(f"Tensor {quote(name)} is {array.dtype}, which safetensors has no dtype for.")
         self._array = np.asarray(array)
-        self.name, self.dtype, self.shape, self.is_flat = name, dtype, array.shape, array.flags.c_contiguous
-        self.memory = (array.ctypes.data if array.size else name, array.dtype, array.shape, array.strides)
+        self.name, self.dtype, self.shape, address = name, dtype, array.shape, array.ctypes.data
+        self.memory = (address if array.size else name, array.dtype, array.shape, array.strides)
+        self.addresses = (address, address + array.nbytes) if array.size and array.flags.c_contiguous else None
 
     def converts(self, dtype: str) -> bool:
         return self.holds_bits(dtype) or (dtype in WIDE_FLOATS and self.dtype in WIDE_FLOATS)
@@ -75,13 +65,13 @@ class NumpySlot(Slot):
         return dtype == self.dtype or (_is_foreign(dtype) and self.dtype == f"U{bits_of(dtype)}")
 
     def read(self, dtype: str, start: int, stop: int) -> Array:
-        values = np.ascontiguousarray(read_range(self._array, start, stop), self._array.dtype.newbyteorder("="))
+        values = read_range(self._array, bool(self.addresses), start, stop)
+        values = np.ascontiguousarray(values, values.dtype.newbyteorder("="))
         values = values if self.holds_bits(dtype) else _cast(values, dtype)
         return values.view(f"i{values.itemsize}")
 
     def check(self, changes: Sequence[Change]) -> None:
-        if not self._array.flags.writeable or overlaps_itself(self.shape, self._array.strides):
-            raise not_writable(self.name)
+        check_strides(self.name, self.shape, self._array.strides, self._array.flags.writeable)
         for change in changes:
             if self.holds_bits(change.dtype) or bits_of(self.dtype) > bits_of(change.dtype):
                 continue

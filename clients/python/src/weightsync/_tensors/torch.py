@@ -9,24 +9,13 @@ import torch
 
 from .._errors import BadTensorError, quote
 from .change import Array, Change, merged
+from .dtypes import DTYPES, LIBRARY_NAMES, is_float
 from .numpy import write_bits
-from .slot import (
-    DTYPES,
-    LIBRARY_NAMES,
-    Bits,
-    Slot,
-    cannot_hold,
-    is_float,
-    not_writable,
-    overflow_at,
-    overlaps_itself,
-    read_range,
-    write_range,
-)
+from .slot import Bits, Slot, cannot_hold, check_strides, read_range, write_range
 
 HOST_DEVICE = "cpu"
 """NumPy has a tenth of torch's overhead there. Tests clear this, and so run the code for devices on the CPU."""
-INTEGERS = {1: torch.int8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
+_INTEGERS = {1: torch.int8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
 _NAMES = {getattr(torch, name): ours for name, ours in DTYPES.items() if hasattr(torch, name)}
 _SCATTER_ELEMENTS = 1 << 25
 
@@ -39,7 +28,7 @@ def _torch_dtype(dtype: str) -> torch.dtype:
 
 def as_bits(tensor: torch.Tensor) -> torch.Tensor:
     """Signed integers keep NaN payloads, and have the indexing kernels that the rarer dtypes lack."""
-    return tensor.view(INTEGERS[tensor.element_size()])
+    return tensor.view(_INTEGERS[tensor.element_size()])
 
 
 class _HostMemory:
@@ -88,7 +77,8 @@ def _check_range(name: str, values: torch.Tensor, dtype: torch.dtype) -> None:
     has_infinity = bool(torch.tensor(math.inf, device="cpu").to(dtype).float().isinf())
     if info.max >= torch.finfo(values.dtype).max and has_infinity:
         return
-    limit = overflow_at(info.max, info.eps)
+    # The least magnitude that does not round to the largest value, or below it.
+    limit = info.max + 2.0 ** math.floor(math.log2(info.max)) * info.eps / 2
     low, high = torch.aminmax(values.float() if values.element_size() == 1 else values)
     if not (-limit < float(low) and float(high) < limit):
         wide = values.double()
@@ -115,33 +105,28 @@ class TorchSlot(Slot):
         check_plain(name, tensor)
         dtype = _NAMES.get(tensor.dtype)
         if not dtype:
-            raise BadTensorError(
-                f"Tensor {quote(name)} is {tensor.dtype}, which this client does not support. Cast it."
-            )
-        self._tensor = tensor.detach()
+            raise BadTensorError(f"Tensor {quote(name)} is {tensor.dtype}, which the client does not support. Cast it.")
+        self._tensor, self._is_contiguous = tensor.detach(), tensor.is_contiguous()
         self._is_lazy_view = bool(tensor.is_conj() or tensor.is_neg())
-        self.name, self.dtype, self.shape = name, dtype, tuple(tensor.shape)
-        device = tensor.device
+        self.name, self.dtype, self.shape, device = name, dtype, tuple(tensor.shape), tensor.device
         self.device = None if device.type == HOST_DEVICE else device
-        self.is_flat = self.device is None and tensor.is_contiguous()
-        place = tensor.data_ptr() if tensor.numel() and not self._is_lazy_view else name
-        self.memory = (device, place, dtype, self.shape, tensor.stride())
+        address = tensor.data_ptr() if tensor.numel() and not self._is_lazy_view else 0
+        self.memory = (device, address or name, dtype, self.shape, tensor.stride())
+        if address and self.device is None and self._is_contiguous:
+            self.addresses = (address, address + tensor.nbytes)
 
     def converts(self, dtype: str) -> bool:
         return dtype == self.dtype or (is_float(dtype) and is_float(self.dtype) and dtype in LIBRARY_NAMES)
 
     def read(self, dtype: str, start: int, stop: int) -> Bits:
         if self.device is None and dtype == self.dtype and not self._is_lazy_view:
-            bits = self._host_bits
-            return bits.reshape(-1)[start:stop] if self.is_flat else np.ascontiguousarray(read_range(bits, start, stop))
-        tensor = self._tensor
-        values = tensor.view(-1)[start:stop] if tensor.is_contiguous() else read_range(tensor, start, stop)
+            return np.ascontiguousarray(read_range(self._host_bits, self._is_contiguous, start, stop))
+        values = read_range(self._tensor, self._is_contiguous, start, stop)
         values = values.resolve_conj().resolve_neg().to(_torch_dtype(dtype)).contiguous()
         return np.asarray(_HostMemory(values)) if self.device is None else as_bits(values)
 
     def check(self, changes: Sequence[Change]) -> None:
-        if self._is_lazy_view or (not self.is_flat and overlaps_itself(self.shape, self._tensor.stride())):
-            raise not_writable(self.name)
+        check_strides(self.name, self.shape, self._tensor.stride(), not self._is_lazy_view)
         for change in changes:
             if change.dtype != self.dtype and len(change.bits):
                 _check_range(self.name, to_torch(change.dtype, change.bits), self._tensor.dtype)
@@ -182,11 +167,9 @@ class TorchSlot(Slot):
             merged(batch, start, stop, (indices.numpy(), values.numpy()))
             where = indices.to(device, non_blocking=device.type == "cuda").long()
         values = values.to(device, non_blocking=device.type == "cuda")
-        write_range(target, target.is_contiguous(), start, stop, where, values)
+        write_range(target, self._is_contiguous, start, stop, where, values)
 
 
 def synchronize(device: torch.device) -> None:
-    if device.type == "mps":
-        torch.mps.synchronize()
-    elif hasattr(getattr(torch, device.type, None), "synchronize"):
-        getattr(torch, device.type).synchronize(device)
+    if wait := getattr(getattr(torch, device.type, None), "synchronize", None):
+        wait(*() if device.type == "mps" else (device,))

@@ -2,7 +2,7 @@
 
 import io
 import sys
-from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Hashable, Iterable, Mapping
 from functools import cache
 from importlib import import_module
 from itertools import chain, islice
@@ -70,9 +70,8 @@ def is_sharded(weights: Any) -> bool:
     distributed = sys.modules.get("torch.distributed")
     if not distributed or not distributed.is_available() or not distributed.is_initialized():
         return False
-    if is_mapping(weights) and not isinstance(weights, Mapping):
-        return False
-    return uses_fsdp(weights) or any(is_dtensor(each) for _, held in holders_of(weights) for each in held.values())
+    holders = [each for each in holders_of(weights) if isinstance(each, Mapping)]
+    return uses_fsdp(weights) or any(is_dtensor(each) for held in holders for each in held.values())
 
 
 def tensors_of(weights: Weights, writing: bool) -> dict[str, Any]:
@@ -102,17 +101,17 @@ def _checked(pair: object) -> tuple[str, Any]:
     return pair[0], pair[1]
 
 
-def split_pairs(weights: Any) -> tuple[Weights, Iterator[tuple[str, Any]] | None]:
-    """The weights, or else their pairs. Pairs that begin with a DTensor become a dict, which holds only shards."""
+def as_given(weights: Any) -> Any:
+    """Pairs become an iterator, or if they begin with a DTensor a dict, which holds only shards."""
     is_iterable = isinstance(weights, Iterable) and not isinstance(weights, Mapping | str | bytes)
     if not is_iterable or not is_mapping(weights) or hasattr(weights, "shape"):
-        return weights, None
+        return weights
     pairs = map(_checked, weights)
     first = list(islice(pairs, 1))
     if not first or is_dtensor(first[0][1]):
-        return dict(chain(first, pairs)), None
+        return dict(chain(first, pairs))
     # Popped, so that nothing here keeps the first tensor once it is compared.
-    return {}, chain((first.pop() for _ in range(1)), pairs)
+    return chain((first.pop() for _ in range(1)), pairs)
 
 
 def slot_of(name: str, tensor: Any) -> Slot:
@@ -131,16 +130,12 @@ def check_writable(weights: Weights) -> None:
         slot_of(name, tensor)
 
 
-def holders_of(weights: Any) -> Iterator[tuple[str, Mapping[str, Any]]]:
-    """The dicts in which the tensors are kept, each under a name that outlasts it."""
+def holders_of(weights: Any) -> list[Mapping[str, Any]]:
+    """The dicts in which the tensors are kept."""
     if is_mapping(weights):
-        yield "", weights
-        return
-    from .modules import holders
-
-    for prefix, module in _modules_of(weights).items():
-        for path, holder in holders(module):
-            yield prefix + path, holder
+        return [weights]
+    modules = (each for module in _modules_of(weights).values() for each in module.modules())
+    return [holder for each in modules for holder in (each._parameters, each._buffers)]
 
 
 def address_of(value: Any) -> int:
@@ -169,8 +164,5 @@ def forget_casts() -> None:
 def tensor_maker(framework: Framework | None) -> Callable[[str, Array], Any]:
     if framework not in (None, "torch", "numpy"):
         raise BadArgumentError(f"The framework is 'torch' or 'numpy', not {quote(framework)}.")
-    if framework == "numpy" or (framework is None and not sys.modules.get("torch")):
-        return to_numpy
-    from .torch import to_torch
-
-    return to_torch
+    is_numpy = framework == "numpy" or (framework is None and not sys.modules.get("torch"))
+    return to_numpy if is_numpy else _torch().to_torch

@@ -10,10 +10,9 @@ from vllm.distributed.weight_transfer.base import WeightTransferEngine
 from vllm.model_executor.model_loader.reload import finalize_layerwise_reload, initialize_layerwise_reload
 from vllm.model_executor.model_loader.reload.layerwise import get_layerwise_info
 
-from .._control.daemon import Daemon
+from .._control.daemon import Daemon, data_folder
 from .._control.download import download_tensors
 from .._errors import LayoutMismatchError, listed, quote
-from .._mesh.mesh import data_folder
 from .._tensors.torch import to_torch
 
 _DAEMON_PATIENCE = 10.0
