@@ -1,3 +1,5 @@
+import { readdirSync, statSync } from 'node:fs'
+import { join } from 'node:path'
 import { expect, onTestFinished, test } from 'vitest'
 import { createHostedNode } from '../../dist/src/node/create-node.js'
 import { sumBlocks } from '../../src/weights/codecs/checksum.js'
@@ -103,8 +105,8 @@ test('a client that is far behind, or ahead, gets patches from the stored deltas
 
 test('a node on a channel or under a hold has the model once, and can still publish', async () => {
   const { owner, model, weights, versions, step } = await trained()
-  const join = await owner.invite({ role: 'writer' })
-  const [stable, held] = [await daemon({ join, channel: 'stable' }), await daemon({ join })]
+  const ticket = await owner.invite({ role: 'writer' })
+  const [stable, held] = [await daemon({ join: ticket, channel: 'stable' }), await daemon({ join: ticket })]
   await model.promote('stable', { waitFor: 1 })
   await held.model('m').waitFor(1)
   await held.model('m').hold()
@@ -139,4 +141,22 @@ test("one element that is changed in a follower's own arrays is mended before th
   await node.model('m').read(({ tensors }) => tensors.get('w').data[ELEMENTS - 9]++)
   await model.publishFrom(upload(weights, 0, 3), { since: model.version.id, waitFor: 1 })
   expect([bitsOf(own), await liveBits(node.model('m'))]).toEqual([bitsOf(weights), bitsOf(weights)])
+})
+
+test('steps of 1% keep the working file within 1.5 models, though a client is attached', async () => {
+  const dir = scratchDir()
+  const owner = await daemon({ dir, maxMemory: MODEL_BYTES / 8 })
+  const tensor = (_, at) => [`w${at}`, { dtype: 'BF16', shape: [16_384], data: new Uint16Array(16_384).fill(0x3c00) }]
+  const weights = new Map(Array.from({ length: 64 }, tensor))
+  const [model, random] = [owner.model('m'), seeded(1)]
+  const client = model.attach()
+  for (let step = 0; step < 14; step++) {
+    for (const { data } of weights.values()) for (let n = 0; n < 164; n++) data[Math.floor(random() * data.length)]++
+    client.holds(await model.publish(weights))
+  }
+  const { models, disk } = owner.status()
+  const stored = readdirSync(dir, { recursive: true }).reduce((sum, name) => sum + statSync(join(dir, name)).size, 0)
+  expect(models.m.held).toBe('disk')
+  // The working file has no name, and the budget rounds the others up to 4 KiB.
+  expect((disk.used - stored) / models.m.modelBytes).toBeLessThanOrEqual(1.5 + 0.05)
 })

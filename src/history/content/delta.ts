@@ -69,7 +69,7 @@ async function* codedRuns(layout: Layout, deltas: readonly DirectedEntries[], jo
     }
     if (next.most * unitBytes(tensor.dtype) > span.length * FEW) next.most = Infinity
     const length = span.offset + span.length - (open?.run.offset ?? 0)
-    if (open && (!joins || open.run.tensor !== tensor || open.most + next.most > RUN.changes || length > RUN.bytes)) {
+    if (open && (open.run.tensor !== tensor || open.most + next.most > RUN.changes || length > RUN.bytes)) {
       yield { ...open, bytes: memory.subarray(0, start) }
       memory.copyWithin(0, start, end)
       open = undefined
@@ -80,6 +80,9 @@ async function* codedRuns(layout: Layout, deltas: readonly DirectedEntries[], jo
     for (let at = 0; at < next.coded.length; at += 4)
       open.coded.push(next.coded[at] - first, next.coded[at + 1], next.coded[at + 2], before + next.coded[at + 3])
     open.most += next.most
+    if (joins && open.most < RUN.changes) continue
+    yield { ...open, bytes: memory.subarray(0, open.coded.at(-1)) }
+    open = undefined
   }
   if (open) yield { ...open, bytes: memory.subarray(0, open.coded.at(-1)) }
   for (const { entries } of deltas) await entries.finish()
