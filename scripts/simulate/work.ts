@@ -102,7 +102,7 @@ export class Users {
     if (!model) return undefined
     onTag?.(tag)
     const published = await member.call(`publishes ${tag} to ${model.name}`, () =>
-      model.publish(weights, { ...options, newLayout: true, metadata: trainer.metadata(tag) }),
+      model.publish(weights, { newLayout: true, ...options, metadata: trainer.metadata(tag) }),
     )
     if (!published) return undefined
     this.#lineages.note(published, weights)

@@ -60,6 +60,9 @@ export function reportPublished(
     waitedLine(acks, options),
   ]
   warnIfUnheard(out, acks, options)
+  const [lost] = published.superseded
+  if (lost)
+    out.note(`warning: This node's earlier ${nameVersion(lost)} lost a fork, and this one does not build on it.`)
   out.result(
     { ...published, ...extra },
     lines.filter((line) => typeof line === 'string'),

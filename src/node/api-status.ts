@@ -21,6 +21,8 @@ export interface ModelStatus {
   held: 'memory' | 'disk' | null
   /** The newest version that is stored here. On a channel or under a hold, it is not the live one. */
   head: VersionRef | null
+  /** This node's own versions that were the last to lose a fork since it started, newest first. */
+  superseded: VersionRef[]
   /** Whether `hold` keeps this node where it is. */
   onHold: boolean
   channels: Record<string, VersionRef>

@@ -144,6 +144,8 @@ export interface Published extends Version {
   /** After a partial publish: the head's tensors that were not given, and the given ones that the head lacks. */
   missing: string[]
   unexpected: string[]
+  /** This node's own versions that have lost a fork since its last publish, newest first. */
+  superseded: VersionRef[]
 }
 
 export interface PromoteOptions extends AckOptions {

@@ -44,6 +44,8 @@ export async function start(
   options: JoinOptions,
 ): Promise<void> {
   const { files } = host.folder
+  const stored = await files.readSealed('membership')
+  if (!stored && !first) await files.writeSealed('members', [])
   await node.rules.load()
   await node.models.load()
   options.signal?.throwIfAborted()
@@ -53,8 +55,7 @@ export async function start(
   }
   // Stored before anything is fetched, so that a folder with weights always says whose they are. If it is unchanged
   // nothing is written, so that a node can start on a full disk.
-  if (!isDeepStrictEqual(await files.readSealed('membership'), membership))
-    await files.writeSealed('membership', membership)
+  if (!isDeepStrictEqual(stored, membership)) await files.writeSealed('membership', membership)
   await host.transport.listen(membership.mesh, node.listener)
   await node.presence.report()
   if (first) await joinFirst(host, node, options)

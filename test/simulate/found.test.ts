@@ -3,7 +3,7 @@ import { createHash } from 'node:crypto'
 import { expect, test } from 'vitest'
 import { KILL } from '../../scripts/simulate/machine/disk.js'
 import { plainMember } from '../../scripts/simulate/plan.js'
-import { inWorld } from './story.js'
+import { inWorld, isolate } from './story.js'
 
 test('the records of a branch that has lost make way in a tight store', () =>
   inWorld({ bytes: 19_000, density: 1, metadataBytes: 20_000 }, async ({ world, join, publish, sleep, statusOf }) => {
@@ -110,13 +110,6 @@ test.each([
     expect(statusOf(joiner)).toMatchObject({ seq: 28, problem: null })
   }),
 )
-
-function isolate(world, member, others) {
-  for (const { machine } of others) {
-    world.network.cut(machine.port, member.machine.port)
-    world.network.cut(member.machine.port, machine.port)
-  }
-}
 
 test('a writer signs the snapshot that its head rests on, once its author has lost the role', () =>
   inWorld({ bytes: 200_000, density: 1 }, async ({ world, join, publish, sleep, statusOf }) => {

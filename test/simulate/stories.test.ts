@@ -41,8 +41,10 @@ test('a broken invariant stops its model, which then signs nothing', () =>
     const model = owner.node.model('m')
     const { tensors } = await model.draft()
     vi.spyOn(world.journal, 'check').mockImplementation(() => {})
+    const { get } = Object.getOwnPropertyDescriptor(Replica.prototype, 'current')
     const stale = vi.spyOn(Replica.prototype, 'current', 'get').mockImplementation(function () {
-      return { ...this.live, version: { ...this.live.version, seq: 1 } }
+      const live = get.call(this)
+      return { ...live, version: { ...live.version, seq: 1 } }
     })
     await expect(model.publish(tensors)).rejects.toMatchObject({ code: 'broken_invariant' })
     stale.mockRestore()

@@ -19,3 +19,10 @@ export async function inWorld(model, story) {
   )
   expect(world.journal.failure, world.journal.lines.slice(-30).join('\n')).toBeUndefined()
 }
+
+export function isolate(world, member, others) {
+  for (const { machine } of others) {
+    world.network.cut(machine.port, member.machine.port)
+    world.network.cut(member.machine.port, machine.port)
+  }
+}

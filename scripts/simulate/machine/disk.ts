@@ -130,7 +130,11 @@ export class SimulatedDisk implements Volume {
   }
 
   remove(path: string): Promise<void> {
-    return this.#change('remove', path, () => this.#name(path, undefined))
+    return this.#change('remove', path, () => {
+      if (this.#names.get(path) === FOLDER)
+        for (const below of [...this.#names.keys()]) if (below.startsWith(`${path}/`)) this.#name(below, undefined)
+      this.#name(path, undefined)
+    })
   }
 
   makeFolder(path: string): Promise<void> {

@@ -38,11 +38,12 @@ function troubleLines(troubles: Trouble[]): string[] {
   return [...lines, ...(more > 0 ? [`  And ${count(more)} more.`] : [])]
 }
 
-function stateOf({ ready, lag, transfer, leases, pins, onHold, channels, head, id }: ModelStatus): string {
+function stateOf({ ready, lag, transfer, leases, pins, onHold, channels, head, id, superseded }: ModelStatus): string {
   const states = [
     lag > 0 ? `${lag} behind` : ready ? 'ready' : 'not ready',
     onHold && 'on hold',
     head && head.id !== id && `head at ${head.seq}`,
+    superseded.length > 0 && `own version ${superseded[0].seq} (${shortId(superseded[0].id)}) lost a fork`,
     transfer && `fetching version ${transfer.seq} (${percent(transfer.done, transfer.total)})`,
     leases > 0 && count(leases, 'lease'),
     ...Object.entries(channels).map(([name, { seq }]) => `channel ${name} at ${seq}`),

@@ -115,6 +115,17 @@ export class Files {
     })
   }
 
+  /** The files with the shortest paths go last. */
+  async removeFolder(folder: string): Promise<void> {
+    for (const path of this.under(folder).sort((a, b) => b.length - a.length)) await this.remove(path)
+    const isWithin = (path: string): boolean => `${path}/`.startsWith(`${folder}/`)
+    for (const path of this.#folders.keys()) if (isWithin(path)) this.#folders.delete(path)
+    await this.volume.remove(folder)
+    for (const path of this.#byFolder.keys()) if (isWithin(path)) this.#byFolder.delete(path)
+    for (const path of this.#countedFolders)
+      if (isWithin(path) && this.#countedFolders.delete(path)) this.#used -= BLOCK_BYTES
+  }
+
   /** A sealed file is one line, `SHA-256 JSON`, twice over: damage to either half loses nothing. */
   writeSealed(path: string, value: unknown): Promise<void> {
     const json = JSON.stringify(value)

@@ -24,6 +24,7 @@ export interface Volume {
   write(path: string, bytes: Uint8Array): Promise<void>
   append(path: string, bytes: Uint8Array): Promise<void>
   rename(from: string, to: string): Promise<void>
+  /** A file, or a folder with all in it. */
   remove(path: string): Promise<void>
   makeFolder(path: string): Promise<void>
   /** Makes durable which names the folder holds. */
@@ -93,7 +94,7 @@ export function diskVolume(root: string): Volume {
     write: (path, bytes) => writeAndSync(path, 'w', bytes),
     append: (path, bytes) => writeAndSync(path, 'a', bytes),
     rename: (from, to) => rename(at(from), at(to)),
-    remove: (path) => rm(at(path), { force: true }),
+    remove: (path) => rm(at(path), { force: true, recursive: true }),
     makeFolder: async (path) => void (await mkdir(at(path), { recursive: true, mode: 0o700 })),
     // Windows cannot open a folder to sync it.
     syncFolder: async (path) => (process.platform === 'win32' ? undefined : writeAndSync(path, 'r')),

@@ -114,11 +114,11 @@ export class Authority {
     return this.isWriter(version) || this.#cutoffs(version).some(({ id }) => id === idOf(version))
   }
 
-  /** Whether a head that is already held must be given up. One below the owner's will simply be overtaken. */
+  /** Whether a head that is already held must be given up. One below every cut-off will simply be overtaken. */
   isPastCutoff(version: VersionRecord): boolean {
     if (this.mayBeHead(version)) return false
     const cutoffs = this.#cutoffs(version)
-    if (cutoffs.length > 0) return cutoffs.every(({ seq }) => version.seq >= seq)
+    if (cutoffs.length > 0) return cutoffs.some(({ seq }) => version.seq >= seq)
     return this.#retirements(version).every(({ open }) => !open)
   }
 

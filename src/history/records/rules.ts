@@ -70,3 +70,26 @@ export const isRule = (record: { type: string }): record is Rule =>
 export function keyOfRule({ type, model, channel = '' }: Pick<Rule, 'type' | 'model'> & { channel?: string }): string {
   return `${type}/${channel}/${model}`
 }
+
+/** There may be `MAX_RULES` policies and channels, but for the channels that a deletion has ended. */
+export function hasRoomFor(rule: Parameters<typeof keyOfRule>[0], rules: ReadonlyMap<string, Rule>): boolean {
+  if (rule.type === 'deletion' || rules.size < MAX_RULES || rules.has(keyOfRule(rule))) return true
+  return [...rules.values()].filter((each) => each.type !== 'deletion' && !isEnded(each, rules)).length < MAX_RULES
+}
+
+function isEnded(rule: Rule, rules: ReadonlyMap<string, Rule>): boolean {
+  return (
+    rule.type === 'channel' &&
+    rule.after < (rules.get(keyOfRule({ type: 'deletion', model: rule.model }))?.counter ?? 0)
+  )
+}
+
+/** The deletions before the last `MAX_RULES`, with the channels that they have ended. Every node forgets the same. */
+export function spentRules(rules: ReadonlyMap<string, Rule>): Rule[] {
+  const deletions = [...rules.values()].filter(({ type }) => type === 'deletion')
+  const spent = deletions.sort((a, b) => b.counter - a.counter || (a.model < b.model ? -1 : 1)).slice(MAX_RULES)
+  return spent.flatMap((old) => [
+    old,
+    ...[...rules.values()].filter((rule) => rule.model === old.model && isEnded(rule, rules)),
+  ])
+}

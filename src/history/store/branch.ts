@@ -13,7 +13,7 @@ interface Records {
   record(version: VersionRef): Promise<VersionRecord | undefined>
 }
 
-const MAX_LEFT = 1000
+export const MAX_LEFT = 1000
 /** Fewer digits than this are a `seq`; more could only be the start of an id. */
 const SEQ_TEXT = /^\d{1,11}$/
 const ID_TEXT = /^[0-9a-f]{4,64}$/
@@ -76,10 +76,10 @@ export class Branch {
 
   /** The versions, newest first, that would no longer be on it if these records ended in the head. */
   async leftBy(records: readonly VersionRecord[]): Promise<VersionRecord[]> {
-    const staying = new Set(records.map(idOf))
+    const staying = new Set([records[0].parent, ...records.map(idOf)])
     const left: VersionRecord[] = []
     for await (const version of this.walk()) {
-      if (version.seq < records[0].seq || staying.has(idOf(version)) || left.push(version) === MAX_LEFT) break
+      if (version.seq < records[0].seq - 1 || staying.has(idOf(version)) || left.push(version) === MAX_LEFT) break
     }
     return left
   }

@@ -269,6 +269,16 @@ export class ModelHistory {
     })
   }
 
+  /** Removes the model's folder, if nothing in it is needed. */
+  erase(): Promise<void> {
+    return this.#queue.run(async () => {
+      const isNeeded = this.head || this.retained.size + this.pins.size + this.contributions.all().length > 0
+      if (isNeeded || this.#files.under(this.#folder).length === 0) return
+      for (const { number } of this.log.segments()) await this.log.remove(number)
+      await this.#files.removeFolder(this.#folder)
+    })
+  }
+
   setServed(served: Served | undefined): Promise<void> {
     return this.#queue.run(async () => {
       await this.#save({ served })

@@ -38,6 +38,7 @@ export class Retirement extends EventEmitter<{ deleted: [] }> {
       if (!history.head) replica.setProblem(undefined)
       const isInUse = await store.dropSpare(history, (version) => deletions.covers(version))
       if (isInUse) this.#retiring.within(AGAIN_MS)
+      else await history.erase()
       this.#hasFailed = false
     } catch (error) {
       if (!this.#hasFailed) problems.report(error, { model })

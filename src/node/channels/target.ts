@@ -38,6 +38,12 @@ export class Target {
 
   /** At the node's start, from what it has stored. */
   async load(): Promise<void> {
+    const { channel, problems, history } = this.#needs
+    if (history.served && !history.served.isHeld && history.served.channel !== channel) {
+      // It has left that channel, and must not go back to this version if it returns. Any later write stores that too.
+      history.served = undefined
+      await history.setServed(undefined).catch((error: unknown) => problems.report(error, { model: history.model }))
+    }
     await this.#reach({ mayFetch: false })
     if (this.#needs.serving.isApart) this.#moving.now()
   }
@@ -63,11 +69,11 @@ export class Target {
 
   /** Says whether it was held. The node then moves on in the background. */
   resume(signal: AbortSignal): Promise<boolean> {
-    const { replica } = this.#needs
+    const { channel, replica } = this.#needs
     const work = async (): Promise<boolean> => {
       const { served } = replica.history
       if (!served?.isHeld) return false
-      await replica.history.setServed(served.channel === null ? undefined : { ...served, isHeld: false })
+      await replica.history.setServed(served.channel === channel ? { ...served, isHeld: false } : undefined)
       this.#changed()
       return true
     }

@@ -12,7 +12,7 @@ import { idOf } from '../../history/records/record.js'
 import { endOf, payloadsOf } from '../../history/records/route.js'
 import type { Applier } from './applier.js'
 import { improves } from './choose-head.js'
-import { type FetchPlan, fetchPlans, firstStep } from './fetch-plan.js'
+import { cutShort, type FetchPlan, fetchPlans, firstStep } from './fetch-plan.js'
 import { fetchLineage, type Lineage } from './lineage.js'
 import type { Previewed } from './preview.js'
 import type { Previews } from './previews.js'
@@ -34,6 +34,8 @@ export interface Target {
   version: VersionRef
   given?: Announced
   onBytes(done: number, total: number): void
+  /** Given the lineage of a version that may be the head, once it is checked. */
+  onRecords(records: readonly VersionRecord[]): void
 }
 
 export interface CatchUpNeeds extends ShortCutsNeeds {
@@ -57,6 +59,8 @@ export class CatchUp {
   #failure: unknown
   /** Whether the lineage goes on past this node's own branch. */
   #takesAll = false
+  /** Whether no route has fitted beside this node's own branch, which has lost. */
+  #mayStepBack = false
   /** A seed may be a version so old that the way on from it is gone. It must not go live for that. */
   #isJustSeeded = false
 
@@ -137,7 +141,8 @@ export class CatchUp {
       throw new WeightSyncError('revoked', `Refused ${nameOf(last)}, which has been deleted.`, {
         details: { isDeleted: true },
       })
-    if (authority.mayBeHead(last) || (!authority.isPastCutoff(last) && (await history.branch.includes(target)))) return
+    if (authority.mayBeHead(last)) return this.#target.onRecords(this.#lineage.records)
+    if (!authority.isPastCutoff(last) && (await history.branch.includes(target))) return
     throw new WeightSyncError('revoked', `Refused ${nameOf(last)}: its author, ${last.author}, is no longer a writer.`)
   }
 
@@ -184,6 +189,13 @@ export class CatchUp {
       await this.#aimAt(refOf(this.#last), this.#last)
       return this.#plan()
     }
+    const head = replica.headRef
+    const isOnward = lineage.some(({ parent }) => parent === head?.id)
+    if (!this.#mayStepBack && this.#tooLarge.size > 0 && head && !isOnward) {
+      this.#mayStepBack = true
+      this.#tooLarge.clear()
+      return this.#plan()
+    }
     throw (
       this.#failure ??
       new WeightSyncError(
@@ -220,10 +232,15 @@ export class CatchUp {
     const { onBytes, given } = this.#target
     const { modelBytes, author } = this.#last
     const isOneStep = whole.deltas.length + (whole.base ? 1 : 0) === 1
-    const records = whole.base ? [whole.base, ...whole.deltas] : whole.deltas
-    const commit = { records, payloads: payloadsOf(whole), snapshot: whole.snapshot }
-    const bytes = (): number => pieces.roomFor(whole.pieces) + history.bytesToCommit(commit)
-    const plan = isOneStep || (await room.fits(bytes(), modelBytes)) ? whole : firstStep(whole, this.#improves)
+    const fits = (plan: FetchPlan): Promise<boolean> => {
+      const records = plan.base ? [plan.base, ...plan.deltas] : plan.deltas
+      const commit = { records, payloads: payloadsOf(plan), snapshot: plan.snapshot }
+      return room.fits(pieces.roomFor(plan.pieces) + history.bytesToCommit(commit), modelBytes)
+    }
+    let plan = isOneStep || (await fits(whole)) ? whole : firstStep(whole, this.#improves)
+    // With no room for both branches, it leaves the one that has lost, for the whole copy on which the other rests.
+    const stepsBack = this.#mayStepBack && plan.base && !this.#improves(plan.base) && (await fits(cutShort(whole, 0)))
+    if (stepsBack) plan = cutShort(whole, 0)
     // The head or the roster may have changed while the plan was made.
     if (!this.#improves(this.#last)) return
     const reservation = room.reservation({
@@ -239,7 +256,7 @@ export class CatchUp {
     const onlyEnd = this.#isJustSeeded
     this.#isJustSeeded = false
     const improves = (version: VersionRecord): boolean =>
-      this.#improves(version) && (!onlyEnd || version === endOf(plan))
+      this.#improves(stepsBack ? this.#last : version) && (!onlyEnd || version === endOf(plan))
     await transfers.run({ ...fetch, fetchedBytes: this.#shortCuts.takeCount() }, reservation, (transfer) =>
       applier.apply(plan, { transfer, reservation, lineage: this.#lineage.records, improves, previewed }),
     )

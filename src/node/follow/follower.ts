@@ -8,6 +8,9 @@ import { CatchUp, type CatchUpNeeds } from './catch-up.js'
 import { bestFirst, candidates, chooseHead, type OwnHead } from './choose-head.js'
 
 const RETRY_MS = { first: 200, most: 10_000 }
+/** A head whose record has not come after so many tries is taken for a mere claim. */
+const RECORD_TRIES = 4
+const KEPT_RECORDS = 64
 /** A head that fails so is not one that this node lags behind. */
 const REFUSALS: ErrorCode[] = ['revoked', 'forbidden', 'bad_signature', 'bad_record', 'wrong_mesh']
 
@@ -19,10 +22,12 @@ function cutOffError(version: VersionRecord): WeightSyncError {
 /** Goes after the best head that members have, and never stops trying. */
 export class Follower extends EventEmitter<{ progress: [done: number, total: number] }> {
   transfer: ModelStatus['transfer'] = null
+  /** Stands for the fetch that is under way. */
+  attempt: object | undefined
   readonly #needs: CatchUpNeeds
   readonly #following: BackgroundJob
   readonly #failures = new Map<string, { count: number; retryAt: number; isRefused: boolean }>()
-  #aim: VersionRef | undefined
+  #ahead: readonly VersionRecord[] = []
 
   constructor(needs: CatchUpNeeds) {
     super()
@@ -47,9 +52,22 @@ export class Follower extends EventEmitter<{ progress: [done: number, total: num
     return bestFirst(suppliers.heads(replica.model)).find(({ id }) => !this.#failures.get(id)?.isRefused)
   }
 
-  /** The head that it is fetching, unless that has failed before. */
-  get firstAttempt(): VersionRef | undefined {
-    return this.#aim && !this.#failures.has(this.#aim.id) ? this.#aim : undefined
+  /** The checked records, oldest first, of the highest head that it has gone after and has not reached. */
+  get ahead(): readonly VersionRecord[] {
+    const { authority, deletions, history } = this.#needs
+    const last = this.#ahead.at(-1)
+    if (last && (last.seq <= (history.head?.seq ?? 0) || deletions.covers(last) || !authority.mayBeHead(last)))
+      this.#ahead = []
+    return this.#ahead
+  }
+
+  /** Whether a better head may still come by itself, or its record may. */
+  get isHopeful(): boolean {
+    const { best } = this
+    const { headRef, isHalted } = this.#needs.replica
+    if (!best || isHalted || !beats(best, headRef)) return false
+    const isChecked = best.seq <= ((this.ahead.at(-1) ?? headRef)?.seq ?? 0)
+    return (this.#failures.get(best.id)?.count ?? 0) < (isChecked ? 1 : RECORD_TRIES)
   }
 
   /** Whether there is a better head to fetch, and nothing has failed or held that up yet. */
@@ -92,9 +110,12 @@ export class Follower extends EventEmitter<{ progress: [done: number, total: num
     }
     const before = replica.settled
     let isRefused = false
-    this.#aim = version
+    const onRecords = (records: readonly VersionRecord[]): void => {
+      if (records[records.length - 1].seq >= (this.ahead.at(-1)?.seq ?? 0)) this.#ahead = records.slice(-KEPT_RECORDS)
+    }
+    this.attempt = {}
     try {
-      await new CatchUp(this.#needs, { version, given: announcements.take(version), onBytes }).run()
+      await new CatchUp(this.#needs, { version, given: announcements.take(version), onBytes, onRecords }).run()
     } catch (cause) {
       if (tasks.signal.aborted) return
       const error = toWeightSyncError(cause)
@@ -106,7 +127,7 @@ export class Follower extends EventEmitter<{ progress: [done: number, total: num
         (error.code !== 'unreachable' || this.#failures.has(version.id))
       if (isNews && !(replica.isStranded && version.id === replica.headRef?.id)) replica.setProblem(error)
     } finally {
-      this.#aim = undefined
+      this.attempt = undefined
       this.transfer = null
     }
     if (replica.settled === before) {

@@ -19,13 +19,15 @@ export class PastFetch {
     this.#needs = needs
   }
 
-  /** `first` is a member that is likely to retain it. The caller protects the version. */
+  /** `first` is a member that is likely to retain it, as those that serve it are. The caller protects the version. */
   async fetch(target: VersionRef, first: string | undefined): Promise<void> {
-    const { authority, pieces, suppliers, records, history } = this.#needs
-    const peers = (): string[] => suppliers.of(history.model).sort((a, b) => Number(b === first) - Number(a === first))
+    const { authority, noticeboard, pieces, suppliers, records, history } = this.#needs
+    const isLikely = (peer: string): number =>
+      Number(peer === first) + Number(noticeboard.positionOf(peer, history.model)?.applied?.id === target.id)
+    const peers = (): string[] => suppliers.of(history.model).sort((a, b) => isLikely(b) - isLikely(a))
     const lineage = await this.#lineage(target, peers())
     const version = lineage[lineage.length - 1]
-    if (authority.isPastCutoff(version))
+    if (authority.isPastCutoff(version) && !(await history.branch.includes(target)))
       throw new WeightSyncError(
         'revoked',
         `Refused ${nameOf(version)}: its author, ${version.author}, is no longer a writer.`,

@@ -1,5 +1,4 @@
 import { raceSignal } from 'race-signal'
-import type { Clock } from '../../clock.js'
 import { toWeightSyncError, WeightSyncError } from '../../errors.js'
 import type { Authority } from '../../history/records/authority.js'
 import {
@@ -13,6 +12,7 @@ import { idOf } from '../../history/records/record.js'
 import type { Witnesses } from '../members/cutoffs.js'
 import { MAX_VERSIONS } from '../mesh/messages.js'
 import type { Requests } from '../mesh/requests.js'
+import type { Env } from '../runtime/env.js'
 import { briefly } from '../runtime/waiting.js'
 import type { Suppliers } from '../transfer/suppliers.js'
 
@@ -21,7 +21,7 @@ const MEMBERS_ASKED = 3
 const PATIENCE_MS = 5000
 
 interface RecordClientNeeds {
-  clock: Clock
+  env: Env
   stopped: AbortSignal
   authority: Authority
   requests: Requests
@@ -33,9 +33,9 @@ export class RecordClient {
   readonly #needs: RecordClientNeeds
   readonly witnesses: Witnesses = {
     confirm: async (model, version, peers) =>
-      ((await briefly(this.#needs.clock, PATIENCE_MS, this.versions(model, version, 1, peers)))?.length ?? 0) > 0,
+      ((await briefly(this.#needs.env, PATIENCE_MS, this.versions(model, version, 1, peers)))?.length ?? 0) > 0,
     snapshots: async (model, peers) =>
-      (await briefly(this.#needs.clock, PATIENCE_MS, this.#snapshots(model, peers))) ?? [],
+      (await briefly(this.#needs.env, PATIENCE_MS, this.#snapshots(model, peers))) ?? [],
   }
 
   constructor(needs: RecordClientNeeds) {
@@ -57,7 +57,7 @@ export class RecordClient {
   async versions(model: string, from: VersionRef, count: number, peers: string[]): Promise<VersionRecord[]> {
     const { stopped, requests, suppliers } = this.#needs
     let failure: WeightSyncError | undefined
-    for (const peer of peers.slice(0, MEMBERS_ASKED)) {
+    for (const peer of this.#few(peers)) {
       try {
         const { versions } = await requests.ask(peer, 'versions', { model, from, count: Math.min(MAX_VERSIONS, count) })
         await this.check(model, from, versions)
@@ -78,6 +78,12 @@ export class RecordClient {
     return all.filter((snapshot) => this.#needs.authority.vouchesFor(snapshot))
   }
 
+  /** The best placed, and one of the rest by chance, so that whoever keeps trying asks them all. */
+  #few(peers: string[]): string[] {
+    const rest = peers.slice(MEMBERS_ASKED - 1)
+    return [...peers.slice(0, MEMBERS_ASKED - 1), ...rest.splice(Math.floor(this.#needs.env.random() * rest.length), 1)]
+  }
+
   async #snapshots(model: string, peers: string[], upTo?: number): Promise<SnapshotRecord[]> {
     const { authority, requests, suppliers } = this.#needs
     const ask = async (peer: string): Promise<SnapshotRecord[]> => {
@@ -85,9 +91,7 @@ export class RecordClient {
       for (const snapshot of snapshots) await authority.authenticate(snapshot)
       return snapshots.filter((snapshot) => snapshot.model === model)
     }
-    const asking = peers
-      .slice(0, MEMBERS_ASKED)
-      .map((peer) => ask(peer).catch((error) => suppliers.blame(peer, model, error)))
+    const asking = this.#few(peers).map((peer) => ask(peer).catch((error) => suppliers.blame(peer, model, error)))
     return (await Promise.all(asking)).flatMap((snapshots) => snapshots ?? [])
   }
 }

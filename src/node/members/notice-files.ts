@@ -22,6 +22,8 @@ interface NoticeFilesNeeds extends Self {
 
 /** Keeps the noticeboard's lasting part in the data folder: the rules, and the members' cards and last known state. */
 export class NoticeFiles {
+  /** Whether the mesh had no other member when this run began. One whose file `members` is lost cannot know. */
+  beganAlone = false
   readonly #needs: NoticeFilesNeeds
   readonly #queue = new JobQueue()
   readonly #outdated = new Set<FileName>()
@@ -39,6 +41,7 @@ export class NoticeFiles {
     const { rosters, rules } = await readRules(store.files)
     for (const roster of rosters) await noticeboard.post(roster)
     const members = await store.files.readSealed<StoredMembers>('members').catch((error) => void problems.report(error))
+    this.beganAlone = members?.length === 0
     try {
       for (const rule of rules) noticeboard.keep(rule)
       for (const { card, absentMs, last } of members ?? []) {

@@ -11,7 +11,7 @@ import {
   type RosterRecord,
 } from '../../history/records/member-records.js'
 import { checkSignature, idOf, RECORD_FORMAT } from '../../history/records/record.js'
-import { isRule, keyOfRule, MAX_RULES, type Rule } from '../../history/records/rules.js'
+import { hasRoomFor, isRule, keyOfRule, type Rule, spentRules } from '../../history/records/rules.js'
 import type { MemoryPool } from '../../weights/memory/ledger.js'
 import { lastSeenOf } from './absence.js'
 import { isReportFresh, type LastSeen, type Member, newMember, noteDoubt, noteLoss, seemsOnline } from './member.js'
@@ -178,6 +178,11 @@ export class Noticeboard extends EventEmitter<NoticeboardEvents> {
     else if (notice.type === 'report') this.#takeReport(member as Member, notice, at, via)
     else if (member) Object.assign(member, { card: notice, seenAt: Math.max(at, member.seenAt), mismatch: undefined })
     else this.members.set(notice.author, newMember(notice, at, at + age))
+    for (const rule of notice.type === 'deletion' ? spentRules(this.rules) : []) {
+      this.rules.delete(keyOf(rule))
+      this.#notices.delete(keyOf(rule))
+      if (rule === notice) return 'old'
+    }
     this.emit('notice', notice)
     if (isRule(notice)) this.emit('ruled', notice)
     return 'news'
@@ -238,8 +243,7 @@ export class Noticeboard extends EventEmitter<NoticeboardEvents> {
   #mayPost(notice: Exclude<Notice, RosterRecord>): boolean {
     const { authority, peer } = this.#needs
     if (notice.type === 'report') return this.members.has(notice.author)
-    if (isRule(notice))
-      return authority.vouchesFor(notice) && (this.rules.size < MAX_RULES || this.rules.has(keyOf(notice)))
+    if (isRule(notice)) return authority.vouchesFor(notice) && hasRoomFor(notice, this.rules)
     if (notice.author === peer) return true
     if (this.members.size >= MAX_MEMBERS && !this.members.has(notice.author)) {
       throw new WeightSyncError('busy', `The mesh has its limit of ${MAX_MEMBERS} members.`)

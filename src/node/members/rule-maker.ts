@@ -1,6 +1,6 @@
 import { quote, WeightSyncError } from '../../errors.js'
 import type { Body } from '../../history/records/record.js'
-import { keyOfRule, MAX_RULES, type Rule } from '../../history/records/rules.js'
+import { hasRoomFor, keyOfRule, MAX_RULES, type Rule } from '../../history/records/rules.js'
 import { JobQueue } from '../../job-queue.js'
 import type { Members } from './members.js'
 
@@ -25,11 +25,13 @@ export class RuleMaker {
     return this.#queue.run(async () => {
       const decision = decide()
       const kept = noticeboard.rules.get(keyOfRule(decision))
-      if (!kept && noticeboard.rules.size >= MAX_RULES) {
-        const message = `A mesh can have ${MAX_RULES} channels, deleted models and merge policies together.`
+      if (!hasRoomFor(decision, noticeboard.rules)) {
+        const message = `A mesh can have ${MAX_RULES} channels and merge policies together.`
         throw new WeightSyncError('too_large', `${message} Use another mesh for ${quote(decision.model)}.`)
       }
-      const counter = Math.max(above + 1, (kept?.counter ?? 0) + 1, nextCounter())
+      // The oldest deletions are forgotten, so a new one must not look old.
+      const older = [...noticeboard.rules.values()].filter((rule) => rule === kept || rule.type === 'deletion')
+      const counter = Math.max(above + 1, ...older.map(({ counter }) => counter + 1), nextCounter())
       await rules.enact(await signer.sign<Rule>({ ...decision, counter, credential: identity.credential }))
       return decision
     })

@@ -87,6 +87,7 @@ export class Readiness {
       modelBytes: live?.version.modelBytes ?? 0,
       held: live?.place ?? null,
       head: replica.headRef ?? null,
+      superseded: structuredClone(replica.lost),
       onHold: serving.isHeld,
       channels: Object.fromEntries(channels),
       lag,

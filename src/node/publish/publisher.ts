@@ -1,6 +1,6 @@
 import { hasCode, quote, WeightSyncError } from '../../errors.js'
 import type { Payload } from '../../framing/payload.js'
-import { beats, describe, type VersionRecord } from '../../history/records/model-records.js'
+import { beats, describe, nameOf, type VersionRecord } from '../../history/records/model-records.js'
 import { lacksMemory } from '../../weights/memory/ledger.js'
 import { parseCastDType } from '../../weights/tensors/cast.js'
 import { orderTrap } from '../../weights/tensors/fit.js'
@@ -20,6 +20,8 @@ import type { VersionMaker } from './version-maker.js'
 
 const CATCH_UP_MS = 60_000
 const SETTLE_MS = 3000
+/** A member that is alone dials again within this. */
+const HEAR_MS = 30_000
 
 type Options = AckOptions & Pick<PublishOptions, 'expect'> & { signal: AbortSignal }
 
@@ -27,6 +29,12 @@ interface PublisherNeeds extends Following {
   maker: VersionMaker
   acks: Acks
 }
+
+const unheard = (cause: string): WeightSyncError =>
+  new WeightSyncError(
+    'unreachable',
+    `${cause} A new version could lose to those that the mesh has. Start a member, or this node with --join and a member's address. If the model has no version anywhere, publish with --expect 0.`,
+  )
 
 /** A publish, a rollback or a push from end to end: catch up, make the version, and wait for those who should have it. */
 export class Publisher {
@@ -57,6 +65,12 @@ export class Publisher {
     let names = {}
     const propose: Propose = async (head) => {
       if (options.partial && !head) throw this.#needs.replica.lackOfHead()
+      const ahead = options.partial && this.#needs.follower.ahead.at(-1)
+      if (ahead)
+        throw new WeightSyncError(
+          'unavailable',
+          `A partial publish needs ${nameOf(ahead)}, which this node has yet to fetch. Publish all the weights.`,
+        )
       const { missing, unexpected, ...proposal } = fitTo(head)
       names = { missing, unexpected }
       const next = { layout: proposal.source.layout, given: source.layout, dtype: parseCastDType(options.dtype) }
@@ -124,15 +138,16 @@ export class Publisher {
     const { signal, expect, onProgress } = options
     identity.requireRole('writer', 'publish')
     identity.requireFollowed(replica.model)
-    await this.catchUp(signal)
+    await this.catchUp(signal, expect)
     const audience = acks.audienceOf(options)
     const onBytes = onProgress && ((done: number, total: number): void => onProgress({ phase: 'encode', done, total }))
-    const make = (): Promise<VersionRecord> => maker.make(propose, { signal, expect, rereadable, onBytes })
+    const make = (): Promise<VersionRecord> =>
+      maker.make(propose, { signal, expect, rereadable, onBytes, ahead: () => follower.ahead })
     const version = await make().catch(async (error: unknown) => {
       if (!lacksMemory(error) || !(rereadable || isUnread?.())) throw error
       // A copy that is being fetched holds memory only until it has had its turn.
-      const aim = follower.firstAttempt
-      await this.#wait(CATCH_UP_MS, () => !aim || follower.firstAttempt !== aim, signal)
+      const { attempt } = follower
+      await this.#wait(CATCH_UP_MS, () => !attempt || follower.attempt !== attempt, signal)
       return make()
     })
     afterwards?.()
@@ -141,15 +156,30 @@ export class Publisher {
       acks: audience ? await acks.waitFor(version, audience, options) : [],
       missing: [],
       unexpected: [],
+      superseded: replica.takeLost(),
     }
   }
 
   /** A version built on a head that is about to be overtaken would lose. A head that cannot be had is not waited for. */
-  async catchUp(signal: AbortSignal): Promise<void> {
+  async catchUp(signal: AbortSignal, expect?: VersionSelector): Promise<void> {
     const { neighbours, replica, follower } = this.#needs
     await this.#wait(SETTLE_MS, () => neighbours.settled, signal)
-    const aim = follower.firstAttempt
-    await this.#wait(CATCH_UP_MS, () => !aim || follower.firstAttempt !== aim || !beats(aim, replica.headRef), signal)
+    if (expect === undefined) await this.#hearFromMesh(signal)
+    const aim = follower.best
+    await this.#wait(CATCH_UP_MS, () => !aim || !beats(aim, replica.headRef) || !follower.isHopeful, signal)
+    const { best, ahead } = follower
+    if (best && !replica.headRef && ahead.length === 0 && expect === undefined)
+      throw unheard(`A member reports ${describe(replica.model, best)}, whose record this node could not get.`)
+  }
+
+  /** A node with no history cannot tell a new model from one that it has lost, unless it began as the mesh's only member. */
+  async #hearFromMesh(signal: AbortSignal): Promise<void> {
+    const { store, rules, noticeboard, sync } = this.#needs
+    if (rules.beganAlone || [...store.histories.values()].some(({ head }) => head)) return
+    const hasHeard = (): boolean => noticeboard.others().some(({ report }) => report)
+    await this.#wait(HEAR_MS, hasHeard, signal)
+    if (!hasHeard()) throw unheard('This node has no history, and has heard from no member since it started.')
+    await sync.compareAll()
   }
 
   /** Gives up quietly after `ms`. */

@@ -30,6 +30,8 @@ export interface MakeOptions extends Pick<Pacing, 'onBytes'> {
   expect?: Selector
   /** Whether the source can be read again, after the live weights turn out to need mending. */
   rereadable: boolean
+  /** The records up to a higher head, whose weights are not here. The version then follows that, as a whole copy. */
+  ahead?(): readonly VersionRecord[]
 }
 
 interface VersionMakerNeeds extends Holding {
@@ -48,7 +50,8 @@ export class VersionMaker {
     const { tasks, replica, readers } = this.#needs
     const { promise, resolve, reject } = Promise.withResolvers<VersionRecord>()
     const attempt = async (turn: Turn): Promise<VersionRecord> => {
-      checkExpected(replica.model, replica.history.head, options.expect)
+      const ahead = options.ahead?.() ?? []
+      checkExpected(replica.model, ahead.at(-1) ?? replica.history.head, options.expect)
       // A head that is lost for good can still be followed by a whole copy.
       const head = await turn.openHead(options.signal).catch((error: unknown) => {
         const isLost = replica.isStranded || hasCode(error, 'damaged', 'gone')
@@ -58,7 +61,7 @@ export class VersionMaker {
       try {
         const proposal = await propose(head)
         if (!('source' in proposal)) return proposal
-        return await this.#make(proposal, head, turn, options, reject).finally(proposal.base?.release)
+        return await this.#make(proposal, head, ahead, turn, options, reject).finally(proposal.base?.release)
       } finally {
         head?.release()
       }
@@ -79,6 +82,7 @@ export class VersionMaker {
   async #make(
     proposal: Proposal,
     current: Loaded | undefined,
+    ahead: readonly VersionRecord[],
     turn: Turn,
     { signal, onBytes }: MakeOptions,
     onPending: (error: unknown) => void,
@@ -89,8 +93,8 @@ export class VersionMaker {
       history: { head },
     } = replica
     const { layout } = proposal.source
-    const { follows, after } = this.#nextPlace()
-    const parent = current?.source.layout === layout ? current : undefined
+    const { follows, after } = this.#nextPlace(ahead.at(-1) ?? head)
+    const parent = current?.source.layout === layout && ahead.length === 0 ? current : undefined
     const purpose = `Publishing a version of ${quote(model)}`
     const incoming = { model, modelBytes: layout.bytes }
     const reservation = room.reservation({ purpose, incoming, needsSnapshot: !!parent && !proposal.freesRoom })
@@ -130,7 +134,7 @@ export class VersionMaker {
         checksum: checksumOf(blockSums),
       })
       await turn.advance({
-        records: [version],
+        records: [...ahead, version],
         payloads: [version],
         staged: staging,
         reservation,
@@ -146,9 +150,9 @@ export class VersionMaker {
   }
 
   /** A model that is published again after its deletion goes on counting, and says that it knows of that. */
-  #nextPlace(): { follows: VersionRef | undefined; after: number } {
+  #nextPlace(head: VersionRecord | undefined): { follows: VersionRef | undefined; after: number } {
     const { deletions, replica } = this.#needs
-    const [{ head }, deletion] = [replica.history, deletions.of(replica.model)]
+    const deletion = deletions.of(replica.model)
     if (!head) return { follows: deletion?.last, after: deletion?.counter ?? 0 }
     if (!deletions.covers(head)) return { follows: refOf(head), after: head.after }
     throw new WeightSyncError('busy', `Model ${quote(replica.model)} is being deleted. Publish again to start it anew.`)

@@ -3,6 +3,7 @@ import { hasCode, invariant, toWeightSyncError, WeightSyncError } from '../../er
 import { readLayout, storedPieces } from '../../history/content/replay.js'
 import { nameOf, refOf, type VersionRecord, type VersionRef } from '../../history/records/model-records.js'
 import { type Body, type Envelope, idOf } from '../../history/records/record.js'
+import { MAX_LEFT } from '../../history/store/branch.js'
 import type { Commit, ModelHistory } from '../../history/store/model-history.js'
 import type { Reservation } from '../../history/store/reservation.js'
 import { JobQueue } from '../../job-queue.js'
@@ -68,6 +69,8 @@ export class Replica extends EventEmitter<ReplicaEvents> {
   problem: Problem | null = null
   /** What was fetched for the live version. */
   fetchedBytes = 0
+  /** This node's own versions that were the last to lose a fork, newest first. */
+  lost: VersionRef[] = []
   readonly #needs: ReplicaNeeds
   readonly #queue = new JobQueue()
   readonly #reloading: BackgroundJob
@@ -83,6 +86,7 @@ export class Replica extends EventEmitter<ReplicaEvents> {
   #untold = { left: [] as VersionRecord[], fetchedBytes: 0 }
   /** The head's, if that is not live. */
   #layout: { hash: string; layout: Layout } | undefined
+  #unreported: VersionRef[] = []
   #failedLoads = 0
   #halt: WeightSyncError | undefined
 
@@ -181,6 +185,11 @@ export class Replica extends EventEmitter<ReplicaEvents> {
     this.emit('changed')
   }
 
+  /** Its own versions that have lost a fork since the last call. */
+  takeLost(): VersionRef[] {
+    return this.#unreported.splice(0)
+  }
+
   requireLive(): Loaded {
     return this.#needs.serving.requireLive(this.problem)
   }
@@ -201,6 +210,10 @@ export class Replica extends EventEmitter<ReplicaEvents> {
     const commit = this.history.withinShare(given, store.budget)
     await reservation.forRecords(this.history.bytesToCommit(commit), () => this.history.commit(commit))
     this.#untold = { left: [...left, ...this.#untold.left], fetchedBytes }
+    this.#noteLost(
+      left.filter(({ author }) => author === signer.peer),
+      head,
+    )
     this.emit('stored', head)
     this.emit('changed')
     try {
@@ -213,6 +226,15 @@ export class Replica extends EventEmitter<ReplicaEvents> {
       throw new WeightSyncError('pending', message, { cause, details: refOf(head) })
     }
     tasks.spawn(store.trim(this.history))
+  }
+
+  #noteLost(lost: VersionRecord[], head: VersionRecord): void {
+    if (lost.length === 0) return
+    this.lost = lost.map(refOf)
+    this.#unreported = [...lost.map(refOf), ...this.#unreported].slice(0, MAX_LEFT)
+    const more = lost.length > 1 ? ` and ${lost.length - 1} before it` : ''
+    const message = `This node's ${nameOf(lost[0])}${more} lost a fork to version ${head.seq}. To bring those weights back, roll back to its id.`
+    this.#needs.problems.report(new WeightSyncError('head_moved', message), { model: this.model })
   }
 
   async #load(): Promise<void> {
@@ -242,6 +264,7 @@ export class Replica extends EventEmitter<ReplicaEvents> {
     this.#untold = { left: [], fetchedBytes: 0 }
     this.#failedLoads = 0
     this.problem = null
+    this.lost = []
     this.emit('changed')
   }
 

@@ -84,7 +84,7 @@ export class Serving extends EventEmitter<ServingEvents> {
   }
 
   lackOfHead(problem: Problem | null | undefined): WeightSyncError {
-    const { identity, history } = this.#needs
+    const { identity, deletions, history } = this.#needs
     const model = quote(history.model)
     if (history.head)
       return new WeightSyncError(
@@ -94,7 +94,7 @@ export class Serving extends EventEmitter<ServingEvents> {
     const remedy = identity.follows(history.model)
       ? 'Publish one, or wait for the first.'
       : 'This node does not follow it (--model).'
-    const yet = history.log.bytes > 0 ? '' : ' yet'
+    const yet = deletions.of(history.model) ? '' : ' yet'
     return new WeightSyncError('not_found', `Model ${model} has no version here${yet}. ${remedy}`)
   }
 

@@ -74,7 +74,7 @@ export class Merger {
   }
 
   async #close(): Promise<void> {
-    const { clock, problems, peer, policies, replica, round } = this.#needs
+    const { clock, problems, peer, policies, replica, follower, round } = this.#needs
     const { model } = replica
     await round.sweep()
     const policy = policies.of(model)
@@ -89,6 +89,9 @@ export class Merger {
       round.closedAt === undefined ? closesAt : round.closedAt + turn * policy.takeover,
     )
     if (mergeAt > now) return this.#closing.within(mergeAt - now)
+    // A merge would lose to a member's higher head. The model's problem says why that cannot be fetched.
+    if (follower.ahead.length > 0 && follower.best?.seq === follower.ahead.at(-1)?.seq)
+      return this.#closing.within(RETRY_MS)
     try {
       await this.#needs.merges.make(round.sweptAt as string)
     } catch (error) {
