@@ -1,5 +1,5 @@
 import { basename } from 'node:path'
-import { type Contents, isSlice } from './checkpoint.js'
+import type { Contents } from './checkpoint.js'
 import { isDataFile, isMetadataFile } from './distributed/file-names.js'
 import { readDistributed } from './distributed/read.js'
 import { kindOf, readWeightsFile } from './file.js'
@@ -8,7 +8,6 @@ import { stripPrefixes, tieCopies } from './names.js'
 import { checkNoPlaceholders } from './pytorch/deepspeed.js'
 import { about, refusal } from './refusals.js'
 import { readSharded } from './sharded.js'
-import { rankShares, SHARD } from './tree/file-kinds.js'
 
 export interface ContentOptions {
   /** Where the weights are in a training checkpoint: a key, or a path of keys joined by dots. */
@@ -22,13 +21,7 @@ async function readFile(set: FileSet, path: string, key: string | undefined): Pr
   if (isDataFile(path) || isMetadataFile(basename(path))) {
     throw refusal('it is one file of a distributed checkpoint; give its folder.')
   }
-  const contents = await ((await kindOf(file)) === 'json' ? readSharded(file, key) : readWeightsFile(file, key))
-  if (SHARD.test(path)) contents.notes.push('By its name this is one shard of several; give its folder to read all.')
-  if (rankShares([basename(path)]).length > 0)
-    contents.notes.push("By its name this is only one rank's share of a model.")
-  if (contents.tensors.some(isSlice))
-    contents.notes.push("Its header says that it holds only one rank's slices of tensors.")
-  return contents
+  return (await kindOf(file)) === 'json' ? readSharded(file, key) : readWeightsFile(file, key)
 }
 
 /** A file of weights, an index of shards, or with `distributed` the folder of such a checkpoint. */

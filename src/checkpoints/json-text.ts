@@ -26,6 +26,12 @@ export function parseJson(text: string): unknown {
   }
 }
 
+/** Python also writes NaN, Infinity and -Infinity, which are read as those words. */
+export function parsePythonJson(text: string): unknown {
+  const quoted = (token: string): string => (token[0] === '"' ? token : `"${token}"`)
+  return parseJson(text) ?? parseJson(text.replace(/"[^"\\]*(?:\\.[^"\\]*)*"?|NaN|-?Infinity/g, quoted))
+}
+
 /**
  * The keys of a valid JSON object, or of its member `within`, in their written order and with their repeats.
  * `JSON.parse` hides repeats, and moves keys such as "0" to the front.

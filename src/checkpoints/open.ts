@@ -8,10 +8,13 @@ import { FileSet } from './input-file.js'
 import { about, isForeign, naming } from './refusals.js'
 import { isUnparsedWeights } from './tree/file-kinds.js'
 import { matcher, type Patterns } from './tree/list.js'
-import { readLoneBytes, readTree, type Tree, type TreeOptions } from './tree/read.js'
+import { loneTree, readLoneBytes, readTree, type Tree, type TreeOptions } from './tree/read.js'
 import { withholdSecrets } from './tree/withhold.js'
+import { checkWhole } from './whole/check.js'
 
 export interface OpenOptions extends ContentOptions, Patterns {
+  /** Takes what is known to be only a part of a model, such as one shard. */
+  partial?: boolean
   /** Stops the opening, and every later read. */
   signal?: AbortSignal
 }
@@ -20,7 +23,7 @@ type Options = OpenOptions &
   TreeOptions & {
     /** Takes a lone file of a format that is not parsed, in place of refusing it. */
     bytes?: boolean
-    /** Nothing of it goes to anybody, so it is read with any secrets that it holds. */
+    /** Nothing of it goes to anybody, so it may be a part of a model, and hold secrets. */
     isLocal?: boolean
     /** Its companion files are not wanted. */
     weightsOnly?: boolean
@@ -48,7 +51,7 @@ async function readLoneFile(set: FileSet, path: string, options: Options): Promi
   const name = basename(path)
   if (matcher(options.include)(name)) return readLoneBytes(set, path, name, options)
   try {
-    return { ...(await readContents(set, path, options)), files: new Map(), manifest: { files: {} }, leftOut: [] }
+    return loneTree(await readContents(set, path, options), path)
   } catch (error) {
     if (!options.bytes || !isForeign(error)) throw error
     const { code, message, details } = error as WeightSyncError
@@ -66,9 +69,10 @@ export async function openCheckpoint(path: string, options: Options = {}): Promi
   try {
     const lone = (await isFolder(path)) ? undefined : basename(path)
     const contents = await (lone ? readLoneFile : readTree)(set, path, options)
+    if (!options.isLocal) await checkWhole(set, contents, options)
     if (options.weightsOnly) contents.files.clear()
     if (!options.isLocal) await withholdSecrets(contents, lone, options)
-    const { tensors, ...facts } = contents
+    const { tensors, folder, sources, ...facts } = contents
     const layout = new Layout(tensors)
     return {
       ...facts,

@@ -4,7 +4,7 @@ import { MAX_TENSORS, tensorBytes } from '../weights/tensors/layout.js'
 import { type Contents, isSlice, parseStep, type StoredTensor } from './checkpoint.js'
 import { readWeightsFile } from './file.js'
 import { FileSet, type InputFile } from './input-file.js'
-import { decodeText, isRecord, keysInOrder, parseJson } from './json-text.js'
+import { decodeText, isRecord, keysInOrder, parsePythonJson } from './json-text.js'
 import { about, damaged, listNames, refusal } from './refusals.js'
 
 export const MAX_SHARDS = 4096
@@ -40,7 +40,7 @@ async function readIndex(
     throw refusal(`it is over the limit of ${formatBytes(MAX_INDEX_BYTES)} for an index.`, 'too_large')
   }
   const text = decodeText(await file.copy(0, file.size))
-  const index = parseJson(text)
+  const index = parsePythonJson(text)
   if (index === undefined) throw refusal('it is cut short or is not valid JSON; copy or save it again.')
   const map = isRecord(index) ? index.weight_map : undefined
   if (!isRecord(map)) {

@@ -46,7 +46,7 @@ export async function loadWeights(path: string, options: LoadOptions = {}): Prom
     // `saveWeights` makes shards by size.
     const unsharded = Object.entries(manifest.files).map(([file, { shards, ...facts }]) => [file, facts])
     const companions = dtype ? castConfigs(checkpoint.files, dtype) : checkpoint.files
-    const files = withManifest(companions, { files: Object.fromEntries(unsharded) })
+    const files = withManifest(companions, { files: Object.fromEntries(unsharded), included: manifest.included })
     const small = step !== undefined && step <= Number.MAX_SAFE_INTEGER
     return { tensors, step: small ? Number(step) : step, epoch, metadata, model, files, format, notes }
   } catch (error) {

@@ -23,6 +23,7 @@ export interface ReadingOptions extends Patterns {
   keepPrefixes?: boolean
   dtype?: CastDType
   keepDtype?: string[]
+  partial?: boolean
   isLocal?: boolean
   weightsOnly?: boolean
 }

@@ -114,7 +114,7 @@ test('secrets stay behind and are named, and only their own paths send them', as
     expect(notes).not.toContain(hub)
   }
   for (const name of [...Object.keys(secrets), 'state/key'])
-    expect((await travelling(folder, [name])).paths).toEqual([name])
+    expect((await travelling(folder, [name])).paths.filter((path) => path !== 'weightsync-tree.json')).toEqual([name])
   expect((await refusalOf(join(folder, 'state'))).message).toMatch(/data folder/)
 })
 

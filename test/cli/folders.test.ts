@@ -1,8 +1,9 @@
 import { existsSync, readdirSync, readFileSync, rmSync } from 'node:fs'
 import { join } from 'node:path'
-import { expect, test } from 'vitest'
+import { expect, onTestFinished, test } from 'vitest'
 import { loadWeights, saveWeights } from '../../src/index.js'
 import { f32, fixture, put, scratch } from '../checkpoints/samples.js'
+import { nodeOn, SimulatedDisk } from '../history/simulated-disk.js'
 import { cli, LOOPBACK, saveModel, smallModel, spawnCli, startDaemon } from '../support/daemon.js'
 
 async function mirroring() {
@@ -121,4 +122,23 @@ test("a ticket and a node's key stay behind, and a watch takes a folder once its
   await watch.stop()
   put(folder, 'config.json', JSON.stringify({ ticket }))
   expect(await json('contribute', 'm', folder, '--base', '1')).toHaveProperty('id')
+})
+
+test("a program's files are checked as a folder's are, and a secret goes only by its path", async () => {
+  const folder = scratch('folders/tied')
+  const secret = Buffer.from(`export HF_TOKEN=hf_${'aB3'.repeat(12)}`)
+  put(folder, 'env.sh', secret)
+  const { publish, at } = await mirroring()
+  await publish(folder, '--include', 'env.sh')
+  expect(readFileSync(at('env.sh'))).toEqual(secret)
+
+  const node = await nodeOn(new SimulatedDisk())
+  onTestFinished(() => node.stop())
+  const model = node.model('m')
+  const { tensors, files } = await loadWeights(folder, { include: ['env.sh'] })
+  const given = (name, bytes) => model.publish(tensors, { files: new Map([[name, bytes]]) })
+  await expect(given('env.sh', secret)).rejects.toThrow(/"env.sh" seems to hold an access token/)
+  await expect(given('config.json', Buffer.from('{"a": '))).rejects.toThrow(/cut short/)
+  expect((await model.publish(tensors, { files })).files).toContain('env.sh')
+  expect((await given('env.sh', secret)).files).toEqual(['env.sh'])
 })

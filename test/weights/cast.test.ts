@@ -15,7 +15,7 @@ test.each([
   ['F32', 3 * 2 ** -25, 'F16', 2],
 ])('%s %d casts to %s', async (dtype, value, to, bits) => {
   const source = sourceOfTensors({ t: { dtype, shape: [], data: DTYPES[dtype].array.of(value) } })
-  expect((await readTensors(castSource(source, to))).get('t').data).toEqual(Uint16Array.of(bits))
+  expect((await readTensors(castSource(source, to, [], true))).get('t').data).toEqual(Uint16Array.of(bits))
 })
 
 test.each(Object.keys(DTYPES).filter((d) => isFloat(d) && DTYPES[d].bits <= 16))(

@@ -1,9 +1,10 @@
 // The native form: metadata, and data files in which each chunk is a whole file of torch.save.
-import { join } from 'node:path'
+import { basename, join } from 'node:path'
+import { LRUCache } from 'lru-cache'
 import { hasCode, quote } from '../../errors.js'
 import { elementCount, sameShape } from '../../weights/tensors/layout.js'
 import type { ReadRange, StoredTensor } from '../checkpoint.js'
-import { type FileSet, type InputFile, readSmallFile } from '../input-file.js'
+import { type FileSet, type InputFile, readSmallFile, stampOf } from '../input-file.js'
 import { openZipContainer } from '../pytorch/containers.js'
 import { checkObjects, MAX_PICKLE_BYTES } from '../pytorch/pickle.js'
 import { counterOf, readLoneView } from '../pytorch/read.js'
@@ -12,7 +13,7 @@ import { checkNoStandIn, RECOGNISE_BYTES } from '../recognise.js'
 import { about, listNames, refusal, unsupported } from '../refusals.js'
 import { readSafetensors } from '../safetensors-file.js'
 import { BAND_BYTES } from './assembler.js'
-import { FINISH_OR_COPY } from './file-names.js'
+import { FINISH_OR_COPY, isMetadataFile } from './file-names.js'
 import { Metadata, type Place } from './metadata.js'
 import { typeOfShard } from './rank-shards.js'
 import type { Box, Chunk, SavedState, SavedValue, TensorType } from './saved.js'
@@ -188,7 +189,7 @@ export async function readNative(set: FileSet, folder: string, metadataFiles: st
 }
 
 /** Searches the pickles for the names, which is far quicker than to parse them. */
-export async function dataFilesNamedIn(metadataPaths: string[]): Promise<Set<string>> {
+async function dataFilesNamedIn(metadataPaths: string[]): Promise<Set<string>> {
   const names = new Set<string>()
   for (const path of metadataPaths) {
     const bytes = await about(path, () => readSmallFile(path, MAX_PICKLE_BYTES))
@@ -196,4 +197,17 @@ export async function dataFilesNamedIn(metadataPaths: string[]): Promise<Set<str
       names.add(Buffer.from(name).toString())
   }
   return names
+}
+
+/** By the paths and stamps of a checkpoint's metadata, which is too large to read at every scan of a watch. */
+const named = new LRUCache<string, Set<string>>({ max: 1024 })
+
+/** A save leaves the files of an earlier one that had more ranks. Those are no part of it. */
+export async function withoutLeftovers(parts: string[]): Promise<string[]> {
+  const metadata = parts.filter((path) => isMetadataFile(basename(path)))
+  if (metadata.length === 0) return parts
+  const state = JSON.stringify([metadata, await Promise.all(metadata.map(stampOf))])
+  const names = named.get(state) ?? (await dataFilesNamedIn(metadata))
+  named.set(state, names)
+  return [...parts.filter((path) => names.has(basename(path))), ...metadata]
 }

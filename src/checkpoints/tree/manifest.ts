@@ -22,6 +22,8 @@ const manifestSchema = z.object({
   files: z.record(z.string(), fileSchema),
   /** Only in what is offered for a version: it is all of a folder, so a file that it lacks is not kept. */
   whole: z.boolean().optional(),
+  /** Only there too: the companions that go by `include`, though they seem to hold a secret. */
+  included: z.array(z.string()).optional(),
 })
 
 export type FileFacts = z.infer<typeof fileSchema>
@@ -43,7 +45,7 @@ export function manifestIn(files: Companions | undefined): Manifest | undefined 
 export function withManifest(files: Companions, manifest: Manifest | undefined): Map<string, Uint8Array> {
   const result = new Map([...files].filter(([name]) => name !== MANIFEST_FILE))
   const told = Object.entries(manifest?.files ?? {}).filter(([, facts]) => JSON.stringify(facts) !== '{}')
-  if (told.length === 0 && !manifest?.whole) return result
+  if (told.length === 0 && !manifest?.whole && !manifest?.included) return result
   const text = JSON.stringify(manifestSchema.parse({ ...manifest, files: Object.fromEntries(told) }))
   return result.set(MANIFEST_FILE, new TextEncoder().encode(text))
 }

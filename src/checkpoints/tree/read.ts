@@ -1,5 +1,5 @@
 // Reads all the files of a folder as one model.
-import { basename, join, posix } from 'node:path'
+import { basename, dirname, join, posix } from 'node:path'
 import { WeightSyncError } from '../../errors.js'
 import { fileOf, isByteFile, MAIN, qualify } from '../../weights/tensors/file-names.js'
 import { type TensorSpec, tensorBytes } from '../../weights/tensors/layout.js'
@@ -7,11 +7,12 @@ import { type Contents, parseStep, type StoredTensor } from '../checkpoint.js'
 import { MAX_COMPANION_BYTES, WEIGHTS_FILE } from '../companions.js'
 import { type ContentOptions, readContents } from '../contents.js'
 import { type FileSet, readSmallFile } from '../input-file.js'
-import { decodeText, isRecord, parseJson } from '../json-text.js'
+import { decodeText, isRecord, parsePythonJson } from '../json-text.js'
 import { checkNoStandIn, RECOGNISE_BYTES } from '../recognise.js'
 import { about, isForeign } from '../refusals.js'
+import type { Source } from '../whole/check.js'
 import { byteFileTensor } from './byte-file.js'
-import { isLibraryFile, isUnparsedWeights, looksLikeWeights } from './file-kinds.js'
+import { isLibraryFile, isUnparsedWeights, looksLikeWeights, safetensorsName } from './file-kinds.js'
 import type { WeightsFile } from './find-weights.js'
 import type { LeftOut } from './left-out.js'
 import type { Patterns } from './list.js'
@@ -28,6 +29,9 @@ export interface Tree extends Contents {
   files: Map<string, Uint8Array>
   manifest: Manifest
   leftOut: LeftOut['all']
+  /** Where its companions and its weights were read. */
+  folder: string
+  sources: Source[]
 }
 
 const from = (path: string, tensor: StoredTensor): StoredTensor => ({
@@ -59,10 +63,21 @@ function shardsOf({ source }: WeightsFile, { tensors }: Contents): FileFacts['sh
 /** The Trainer of Transformers keeps the step and the epoch beside the weights. */
 async function addTrainerState(folder: string, contents: Contents): Promise<void> {
   const bytes = await readSmallFile(join(folder, 'trainer_state.json'), MAX_COMPANION_BYTES).catch(() => undefined)
-  const state = bytes && parseJson(decodeText(bytes))
+  const state = bytes && parsePythonJson(decodeText(bytes))
+  if (bytes && !isRecord(state)) contents.notes.push('Took no step from "trainer_state.json", which is not valid JSON.')
   if (!isRecord(state)) return
   if (typeof state.global_step === 'number') contents.step ??= parseStep(String(state.global_step))
   if (typeof state.epoch === 'number') contents.metadata.epoch ??= String(state.epoch)
+}
+
+/** PyTorch's consolidation writes zero for a tensor with no dimensions, whose value is still in the ranks' shards. */
+async function restoreScalars(set: FileSet, folder: string, contents: Contents, options: TreeOptions): Promise<void> {
+  if (contents.format !== 'safetensors' || contents.tensors.every(({ shape }) => shape.length > 0)) return
+  const ranks = await readContents(set, join(folder, 'sharded'), options, true).catch(() => undefined)
+  for (const saved of ranks?.tensors.filter(({ shape }) => shape.length === 0) ?? []) {
+    const own = contents.tensors.find(({ name, dtype }) => name === saved.name && dtype === saved.dtype)
+    if (own?.shape.length === 0 && !(await own.read(0, tensorBytes(own))).some(Boolean)) Object.assign(own, saved)
+  }
 }
 
 async function readMain(set: FileSet, { folder, main }: Survey, options: TreeOptions): Promise<[Contents, FileFacts]> {
@@ -73,6 +88,7 @@ async function readMain(set: FileSet, { folder, main }: Survey, options: TreeOpt
   const source = join(folder, main.distributed ? posix.dirname(main.source) : main.source)
   const contents = await readContents(set, source, options, main.distributed)
   contents.tensors = contents.tensors.map((tensor) => from(source, tensor))
+  await restoreScalars(set, folder, contents, options)
   const bytes = contents.tensors.reduce((sum, tensor) => sum + tensorBytes(tensor), 0)
   const staysWhole = main.source === WEIGHTS_FILE && bytes > DEFAULT_SHARD_BYTES
   const path = main.path !== WEIGHTS_FILE || staysWhole ? main.path : undefined
@@ -84,6 +100,15 @@ async function readSurveyed(set: FileSet, survey: Survey, options: TreeOptions):
   const [main, mainFacts] = await readMain(set, survey, options)
   const facts = new Map([[MAIN, mainFacts]])
   const groups = [main.tensors]
+  const sourceOf = (file: WeightsFile, tensors: StoredTensor[]): Source => ({
+    path: join(folder, file.source),
+    parts: [...new Set([file.source, ...file.parts])].map((part) => join(folder, part)),
+    home: file === survey.main || isLibraryFile(file.path) ? join(folder, posix.dirname(file.path)) : undefined,
+    isDistributed: file.distributed,
+    tensors,
+  })
+  const sources = survey.bytes.map((name): Source => ({ path: join(folder, name), parts: [join(folder, name)] }))
+  if (survey.main) sources.push(sourceOf(survey.main, main.tensors))
   for (const file of survey.others) {
     // A file under a name of its own is loaded by code of its own, which expects the names as they are.
     const keepPrefixes = options.keepPrefixes || !isLibraryFile(file.path)
@@ -91,6 +116,7 @@ async function readSurveyed(set: FileSet, survey: Survey, options: TreeOptions):
     const contents = await readContents(set, path, { keepPrefixes })
     const { tensors, metadata, notes } = contents
     facts.set(file.path, { shards: shardsOf(file, contents), ...(Object.keys(metadata).length > 0 && { metadata }) })
+    sources.push(sourceOf(file, tensors))
     main.notes.push(...notes.map((note) => `${file.source}: ${note}`))
     groups.push(
       tensors.map((tensor) => ({
@@ -115,6 +141,8 @@ async function readSurveyed(set: FileSet, survey: Survey, options: TreeOptions):
     files,
     manifest: { files: Object.fromEntries(facts), whole: true },
     leftOut: left.all,
+    folder,
+    sources,
   }
 }
 
@@ -136,5 +164,14 @@ export async function readLoneBytes(set: FileSet, path: string, name: string, op
   const file = isSame && posix.extname(fileOf(only)) === posix.extname(name) ? fileOf(only) : name
   const tensors = [await readByteFile(set, path, file, options)]
   const manifest = { files: isSame ? { [file]: { path: name } } : {} }
-  return { format: 'bytes', metadata: {}, tensors, notes: [], files: new Map(), manifest, leftOut: [] }
+  return { ...loneTree({ format: 'bytes', metadata: {}, tensors, notes: [] }, path), manifest }
+}
+
+export function loneTree(contents: Contents, path: string): Tree {
+  const [folder, name] = [dirname(path), basename(path)]
+  const tensors = contents.format === 'bytes' ? undefined : contents.tensors
+  const shards = new Set(tensors?.flatMap(({ shard }) => shard ?? []))
+  const home = isLibraryFile(safetensorsName(name) ?? '') || /^consolidated\b/.test(name) ? folder : undefined
+  const sources = [{ path, parts: [path, ...[...shards].map((shard) => join(folder, shard))], tensors, home }]
+  return { ...contents, files: new Map(), manifest: { files: {} }, leftOut: [], folder, sources }
 }

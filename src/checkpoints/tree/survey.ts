@@ -5,7 +5,7 @@ import { CompanionNames, FolderNames, MAX_COMPANION_BYTES, MAX_COMPANIONS, WEIGH
 import { FINISH_OR_COPY, isDataFile, isRankShard, METADATA_FILE } from '../distributed/file-names.js'
 import { resolveFolder } from '../folder.js'
 import { readSmallFile } from '../input-file.js'
-import { decodeText, isRecord, parseJson } from '../json-text.js'
+import { decodeText, isRecord, parsePythonJson } from '../json-text.js'
 import { listNames, refusal } from '../refusals.js'
 import {
   isCompanion,
@@ -70,7 +70,7 @@ async function checkPipeline(
   isExcluded: (path: string) => boolean,
 ): Promise<void> {
   if (!companions.includes('model_index.json')) return
-  const index = parseJson(decodeText(await readSmallFile(join(folder, 'model_index.json'), MAX_COMPANION_BYTES)))
+  const index = parsePythonJson(decodeText(await readSmallFile(join(folder, 'model_index.json'), MAX_COMPANION_BYTES)))
   if (!isRecord(index)) throw refusal('its model_index.json is cut short or is not valid JSON; save it again.')
   const weights = [...others.map(({ path }) => path), ...bytes]
   const lacking = Object.entries(index).flatMap(([part, value]) => {

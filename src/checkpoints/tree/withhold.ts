@@ -40,7 +40,10 @@ export async function withholdSecrets(tree: Tree, lone: string | undefined, { in
 
   function stays(path: string, kind: string | undefined, isNeeded: boolean): boolean {
     if (kind === undefined) return false
-    if (isNamed(path)) return !notes.push(`warning: ${quote(path)} seems to hold ${kind}, and goes by --include.`)
+    if (isNamed(path)) {
+      manifest.included = [...(manifest.included ?? []), path]
+      return !notes.push(`warning: ${quote(path)} seems to hold ${kind}, and goes by --include.`)
+    }
     if (isNeeded) {
       throw refusal(
         `${quote(path)} seems to hold ${kind}, and the model needs that file; take it out of the file, or pass --include ${quote(path)} to let every member read it.`,

@@ -39,6 +39,7 @@ export function defineFileCommands(program: Command): void {
       ...readingOptions(),
       ...dtypeOptions(),
       ...writingOptions(),
+      option('--partial', 'take what is only a part of a model, such as one shard'),
       option('--model <NAME>', "the model that OUT names (for SPFC, by default OUT's own name)", notEmpty),
       option('--step <N>', 'the training step that OUT records', step),
     ],

@@ -1,9 +1,7 @@
 // One checkpoint under a watched path, by names and file stamps alone.
 import { readdir, stat } from 'node:fs/promises'
-import { basename, join } from 'node:path'
-import { LRUCache } from 'lru-cache'
-import { isMetadataFile } from '../../checkpoints/distributed/file-names.js'
-import { dataFilesNamedIn } from '../../checkpoints/distributed/native.js'
+import { join } from 'node:path'
+import { withoutLeftovers } from '../../checkpoints/distributed/native.js'
 import { isFolder } from '../../checkpoints/folder.js'
 import { stampOf } from '../../checkpoints/input-file.js'
 import { shardsOf } from '../../checkpoints/sharded.js'
@@ -27,23 +25,12 @@ export interface Found {
   companions: string
   surroundings: string
   modified: number
+  /** Of its weights. */
+  bytes: number
   /** For the files in it. */
   patterns: Patterns
   /** A library would take this folder for a model. */
   isModel: boolean
-}
-
-/** By the paths and stamps of a checkpoint's metadata, which is too large to read at every scan. */
-const named = new LRUCache<string, Set<string>>({ max: 1024 })
-
-/** A save leaves the files of an earlier one that had more ranks. Those never become new, and are not waited for. */
-async function withoutLeftovers(parts: string[]): Promise<string[]> {
-  const metadata = parts.filter((path) => isMetadataFile(basename(path)))
-  if (metadata.length === 0) return parts
-  const state = JSON.stringify([metadata, await Promise.all(metadata.map(stampOf))])
-  const names = named.get(state) ?? (await dataFilesNamedIn(metadata))
-  named.set(state, names)
-  return [...parts.filter((path) => names.has(basename(path))), ...metadata]
 }
 
 async function inFolder(
@@ -80,5 +67,9 @@ export async function examine(path: string, patterns: Patterns): Promise<Found> 
   const companions = (await Promise.all(small.map(stampOf))).join()
   const surroundings = companions + (await Promise.all(top.map(stampOf))).join()
   const modified = (await stat(found.weights === path ? files[0] : found.weights)).mtimeMs
-  return { ...found, path, numbered: false, stamps, companions, surroundings, modified, patterns }
+  const bytes = (await Promise.all(files.map((file) => stat(file).catch(() => {})))).reduce(
+    (sum, file) => sum + (file?.size ?? 0),
+    0,
+  )
+  return { ...found, bytes, path, numbered: false, stamps, companions, surroundings, modified, patterns }
 }

@@ -7,6 +7,7 @@ import { listNames, naming, quotePath, refusal } from '../../checkpoints/refusal
 import * as kinds from '../../checkpoints/tree/file-kinds.js'
 import { splitAcrossRanks } from '../../checkpoints/tree/find-weights.js'
 import { matcher, type Patterns } from '../../checkpoints/tree/list.js'
+import { outlastsCopy } from '../../checkpoints/whole/times.js'
 import { toWeightSyncError } from '../../errors.js'
 import { examine, type Found } from './examine.js'
 import { byAge, isNumbered, seriesOf, stepIn } from './series.js'
@@ -21,6 +22,8 @@ const SAME_SAVE_MS = 500
 export interface ScanOptions extends Patterns {
   /** Hears of what is passed over, and of doubts. */
   say?(line: string): void
+  /** A checkpoint has been published, and the rest are taken as they come. */
+  hasBegun?: boolean
   /** The step that a checkpoint's content gives. */
   stepOf?(found: Found): Promise<bigint | undefined>
 }
@@ -139,16 +142,21 @@ async function isNewer(other: Found, newest: Found, { say, stepOf }: ScanOptions
   return newer
 }
 
-function sayDoubt(numbered: Found[], { say }: ScanOptions): void {
-  const newest = numbered[numbered.length - 1]
-  const latest = numbered.reduce((a, b) => (b.modified > a.modified ? b : a))
-  if (latest === newest || latest.modified === newest.modified) return
-  say?.(
-    `${quotePath(newest.path)} has the highest number, so it counts as the newest, but ${quotePath(latest.path)} was written later. If the first is from an older run, move it or pass --exclude.`,
-  )
+/** A folder that is used again may hold an older run's checkpoint, with a higher step than any of this run's. */
+function checkOneRun(root: string, series: Found[]): void {
+  const newest = series[series.length - 1]
+  let bytes = 0
+  for (const later of series
+    .filter(({ modified }) => modified > newest.modified)
+    .sort((a, b) => a.modified - b.modified)) {
+    bytes += later.bytes
+    if (!outlastsCopy(later.modified - newest.modified, bytes)) continue
+    const cause = `${quotePath(newest.weights)} has the highest step, but ${quotePath(later.weights)} was written later, so it seems to hold two runs; move the older run's checkpoints away. If they are of one run, touch the first of these.`
+    throw naming(root, refusal(cause))
+  }
 }
 
-/** Oldest first. Throws if there is more than one series, or if each file is one rank's share. */
+/** Oldest first. Throws if there is more than one series or run, or if each file is one rank's share. */
 export async function scan(root: string, options: ScanOptions = {}): Promise<Found[]> {
   const { say, include, exclude } = options
   const whole = await examine(root, { include, exclude }).catch((error: Error) => error)
@@ -175,7 +183,6 @@ export async function scan(root: string, options: ScanOptions = {}): Promise<Fou
   }
 
   checkOneSeries(root, numbered)
-  sayDoubt(numbered, options)
   const newest = numbered[numbered.length - 1]
   const [before, after]: Found[][] = [[], []]
   for (const other of [...found.filter((each) => !each.numbered), ...own]) {
@@ -184,5 +191,6 @@ export async function scan(root: string, options: ScanOptions = {}): Promise<Fou
       say?.(`Passing over ${quotePath(other.path)}: it is not of the numbered series.`)
     else if (await isNewer(other, newest, options)) after.push(other)
   }
+  if (!options.hasBegun) checkOneRun(root, [...numbered, ...after])
   return [...before, ...numbered, ...after]
 }

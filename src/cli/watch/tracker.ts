@@ -24,6 +24,7 @@ function isMixed({ found: { stamps, sets = [[...stamps.keys()]] }, handled }: Tr
 
 /** Decides which checkpoint is complete and new. It does no I/O, and reads no clock. */
 export class Tracker {
+  hasPublished = false
   readonly #settleMs: number
   #tracks: Map<string, Track> | undefined
   /** The last complete stamps of checkpoints that are not there now, as when their index is being rewritten. */
@@ -67,6 +68,7 @@ export class Tracker {
 
   /** It is left alone until its files change. A refused one may be mended by rewriting one shard, or its config. */
   settle(found: Found, outcome: 'published' | 'refused'): void {
+    this.hasPublished ||= outcome === 'published'
     for (const track of this.#tracks?.values() ?? []) {
       if (track.found.weights === found.weights) {
         if (outcome === 'published') track.handled = found.stamps

@@ -79,7 +79,10 @@ export async function watch(
   while (!signal.aborted) {
     const began = performance.now()
     const lines: string[] = []
-    tracker.observe(await scan(root, { include, exclude, stepOf, say: (line) => lines.push(line) }), began)
+    tracker.observe(
+      await scan(root, { include, exclude, stepOf, hasBegun: tracker.hasPublished, say: (line) => lines.push(line) }),
+      began,
+    )
     out.note(...lasting(lines, began))
     const scanMs = performance.now() - began
     const { next, mixed } = tracker.decide(began)

@@ -1,13 +1,23 @@
 // The companion files of the next version.
 
+import { posix } from 'node:path'
 import { checkCompanions } from '../../checkpoints/companions.js'
+import { about } from '../../checkpoints/refusals.js'
+import { secretIn } from '../../checkpoints/secrets.js'
 import { castConfigs, isConfig } from '../../checkpoints/tree/config-dtype.js'
-import { MANIFEST_FILE, manifestIn, nextManifest, withManifest } from '../../checkpoints/tree/manifest.js'
+import {
+  type Companions,
+  MANIFEST_FILE,
+  manifestIn,
+  nextManifest,
+  withManifest,
+} from '../../checkpoints/tree/manifest.js'
 import { planFolder } from '../../checkpoints/tree/plan.js'
+import { checkCompanion } from '../../checkpoints/whole/formats.js'
 import { hasCode, quote, WeightSyncError } from '../../errors.js'
 import type { PieceReader } from '../../history/content/payload.js'
 import type { VersionRecord } from '../../history/records/model-records.js'
-import { sortBy } from '../../history/records/record.js'
+import { sha256, sortBy } from '../../history/records/record.js'
 import type { PieceStore } from '../../history/store/piece-store.js'
 import type { Reservation } from '../../history/store/reservation.js'
 import type { CastDType } from '../../weights/tensors/cast.js'
@@ -33,6 +43,18 @@ function readKept({ name, ...piece }: Stored[number], read: PieceReader): Promis
   })
 }
 
+/** A program's files pass the checks that a folder's do. Those that the head has have passed them. */
+async function checkGiven(files: Companions, stored: Stored, included: string[] = []): Promise<void> {
+  for (const [name, bytes] of files) {
+    if (name === MANIFEST_FILE || stored.some((file) => file.name === name && file.hash === sha256(bytes))) continue
+    await about(name, () => checkCompanion(name, bytes))
+    const kind = included.includes(name) ? undefined : secretIn(bytes, posix.basename(name))
+    if (kind === undefined) continue
+    const remedy = 'Take it out, or to let every member read it, publish a folder with --include and its exact path.'
+    throw new WeightSyncError('bad_argument', `The file ${quote(name)} seems to hold ${kind}. ${remedy}`)
+  }
+}
+
 /** Throws if the version could not be written as a folder. */
 export async function nextFiles(
   stored: Stored,
@@ -41,6 +63,7 @@ export async function nextFiles(
   { files, keepFiles = !files }: Pick<PublishOptions, 'files' | 'keepFiles'>,
 ): Promise<Pick<Proposal, 'files' | 'keptFiles'>> {
   const offered = manifestIn(files)
+  await checkGiven(files ?? new Map(), stored, offered?.included)
   const kept = stored.filter(({ name }) => (name === MANIFEST_FILE ? !offered?.whole : keepFiles && !files?.has(name)))
   const isRewritten = (name: string): boolean => name === MANIFEST_FILE || (dtype !== undefined && isConfig(name))
   const old = new Map<string, Uint8Array>()

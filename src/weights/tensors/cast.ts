@@ -1,4 +1,5 @@
 import { quote, WeightSyncError } from '../../errors.js'
+import { hasNonFinite } from '../codecs/block-codec.js'
 import { ownersToCast } from './cast-plan.js'
 import { DTYPES, type DType, unitBytes } from './dtypes.js'
 import { elementsOf, type FloatDType, f32BitsTable, isFloat, narrowRounder } from './floats.js'
@@ -90,6 +91,19 @@ function castBytes(from: FloatDType, to: CastDType, bytes: Uint8Array): Uint8Arr
   return bytesOf(codes)
 }
 
+/** Only where the cast has given infinity is the value that it came from looked at. */
+function checkRange({ name, dtype: from }: TensorSpec, given: Uint8Array, to: CastDType, cast: Uint8Array): void {
+  if (!hasNonFinite(to, cast)) return
+  const [values, results] = [
+    from === 'F64' ? (elementsOf(from, given) as Float64Array) : toF32(from, given),
+    toF32(to, cast),
+  ]
+  const lost = values.find((value, at) => Number.isFinite(value) && !Number.isFinite(results[at]))
+  if (lost === undefined) return
+  const remedy = 'Spare it with --keep-dtype (keepDtype), or use a dtype of a wider range.'
+  throw new WeightSyncError('non_finite', `Tensor ${quote(name)} holds ${lost}, which is infinity in ${to}. ${remedy}`)
+}
+
 /** Takes either letter case. */
 export function parseCastDType(dtype: unknown): CastDType | undefined {
   if (dtype === undefined) return undefined
@@ -100,9 +114,15 @@ export function parseCastDType(dtype: unknown): CastDType | undefined {
 
 /**
  * Casts the tensors of `ownersToCast` as they are read, rounding as PyTorch's `.to()` does: once, to nearest even.
- * A NaN stays a NaN; PyTorch's own bits for one vary with the processor and the tensor's length.
+ * A NaN stays a NaN; PyTorch's own bits for one vary with the processor and the tensor's length. A finite value
+ * that would become infinity fails the read, unless it `mayOverflow`.
  */
-export function castSource(source: TensorSource, dtype: CastDType, keep?: readonly string[]): TensorSource {
+export function castSource(
+  source: TensorSource,
+  dtype: CastDType,
+  keep?: readonly string[],
+  mayOverflow = false,
+): TensorSource {
   const owners = ownersToCast(source.layout, keep)
   const isCast = ({ name, tiedTo }: TensorSpec): boolean => owners.has(tiedTo ?? name)
   const isAsGiven = (spec: TensorSpec | undefined): boolean => !spec || spec.dtype === dtype || !isCast(spec)
@@ -110,7 +130,10 @@ export function castSource(source: TensorSource, dtype: CastDType, keep?: readon
     const spec = source.layout.get(name)
     if (!spec || isAsGiven(spec)) return source.read(name, offset, length)
     const scale = unitBytes(spec.dtype) / unitBytes(dtype)
-    return castBytes(spec.dtype as FloatDType, dtype, await source.read(name, offset * scale, length * scale))
+    const given = await source.read(name, offset * scale, length * scale)
+    const cast = castBytes(spec.dtype as FloatDType, dtype, given)
+    if (!mayOverflow) checkRange(spec, given, dtype, cast)
+    return cast
   }
   return {
     layout: new Layout(source.layout.tensors.map((spec) => (isCast(spec) ? { ...spec, dtype } : spec))),

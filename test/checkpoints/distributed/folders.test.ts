@@ -49,10 +49,9 @@ test.each([
   expect(loaded.notes.join(' ')).toMatch(notes)
 })
 
-test('a consolidated folder is read without its shards', async () => {
+test('a consolidated folder takes from its shards only the scalar that PyTorch lost', async () => {
   const { tensors, format, files, notes } = await loadWeights(saved('consolidated'))
-  // PyTorch's consolidation wrote zero in place of the scalar.
-  expect(tensors).toEqual(new Map(expected).set('count', { ...f32(0), shape: [] }))
+  expect(tensors).toEqual(expected)
   expect([format, files.size]).toEqual(['safetensors', 0])
   expect(notes.join()).toMatch(/^Left out "sharded\/shard-00001.*ranks' shards/)
 })

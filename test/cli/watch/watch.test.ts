@@ -73,15 +73,15 @@ test.each([
   ['20_net_G.pth 20_net_D.pth', { exclude: ['*_D.pth'] }, '20_net_G.pth', undefined, /net_D/],
   [
     'checkpoint-700/model.safetensors checkpoint-100/model.safetensors',
-    {},
+    { hasBegun: true },
     'checkpoint-700',
     700n,
-    /checkpoint-100" was written later/,
+    /^$/,
   ],
   ['epoch=0-step=10.ckpt last.ckpt', {}, 'last.ckpt', undefined, /No step says whether/],
   [
     'last.ckpt epoch=0-step=10.ckpt',
-    { stepOf: async ({ numbered }) => (numbered ? 10n : 15n) },
+    { hasBegun: true, stepOf: async ({ numbered }) => (numbered ? 10n : 15n) },
     'last.ckpt',
     undefined,
     /^$/,
@@ -113,10 +113,19 @@ test.each([
   ['consolidated.00.pth consolidated.01.pth', /one rank's share/],
   ['model_world_size_2_rank_0.pt', /one rank's share/],
   ['model_200.pt ema_200.pt', /several series.*--include/],
+  ['checkpoint-700/model.safetensors checkpoint-100/model.safetensors', /two runs; move the older/],
   ['20_net_G.pth 20_net_D.pth', /several series/],
   ['generator.pt discriminator.pt', /several series/],
 ])('%s is refused', async (names, cause) => {
   await expect(scan(runFolder(names))).rejects.toThrow(cause)
+})
+
+test("an older run's last.ckpt is refused, and a copy that wrote the steps out of order is not", async () => {
+  const stepOf = async ({ numbered }) => (numbered ? 10n : 700n)
+  await expect(scan(runFolder('last.ckpt epoch=0-step=10.ckpt'), { stepOf })).rejects.toThrow(/two runs/)
+  const root = runFolder('step_1000.pt step_500.pt')
+  utimesSync(join(root, 'step_500.pt'), 2, 2)
+  expect((await scan(root)).at(-1).step).toBe(1000n)
 })
 
 test('a pattern chooses the series, and without one nothing is published', async () => {
