@@ -59,9 +59,15 @@ test('JSON as people write it passes, and what stands in for a config does not',
   put(folder, 'lines.json', '{"a": "{\\""}\n{"a": NaN}\n')
   put(folder, 'trainer_state.json', '{"loss": [NaN, -Infinity], "note": "NaN \\" NaN", "global_step": 7}')
   expect((await loadWeights(folder)).step).toBe(7)
-  for (const text of [' \n', '\0\0\0', '<html>', 'version https://git-lfs.github.com/spec/v1\n']) {
+  for (const text of [
+    ' \n',
+    '\0\0\0',
+    '<html>',
+    '{"model_type": "a"}"}',
+    'version https://git-lfs.github.com/spec/v1\n',
+  ]) {
     put(folder, 'config.json', text)
-    expect(await outcome(folder)).toMatch(/config.json": (the file is cut short|it is a)/)
+    expect(await outcome(folder)).toMatch(/config.json": (the file is (cut short|damaged)|it is a)/)
   }
 })
 

@@ -165,3 +165,17 @@ test('the mirror links the files that a version leaves alone, unless somebody ha
   expect((await daemon.run('status')).stdout).toMatch(/ready +on disk/)
   expect(await daemon.json('verify', 'm', '--max-memory', '1KiB')).toMatchObject({ ok: true, counts: { rebuilt: 3 } })
 })
+
+test('a restart onto a channel takes out of the mirror what was never promoted, and only that', async () => {
+  const { daemon, mirror, link } = await shardedMirror()
+  await daemon.json('publish', 'promoted', await folderOf(1), '--wait')
+  await daemon.json('promote', 'promoted', 'stable')
+  await daemon.stop()
+  const stamp = () => statSync(join(mirror, 'promoted', 'model.safetensors')).mtimeMs
+  const before = stamp()
+  const again = await startDaemon({ dir: daemon.dir, flags: ['--channel', 'stable'] })
+  await Promise.all([again.line({ event: 'unmirrored', model: 'm' }), again.line({ event: 'mirror' })])
+  expect([existsSync(link), stamp()]).toEqual([false, before])
+  await again.json('promote', 'm', 'stable', '--wait')
+  expect(await loadModel(link)).toEqual(smallModel(1))
+})

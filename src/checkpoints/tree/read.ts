@@ -66,7 +66,7 @@ async function addTrainerState(folder: string, contents: Contents): Promise<void
   const state = bytes && parsePythonJson(decodeText(bytes))
   if (bytes && !isRecord(state)) contents.notes.push('Took no step from "trainer_state.json", which is not valid JSON.')
   if (!isRecord(state)) return
-  if (typeof state.global_step === 'number') contents.step ??= parseStep(String(state.global_step))
+  contents.step ??= parseStep(String(state.global_step))
   if (typeof state.epoch === 'number') contents.metadata.epoch ??= String(state.epoch)
 }
 

@@ -2,7 +2,7 @@
 import { basename } from 'node:path'
 import { hasCode } from '../../errors.js'
 import type { InputFile } from '../input-file.js'
-import { decodeText } from '../json-text.js'
+import { decodeText, parsePythonJson } from '../json-text.js'
 import { openLegacyContainer } from '../pytorch/containers.js'
 import { readZipDirectory } from '../pytorch/zip.js'
 import { checkNoStandIn, RECOGNISE_BYTES } from '../recognise.js'
@@ -172,6 +172,8 @@ export async function checkCompanion(path: string, bytes: Uint8Array): Promise<v
   const held = Buffer.from(bytes.buffer, bytes.byteOffset, bytes.length)
   if (/^[\s\0]*$/.test(text ?? held.toString('latin1', 0, 4096))) throw cutShort('it is empty')
   checkNoStandIn(held.subarray(0, RECOGNISE_BYTES))
+  if (text && /"(model_type|peft_type|_class_name)":/.test(text) && !parsePythonJson(text))
+    throw damaged('its library cannot read it, since it is not valid JSON')
   // SentencePiece writes its settings (2) after its pieces.
   if (path.endsWith('.model') && bytes[0] === 10) await protobuf(new Cursor(bytesAsFile(held)), 2)
 }

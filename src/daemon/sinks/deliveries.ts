@@ -13,7 +13,7 @@ import type { Sink } from './sink.js'
 
 export interface DeliveryOptions {
   dir: string
-  settings: EngineSettings & Pick<Settings, 'mirror-keep' | 'on-version' | 'reload'>
+  settings: EngineSettings & Pick<Settings, 'channel' | 'mirror-keep' | 'on-version' | 'reload'>
   log: Log
 }
 
@@ -46,16 +46,17 @@ export class Deliveries {
   /** It has attached to every model by the time that it first waits. */
   async start(): Promise<void> {
     const node = this.#node
-    const { mirror, model: followed = [] } = this.#options.settings
+    const { mirror, channel, model: followed = [] } = this.#options.settings
     const mirrored = mirror ? this.#mirrored.load() : []
     node.addEventListener('version', this.#onVersion)
     node.addEventListener('deleted', this.#onDeleted)
     for (const name of Object.keys(node.status().models)) if (node.model(name).version) this.#courier(name).moved()
     if (mirror) await makeMirror(mirror)
-    // Deleted while the node was starting, or just before a crash.
+    // Deleted while the node was starting, or just before a crash; or not yet promoted to the node's channel.
     for (const name of await mirrored) {
       const { head, version } = node.model(name)
-      if (!head && !version && (followed.length === 0 || followed.includes(name))) this.#courier(name).deleted()
+      if ((!head || channel) && !version && (followed.length === 0 || followed.includes(name)))
+        this.#courier(name).deleted()
     }
   }
 

@@ -55,7 +55,7 @@ export function mirrorSink({ root, model, spare, models, readers }: MirrorSettin
     async drop() {
       await turns.add(() => folders.remove())
       await models.set(model, false)
-      log('info', 'unmirrored', `${quote(model)} was deleted, and is gone from the mirror.`, { model })
+      log('info', 'unmirrored', `${quote(model)} is no longer served, and is gone from the mirror.`, { model })
     },
   }
 }
