@@ -10,6 +10,8 @@ import { type ControlOptions, startControl } from './control/server.js'
 import type { Log } from './log/log.js'
 import { logNodeEvents } from './log/node-log.js'
 import { ProblemLog } from './log/problem-log.js'
+import { keepRecent } from './log/recent-file.js'
+import { Observer } from './observer.js'
 import { startListening } from './setup/ports.js'
 import { FileSeed } from './setup/seeds.js'
 import { type Settings, saveSettings, type TypedSettings } from './setup/settings.js'
@@ -38,9 +40,10 @@ export interface Daemon {
 async function serveHttp(
   node: HostedNode,
   at: { host: string; port: number },
+  observer: Observer,
 ): Promise<{ url: string; close(): Promise<void> }> {
   const { startHttp } = await import('./http/server.js')
-  return startHttp(node, at).catch((cause) => {
+  return startHttp(node, at, observer).catch((cause) => {
     if (cause?.syscall === undefined) throw cause
     const message = `Cannot serve HTTP there (${cause.message}). Give --http another address, or use --forget http.`
     throw new WeightSyncError('cannot_listen', message, { cause })
@@ -100,6 +103,8 @@ export async function startDaemon(options: DaemonOptions): Promise<Daemon> {
       () => node.stop(),
     )
     logNodeEvents(node, log, problems)
+    const observer = new Observer(node)
+    stops.push(await keepRecent(node, observer, dir))
     if (taken) log('warn', 'port', `Port ${taken} is taken, so this node listens on ${port}.`, { taken, port })
     if (mirror || settings['on-version'] || settings.reload || settings.engine?.length) {
       const deliveries = new Deliveries(node, { dir, settings, log })
@@ -113,15 +118,15 @@ export async function startDaemon(options: DaemonOptions): Promise<Daemon> {
       else log('warn', 'seed', `The seed of ${quote(model)} is not used, since no --model names it.`, { model })
     }
 
-    const http = settings.http && (await serveHttp(node, settings.http))
+    const http = settings.http && (await serveHttp(node, settings.http, observer))
     stops.push(() => http?.close())
     const onProblem: ControlOptions['onProblem'] = (problem) => problems.add(problem)
     if (readers) {
       await prepareReadersFolder(readers)
-      const readOnly = await startControl(node, { dir, readers, onProblem })
+      const readOnly = await startControl(node, { dir, readers, onProblem, observer })
       stops.push(() => readOnly.close())
     }
-    const control = await startControl(node, { dir, onProblem })
+    const control = await startControl(node, { dir, onProblem, observer })
     stops.push(() => control.close())
     signal.throwIfAborted()
     await saveSettings(dir, port ? { ...typed, port: String(port) } : typed)

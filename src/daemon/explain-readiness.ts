@@ -6,15 +6,21 @@ const NAMES_SHOWN = 10
 
 export const plural = (count: number, noun: string): string => `${count} ${noun}${count === 1 ? '' : 's'}`
 
-export const stateProblem = ({ code, message }: Problem): string => `${code}: ${printable(message)}`
+export const stateProblem = ({ code, message }: Pick<Problem, 'code' | 'message'>): string =>
+  `${code}: ${printable(message)}`
 
 /** The version that the node's channel names. */
 export function promotedOf({ channels }: ModelStatus, channel: string | null): number | undefined {
   return channel !== null && Object.hasOwn(channels, channel) ? channels[channel].seq : undefined
 }
 
+/** For a model whose live version has not reached all the local engines, clients and mirror. */
+export const describeServed = ({ clients: { serving } }: ModelStatus): string =>
+  serving ? `still serves version ${serving.seq}` : 'serves no version'
+
 function positionOf(model: ModelStatus, channel: string | null): string {
-  const { seq, lag, onHold } = model
+  const { seq, lag, onHold, clients } = model
+  if (clients.failure) return `could not be moved to version ${seq}, and ${describeServed(model)}`
   const promoted = onHold ? undefined : promotedOf(model, channel)
   const here = seq === 0 ? 'has no version here yet' : `is at version ${seq}`
   if (lag > 0 && promoted !== undefined)

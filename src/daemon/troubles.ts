@@ -3,9 +3,12 @@ import { listNames } from '../checkpoints/refusals.js'
 import { quote } from '../errors.js'
 import type { Absence, MemberLag, MemberStatus, NodeStatus, Problem } from '../node/api.js'
 import { explainAbsent, explainModel, plural, stateProblem } from './explain-readiness.js'
+import type { Activity, Observation } from './observer.js'
+import { serversOf, undoerOf } from './serving-members.js'
 
 /** Being behind for less than this, with no fault, is an ordinary update. */
 export const ORDINARY_LAG_MS = 5000
+const NAMED_LEARNERS = 12
 
 /** Peers stand in the texts by their ids. */
 export interface Trouble {
@@ -17,8 +20,6 @@ export interface Trouble {
   why?: string
   peer?: string
   model?: string
-  /** The code of the problem behind it. */
-  code?: string
   /** Further models with which the same machine has the same trouble. */
   alike?: string[]
 }
@@ -51,20 +52,21 @@ export function aloneSince({ peers, contacting }: NodeStatus): string | undefine
     .at(-1)
 }
 
-const hasLasted = (since: string | null, now: number): boolean =>
+export const hasLasted = (since: string | null, now: number): boolean =>
   since !== null && now - Date.parse(since) >= ORDINARY_LAG_MS
 
 /** A channel that names no version of some model may well be meant so. */
-const gravityOf = (problem: Problem | null | undefined): Pick<Trouble, 'isFault' | 'code'> =>
-  problem ? { isFault: problem.code !== 'not_found', code: problem.code } : { isFault: false }
+const gravityOf = (problem: Problem | null | undefined): Pick<Trouble, 'isFault'> => ({
+  isFault: !!problem && problem.code !== 'not_found',
+})
 
-/** So that one machine with many models does not crowd out the others. */
+/** So that one machine with many models does not crowd out the others. Only the very same cause is alike. */
 function gather(troubles: Trouble[]): Trouble[] {
   const firsts = new Map<string, string[]>()
   return troubles.flatMap((trouble) => {
-    const { peer, code, model } = trouble
+    const { peer, what, why = what, model } = trouble
     if (model === undefined) return trouble
-    const key = `${peer} ${code}`
+    const key = `${peer} ${why.replaceAll(quote(model), '')}`
     if (firsts.get(key)?.push(model)) return []
     firsts.set(key, [])
     return { ...trouble, alike: firsts.get(key) }
@@ -106,9 +108,7 @@ function ofMember(member: MemberStatus, status: NodeStatus, now: number): Troubl
   if (otherRelease) {
     const [what, older] = otherRelease === 'older' ? ['an older', 'it'] : ['a newer', 'this node']
     const why = `The two cannot talk, and each keeps what it has. Upgrade weightsync on ${older}.`
-    return [
-      { isFault: true, what: `${peer} runs ${what} release.`, since: null, why, peer, code: 'unsupported_version' },
-    ]
+    return [{ isFault: true, what: `${peer} runs ${what} release.`, since: null, why, peer }]
   }
   if (absence) {
     // A node that is shut out hears of nobody, and that says nothing about them.
@@ -136,17 +136,57 @@ function ofMember(member: MemberStatus, status: NodeStatus, now: number): Troubl
   return [...lagging, ...failing]
 }
 
+/** A refusal for a stale base is routine: the learner starts again. */
+function ofRound({ model, round }: Activity, now: number): Trouble[] {
+  if (!round) return []
+  const { refused, missing, closesAt, contributions, quorum } = round
+  const refusals = refused.flatMap(({ learner: peer, ...cause }): Trouble[] => {
+    const what = `The work of ${peer} for the round of ${quote(model)} was refused.`
+    return cause.code === 'stale_base'
+      ? []
+      : [{ isFault: true, what, since: null, why: stateProblem(cause), peer, model }]
+  })
+  if (!hasLasted(closesAt, now)) return refusals
+  const more = missing.length > NAMED_LEARNERS ? ` and ${missing.length - NAMED_LEARNERS} more` : ''
+  const lacks = missing.length > 0 ? ` It lacks ${missing.slice(0, NAMED_LEARNERS).join(', ')}${more}.` : ''
+  const isShort = contributions.length < round.policy.minimum
+  const cause = isShort ? `and needs at least ${round.policy.minimum}` : 'and its merge is not done'
+  const why = `It has ${contributions.length} of ${plural(quorum, 'learner')}, ${cause}.${lacks}`
+  return [
+    { isFault: isShort, what: `The round of ${quote(model)} is overdue.`, since: closesAt, why, model },
+    ...refusals,
+  ]
+}
+
+/** One that follows the head and has not got there is behind, and is told of as that. */
+function ofRollbacks({ model, rollbacks }: Activity, status: NodeStatus): Trouble[] {
+  return serversOf(model, status).flatMap(({ peer, channel, onHold, version }) => {
+    const undoer = version && (onHold || channel !== null) && undoerOf(version.seq, rollbacks)
+    if (!undoer) return []
+    const what = `${peer} still serves version ${version.seq} of ${quote(model)}, which was rolled back.`
+    const why = onHold
+      ? 'It is on hold, until `weightsync resume` is run there.'
+      : `It is on the channel ${quote(channel ?? '')}, which only \`weightsync promote\` moves.`
+    return { isFault: false, what, since: undoer.time, why, peer, model }
+  })
+}
+
 /** This node's own come first, and then the members' faults. `only` leaves out those with other models. */
-export function troublesOf(status: NodeStatus, now = Date.now(), only?: string): Trouble[] {
+export function troublesOf(
+  { status, activity }: Omit<Observation, 'names'>,
+  now = Date.now(),
+  only?: string,
+): Trouble[] {
   const isEmpty = status.follows === null && Object.keys(status.models).length === 0
   const absent = isEmpty ? ['This node holds no model yet.'] : explainAbsent(status)
   const all: Trouble[] = [
     ...ofNode(status),
     ...absent.map((what) => ({ isFault: false, what, since: null })),
     ...ofModels(status, now),
-    ...status.peers
-      .flatMap((member) => ofMember(member, status, now))
-      .sort((a, b) => Number(b.isFault) - Number(a.isFault)),
+    ...[
+      ...activity.flatMap((each) => [...ofRound(each, now), ...ofRollbacks(each, status)]),
+      ...status.peers.flatMap((member) => ofMember(member, status, now)),
+    ].sort((a, b) => Number(b.isFault) - Number(a.isFault)),
   ]
   return gather(all.filter(({ model = only }) => only === undefined || model === only))
 }

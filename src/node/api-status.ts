@@ -38,6 +38,8 @@ export interface ModelStatus {
   clients: {
     /** How many more the node needs. */
     lacking: number
+    /** The version that they all have, and that this node acks. With none of them, the live one. */
+    serving: VersionRef | null
     /** Whether one of them does not have the live version. */
     behind: boolean
     /** Why one could not load it. */
@@ -126,6 +128,6 @@ export interface NodeStatus {
   disk: { used: number; reserved: number; budget: number }
   /** Bytes on WeightSync streams since the node started. */
   traffic: { sent: number; received: number }
-  /** The last 50, newest first. */
+  /** Up to 50, newest first. The oldest of the commonest model and code make room. */
   problems: Problem[]
 }

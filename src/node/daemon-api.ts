@@ -7,6 +7,7 @@ import type {
   Contribution,
   Lease,
   Model,
+  Problem,
   ProgressOptions,
   Published,
   PublishOptions,
@@ -86,6 +87,8 @@ export interface HostedNode extends WeightSyncNode {
   daemonStopping(): void
   /** Shows a fault of the daemon's among the node's own problems. */
   report(error: unknown, about?: { model?: string }): void
+  /** Adds the problems of an earlier run to the recent ones, and gives them all. */
+  recall(earlier: Problem[]): Problem[]
   uploadRoom(signal: AbortSignal): UploadRoom
   model(name: string): HostedModel
   /** As `push`, for a payload that is not in memory. */

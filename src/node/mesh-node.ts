@@ -174,6 +174,10 @@ export class MeshNode extends TypedEventEmitter<api.NodeEvents> implements Hoste
     this.#node.problems.report(error, about)
   }
 
+  recall(earlier: api.Problem[]): api.Problem[] {
+    return this.#node.problems.recall(earlier)
+  }
+
   uploadRoom(signal: AbortSignal): UploadRoom {
     const { uploads, store } = this.#node
     const reservation = store.reservation('Putting an upload in order')

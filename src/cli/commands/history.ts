@@ -1,7 +1,8 @@
 import { nameVersion, shortId } from '../../daemon/log/node-log.js'
-import { namesOf, type PeerNames } from '../../daemon/log/peer-names.js'
+import type { PeerNames } from '../../daemon/log/peer-names.js'
+import type { Observation } from '../../daemon/observer.js'
 import { formatBytes, quote } from '../../errors.js'
-import type { Contributor, LogEntry, NodeStatus, Published, ReclaimReport, Version } from '../../node/api.js'
+import type { Contributor, LogEntry, Published, ReclaimReport, Version } from '../../node/api.js'
 import { call, modelPath } from '../client.js'
 import type { Context } from '../context.js'
 import { count, localTime, significant, table } from '../format.js'
@@ -10,7 +11,7 @@ import { type HeadOptions, reportPublished, waitingOf } from '../published.js'
 const shortPeer = (peer: string): string => `…${peer.slice(-6)}`
 
 export const memberNames = async (context: Context): Promise<PeerNames> =>
-  namesOf(await call<NodeStatus>(context, 'GET status'))
+  new Map((await call<Observation>(context, 'GET overview')).names)
 
 function remarks({ pins, channels = [], retained, restores, base, pushedBy, merge }: LogEntry): string {
   const said = [

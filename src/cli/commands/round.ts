@@ -1,6 +1,8 @@
+import { stateProblem } from '../../daemon/explain-readiness.js'
 import { nameVersion, shortId } from '../../daemon/log/node-log.js'
 import type { PeerNames } from '../../daemon/log/peer-names.js'
 import { formatDuration } from '../../daemon/setup/units.js'
+import { hasLasted } from '../../daemon/troubles.js'
 import type { Round, RoundPolicy } from '../../node/api.js'
 import { call, modelPath } from '../client.js'
 import type { Context } from '../context.js'
@@ -40,17 +42,24 @@ function policyRows(policy: RoundPolicy): string[][] {
 }
 
 function roundLines(
-  { policy, writer, base, quorum, contributions, missing, closesAt }: Round,
+  { policy, writer, base, quorum, contributions, missing, refused, closesAt }: Round,
   names: PeerNames,
 ): string[] {
   const progress = `${contributions.length} of ${count(quorum, 'contribution')}`
+  const isOverdue = closesAt !== null && hasLasted(closesAt, Date.now())
   const learners = [
     ...contributions.map((each) => [each.learner, count(each.samples), shortId(each.id), remarksOn(each)]),
-    ...missing.map((learner) => [learner, '-', 'missing', '']),
+    ...refused.map(({ learner, ...cause }) => [learner, '-', 'refused', stateProblem(cause)]),
+    ...missing.flatMap((peer) => (refused.some(({ learner }) => learner === peer) ? [] : [[peer, '-', 'missing', '']])),
   ].map((row) => [names.get(row[0]) ?? '-', ...row])
   return [
     ...table([
-      ['Round', closesAt ? `${progress}; deadline ${relativeTime(closesAt)}` : 'no contributions yet'],
+      [
+        'Round',
+        closesAt
+          ? `${progress}; ${isOverdue ? 'overdue: ' : ''}deadline ${relativeTime(closesAt)}`
+          : 'no contributions yet',
+      ],
       ['Base', base ? nameVersion(base) : 'none: publish a first version'],
       ['Merged by', writer ? [names.get(writer), writer].filter(Boolean).join(' ') : 'nobody: no writer is online'],
       ...policyRows(policy),

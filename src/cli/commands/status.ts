@@ -1,6 +1,7 @@
-import { whyApart } from '../../daemon/explain-readiness.js'
+import { describeServed, whyApart } from '../../daemon/explain-readiness.js'
 import { shortId } from '../../daemon/log/node-log.js'
-import { namesOf, withNames } from '../../daemon/log/peer-names.js'
+import { visible, withNames } from '../../daemon/log/peer-names.js'
+import type { Observation } from '../../daemon/observer.js'
 import { describeAlike, stateOfMember, type Trouble, troublesOf } from '../../daemon/troubles.js'
 import { formatBytes } from '../../errors.js'
 import type { MemberStatus, ModelStatus, NodeStatus, Problem } from '../../node/api.js'
@@ -10,7 +11,8 @@ import { count, percent, relativeTime, table } from '../format.js'
 
 const SHOWN = { problems: 5, troubles: 50 }
 
-const describe = ({ time, message, code }: Problem): string => `${relativeTime(time)}: ${message} [${code}]`
+const describe = ({ time, model, message, code }: Problem): string =>
+  `${relativeTime(time)}: ${model === undefined ? '' : `${visible(model)}: `}${message} [${code}]`
 
 function summary({ peer, name, channel, mesh, role, ready, addresses, memory, disk, traffic }: NodeStatus): string[] {
   const listed = addresses.length > 0 ? addresses : ['none: this node only dials out']
@@ -38,9 +40,11 @@ function troubleLines(troubles: Trouble[]): string[] {
   return [...lines, ...(more > 0 ? [`  And ${count(more)} more.`] : [])]
 }
 
-function stateOf({ ready, lag, transfer, leases, pins, onHold, channels, head, id, superseded }: ModelStatus): string {
+function stateOf(model: ModelStatus): string {
+  const { ready, lag, transfer, leases, pins, onHold, channels, head, id, superseded, clients } = model
   const states = [
     lag > 0 ? `${lag} behind` : ready ? 'ready' : 'not ready',
+    clients.behind && describeServed(model),
     onHold && 'on hold',
     head && head.id !== id && `head at ${head.seq}`,
     superseded.length > 0 && `own version ${superseded[0].seq} (${shortId(superseded[0].id)}) lost a fork`,
@@ -56,7 +60,7 @@ function modelLines(node: NodeStatus): string[] {
   const rows = Object.entries(node.models).map(([name, model]) => {
     const { seq, id, checksum, modelBytes, held } = model
     return [
-      name,
+      visible(name),
       seq,
       shortId(id ?? '-'),
       checksum ?? '-',
@@ -106,8 +110,8 @@ function memberLines(members: MemberStatus[], say: (line: string) => string): st
 }
 
 export async function status(context: Context): Promise<void> {
-  const node = await call<NodeStatus>(context, 'GET status')
-  const names = namesOf(node)
+  const seen = await call<Observation>(context, 'GET overview')
+  const [node, names] = [seen.status, new Map(seen.names)]
   const say = (line: string): string => withNames(line, names, { isShort: true })
   const section = (heading: string, lines: string[]): string[] =>
     lines.length > 0 ? ['', heading, ...lines.map(say)] : []
@@ -115,7 +119,7 @@ export async function status(context: Context): Promise<void> {
   const problems = node.problems.slice(0, SHOWN.problems).map((problem) => `  ${describe(problem)}`)
   context.out.result(node, [
     ...summary(node),
-    ...section('Needs attention:', troubleLines(troublesOf(node))),
+    ...section('Needs attention:', troubleLines(troublesOf(seen))),
     '',
     ...modelLines(node),
     '',

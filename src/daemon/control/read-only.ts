@@ -1,11 +1,9 @@
 // A second socket, for clients under other users. Whoever can enter its folder can read, and change nothing.
 import { lstat, mkdir, readdir } from 'node:fs/promises'
 import { quote, WeightSyncError } from '../../errors.js'
-import type { HostedNode } from '../../node/daemon-api.js'
 import { toJson } from '../json.js'
 import { redactTickets } from '../log/redact.js'
 import type { Route } from './call.js'
-import { QUERIES } from './parameters.js'
 
 const OF_A_MODEL = [
   '',
@@ -27,20 +25,23 @@ const ALLOWED = [
   'PUT /v1/clients/*/failure',
 ]
 
-export function readOnly(routes: Record<string, Route>, node: HostedNode): Record<string, Route> {
+export function readOnly(routes: Record<string, Route>): Record<string, Route> {
   const refuse: Route = () => {
     throw new WeightSyncError('forbidden', "This socket is read-only. Use the data folder, as the daemon's user.")
   }
-  const status: Route = (call) => {
-    call.query(QUERIES.none)
-    const { peers, ...rest } = node.status()
-    return JSON.parse(redactTickets(toJson({ ...rest, peers: peers.map((peer) => ({ ...peer, ticket: null })) })))
-  }
+  const withoutTickets = (seen: unknown): unknown =>
+    JSON.parse(redactTickets(toJson(seen)), (key, value) =>
+      key === 'ticket' && typeof value === 'string' ? null : value,
+    )
+  const telling = ['GET /v1/status', 'GET /v1/overview'].map((pattern): [string, Route] => [
+    pattern,
+    async (call) => withoutTickets(await routes[pattern](call)),
+  ])
   const entries = Object.entries(routes).map(([pattern, route]) => [
     pattern,
     ALLOWED.includes(pattern) ? route : refuse,
   ])
-  return { ...Object.fromEntries(entries), 'GET /v1/status': status }
+  return Object.fromEntries([...entries, ...telling])
 }
 
 /** Makes it if it is missing, for the daemon's user and group. */

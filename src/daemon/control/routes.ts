@@ -5,6 +5,7 @@ import type { Cutoff, CutoffOptions, Version } from '../../node/api.js'
 import type { HostedModel, HostedNode, OpenVersion } from '../../node/daemon-api.js'
 import { describeTicket } from '../../node/members/tickets.js'
 import { withBase } from '../../weights/patch/with-base.js'
+import type { Observer } from '../observer.js'
 import { formatDuration } from '../setup/units.js'
 import type { Call, Route } from './call.js'
 import { sendChanges, sendFile, sendWeights } from './downloads.js'
@@ -20,7 +21,7 @@ async function withCutoffs(decide: (options: CutoffOptions) => Promise<void>): P
   return cutoffs.length > 0 ? { cutoffs } : {}
 }
 
-export function createRoutes(node: HostedNode, dir: string): Record<string, Route> {
+export function createRoutes(node: HostedNode, dir: string, observer: Observer): Record<string, Route> {
   const clients = new Clients()
 
   /** A model that has a version. */
@@ -133,6 +134,7 @@ export function createRoutes(node: HostedNode, dir: string): Record<string, Rout
 
   const withoutQuery: Record<string, Route> = {
     'GET /v1/status': () => node.status(),
+    'GET /v1/overview': () => observer.look(),
     'POST /v1/tickets': async (call) => {
       const ticket = await node.invite(await call.json(BODIES.tickets))
       return { ticket, ...describeTicket(ticket) }

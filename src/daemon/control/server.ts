@@ -2,8 +2,10 @@ import { randomBytes, timingSafeEqual } from 'node:crypto'
 import { createServer, type IncomingMessage } from 'node:http'
 import { setTimeout as sleep } from 'node:timers/promises'
 import { type ErrorCode, quote, toWeightSyncError, WeightSyncError } from '../../errors.js'
+import { nameField } from '../../history/records/record.js'
 import type { Problem } from '../../node/api.js'
 import type { HostedNode } from '../../node/daemon-api.js'
+import { Observer } from '../observer.js'
 import { STALL_MS } from './byte-reader.js'
 import type { Route } from './call.js'
 import { Call, percentDecode } from './call.js'
@@ -21,6 +23,7 @@ const UNREMARKABLE: ErrorCode[] = ['aborted', 'stopped', 'not_found']
 export interface ControlOptions {
   dir: string
   onProblem(problem: Omit<Problem, 'time'>): void
+  observer?: Observer
   stallMs?: number
   /** By default only on Windows, where a pipe has no file mode. */
   token?: string
@@ -40,6 +43,16 @@ function findRoute(routes: Record<string, Route>, { method, url = '' }: Incoming
   throw new WeightSyncError('not_found', `There is no route ${quote(`${method} ${path}`)}. See docs/control-api.md.`)
 }
 
+/** What a call that has failed was to add to a model, if that belongs among the node's problems. */
+function workOf({ url = '' }: IncomingMessage, { code, details }: WeightSyncError): string | undefined {
+  const [, route, query = ''] = /^\/v1\/models\/[^/]+\/(versions|contributions|rollback)(?:\?(.*))?$/.exec(url) ?? []
+  // A client sends its weights whole after that.
+  const isRoutine = code === 'head_moved' && new URLSearchParams(query).has('since')
+  // A contribution that got an id has been stored, and the node itself reports what becomes of it.
+  if (UNREMARKABLE.includes(code) || isRoutine || (route === 'contributions' && details.id)) return undefined
+  return { versions: 'publish', contributions: 'contribution', rollback: 'rollback' }[route]
+}
+
 function checkToken({ headers }: IncomingMessage, token: string): void {
   const [given, expected] = [headers.authorization ?? '', `Bearer ${token}`].map((text) => Buffer.from(text))
   if (given.length === expected.length && timingSafeEqual(given, expected)) return
@@ -54,20 +67,25 @@ function checkRevision(given: string | undefined): void {
 }
 
 export async function startControl(node: HostedNode, options: ControlOptions): Promise<{ close(): Promise<void> }> {
-  const { dir, readers, onProblem, stallMs = STALL_MS } = options
+  const { dir, readers, onProblem, stallMs = STALL_MS, observer = new Observer(node) } = options
   const token = options.token ?? (process.platform === 'win32' ? randomBytes(32).toString('hex') : undefined)
-  const routes = readers ? readOnly(createRoutes(node, dir), node) : createRoutes(node, dir)
+  const routes = readers ? readOnly(createRoutes(node, dir, observer)) : createRoutes(node, dir, observer)
   const calls = new Map<Call, Promise<void>>()
 
   async function serve(call: Call, request: IncomingMessage): Promise<void> {
+    let model: string | undefined
     try {
       if (token) checkToken(request, token)
       checkRevision(call.header('weightsync-api'))
       const [route, names] = findRoute(routes, request)
+      model = readers ? undefined : nameField.safeParse(names[0]).data
       await call.succeed(await route(call, ...names))
     } catch (thrown) {
       const error = toWeightSyncError(call.signal.aborted ? call.signal.reason : thrown)
-      if (!UNREMARKABLE.includes(error.code)) onProblem({ code: error.code, message: error.message })
+      const { code, message } = error
+      const work = model !== undefined && workOf(request, error)
+      if (work) node.report(new WeightSyncError(code, `A ${work} failed: ${message}`), { model })
+      else if (!UNREMARKABLE.includes(code)) onProblem({ code, message })
       await call.fail(error)
     }
   }

@@ -2,7 +2,9 @@
 import { Counter, collectDefaultMetrics, Gauge, Histogram, Registry } from 'prom-client'
 import { ERROR_CODES, printable } from '../../errors.js'
 import type { ModelStatus, NodeEvents, NodeStatus, WeightSync } from '../../node/api.js'
-import { openRound } from './open-round.js'
+import type { Activity, Observer } from '../observer.js'
+import { serversOf, undoerOf } from '../serving-members.js'
+import { troublesOf } from '../troubles.js'
 
 /** Models past this many count only in `weightsync_models`, and in counters under the empty name, which no model has. */
 export const MAX_MODEL_LABELS = 100
@@ -17,8 +19,9 @@ interface ModelFacts extends ModelStatus {
   /** Of the other online members that are behind. */
   followerLags: number[]
   followersNotServing: number
-  contributions: number | undefined
-  quorum: number | undefined
+  rolledBack: number
+  /** Nothing but on a writer. */
+  round: { contributions: unknown[]; missing: unknown[]; refused: unknown[]; quorum?: number } | undefined
 }
 
 const NODE_GAUGES: Reading<NodeStatus>[] = [
@@ -34,6 +37,11 @@ const NODE_GAUGES: Reading<NodeStatus>[] = [
 
 const MODEL_GAUGES: Reading<ModelFacts>[] = [
   ['model_seq', 'The seq of the live version.', ({ seq }) => seq],
+  [
+    'model_served_seq',
+    'The seq that every local engine, client and mirror has.',
+    ({ clients }) => clients.serving?.seq ?? 0,
+  ],
   ['model_step', 'The training step of the live version.', ({ step }) => (step === undefined ? step : Number(step))],
   [
     'model_timestamp_seconds',
@@ -64,8 +72,19 @@ const MODEL_GAUGES: Reading<ModelFacts>[] = [
     'Other online members whose engine, client or mirror fails.',
     ({ followersNotServing }) => followersNotServing,
   ],
-  ['round_contributions', 'Contributions in the open round. Only on writers.', ({ contributions }) => contributions],
-  ['round_quorum', 'Learners that close the open round. Only on writers.', ({ quorum }) => quorum],
+  [
+    'model_members_rolled_back',
+    'Online members, this node too, that serve a version which was rolled back.',
+    ({ rolledBack }) => rolledBack,
+  ],
+  ['round_missing', 'Learners that the open round lacks. Only on writers.', ({ round }) => round?.missing.length],
+  ['round_refused', 'Learners whose work for it was refused. Only on writers.', ({ round }) => round?.refused.length],
+  [
+    'round_contributions',
+    'Contributions in the open round. Only on writers.',
+    ({ round }) => round?.contributions.length,
+  ],
+  ['round_quorum', 'Learners that close the open round. Only on writers.', ({ round }) => round?.quorum],
 ]
 
 let processRegistry: Registry | undefined
@@ -85,6 +104,7 @@ function processMetrics(): Registry {
 export class Metrics {
   readonly contentType = Registry.PROMETHEUS_CONTENT_TYPE
   readonly #node: WeightSync
+  readonly #observer: Observer
   readonly #process = processMetrics()
   readonly #events = new Registry()
   readonly #labelled = new Set<string>()
@@ -93,7 +113,8 @@ export class Metrics {
   readonly #removers: (() => void)[] = []
 
   /** Counts events from now until `close`. */
-  constructor(node: WeightSync) {
+  constructor(node: WeightSync, observer: Observer) {
+    this.#observer = observer
     this.#node = node
     const registers = [this.#events]
     const counter = (name: string, help: string, ...labelNames: string[]): Counter =>
@@ -163,7 +184,8 @@ export class Metrics {
 
   /** A registry for one scrape, so that its gauges come from one status and none outlives its subject. */
   async #state(): Promise<Registry> {
-    const status = this.#node.status()
+    const seen = await this.#observer.look()
+    const { status, activity } = seen
     const { peers, traffic } = status
     const registry = new Registry()
     const add = (Kind: typeof Gauge | typeof Counter, name: string, help: string, samples: Sample[]): void => {
@@ -172,12 +194,13 @@ export class Metrics {
       for (const [labels, value] of samples) if (value !== undefined) metric.inc(labels, value)
     }
     const labelled = Object.keys(status.models).filter((name) => this.#label(name) !== '')
-    const models = await Promise.all(labelled.map(async (name) => [name, await this.#facts(status, name)] as const))
+    const models = labelled.map((name) => [name, this.#facts(status, name, activity)] as const)
 
     add(Gauge, 'info', "This node's mesh and role.", [[{ mesh: status.mesh, role: status.role }, 1]])
     add(Gauge, 'node_info', "This node's name, and the channel that it serves.", [
       [{ name: printable(status.name ?? ''), channel: status.channel ?? '' }, 1],
     ])
+    add(Gauge, 'troubles', 'The entries under "Needs attention".', [[{}, troublesOf(seen).length]])
     for (const [name, help, read] of NODE_GAUGES) add(Gauge, name, help, [[{}, read(status)]])
     for (const [name, help, read] of MODEL_GAUGES) {
       const samples = models.map(([model, facts]): Sample => [{ model: this.#label(model) }, read(facts)])
@@ -203,10 +226,10 @@ export class Metrics {
     return registry
   }
 
-  async #facts(status: NodeStatus, name: string): Promise<ModelFacts> {
+  #facts(status: NodeStatus, name: string, activity: Activity[]): ModelFacts {
     const { time, step } = this.#node.model(name).version ?? {}
     const followers = status.peers.filter(({ online }) => online)
-    const round = await openRound(this.#node, status, name)
+    const { round, rollbacks = [] } = activity.find(({ model }) => model === name) ?? {}
     return {
       ...status.models[name],
       time,
@@ -215,8 +238,8 @@ export class Metrics {
       followersNotServing: followers.filter(({ faults }) =>
         faults.some(({ model, code }) => model === name && code === 'not_serving'),
       ).length,
-      contributions: round?.contributions.length ?? (status.role === 'writer' ? 0 : undefined),
-      quorum: round?.quorum,
+      rolledBack: serversOf(name, status).filter(({ version }) => version && undoerOf(version.seq, rollbacks)).length,
+      round: round ?? (status.role === 'writer' ? { contributions: [], missing: [], refused: [] } : undefined),
     }
   }
 }

@@ -7,8 +7,9 @@ import type { WeightSync } from '../../node/api.js'
 import { whyApart, whyNotReady } from '../explain-readiness.js'
 import { namesOf, withNames } from '../log/peer-names.js'
 import { redactTickets } from '../log/redact.js'
+import { Observer } from '../observer.js'
 import { Metrics } from './metrics.js'
-import { Overviews } from './overview.js'
+import { overviewOf } from './overview.js'
 import { renderPage } from './page/page.js'
 import { SCRIPT } from './page/script.js'
 import { ICON, STYLE } from './page/style.js'
@@ -47,8 +48,7 @@ function namesThisMachine(header: string, ownName: string): boolean {
 
 type Route = (query: URLSearchParams) => Reply | Promise<Reply>
 
-function routesOf(node: WeightSync, metrics: Metrics): Map<string, Route> {
-  const overviews = new Overviews(node)
+function routesOf(node: WeightSync, metrics: Metrics, observer: Observer): Map<string, Route> {
   const readiness = (): Reply => {
     const status = node.status()
     const names = namesOf(status)
@@ -60,7 +60,7 @@ function routesOf(node: WeightSync, metrics: Metrics): Map<string, Route> {
   }
   const page: Route = async (query) => ({
     type: 'text/html; charset=utf-8',
-    body: renderPage(await overviews.take(query.get('model') ?? undefined)),
+    body: renderPage(await overviewOf(node, observer, query.get('model') ?? undefined)),
   })
   return new Map<string, Route>([
     ['/', page],
@@ -77,6 +77,7 @@ function routesOf(node: WeightSync, metrics: Metrics): Map<string, Route> {
 export async function startHttp(
   node: WeightSync,
   { host, port }: { host: string; port: number },
+  observer = new Observer(node),
 ): Promise<{ url: string; close(): Promise<void> }> {
   const server = createServer({
     headersTimeout: REQUEST_MS,
@@ -89,8 +90,8 @@ export async function startHttp(
     throw new WeightSyncError('cannot_listen', message, { cause })
   })
   const bound = server.address() as AddressInfo
-  const metrics = new Metrics(node)
-  const routes = routesOf(node, metrics)
+  const metrics = new Metrics(node, observer)
+  const routes = routesOf(node, metrics, observer)
 
   async function answer({ method, url = '', headers }: IncomingMessage): Promise<Reply> {
     // A web page elsewhere can point its own name at loopback, but its requests then carry that name.

@@ -7,8 +7,14 @@ export type PeerNames = ReadonlyMap<string, string>
 const COMMAND_OR_PEER = /(`[^`]+`|(?<![\w/])(?:12D3KooW\w{44}|16Uiu2HA\w{45})\b)/
 
 export function namesOf(status: NodeStatus): PeerNames {
-  return new Map([status, ...status.peers].flatMap(({ peer, name }) => (name ? [[peer, name]] : [])))
+  return new Map([status, ...status.peers].flatMap(({ peer, name }) => (name ? [[peer, visible(name)]] : [])))
 }
+
+const BLANK = /[\s\p{Default_Ignorable_Code_Point}\u2800]/gu
+const OUTER_BLANKS = new RegExp(`^${BLANK.source}+|${BLANK.source}+$`, 'gu')
+
+/** The name of a model, a pin or a machine, with a sign for each blank at either end, where it could not be seen. */
+export const visible = (name: string): string => name.replace(OUTER_BLANKS, (run) => run.replace(BLANK, '␣'))
 
 /** Peer ids start alike, so the end tells them apart. */
 export const shortPeer = (peer: string): string => `…${peer.slice(-8)}`

@@ -1,4 +1,5 @@
 import { spawn } from 'node:child_process'
+import { stripVTControlCharacters } from 'node:util'
 import { quote } from '../../errors.js'
 import { nameVersion } from '../log/node-log.js'
 import { formatDuration } from '../setup/units.js'
@@ -84,7 +85,9 @@ export async function runHook(
 
   const { model, seq, id } = delivery.version
   const outcome = timedOut ? 'ran too long and was stopped' : (failure ?? 'finished')
-  const printed = output.trim().replace(/\s*\n\s*/g, ' | ')
+  const printed = stripVTControlCharacters(output)
+    .trim()
+    .replace(/\s*\n\s*/g, ' | ')
   const said = printed && ` It printed: ${printed}`
   const message = `--${flag} for ${quote(model)} ${nameVersion(delivery.version)} ${outcome} after ${formatDuration(performance.now() - began)}.${said}`
   const ok = !failure && !timedOut

@@ -123,6 +123,7 @@ export class Follower extends EventEmitter<{ progress: [done: number, total: num
       // The first miss of a member that has just left, or of a route not yet learnt, is no news.
       const isNews =
         !error.details.isDeleted &&
+        version.seq > (this.#needs.deletions.of(replica.model)?.last.seq ?? 0) &&
         error.code !== 'pending' &&
         (error.code !== 'unreachable' || this.#failures.has(version.id))
       if (isNews && !(replica.isStranded && version.id === replica.headRef?.id)) replica.setProblem(error)

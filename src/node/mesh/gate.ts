@@ -22,7 +22,7 @@ interface GateNeeds extends Mesh {
   answers: Answers
   memory: MemoryLedger
   maxFrameBytes: number | undefined
-  push(payload: Uint8Array, from: string): ReturnType<Responder['push']>
+  push(payload: Uint8Array, from: string): Promise<Awaited<ReturnType<Responder['push']>> & { model?: string }>
   onPushAck(ack: Ack): void
 }
 
@@ -44,6 +44,8 @@ export class Gate {
     const stranger = isMember() ? undefined : this.#strangerOn(connection)
     if (stranger && stranger.streams >= STRANGER_STREAMS) throw strangerError(from, false)
     if (stranger) stranger.streams++
+    /** Of the push that is being refused. A stream's frames are answered one at a time. */
+    let model: string | undefined
     return {
       from,
       meter: links.meter(from),
@@ -51,15 +53,21 @@ export class Gate {
         return isMember() ? { frame: FRAME_PATIENCE_MS, idle: Infinity } : { frame: STRANGER_MS / 2, idle: STRANGER_MS }
       },
       screen: (header) => this.#screen(header, connection),
-      push: (payload) => push(payload, from),
+      push: async (payload) => {
+        const pushed = await push(payload, from)
+        model = pushed.model
+        return pushed
+      },
       answer: (type, payload) => answers.answer(messageName(type) as MessageName, payload, connection),
       onAck: (ack, type) => {
+        const about = { peer: from, ...(model !== undefined && { model }) }
+        model = undefined
         const isMessage = type !== undefined && messageName(type) !== undefined
         if (!isMessage) onPushAck(ack)
         // Between members, a message that fails for the moment is routine, and its sender deals with it. A member
         // that must be upgraded is reported once, and not at each of its greetings.
         if (ack.code === 'applied' || (isMessage && (ack.retryable || ack.code === 'future_format'))) return
-        problems.report(new WeightSyncError(ack.code, `Refused a frame from ${from}: ${ack.error}`), { peer: from })
+        problems.report(new WeightSyncError(ack.code, `Refused a frame from ${from}: ${ack.error}`), about)
       },
       ended: () => stranger && stranger.streams--,
     }

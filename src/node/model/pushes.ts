@@ -1,6 +1,7 @@
 import { toWeightSyncError } from '../../errors.js'
 import { parsePayload } from '../../framing/payload.js'
 import { checkName } from '../../history/records/names.js'
+import { nameField } from '../../history/records/record.js'
 import type { Responder } from '../../streams/handler.js'
 import type { Pacing } from '../../weights/pacing.js'
 import { hashPayload } from '../publish/push-proposal.js'
@@ -12,7 +13,7 @@ export async function takePush(
   bytes: Uint8Array,
   peer: string,
   pacing: Required<Pick<Pacing, 'clock' | 'signal'>>,
-): ReturnType<Responder['push']> {
+): Promise<Awaited<ReturnType<Responder['push']>> & { model?: string }> {
   const payload = parsePayload(bytes)
   const { model } = payload
   try {
@@ -25,6 +26,10 @@ export async function takePush(
   } catch (cause) {
     const error = toWeightSyncError(cause)
     const { seq, id } = error.details
-    return { error, version: error.code === 'pending' ? { model, seq: Number(seq), id: String(id) } : null }
+    return {
+      error,
+      model: nameField.safeParse(model).data,
+      version: error.code === 'pending' ? { model, seq: Number(seq), id: String(id) } : null,
+    }
   }
 }

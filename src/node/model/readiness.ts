@@ -95,6 +95,7 @@ export class Readiness {
       ready: clients.slowest?.id === id && neighbours.settled && !replica.isHalted && (lag === 0 || isTolerated),
       clients: {
         lacking: clients.lacking,
+        serving: clients.slowest,
         behind: id !== null && clients.lacking === 0 && clients.slowest?.id !== id,
         failure: clients.failure,
       },

@@ -1,3 +1,4 @@
+import { stripVTControlCharacters } from 'node:util'
 import type { Clock } from '../../clock.js'
 import { type ErrorCode, isErrorCode, printable, toWeightSyncError } from '../../errors.js'
 import type { Problem } from '../api.js'
@@ -11,7 +12,12 @@ export const knownCode = (code: string): ErrorCode => (isErrorCode(code) ? code 
 
 export function problemOf(code: ErrorCode, message: string, date: number, about: About): Problem {
   // Cut first: half a surrogate pair could not be signed into a report.
-  return { code, message: printable(printable(message).slice(0, 1990)), time: new Date(date).toISOString(), ...about }
+  return {
+    code,
+    message: printable(printable(stripVTControlCharacters(message)).slice(0, 1990)),
+    time: new Date(date).toISOString(),
+    ...about,
+  }
 }
 
 /** Every refusal, and every fault that the node works around. */
@@ -32,8 +38,24 @@ export class Problems {
     const { code, message } = toWeightSyncError(cause)
     const problem = problemOf(code, message, this.#clock.date(), about)
     if (this.#stopped.aborted) return problem
-    if (this.recent.unshift(problem) > REMEMBERED) this.recent.pop()
+    this.recent.unshift(problem)
+    this.#trim()
     this.#emit(problem)
     return problem
+  }
+
+  /** Adds those of an earlier run. */
+  recall(earlier: Problem[]): Problem[] {
+    this.recent.push(...earlier.slice(0, REMEMBERED))
+    this.#trim()
+    return [...this.recent]
+  }
+
+  /** The commonest kind makes room, so that a flood of it hides no other. */
+  #trim(): void {
+    while (this.recent.length > REMEMBERED) {
+      const counts = this.recent.map((a) => this.recent.filter((b) => a.code === b.code && a.model === b.model).length)
+      this.recent.splice(counts.lastIndexOf(Math.max(...counts)), 1)
+    }
   }
 }

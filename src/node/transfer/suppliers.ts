@@ -20,10 +20,12 @@ export class Suppliers {
     this.#needs = needs
   }
 
-  /** The heads that members who are online report. */
+  /** The heads that members who are online report, but for those of a deletion that they have yet to hear of. */
   heads(model: string): VersionRef[] {
     const { noticeboard } = this.#needs
-    return noticeboard.followers(model).flatMap(({ peer }) => noticeboard.positionOf(peer, model)?.head ?? [])
+    const deleted = noticeboard.rule('deletion', model)?.last.seq ?? 0
+    const heads = noticeboard.followers(model).flatMap(({ peer }) => noticeboard.positionOf(peer, model)?.head ?? [])
+    return heads.filter(({ seq }) => seq > deleted)
   }
 
   /** Those in reach whose head is this version or a later one, the best placed first. */

@@ -108,7 +108,7 @@ test('a refusal comes before the upload ends, and the rest of the upload is stil
   expect(String((await once(client, 'data'))[0])).toMatch(/^HTTP\/1.1 400/)
   expect(await new Promise((resolve) => client.write(body.subarray(1000), resolve))).toBeFalsy()
   await once(client.resume(), 'close')
-  expect(problems).toMatchObject([{ code: 'layout_mismatch' }])
+  expect([...problems, ...node.status().problems]).toMatchObject([{ code: 'layout_mismatch', model: 'm' }])
 })
 
 test('an upload that stalls is refused, changes nothing, and blocks no later one', async () => {

@@ -1,10 +1,13 @@
+import { join } from 'node:path'
 import { expect, onTestFinished, test } from 'vitest'
 import { html } from '../../../src/daemon/http/page/html.js'
 import { contributionTable } from '../../../src/daemon/http/page/rounds.js'
 import { ORDINARY_LAG_MS, troublesOf } from '../../../src/daemon/troubles.js'
-import { ERROR_CODES } from '../../../src/errors.js'
+import { ERROR_CODES, WeightSyncError } from '../../../src/errors.js'
 import { createHostedNode } from '../../../src/node/create-node.js'
-import { joinNode, nudge, randomModel, startNode } from '../../support/nodes.js'
+import { encodeCheckpoint } from '../../../src/spfc.js'
+import { LOOPBACK, saveModel, scratch, startDaemon } from '../../support/daemon.js'
+import { f32, joinNode, nudge, randomModel, startNode } from '../../support/nodes.js'
 import { ENGINE_FAILURE, memberOf, SOON, servingFleet } from './fleet.js'
 import { serve } from './serve.js'
 
@@ -15,7 +18,7 @@ test('/readyz and the metrics explain a failing engine, a channel and a hold', a
   )
   expect(await atCanary.get('readyz')).toMatchObject({
     status: 503,
-    text: `not ready\n"policy" is at version 12. not_serving: ${ENGINE_FAILURE}\n`,
+    text: `not ready\n"policy" could not be moved to version 12, and still serves version 1. not_serving: ${ENGINE_FAILURE}\n`,
   })
   await expect
     .poll(async () => (await atStable.get('readyz')).text, SOON)
@@ -27,6 +30,7 @@ test('/readyz and the metrics explain a failing engine, a channel and a hold', a
   expect(await atCanary.metrics()).toMatchObject({
     'node_info{name="canary-1",channel="canary"}': 1,
     'model_not_serving{model="policy"}': 1,
+    'model_served_seq{model="policy"}': 1,
     'model_faulty{model="policy"}': 1,
     'model_head_seq{model="policy"}': 12,
   })
@@ -40,10 +44,10 @@ test('/readyz and the metrics explain a failing engine, a channel and a hold', a
 
   engine.holds(canary.model('policy').version)
   expect(await atCanary.metrics()).toMatchObject({ 'model_not_serving{model="policy"}': 0, ready: 1 })
-  await expect.poll(() => troublesOf(trainer.status(), Date.now() + 60_000), SOON).toEqual([])
+  await expect.poll(() => troublesOf({ status: trainer.status(), activity: [] }, Date.now() + 60_000), SOON).toEqual([])
 })
 
-test('O8: a member with no version of a model that it follows is behind', async () => {
+test('a member with no version of a model that it follows is behind', async () => {
   const owner = await startNode()
   const tensors = randomModel()
   for (const step of [1, 2, 3]) await owner.model('policy').publish(nudge(tensors, step))
@@ -60,8 +64,8 @@ test('O8: a member with no version of a model that it follows is behind', async 
   const status = owner.status()
   const since = Date.parse(memberOf({ status: () => status }, waiting).behind[0].since)
   expect(since).toBeGreaterThan(joinedAt - 2000)
-  expect(troublesOf(status, since)).toEqual([])
-  expect(troublesOf(status, since + ORDINARY_LAG_MS)).toMatchObject([
+  expect(troublesOf({ status, activity: [] }, since)).toEqual([])
+  expect(troublesOf({ status, activity: [] }, since + ORDINARY_LAG_MS)).toMatchObject([
     { what: `${waiting.peer} serves no version of "policy", and should be at version 3.` },
   ])
 
@@ -72,7 +76,7 @@ test('O8: a member with no version of a model that it follows is behind', async 
   expect(await http.metrics()).toMatchObject({ 'model_clients_lacking{model="policy"}': 1 })
 })
 
-test('O11: a misspelt --model is named, beside the models that there are', async () => {
+test('a misspelt --model is named, beside the models that there are', async () => {
   const owner = await startNode()
   await owner.model('policy').publish(randomModel())
   const http = await serve(await joinNode(owner, 'reader', { models: ['polcy'] }))
@@ -81,7 +85,7 @@ test('O11: a misspelt --model is named, beside the models that there are', async
     .toMatch(/^not ready\n"polcy" is named with --model, .* Other members have "policy"\.\n$/)
 })
 
-test('O12: every counter is there at 0 before its first event', async () => {
+test('every counter is there at 0 before its first event', async () => {
   const samples = await (await serve(await startNode({ models: ['policy'] }))).metrics()
   const series = [
     ...ERROR_CODES.flatMap((code) => [`acks_total{code="${code}"}`, `problems_total{code="${code}"}`]),
@@ -92,7 +96,7 @@ test('O12: every counter is there at 0 before its first event', async () => {
   expect(series.filter((name) => samples[name] !== 0)).toEqual([])
 })
 
-test('O5: an unrelated model that cannot be had leaves a follower ready', async () => {
+test('an unrelated model that cannot be had leaves a follower ready', async () => {
   const owner = await startNode()
   const follower = await joinNode(owner, 'reader', { maxMemory: 2 ** 20 })
   const http = await serve(follower)
@@ -101,10 +105,10 @@ test('O5: an unrelated model that cannot be had leaves a follower ready', async 
   await expect.poll(() => follower.status().models.large?.problem?.code, SOON).toBe('over_budget')
   expect(follower.status().models.large).toMatchObject({ seq: 0, ready: false, required: false })
   expect(await http.get('readyz')).toMatchObject({ status: 200, text: 'ready\n' })
-  expect(troublesOf(follower.status())).toMatchObject([{ model: 'large', isFault: true }])
+  expect(troublesOf({ status: follower.status(), activity: [] })).toMatchObject([{ model: 'large', isFault: true }])
 })
 
-test('O5: a follower is ready all through the transfer of an unrelated model, and then owes it', async () => {
+test('a follower is ready all through the transfer of an unrelated model, and then owes it', async () => {
   const owner = await startNode()
   const follower = await joinNode(owner)
   await owner.model('policy').publish(randomModel(), { wait: true })
@@ -121,12 +125,84 @@ test('one trouble with many models is told once, and each model can be asked abo
   const member = await joinNode(owner, 'reader', { channel: 'stable' })
   for (const name of ['a', 'b', 'c']) await owner.model(name).publish(randomModel(20))
   await expect.poll(() => memberOf(owner, member).faults.length, SOON).toBe(3)
-  expect(troublesOf(owner.status())).toMatchObject([
-    { code: 'not_found', alike: [expect.any(String), expect.any(String)] },
+  expect(troublesOf({ status: owner.status(), activity: [] })).toMatchObject([
+    { why: expect.stringMatching(/^not_found/), alike: [expect.any(String), expect.any(String)] },
   ])
-  expect(troublesOf(owner.status(), Date.now(), 'c')).toMatchObject([{ peer: member.peer, model: 'c' }])
+  expect(troublesOf({ status: owner.status(), activity: [] }, Date.now(), 'c')).toMatchObject([
+    { peer: member.peer, model: 'c' },
+  ])
   const { text } = await (await serve(owner)).get('/?model=<b>')
   expect(text).toContain('This node has no model &#34;&#60;b&#62;&#34;.')
+})
+
+test('only the very same cause is told once', async () => {
+  const owner = await startNode()
+  const member = await joinNode(owner)
+  for (const [name, cause] of Object.entries({ a: 'out of memory', b: 'no such file', c: 'out of memory' })) {
+    const version = await owner.model(name).publish(randomModel(20), { wait: true })
+    member.model(name).attach().fails(version, cause)
+  }
+  await expect.poll(() => memberOf(owner, member).faults.length, SOON).toBe(3)
+  expect(troublesOf({ status: owner.status(), activity: [] })).toMatchObject([
+    { model: 'a', alike: ['c'] },
+    { model: 'b', alike: [], why: 'not_serving: no such file' },
+  ])
+})
+
+test('a deletion is no fault, though members report the head for a while', async () => {
+  const owner = await startNode()
+  const nodes = [owner, await joinNode(owner), await joinNode(owner), await joinNode(owner)]
+  await owner.model('m').publish(randomModel(), { wait: true })
+  await owner.model('m').delete()
+  const left = () =>
+    nodes.flatMap((node) => [node.status(), ...node.status().peers].flatMap(({ models }) => Object.keys(models)))
+  await expect.poll(left, SOON).toEqual([])
+  expect(nodes.flatMap((node) => node.status().problems)).toEqual([])
+})
+
+test('a flood of one refusal does not push out another', async () => {
+  const node = await createHostedNode({})
+  onTestFinished(() => node.stop())
+  node.report(new WeightSyncError('non_finite', 'Rare.'), { model: 'a' })
+  for (let at = 0; at < 200; at++) node.report(new WeightSyncError('non_finite', `Common ${at}.`), { model: 'b' })
+  const messages = node.status().problems.map(({ message }) => message)
+  expect([messages.length, messages[0], messages.at(-1)]).toEqual([50, 'Common 199.', 'Rare.'])
+})
+
+test('a push that is refused is listed with its model', async () => {
+  const owner = await startNode()
+  const writer = await joinNode(owner, 'writer')
+  await owner.model('m').publish({ w: f32([1, 2]) })
+  await writer.push(owner.addresses[0], encodeCheckpoint({ model: 'm', tensors: { w: f32([1]) } }))
+  expect(owner.status().problems).toMatchObject([{ model: 'm', peer: writer.peer }])
+})
+
+test('a daemon lists refused publishes and contributions by model, in `status` and the page, after a restart too', async () => {
+  const daemon = await startDaemon({ flags: [...LOOPBACK, '--http', '0'] })
+  const save = (name, values) => saveModel(join(scratch(), `${name}.safetensors`), { w: f32(values) })
+  const [good, short, broken] = await Promise.all([
+    save('good', [1, 2]),
+    save('short', [1]),
+    save('nan', [1, Number.NaN]),
+  ])
+  await Promise.all(['a', 'b'].map((model) => daemon.json('publish', model, good)))
+  await daemon.run('publish', 'a', short)
+  for (const path of [short, broken]) await daemon.run('contribute', 'b', path, '--base', '1')
+  const [round, status] = await Promise.all([daemon.run('round', 'b'), daemon.run('status')])
+  expect(round.stdout).toMatch(/refused +non_finite: Tensor "w"/)
+  expect(status.stdout).toMatch(/Needs attention:\n.*round of "b" was refused.\n +non_finite/)
+  await daemon.stop()
+
+  const again = await startDaemon({ dir: daemon.dir, flags: [] })
+  const [a, b] = await Promise.all(
+    ['a', 'b'].map(async (model) => (await fetch(`${again.ready.http}?model=${model}`)).text()),
+  )
+  const refusals = /A publish failed|A contribution failed|Refused contribution/g
+  expect([a.match(refusals), b.match(refusals)]).toEqual([
+    ['A publish failed'],
+    ['Refused contribution', 'A contribution failed'],
+  ])
+  expect((await again.run('status')).stdout).toMatch(/: a: A publish failed: .*"w".*\[shape_mismatch\]/)
 })
 
 test('contributions are listed by round with their staleness and metrics, whose names stay text', () => {

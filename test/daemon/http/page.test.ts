@@ -85,10 +85,18 @@ describe.skipIf(!executablePath && process.env.REQUIRE_CHROMIUM !== '1')('in Chr
     expect(await page.isVisible('#lost')).toBe(false)
     await http.close()
     await page.waitForSelector('#lost')
+    expect([await page.title(), await page.innerText('#node .pill')]).toEqual([
+      expect.stringMatching(/: not answering$/),
+      'not answering',
+    ])
     await node.model('policy').publish(randomModel())
     await serve(node, { port: Number(new URL(http.url).port) })
     await page.waitForSelector('#lost', { state: 'hidden' })
     expect(await page.innerText('.model h2')).toBe('policy')
+    expect(await page.title()).toMatch(/: ready$/)
+    // A link that is cut gives no error.
+    await page.route('**/*', () => {})
+    await page.waitForSelector('#node .pill.bad:text-is("not answering")')
   })
 
   test('it has a dark scheme, fits a phone, and plots odd histories', async () => {
@@ -109,13 +117,19 @@ describe.skipIf(!executablePath && process.env.REQUIRE_CHROMIUM !== '1')('in Chr
   })
 
   const PHONE = { viewport: { width: 390, height: 844 } }
+  const NARROW = { viewport: { width: 320, height: 640 } }
+  /** For a look at the page: SCREENSHOTS names a folder. */
+  async function shoot(page, name) {
+    const folder = process.env.SCREENSHOTS
+    if (folder) await page.screenshot({ path: join(folder, `${name}.png`), fullPage: true })
+  }
   /** Elements that reach past the side of the screen. */
   const offScreen = (page) =>
     page.$$eval('main *', (all) =>
       all.filter((each) => each.getBoundingClientRect().right > innerWidth).map((each) => each.outerHTML.slice(0, 80)),
     )
 
-  test('O7, O11: it leads with who fails or is gone, and shows channels, holds and an old rollback', async () => {
+  test('it leads with who fails or is gone, and shows channels, holds and an old rollback', async () => {
     const { trainer, stable } = await servingFleet()
     const { page, faults } = await open((await serve(trainer)).url, PHONE)
     expect(await page.innerText('#node')).toMatch(/trainer\s+ready, 1 to look at/)
@@ -124,7 +138,7 @@ describe.skipIf(!executablePath && process.env.REQUIRE_CHROMIUM !== '1')('in Chr
     )
     expect(await page.innerText('#reasons .when')).toMatch(/for \d+[sm]/)
     expect(await page.locator('.channel').allInnerTexts()).toEqual([
-      expect.stringMatching(/canary is at v12, promoted by trainer .* Live on no machine/),
+      expect.stringMatching(/canary is at v12, promoted by trainer .* Live on no machine. Not on canary-1/),
       expect.stringMatching(/stable is at v8, moved back from v9 by trainer .* Live on serve-1/),
     ])
     expect(await page.innerText('.hold')).toContain('eval-1')
@@ -138,7 +152,7 @@ describe.skipIf(!executablePath && process.env.REQUIRE_CHROMIUM !== '1')('in Chr
     expect(faults).toEqual([])
   })
 
-  test('O9: a node that is revoked, or whose peers are gone, is not green', async () => {
+  test('a node that is revoked, or whose peers are gone, is not green', async () => {
     const owner = await startNode()
     const [revoked, left] = [await joinNode(owner), await joinNode(owner)]
     await owner.model('policy').publish(randomModel(), { wait: true })
@@ -153,7 +167,7 @@ describe.skipIf(!executablePath && process.env.REQUIRE_CHROMIUM !== '1')('in Chr
     for (const { page } of [first, second]) expect(await page.innerText('.model .pill')).toBe('may be out of date')
   })
 
-  test('O10: the keyboard reaches the last of 30 models, and keeps its place as the page updates', async () => {
+  test('the keyboard reaches the last of 30 models, and keeps its place as the page updates', async () => {
     const owner = await startNode()
     const follower = await joinNode(owner, 'reader', { name: 'gpu-1' })
     for (let at = 1; at <= 30; at++) await owner.model(`model-${at}`).publish(randomModel(20))
@@ -185,7 +199,7 @@ describe.skipIf(!executablePath && process.env.REQUIRE_CHROMIUM !== '1')('in Chr
     expect(faults).toEqual([])
   })
 
-  test('O11: it names who has contributed to a round, and who has not', async () => {
+  test('it names who has contributed to a round, and who has not', async () => {
     const owner = await startNode()
     const [early] = await Promise.all(['early', 'late'].map((name) => joinNode(owner, 'learner', { name })))
     const base = await owner.model('policy').publish(randomModel(), { wait: true })
@@ -194,6 +208,105 @@ describe.skipIf(!executablePath && process.env.REQUIRE_CHROMIUM !== '1')('in Chr
     const { page } = await open((await serve(owner)).url)
     expect(await page.innerText('.round')).toMatch(/1 of 2 learners.*Waiting for late …\w{8}\.$/s)
     expect(await page.innerText('.contributions tbody tr')).toMatch(/^open\s+early …\w{8}\s+1,200/)
+  })
+
+  test('a round among 30 members names each that is missing or refused, and says when it is overdue', async () => {
+    const owner = await startNode({ name: 'hub' })
+    const learners = []
+    for (let at = 1; at < 30; at++)
+      learners.push(await joinNode(owner, at <= 16 ? 'learner' : 'reader', { name: `lab-${at}`, models: ['policy'] }))
+    for (const name of ['a', 'b', 'c', 'd']) await owner.model(name).publish(randomModel(20))
+    const base = await owner.model('policy').publish({ w: f32([1, 2]) }, { wait: true })
+    await owner.model('policy').setPolicy({ quorum: 16, minimum: 2, deadline: 1 })
+    const send = (at, values) => learners[at].model('policy').contribute({ w: f32(values) }, { base, timeout: 20_000 })
+    await expect(send(0, [Number.NaN, 2])).rejects.toMatchObject({ code: 'non_finite' })
+    const http = await serve(owner)
+    const { page, faults } = await open(http.url, NARROW)
+    expect(await page.innerText('.round')).toMatch(/0 of 16 learners.*refused lab-1 …\w+: non_finite: Tensor "w"/s)
+    expect(await page.innerText('#node .pill.bad')).toBe('ready, 1 to look at')
+
+    await send(1, [3, 2])
+    await expect(send(2, [1])).rejects.toMatchObject({ code: 'shape_mismatch' })
+    await page.waitForSelector('.round .pill:text-is("overdue")')
+    const missing = (await page.innerText('.round p:has-text("Waiting for")')).match(/lab-\d+/g)
+    expect(missing).toEqual([1, 3, 4, 5, 6, 7, 8, 9, 10, 11, 12, 13, 14, 15, 16].map((at) => `lab-${at}`))
+    expect(await page.innerText('#reasons')).toMatch(
+      /"policy" is overdue.*1 of 16.*lab-1 .*NaN.*lab-3 .*shape_mismatch/s,
+    )
+    expect(await page.locator('#members tbody tr').count()).toBe(30)
+    expect(await http.metrics()).toMatchObject({
+      troubles: 3,
+      'round_missing{model="policy"}': 15,
+      'round_refused{model="policy"}': 2,
+    })
+    expect(await offScreen(page)).toEqual([])
+    await shoot(page, 'round')
+    expect(faults).toEqual([])
+  })
+
+  test('a canary whose engine fails does not call that version live', async () => {
+    const { canary, engine } = await servingFleet()
+    engine.fails(canary.model('policy').version, '\u001b[31mout of memory\u001b[0m')
+    const { page } = await open((await serve(canary)).url)
+    expect(await page.innerText('.model header')).toMatch(/not_serving\s+still serves version 1 · holds v12/)
+    expect(await page.innerText('.channel')).toMatch(/canary is at v12.*Live on no machine. Not on canary-1/)
+    expect(await page.innerText('#members tbody tr')).toContain('policy v1 · not_serving')
+    expect(await page.textContent('tr:has(.pill:text-is("live here")) b')).toBe('v1')
+    expect(await page.innerText('#reasons .what')).toMatch(/not_serving: out of memory$/)
+    await shoot(page, 'canary')
+  })
+
+  test('a rollback names who has not followed it, for any model, and the focus stays as that appears', async () => {
+    const owner = await startNode()
+    const [held, stable] = [
+      await joinNode(owner, 'reader', { name: 'eval' }),
+      await joinNode(owner, 'reader', { name: 'serve', channel: 'stable', models: ['z'] }),
+    ]
+    const tensors = randomModel(20)
+    for (let seq = 1; seq <= 6; seq++) await owner.model('a').publish(nudge(tensors, seq))
+    for (const name of ['b', 'c', 'd', 'z', 'z'])
+      await owner.model(name).publish(nudge(tensors, 7), { wait: name === 'z' })
+    const model = owner.model('z')
+    await model.promote('stable', { wait: true })
+    await held.model('z').hold()
+    const http = await serve(owner)
+    const { page } = await open(http.url)
+    await page.focus('summary')
+    await page.keyboard.press('Enter')
+    await model.rollback(1)
+    await page.waitForSelector('#node .pill.warn:text-is("ready, 2 to look at")')
+    expect(await page.innerText('.rollback')).toMatch(/v3 restored .* Not followed by eval …\w+, serve …\w+\.$/)
+    expect(await page.innerText('#reasons li:has-text("eval")')).toMatch(
+      /version 2 of "z", which was rolled back.*hold/s,
+    )
+    expect(await page.innerText('#reasons li:has-text("stable")')).toMatch(/^serve .*promote/s)
+    expect(await http.metrics()).toMatchObject({ 'model_members_rolled_back{model="z"}': 2 })
+    expect(await page.innerText('details[open] > :focus')).toBe('Earlier versions')
+    expect(await page.locator('#members .pill.warn:has-text("z v2 · rolled back")').count()).toBe(2)
+    await shoot(page, 'rollback')
+
+    await page.focus('#model-list a:text-is("b"), #model-list a:has(:text-is("b"))')
+    await owner.model('aa').publish(tensors)
+    await Promise.all([held.model('z').resume(), model.promote('stable'), stable.model('z').waitFor(3)])
+    await page.waitForSelector('#node .pill.good')
+    expect(await page.innerText('.rollback')).not.toContain('Not followed')
+    expect(await page.innerText(':focus')).toBe('b')
+  })
+
+  test('a fresh node says how to invite, and blank names and a revoked writer keep names', async () => {
+    const owner = await startNode({ name: '\u3164' })
+    const { page } = await open((await serve(owner)).url, NARROW)
+    expect(await page.innerText('#members')).toContain('weightsync invite')
+    expect(await page.innerText('h1')).toBe('␣')
+    expect(await offScreen(page)).toEqual([])
+    await shoot(page, 'fresh')
+    const writer = await joinNode(owner, 'writer', { name: 'spare' })
+    await writer.model('  ').publish(randomModel(), { wait: true })
+    await owner.revoke(writer.peer)
+    await page.waitForSelector('#models:has(.model):below(#members:has-text("invite"))')
+    expect(await page.innerText('.model h2')).toBe('␣␣')
+    expect(await page.innerText('.model tbody tr')).toContain('spare')
+    expect(await offScreen(page)).toEqual([])
   })
 
   test('the built daemon serves a page that is live too', async () => {

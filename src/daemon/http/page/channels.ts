@@ -1,6 +1,8 @@
 // Where a model's channels point, who holds it still, and where it has been taken back.
-import type { Channel, NodeStatus, Version } from '../../../node/api.js'
+import type { Channel, NodeStatus } from '../../../node/api.js'
 import type { PeerNames } from '../../log/peer-names.js'
+import type { Activity } from '../../observer.js'
+import { serversOf } from '../../serving-members.js'
 import { type Content, html } from './html.js'
 import { age, peerList, peerName, pill } from './parts.js'
 
@@ -11,20 +13,17 @@ function channelLine(model: string, channel: Channel, status: NodeStatus, names:
   if (!version) return false
   const [{ by, time }, before] = promotions
   const from = before?.version?.seq ?? 0
-  const serving = [{ ...status, online: true }, ...status.peers].filter(
-    (member) => member.online && member.channel === name && Object.hasOwn(member.models, model),
-  )
-  const there = serving.filter(({ models }) => models[model].id === version.id).map(({ peer }) => peer)
+  const served = serversOf(model, status).filter((server) => server.channel === name)
+  const there = served.flatMap((server) => (server.version?.id === version.id ? server.peer : []))
+  const lacking = served.flatMap(({ peer }) => (there.includes(peer) ? [] : peer))
   return html`<p class="activity channel">${pill('info', html`<bdi>${name}</bdi>`)} is at <b>v${version.seq}</b>,
 ${from > version.seq ? html`<b>moved back from v${from}</b>` : 'promoted'} by ${peerName(by, names)} ${age(time)}.
-${there.length > 0 ? html`Live on ${peerList(there, names)}.` : 'Live on no machine.'}</p>`
+${there.length > 0 ? html`Live on ${peerList(there, names)}.` : 'Live on no machine.'}
+${lacking.length > 0 && html`<b>Not on</b> ${peerList(lacking, names)}.`}</p>`
 }
 
 export function channelLines(model: string, channels: Channel[], status: NodeStatus, names: PeerNames): Content {
-  const holders = [
-    ...(status.models[model].onHold ? [status.peer] : []),
-    ...status.peers.flatMap(({ peer, holds }) => (holds.includes(model) ? peer : [])),
-  ]
+  const holders = serversOf(model, status).flatMap(({ peer, onHold }) => (onHold ? peer : []))
   return [
     channels.map((channel) => channelLine(model, channel, status, names)),
     holders.length > 0 &&
@@ -32,12 +31,14 @@ export function channelLines(model: string, channels: Channel[], status: NodeSta
   ]
 }
 
-export function rollbackLines(history: Version[], names: PeerNames): Content {
-  return history
-    .filter(({ restores }) => restores)
-    .slice(0, SHOWN_ROLLBACKS)
-    .map(
-      ({ seq, restores, author, time }) =>
-        html`<p class="activity rollback">${pill('warn', 'rollback')} <b>v${seq}</b> restored the weights of <b>v${restores?.seq}</b>, by ${peerName(author, names)} ${age(time)}.</p>`,
+export function rollbackLines({ model, rollbacks }: Activity, status: NodeStatus, names: PeerNames): Content {
+  const all = rollbacks.length > 0 ? serversOf(model, status) : []
+  return rollbacks.slice(0, SHOWN_ROLLBACKS).map(({ seq, restores, author, time }) => {
+    const left = all.flatMap(({ peer, version }) =>
+      version && version.seq < seq && version.seq !== restores ? peer : [],
     )
+    const away = status.peers.flatMap(({ peer, absence }) => ((absence?.models[model]?.seq ?? seq) < seq ? peer : []))
+    return html`<p class="activity rollback">${pill('warn', 'rollback')} <b>v${seq}</b> restored the weights of <b>v${restores}</b>, by ${peerName(author, names)} ${age(time)}.
+${left.length + away.length > 0 && html`<b>Not followed by</b> ${peerList([...left, ...away], names)}.`}</p>`
+  })
 }

@@ -1,10 +1,14 @@
 import type { MemberStatus, NodeStatus } from '../../../node/api.js'
 import type { PeerNames } from '../../log/peer-names.js'
+import type { Observation } from '../../observer.js'
+import { undoerOf } from '../../serving-members.js'
 import { stateOfMember, type Trouble } from '../../troubles.js'
 import { type Content, type Html, html } from './html.js'
-import { age, byName, omitted, pill, sentence, type Tone, table, whole } from './parts.js'
+import { age, byName, named, omitted, pill, sentence, type Tone, table, whole } from './parts.js'
 
 const SHOWN = { members: 200, quietModels: 4, models: 4 }
+
+const INVITATION = html`<p class="note">No other members yet. <code>weightsync invite</code> prints a ticket, with which another machine runs <code>weightsync run --join TICKET</code>.</p>`
 
 type Member = Omit<MemberStatus, 'ticket' | 'addresses' | 'models'> & {
   models: Record<string, { seq: number; id: string | null; lag: number }>
@@ -22,10 +26,27 @@ function ownRow(status: NodeStatus): Member {
   const faults = models.flatMap(([model, { problem }]) => (problem ? { ...problem, model } : []))
   const holds = models.flatMap(([model, { onHold }]) => (onHold ? model : []))
   const present = { online: true, connected: true, otherRelease: null, absence: null }
-  return { ...status, ...present, behind: [], holds, faults, lastError: null }
+  const served = models.map(
+    ([
+      name,
+      {
+        id,
+        seq,
+        lag,
+        clients: { serving },
+      },
+    ]) => {
+      const unloaded = id === (serving?.id ?? null) ? 0 : Math.max(1, seq - (serving?.seq ?? 0))
+      return [name, { seq: 0, id: null, ...serving, lag: lag + unloaded }]
+    },
+  )
+  return { ...status, ...present, models: Object.fromEntries(served), behind: [], holds, faults, lastError: null }
 }
 
-function standingsOf({ online, absence, models, behind, holds, faults }: Member, status: NodeStatus): Standing[] {
+function standingsOf(
+  { online, absence, models, behind, holds, faults }: Member,
+  { status, activity }: Observation,
+): Standing[] {
   if (!online) return Object.entries(absence?.models ?? {}).map(([model, { seq }]) => ({ model, seq, tone: 'idle' }))
   const codes = new Map(faults.map(({ model = '', code }) => [model, code]))
   const lags = new Map(behind.map(({ model, lag }) => [model, lag]))
@@ -39,6 +60,8 @@ function standingsOf({ online, absence, models, behind, holds, faults }: Member,
       return { model, seq, tone: codes.get(model) === 'not_found' ? 'warn' : 'bad', note: codes.get(model) }
     if (lag > 0 || isForked)
       return { model, seq, tone: 'warn', note: lag > 0 ? `${whole(lag)} behind` : 'another branch' }
+    if (undoerOf(seq, activity.find((each) => each.model === model)?.rollbacks ?? []))
+      return { model, seq, tone: 'warn', note: 'rolled back' }
     if (holds.includes(model)) return { model, seq, tone: 'info', note: 'on hold' }
     return { model, seq, tone: status.shutOut || seq === 0 ? 'idle' : 'good' }
   })
@@ -47,12 +70,12 @@ function standingsOf({ online, absence, models, behind, holds, faults }: Member,
 const faultsFirst = (a: Standing, b: Standing): number => Number(b.tone === 'bad') - Number(a.tone === 'bad')
 
 /** Those with something to say come first, and the rest are counted if they are many. */
-function versionsOf(member: Member, status: NodeStatus, only: string | undefined): Content {
-  const all = standingsOf(member, status).filter(({ model }) => only === undefined || model === only)
+function versionsOf(member: Member, seen: Observation, only: string | undefined): Content {
+  const all = standingsOf(member, seen).filter(({ model }) => only === undefined || model === only)
   const [notable, quiet] = [all.filter(({ note }) => note).sort(faultsFirst), all.filter(({ note }) => !note)]
   const isBrief = quiet.length > SHOWN.quietModels
   const pills = [...notable.slice(0, SHOWN.models), ...(isBrief ? [] : quiet)].map(({ model, seq, tone, note }) => {
-    const text = html`<bdi>${model}</bdi> <b>${seq > 0 ? `v${seq}` : 'no version'}</b>${note && ` · ${note}`}`
+    const text = html`${named(model)} <b>${seq > 0 ? `v${seq}` : 'no version'}</b>${note && ` · ${note}`}`
     return html`${pill(tone, text)} `
   })
   const more = notable.length - SHOWN.models
@@ -75,7 +98,8 @@ function stateOf(member: Member, status: NodeStatus, isFault: boolean | undefine
 }
 
 /** `only` leaves out every other model. */
-export function membersSection(status: NodeStatus, troubles: Trouble[], names: PeerNames, only?: string): Html {
+export function membersSection(seen: Observation, troubles: Trouble[], names: PeerNames, only?: string): Html {
+  const { status } = seen
   const troubled = new Map<string, boolean>()
   for (const { peer = status.peer, isFault } of troubles) troubled.set(peer, isFault || (troubled.get(peer) ?? false))
   const others = status.peers.toSorted(
@@ -87,16 +111,17 @@ export function membersSection(status: NodeStatus, troubles: Trouble[], names: P
     // A fault that stands is at the top of the page.
     const past = !(online && faults.length > 0) && lastError
     return [
-      html`${name && html`<b><bdi>${name}</bdi></b>`}<code class="peer quiet">${peer}</code>`,
+      html`${name && html`<b>${named(name)}</b>`}<code class="peer quiet">${peer}</code>`,
       peer === status.mesh ? 'owner' : role,
       stateOf(member, status, troubled.get(peer)),
       channel === null ? 'head' : html`<bdi>${channel}</bdi>`,
       [
-        versionsOf(member, status, only),
+        versionsOf(member, seen, only),
         past && html`<p class="quiet">${age(past.time)}: ${past.code}: ${sentence(past.message, names)}</p>`,
       ],
     ]
   })
   return html`<section class="card" id="members"><header><h2>Members</h2></header>
-${table(['Machine', 'Role', 'State', 'Serves', 'Versions'], rows)}${omitted(all.length - rows.length)}</section>`
+${table(['Machine', 'Role', 'State', 'Follows', 'Versions'], rows)}${omitted(all.length - rows.length)}
+${others.length === 0 && status.peer === status.mesh && INVITATION}</section>`
 }

@@ -24,7 +24,9 @@ export function modelList(status: NodeStatus): Content {
   for (const { model } of status.peers.flatMap((peer) => peer.behind)) behind.set(model, (behind.get(model) ?? 0) + 1)
   const items = models.map(([name, model]) => {
     const others = behind.get(name)
-    const facts = model.seq > 0 && `v${model.seq} · ${formatBytes(model.modelBytes)}`
+    const facts =
+      model.seq > 0 &&
+      `${model.clients.serving ? `v${model.clients.serving.seq}` : 'no version'} · ${formatBytes(model.modelBytes)}`
     return html`<li>${modelLink(name)} <span class="quiet">${facts}</span> ${stateOfModel(model, status)} ${others !== undefined && pill('warn', `${plural(others, 'member')} behind`)}</li>`
   })
   return html`<nav class="card" id="model-list" aria-label="Models"><header><h2>Models</h2></header><ul>${items}</ul></nav>`

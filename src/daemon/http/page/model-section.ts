@@ -1,13 +1,15 @@
 import { formatBytes } from '../../../errors.js'
 import type { ModelStatus, NodeStatus, Version } from '../../../node/api.js'
+import { describeServed } from '../../explain-readiness.js'
 import { shortId } from '../../log/node-log.js'
-import type { PeerNames } from '../../log/peer-names.js'
+import { type PeerNames, visible } from '../../log/peer-names.js'
+import type { Activity } from '../../observer.js'
 import type { ModelOverview } from '../overview.js'
 import { channelLines, rollbackLines } from './channels.js'
 import { bytesChart, movementChart } from './charts.js'
 import { type Content, type Html, html } from './html.js'
 import { stateOfModel } from './model-list.js'
-import { age, figure, folded, peerName, pill, share, type Tone, table, whole } from './parts.js'
+import { age, figure, folded, modelLink, named, peerName, pill, share, type Tone, table, whole } from './parts.js'
 import { contributionTable, openRoundLine } from './rounds.js'
 
 const LISTED_VERSIONS = 5
@@ -22,12 +24,13 @@ function kindOf({ kind, merge, restores, pushedBy }: Version, names: PeerNames):
 function versionRow(version: Version, status: ModelStatus, names: PeerNames): Content[] {
   const { seq, id, author, step, changedElements, movement, bytes, modelBytes, time } = version
   const marks = (tone: Tone, named: ModelStatus['pins']): Content =>
-    Object.entries(named).map(([name, at]) => at.id === id && html` ${pill(tone, name)}`)
-  const isServed = id === status.id && id !== status.head?.id
+    Object.entries(named).map(([name, at]) => at.id === id && html` ${pill(tone, visible(name))}`)
+  const isServed = id === status.clients.serving?.id && id !== status.head?.id
   const marked = [
     marks('idle', status.pins),
     marks('info', status.channels),
     isServed && html` ${pill('good', 'live here')}`,
+    id === status.id && status.clients.failure && html` ${pill('bad', 'failed here')}`,
   ]
   return [
     html`<b>v${seq}</b> <code class="id quiet">${shortId(id)}</code>${marked}`,
@@ -47,6 +50,10 @@ function transferLine({ seq, done, total }: NonNullable<ModelStatus['transfer']>
 Fetching v${seq}: ${formatBytes(done)} of ${formatBytes(total)}</p>`
 }
 
+const forkLine = ({ superseded: [lost] }: ModelStatus): Content =>
+  lost &&
+  html`<p class="activity">${pill('warn', 'fork')} This node's own <b>v${lost.seq}</b> <code class="id quiet">${shortId(lost.id)}</code> lost to another branch.</p>`
+
 function historyOf({ history, status }: ModelOverview, names: PeerNames): Html {
   const oldestFirst = history.toReversed()
   const rows = history.map((version) => versionRow(version, status, names))
@@ -64,16 +71,37 @@ function savingOf(history: Version[]): Content {
   )
 }
 
-export function modelSection(model: ModelOverview, node: NodeStatus, names: PeerNames): Html {
-  const { name, status, history, channels, round } = model
-  const { seq, modelBytes, held, checksum, transfer } = status
+function activityLines(activity: Activity | undefined, node: NodeStatus, names: PeerNames): Content {
+  return (
+    activity && [
+      activity.round && openRoundLine(activity.model, activity.round, node, names),
+      rollbackLines(activity, node, names),
+    ]
+  )
+}
+
+const idOf = (model: string): string => `model-${Buffer.from(model).toString('base64url')}`
+
+/** For a model that is not shown in full. */
+export const activitySection = (activity: Activity, node: NodeStatus, names: PeerNames): Html =>
+  html`<section class="card" id="${idOf(activity.model)}"><header><h2>${modelLink(activity.model)}</h2></header>${activityLines(activity, node, names)}</section>`
+
+export function modelSection(
+  model: ModelOverview,
+  activity: Activity | undefined,
+  node: NodeStatus,
+  names: PeerNames,
+): Html {
+  const { name, status, history, channels } = model
+  const { seq, modelBytes, held, checksum, transfer, clients } = status
+  const version = clients.serving?.id === status.id ? `v${seq}` : `${describeServed(status)} · holds v${seq}`
   const facts =
     checksum &&
-    html`v${seq} · ${formatBytes(modelBytes)} ${held === 'disk' ? 'on disk' : 'in memory'} · checksum <code>${checksum}</code>`
-  return html`<section class="card model">
-<header><h2><bdi>${name}</bdi></h2>${stateOfModel(status, node)}<p class="quiet">${facts}</p>${savingOf(history)}</header>
-<div>${transfer && transferLine(transfer)}${round && openRoundLine(name, round, node, names)}${channelLines(name, channels, node, names)}${rollbackLines(history, names)}</div>
+    html`${version} · ${formatBytes(modelBytes)} ${held === 'disk' ? 'on disk' : 'in memory'} · checksum <code>${checksum}</code>`
+  return html`<section class="card model" id="${idOf(name)}">
+<header><h2>${named(name)}</h2>${stateOfModel(status, node)}<p class="quiet">${facts}</p>${savingOf(history)}</header>
+<div>${transfer && transferLine(transfer)}${activityLines(activity, node, names)}${channelLines(name, channels, node, names)}${forkLine(status)}</div>
 <div class="history">${history.length > 0 && historyOf(model, names)}</div>
-<div class="history contributions">${contributionTable(round, history, names)}</div>
+<div class="history contributions">${contributionTable(activity?.round, history, names)}</div>
 </section>`
 }

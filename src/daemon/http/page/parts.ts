@@ -1,5 +1,5 @@
 // The small pieces that the page's sections share.
-import { type PeerNames, partsOfMessage, shortPeer } from '../../log/peer-names.js'
+import { type PeerNames, partsOfMessage, shortPeer, visible } from '../../log/peer-names.js'
 import { formatDuration } from '../../setup/units.js'
 import { type Content, type Html, html } from './html.js'
 
@@ -21,17 +21,19 @@ export const share = (fraction: number): string => `${Math.floor(1000 * Math.max
 
 export const pill = (tone: Tone, text: Content): Html => html`<span class="pill ${tone}">${text}</span>`
 
+export const named = (name: string): Html => html`<bdi>${visible(name)}</bdi>`
+
 export function peerName(peer: string, names: PeerNames): Html {
   const name = names.get(peer)
   if (name === undefined) return html`<code class="id">${shortPeer(peer)}</code>`
   return html`<bdi>${name}</bdi> <code class="id quiet">${shortPeer(peer)}</code>`
 }
 
-export function peerList(peers: string[], names: PeerNames): Content {
+export function peerList(peers: string[], names: PeerNames, most = LISTED_PEERS): Content {
   const sorted = peers.toSorted((a, b) => byName(names.get(a) ?? a, names.get(b) ?? b))
-  const more = peers.length - LISTED_PEERS
+  const more = peers.length - most
   return [
-    sorted.slice(0, LISTED_PEERS).map((peer, at) => [at > 0 && ', ', peerName(peer, names)]),
+    sorted.slice(0, most).map((peer, at) => [at > 0 && ', ', peerName(peer, names)]),
     more > 0 && ` and ${whole(more)} more`,
   ]
 }
@@ -70,9 +72,9 @@ export function table(headings: string[], rows: Content[][]): Html {
 export const omitted = (count: number, command = 'status'): Content =>
   count > 0 && html`<p class="note">And ${whole(count)} more: <code>weightsync ${command}</code> lists them all.</p>`
 
-/** A `details` stays open while the page updates. */
-export const folded = (summary: string, content: Content): Html =>
-  html`<details><summary>${summary}</summary>${content}</details>`
+/** It stays open while the page updates. `key` tells it from the others in its section. */
+export const folded = (summary: string, content: Content, key = summary): Html =>
+  html`<details data-key="${key}"><summary>${summary}</summary>${content}</details>`
 
 export const modelLink = (name: string): Html =>
-  html`<a href="?${new URLSearchParams({ model: name }).toString()}"><bdi>${name}</bdi></a>`
+  html`<a href="?${new URLSearchParams({ model: name }).toString()}">${named(name)}</a>`

@@ -6,6 +6,13 @@ interface PageNode {
   readonly attributes?: Iterable<{ name: string; value: string }>
   nodeValue: string | null
   hidden: boolean
+  open: boolean
+  textContent: string
+  className: string
+  closest(selector: string): PageNode | null
+  getAttribute(name: string): string | null
+  focus(options: { preventScroll: boolean }): void
+  blur(): void
   isEqualNode(other: PageNode): boolean
   hasAttribute(name: string): boolean
   setAttribute(name: string, value: string): void
@@ -17,9 +24,10 @@ interface PageNode {
 
 interface Page {
   title: string
-  readonly hidden: boolean
+  readonly activeElement: PageNode
   readonly URL: string
   querySelector(selector: string): PageNode
+  querySelectorAll(selector: string): Iterable<PageNode>
 }
 
 declare const document: Page
@@ -27,7 +35,7 @@ declare const DOMParser: new () => { parseFromString(text: string, type: 'text/h
 
 /** The browser runs this function's source, so it must use nothing else of this module. */
 async function keepCurrent(): Promise<void> {
-  /** Touches only what differs, so that the focus, a selection, what is unfolded and the scroll position survive. */
+  /** Touches only what differs, so that a selection and the scroll position survive. */
   function patch(old: PageNode, fresh: PageNode): void {
     if (old.isEqualNode(fresh)) return
     if (old.nodeName !== fresh.nodeName) {
@@ -47,18 +55,43 @@ async function keepCurrent(): Promise<void> {
     if (wanted.length > present.length) old.append(...wanted.slice(present.length))
   }
 
+  /** What a link or a fold is, wherever it has come to stand. */
+  function keyOf(node: PageNode): string {
+    const what = node.getAttribute('href') ?? node.closest('details')?.getAttribute('data-key')
+    return `${node.closest('[id]')?.getAttribute('id')} ${what}`
+  }
+
+  /** The focus and what is unfolded stay with their subjects, and not with their places. */
+  function update(fresh: Page): void {
+    const all = (selector: string): PageNode[] => [...document.querySelectorAll(selector)]
+    const unfolded = all('details[open]').map(keyOf)
+    const focused = all('main :focus').map(keyOf)[0]
+    patch(document.querySelector('main'), fresh.querySelector('main'))
+    for (const fold of all('details')) fold.open = unfolded.includes(keyOf(fold))
+    if (!focused || keyOf(document.activeElement) === focused) return
+    document.activeElement.blur()
+    all('a, summary')
+      .find((each) => keyOf(each) === focused)
+      ?.focus({ preventScroll: true })
+  }
+
   async function refresh(): Promise<boolean> {
-    const response = await fetch(document.URL, { signal: AbortSignal.timeout(10_000) })
+    const response = await fetch(document.URL, { signal: AbortSignal.timeout(5000) })
     if (!response.ok) return false
     const fresh = new DOMParser().parseFromString(await response.text(), 'text/html')
-    patch(document.querySelector('main'), fresh.querySelector('main'))
+    update(fresh)
     document.title = fresh.title
     return true
   }
 
   for (;;) {
     await new Promise((resolve) => setTimeout(resolve, 1000))
-    if (!document.hidden) document.querySelector('#lost').hidden = await refresh().catch(() => false)
+    // A tab that is hidden goes on too, since its title is still read.
+    const answers = await refresh().catch(() => false)
+    document.querySelector('#lost').hidden = answers
+    if (answers) continue
+    document.title = document.title.replace(/: [^:]*$/, ': not answering')
+    Object.assign(document.querySelector('#node .pill'), { className: 'pill bad', textContent: 'not answering' })
   }
 }
 

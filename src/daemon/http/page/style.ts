@@ -68,7 +68,7 @@ progress::-moz-progress-bar { background: var(--accent) }
 .pill { display: inline-block; padding: 1px 9px; border-radius: 10px; font-size: 12.5px }
 .banner { margin-bottom: 14px; padding: 10px 18px; border-radius: 10px; overflow-wrap: anywhere }
 #lost { position: sticky; top: 0; z-index: 1; margin: 0; border-radius: 0; text-align: center }
-#lost:not([hidden]) + main { opacity: .55 }
+#lost:not([hidden]) + main { opacity: .7; --good: var(--quiet) }
 .state::before { content: ""; display: inline-block; width: 8px; height: 8px; margin-right: 7px; border-radius: 50%; background: var(--tone) }
 
 #reasons li { display: grid; grid-template-columns: minmax(0, 1fr) fit-content(40%); gap: 1px 16px; padding: 9px 18px; border-top: 1px solid var(--rule); box-shadow: inset 4px 0 var(--tone) }
@@ -94,6 +94,8 @@ tr > :first-child { padding-left: 18px }
 tr > :last-child { padding-right: 18px }
 .number { text-align: right }
 #problems td:last-child { width: 100% }
+#problems a { display: inline-block; width: max-content; max-width: 14em }
+.refused { margin-top: 4px }
 
 .charts { display: grid; grid-template-columns: 1fr 1fr; gap: 12px 36px; padding: 4px 18px 10px }
 figure { display: grid; grid-template: auto 116px auto / auto minmax(0, 1fr); gap: 4px 8px; color: var(--quiet); font-size: 12px }
@@ -126,8 +128,10 @@ g:hover .saved { opacity: .55 }
 }
 @media (max-width: 760px) {
   main { padding: 14px 10px }
-  .tiles { grid-template-columns: 1fr 1fr }
-  .tile b { display: block }
+  .tiles { grid-template-columns: repeat(2, minmax(0, 1fr)); gap: 10px }
+  .tile { padding: 12px }
+  .tile b { display: block; font-size: 19px }
+  .unbroken { white-space: normal }
   .charts { grid-template-columns: 1fr }
   .aside { margin-left: 0 }
   #node code { font-size: 11px }
