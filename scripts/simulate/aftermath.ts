@@ -1,11 +1,16 @@
 // What must come true, with nobody's help, once the faults have stopped.
+
+import { isDeepStrictEqual } from 'node:util'
 import { withManifest } from '../../src/checkpoints/tree/manifest.js'
-import type { ModelStatus } from '../../src/node/api.js'
+import type { ModelStatus, Published } from '../../src/node/api.js'
+import { DEFAULT_POLICY } from '../../src/node/rounds/rules.js'
+import { NO_COPY, suppliersOf } from './copies.js'
 import { CHANNEL } from './fleet.js'
 import type { Member } from './member.js'
-import { plainMember, roomToServe } from './plan.js'
+import { policyFor } from './merges.js'
+import { type ModelPlan, plainMember } from './plan.js'
 import { Trainer } from './trainer.js'
-import { ROUND_MS, type Users } from './work.js'
+import type { Users } from './work.js'
 import type { World } from './world.js'
 
 /** It inherits no companion file, of which a flipped bit may have taken the only copy. */
@@ -14,7 +19,6 @@ const WHOLE_FOLDER = withManifest(new Map(), { files: {}, whole: true })
 const BOUND_MS = 420_000
 /** In a smaller model, a few dense steps are not enough for a snapshot. */
 const TURN_OVER_BYTES = 100_000
-const NO_ROOM = ['over_budget']
 
 export class Aftermath {
   readonly #world: World
@@ -27,6 +31,7 @@ export class Aftermath {
 
   async check(): Promise<void> {
     this.#users.isOver = true
+    this.#users.operator.noteStored(this.#members)
     await this.#bringBack()
     await this.#require(
       'a call has not ended',
@@ -34,14 +39,12 @@ export class Aftermath {
       'no silent drop',
     )
     await this.#unpin()
-    await this.#endChannels()
-    await this.#require('members differ', () => this.#behind(true))
-    await this.#closeRounds()
+    await this.#checkDecisions()
+    await this.#require('members differ', () => this.#behind())
     for (const trainer of this.#users.trainers) await this.#publish(trainer)
-    // A writer that was restored from a backup has only now a version, without which it clears none.
-    await this.#clearChannels()
-    await this.#closeRounds()
-    await this.#require('members differ after a last publish', () => this.#behind(false))
+    for (const trainer of this.#users.trainers) await this.#closeRound(trainer)
+    if (this.#world.truth.hasContributions)
+      await this.#require('members differ after a last round', () => this.#behind())
     await this.#keepRevokedOut()
     await this.#require('something is still held', () => this.#members.flatMap((member) => leaksOf(member)), 'bounded')
     await this.#admitNewcomer()
@@ -52,9 +55,13 @@ export class Aftermath {
     return this.#world.members.filter(({ isGone, revoked }) => !isGone && !revoked)
   }
 
+  get #models(): ModelPlan[] {
+    return this.#users.trainers.map(({ plan }) => plan)
+  }
+
   async #require(
     what: string,
-    lacking: () => string[],
+    lacking: () => string[] | Promise<string[]>,
     promise: 'convergent' | 'bounded' | 'no silent drop' = 'convergent',
   ): Promise<void> {
     const found = await this.#world.until(lacking, BOUND_MS)
@@ -70,6 +77,7 @@ export class Aftermath {
     await this.#require('a member cannot start', () => {
       for (const member of members) {
         member.closeAll()
+        member.sinkFault = undefined
         // Whether it is a member is anybody's guess, so nothing is owed to it.
         if (member.revoked === 'perhaps' && !member.isGone) member.crash('kill')
         member.isGone ||= member.revoked === 'perhaps'
@@ -88,57 +96,59 @@ export class Aftermath {
     }
   }
 
-  /** What a channel names takes room, as a pin does. */
-  async #endChannels(): Promise<void> {
+  async #checkDecisions(): Promise<void> {
     const { operator } = this.#users
     await operator.resumeAll(this.#members)
     await this.#require('a channel, deletion or policy is lost', () => operator.lostRules(this.#members))
     await this.#require('a deleted model lives on', () => operator.undeleted(this.#members))
-    await this.#require('a channel is not served', () => operator.offTarget(this.#members))
-    await this.#clearChannels()
+    await this.#require('a channel is not served', () => operator.offTarget(this.#members, this.#models))
   }
 
-  async #clearChannels(): Promise<void> {
-    for (const { plan } of this.#users.trainers) {
-      const writer = this.#writerOf(plan.name)
-      const model = writer?.node?.model(plan.name)
-      if (writer && model?.channels().some(({ version }) => version))
-        await writer.call(`clears the channel of ${plan.name}`, () => model.clearChannel(CHANNEL))
+  /** What a channel names takes room, as a pin does. So it is the operator's remedy when a node says that it has none. */
+  async #clearChannels(): Promise<boolean> {
+    let hasCleared = false
+    for (const { name } of this.#models) {
+      const writer = this.#writerOf(name)
+      const model = writer?.node?.model(name)
+      if (!writer || !model?.head || !model.channels().some(({ version }) => version)) continue
+      await writer.call(`clears the channel of ${name}`, () => model.clearChannel(CHANNEL))
+      hasCleared = true
     }
+    return hasCleared
   }
 
-  /** `excusesLoss`: a flipped bit may have taken the only copy of a head. Its holder must then say so. */
-  #behind(excusesLoss: boolean, members = this.#members): string[] {
-    const hasFlips = this.#world.members.some(({ flipped }) => flipped.size > 0)
+  async #behind(): Promise<string[]> {
+    const members = this.#members
     const statuses = members.map((member) => ({ member, models: member.node?.status().models ?? {} }))
-    return this.#users.trainers.flatMap(({ plan: { name } }) => {
+    const found: string[] = []
+    for (const { name } of this.#models) {
       const holders = statuses
         .filter(({ member }) => member.follows(name))
         .map(({ member, models }) => ({ member, status: ofHead(member, models[name]) }))
       // With nothing older to go back to, a node keeps a former writer's work, which the others refuse.
-      const isRefused = holders.some(({ status }) => status?.problem?.code === 'revoked')
-      const isAlone = ({ member, status }: (typeof holders)[number]): boolean =>
-        member.hasOtherRole &&
-        (member.plan.options.channel
-          ? isRefused && !!status?.id
-          : member.node?.model(name).version?.author === member.peer) &&
-        holders.every((other) => other.member === member || !other.status?.id)
-      const isDisowned = holders.every(({ status }) => !status?.id || status.problem?.code === 'revoked')
-      if (holders.some(isAlone) || (isDisowned && holders.some(({ status }) => status?.id))) return []
+      const keepers = holders.filter(({ status }) => status?.id)
+      if (keepers.length > 0 && keepers.every(({ status }) => status?.problem?.code === 'revoked')) continue
       const [best] = holders
         .flatMap(({ status }) => (status?.id ? status : []))
         .sort((a, b) => b.seq - a.seq || (String(a.id) < String(b.id) ? -1 : 1))
-      const isLost =
-        (excusesLoss || this.#writersOf(name).length === 0) &&
-        hasFlips &&
-        holders.some(({ status }) => ['damaged', 'gone'].includes(status?.problem?.code ?? ''))
-      return holders.flatMap(({ member, status }) => {
-        const { id, seq = 0, ready, lag, problem } = status ?? {}
-        const isThere = best ? id === best.id && ready && lag === 0 && !problem : !problem
-        if (isThere || isLost || (member.plan.isStarved && NO_ROOM.includes(problem?.code ?? ''))) return []
-        return `${member.name} has ${name}@${seq}, and the best is ${best?.seq} (lag ${lag}, ${problem?.message ?? 'no problem'})`
-      })
-    })
+      for (const { member, status } of holders) {
+        const { id, seq = 0, head, ready, lag, problem } = status ?? {}
+        if (best ? id === best.id && ready && lag === 0 && !problem : !problem) continue
+        if (problem?.code === 'over_budget' && member.plan.isStarved) continue
+        if (problem?.code === 'over_budget' && member.plan.options.maxDisk) await this.#clearChannels()
+        // Its own head may be the best, and be lost.
+        const wanted =
+          head && head.seq >= (best?.seq ?? 0) && !id ? head : best && { seq: best.seq, id: String(best.id) }
+        const others = members.filter((other) => other !== member)
+        const suppliers =
+          wanted && NO_COPY.includes(problem?.code ?? '') && (await suppliersOf(name, wanted, others, this.#models))
+        if (suppliers && suppliers.length === 0) continue
+        found.push(
+          `${member.name} has ${name}@${seq}, and the best is ${best?.seq} (lag ${lag}, ${suppliers}: ${problem?.message ?? 'no problem'})`,
+        )
+      }
+    }
+    return found
   }
 
   #writersOf(model: string): Member[] {
@@ -151,48 +161,74 @@ export class Aftermath {
     return this.#world.random.pick(this.#writersOf(model))
   }
 
-  async #closeRounds(): Promise<void> {
-    for (const {
-      plan: { name },
-    } of this.#users.trainers) {
-      const writer = this.#writerOf(name)
-      const model = writer?.node?.model(name)
-      const queued = async (): Promise<number> => (await model?.round())?.contributions.length ?? 0
-      // Nothing can be merged into a head of which a flipped bit has taken the only copy.
-      const isLost = writer?.flipped.size && !model?.version
-      if (!writer || !model || isLost || (await queued()) === 0) continue
-      await writer.call(`shortens the rounds of ${name}`, () =>
-        model.setPolicy({ deadline: ROUND_MS, takeover: ROUND_MS, minimum: 1 }),
+  /** Under the policy as it stands, a writer's work is taken, and the round closes if it has its minimum. */
+  async #closeRound(trainer: Trainer): Promise<void> {
+    const { journal, truth } = this.#world
+    const { name } = trainer.plan
+    const writer = this.#writerOf(name)
+    const model = writer?.node?.model(name)
+    if (!writer || !model?.head) return
+    const { policy: found } = await model.round()
+    const policy = { ...DEFAULT_POLICY, ...policyFor(trainer.plan) }
+    const isSet = isDeepStrictEqual(found, policy)
+    journal.check(isSet || isDeepStrictEqual(found, DEFAULT_POLICY), 'convergent', `nobody set the policy of ${name}`)
+    if (!isSet && !truth.hasContributions) return
+    // Nobody has set one yet, and the default deadline is ten minutes.
+    if (!isSet) await writer.call(`sets the policy of ${name}`, () => model.setPolicy(policy))
+    if (!writer.plan.options.channel && !(await this.#users.contribute(writer, model, trainer)))
+      journal.check(
+        ['already_contributed', 'stale_base', 'over_budget'].includes(writer.lastError ?? ''),
+        'convergent',
+        `${writer.name} cannot contribute to ${name}: ${writer.lastError}`,
       )
-      const closes = async (): Promise<boolean> => {
-        let waited = 0
-        for (; waited < BOUND_MS && (await queued()) > 0; waited += ROUND_MS) await this.#world.timeline.sleep(ROUND_MS)
-        return waited < BOUND_MS
-      }
-      if (await closes()) continue
+    await this.#require(`a round of ${name} never closes`, async () => {
+      const { contributions, writer: merger } = await model.round()
+      if (contributions.length < policy.minimum) return []
+      const { node, plan } = this.#members.find(({ peer }) => peer === merger) ?? writer
       // A stale contribution's base is one more copy, for which neither budget may have room.
-      if (writer.plan.options.maxDisk && writer.plan.options.maxMemory)
-        await writer.call(`refuses stale work for ${name}`, () => model.setPolicy({ maxStaleness: 0 }))
-      this.#world.journal.check(await closes(), 'convergent', `a round of ${name} never closes`)
-    }
+      const isShort = node?.status().problems[0]?.code === 'over_budget'
+      if (
+        isShort &&
+        !(await this.#clearChannels()) &&
+        contributions.some(({ staleness }) => staleness) &&
+        plan.options.maxDisk &&
+        plan.options.maxMemory
+      )
+        return []
+      return [`${merger} has ${contributions.length} contributions`]
+    })
   }
 
-  /** Until it is past every head, since one that is lost for good is still a head. */
+  /** Once, and to all. A node whose own head is lost for good tells nobody of that head, so a writer must count past it. */
   async #publish(trainer: Trainer): Promise<void> {
+    const { journal } = this.#world
     const { name } = trainer.plan
     const writer = this.#writerOf(name)
     if (!writer) return
-    const heads = await Promise.all(this.#members.map(({ node }) => node?.model(name).log({ limit: 1 })))
-    const highest = Math.max(0, ...heads.map((log) => log?.[0]?.seq ?? 0))
-    for (let seq = 0; seq <= highest; ) {
-      const published = await this.#users.publish(writer, trainer, { files: WHOLE_FOLDER })
-      this.#world.journal.check(
-        published,
-        'convergent',
-        `${writer.name} cannot publish ${name} after the faults have stopped`,
-      )
+    const lost = this.#members.flatMap(({ node }) => {
+      const { head, problem } = node?.status().models[name] ?? {}
+      return head && problem?.code === 'damaged' ? head.seq : []
+    })
+    for (let seq = 0; seq <= Math.max(0, ...lost); ) {
+      const options = { files: WHOLE_FOLDER }
+      const publish = (more = {}): Promise<Published | undefined> =>
+        this.#users.publish(writer, trainer, { ...options, ...more })
+      let published = await publish()
+      if (!published && writer.lastError === 'over_budget' && (await this.#clearChannels())) published = await publish()
+      if (!published && writer.lastError === 'unreachable' && this.#members.length === 1)
+        published = await publish({ expect: 0 })
+      journal.check(published, 'convergent', `${writer.name} cannot publish ${name} after the faults have stopped`)
       seq = published?.seq ?? Infinity
     }
+    const { head } = writer.node?.model(name) ?? {}
+    await this.#require('members differ after a last publish', () => this.#behind())
+    // Only a merge that was made at the same moment may have won against it.
+    const [winner] = (await writer.node?.model(name).log({ limit: 1 })) ?? []
+    journal.check(
+      winner?.merge || winner?.id === head?.version.id,
+      'convergent',
+      `the last version of ${name} is ignored`,
+    )
   }
 
   async #keepRevokedOut(): Promise<void> {
@@ -227,7 +263,7 @@ export class Aftermath {
     const trainer = new Trainer({ ...plan, density: 1 }, this.#world.random)
     for (let round = 0; round < 5; round++) {
       await Promise.all([1, 2].map(() => this.#users.publish(writer, trainer)))
-      await this.#require('members differ after two clients have published', () => this.#behind(false))
+      await this.#require('members differ after two clients have published', () => this.#behind())
     }
   }
 
@@ -235,7 +271,10 @@ export class Aftermath {
   async #admitNewcomer(): Promise<void> {
     const { owner, random, timeline } = this.#world
     const followers = this.#members.filter(({ node, plan }) => node?.role !== 'writer' && !plan.isStarved)
-    const newcomer = this.#world.add(plainMember('reader'))
+    const hasChannel = this.#world.truth.promoted.size > 0
+    const newcomer = this.#world.add(
+      plainMember('reader', { options: { channel: hasChannel && random.chance(0.6) ? CHANNEL : undefined } }),
+    )
     newcomer.isGone = true
     newcomer.ticket = await owner.node?.invite({ expires: 'never' })
     const stopped: Member[] = []
@@ -257,30 +296,30 @@ export class Aftermath {
     newcomer.isGone = false
     await newcomer.start()
     this.#world.journal.check(newcomer.node, 'convergent', 'a new node cannot join')
-    if (stopped.length > 0 && (await this.#waitsForWriter(newcomer, followers))) {
-      for (const writer of stopped) writer.isGone = false
-      await this.#bringBack()
-    }
-    await this.#require('a new node is behind', () => this.#behind(false))
+    await this.#requireNewcomer()
+    // It may have had to wait for a writer, if no follower had room for all the versions between two signed snapshots.
+    if (stopped.length === 0 || Object.values(newcomer.node?.status().models ?? {}).every(({ problem }) => !problem))
+      return
+    for (const writer of stopped) writer.isGone = false
+    await this.#bringBack()
+    await this.#requireNewcomer()
   }
 
-  /** It may, and must say so, where no follower has had room for all the versions between two signed snapshots. */
-  async #waitsForWriter(newcomer: Member, followers: Member[]): Promise<boolean> {
-    const plans = this.#users.trainers.map(({ plan }) => plan)
-    const isCramped = (member: Member): boolean =>
-      member.hasBeenFull ||
-      (member.plan.options.maxDisk ?? Infinity) < roomToServe(plans.filter(({ name }) => member.follows(name)))
-    const cramped = plans.filter(({ name }) => followers.filter((member) => member.follows(name)).every(isCramped))
-    if (cramped.length === 0 || (await this.#world.until(() => this.#behind(false), 60_000)).length === 0) return false
-    return cramped.some(({ name }) => newcomer.node?.status().models[name]?.problem?.message.includes('Start a writer'))
+  async #requireNewcomer(): Promise<void> {
+    await this.#require('a new node is behind', () => this.#behind())
+    await this.#require("a new node's channel is not served", () =>
+      this.#users.operator.offTarget(this.#members, this.#models),
+    )
   }
 }
 
-/** A node on a channel owes the others its head. */
+/** A node on a channel owes the others its head. What it serves is checked apart. */
 function ofHead({ plan }: Member, status: ModelStatus | undefined): ModelStatus | undefined {
   if (!status || !plan.options.channel) return status
-  const { head, problem } = status
-  const isOwn = problem?.code === 'not_found'
+  const { id, head, channels, problem } = status
+  const isOffTarget = channels[CHANNEL] && channels[CHANNEL].id !== id
+  const isOwn =
+    problem?.code === 'not_found' || (isOffTarget && problem?.message.includes(channels[CHANNEL].id.slice(0, 12)))
   return { ...status, id: head?.id ?? null, seq: head?.seq ?? 0, ready: true, lag: 0, problem: isOwn ? null : problem }
 }
 
@@ -292,12 +331,8 @@ function leaksOf({ name, node, plan, machine }: Member): string[] {
   const isAnyOnDisk = Object.values(models).some(({ held }) => held === 'disk')
   const { env, transport } = machine.process ?? {}
   return [
-    ...(memory.used === live || plan.options.channel
-      ? []
-      : [`${name} counts ${memory.used - live} bytes of memory beside its weights`]),
-    ...(isAnyOnDisk || plan.options.channel || machine.disk.scratchCount === 0
-      ? []
-      : [`${name} has a working file open`]),
+    ...(memory.used === live ? [] : [`${name} counts ${memory.used - live} bytes of memory beside its weights`]),
+    ...(isAnyOnDisk || machine.disk.scratchCount === 0 ? [] : [`${name} has a working file open`]),
     ...(disk.reserved === 0 ? [] : [`${name} has ${disk.reserved} bytes reserved`]),
     ...([...(transport?.unanswered.values() ?? [])].some((since) => (env?.now() ?? 0) - since > 1000)
       ? [`${name} has not answered a frame`]

@@ -6,6 +6,7 @@ import { reviewRevocations } from './revocations.js'
 import type { World } from './world.js'
 
 const HOUR = 3_600_000
+const KEY_FILES = ['format', 'key', 'membership', 'rules']
 
 export class Faults {
   readonly #world: World
@@ -26,6 +27,8 @@ export class Faults {
       this.#set(`${name}'s errors`, machine.errors, 'write', this.#world.random.scale(0.01, 0.5), 0),
     fullDisk: (member) => this.#fillDisk(member),
     flippedBits: (member) => this.#flipBit(member),
+    sinks: (member) =>
+      this.#set(`${member.name}'s sinks`, member, 'sinkFault', this.#world.random.oneOf('fails', 'hangs'), undefined),
     clocks: (member) => this.#jump(member),
     restore: (member) => this.#restore(this.#world.random.oneOf(member, this.#world.owner)),
   }
@@ -58,9 +61,9 @@ export class Faults {
     timeline.at(timeline.now + random.scale(100, mostMs), once)
   }
 
-  #set<K extends string>(whose: string, target: Record<K, number>, key: K, value: number, usual: number): void {
+  #set<T, K extends keyof T & string>(whose: string, target: T, key: K, value: T[K], usual: T[K]): void {
     const { journal } = this.#world
-    journal.note(`${whose}: ${key} is ${value.toPrecision(2)}`)
+    journal.note(`${whose}: ${key} is ${typeof value === 'number' ? value.toPrecision(2) : value}`)
     target[key] = value
     this.#forAWhile(10_000, () => {
       journal.note(`${whose}: ${key} is as usual`)
@@ -150,10 +153,12 @@ export class Faults {
     }
     member.crash('kill')
     member.note('is restored from a backup')
-    member.machine.replaceDisk(backup)
+    // The owner's may be of only the files that docs/security.md lists.
+    const isOfKey = member === this.#world.owner && this.#world.random.chance(0.4)
+    member.machine.replaceDisk(new Map([...backup].filter(([path]) => !isOfKey || KEY_FILES.includes(path))))
     member.acked.clear()
     member.heldAt.clear()
-    member.wasRestored = true
+    member.restores++
     reviewRevocations(this.#world)
     this.#forAWhile(2000, () => void member.start().then(() => member === this.#world.owner && this.#afterRestore()))
   }

@@ -3,7 +3,9 @@
 import { keyOfRule, type Rule } from '../../src/history/records/rules.js'
 import type { Version } from '../../src/node/api.js'
 import type { HostedModel } from '../../src/node/daemon-api.js'
+import { NO_COPY, suppliersOf } from './copies.js'
 import type { Member } from './member.js'
+import type { ModelPlan } from './plan.js'
 import { rulesOf } from './revocations.js'
 import { shortName } from './truth.js'
 import type { World } from './world.js'
@@ -12,10 +14,12 @@ export const CHANNEL = 'stable'
 
 export class Operator {
   readonly #world: World
-  /** Versions that were live on a writer when it deleted their model. */
-  readonly #deleted: { by: Member; version: Version }[] = []
+  /** Versions that were a writer's head when it deleted their model. */
+  readonly #deleted: { by: Member; restores: number; version: Version }[] = []
   /** What the owner had stored of members' channels, deletions and policies when it changed their roles. */
-  readonly #beforeCutoff: Rule[] = []
+  readonly #beforeCutoff: { rule: Rule; restores: number }[] = []
+  /** What the members that stay had stored when the faults stopped, of writers that have kept their role. */
+  #stored: Rule[] = []
 
   constructor(world: World) {
     this.#world = world
@@ -26,12 +30,12 @@ export class Operator {
     return member.call(`promotes ${model.name}@${seq ?? 'head'}`, async () => {
       const entry = (await model.log({ limit: 10 })).find((version) => seq === undefined || version.seq === seq)
       if (!entry) return
-      truth.promoted.add(entry.id)
+      truth.promoted.set(entry.id, entry.author)
       const { acks } = await model.promote(CHANNEL, { at: entry, wait, timeout: 8000 })
       const served = (peer: string): boolean =>
-        members.some((each) => each.peer === peer && each.applied.get(model.name)?.some(({ id }) => id === entry.id))
+        members.some((each) => each.peer === peer && each.hasServed(model.name, ({ id }) => id === entry.id))
       for (const { peer } of acks)
-        journal.check(served(peer), 'exact', `${peer} has acked ${shortName(entry)}, and never served it`)
+        journal.check(served(peer), 'exact', `${peer} has acked ${shortName(entry)}, which it or its sink never had`)
     })
   }
 
@@ -46,15 +50,22 @@ export class Operator {
   }
 
   async delete(member: Member, model: HostedModel): Promise<void> {
-    const { version } = model
+    const [version, { restores }] = [model.head?.version, member]
     this.#world.truth.mayBeDeleted.add(model.name)
     if ((await member.call(`deletes ${model.name}`, () => model.delete())) && version)
-      this.#deleted.push({ by: member, version })
+      this.#deleted.push({ by: member, restores, version })
   }
 
   /** Call it before the owner changes a member's role. */
   noteCutoff({ peer }: Member): void {
-    this.#beforeCutoff.push(...rulesOf(this.#world.owner).filter(({ author }) => author === peer))
+    const { owner } = this.#world
+    for (const rule of rulesOf(owner))
+      if (rule.author === peer) this.#beforeCutoff.push({ rule, restores: owner.restores })
+  }
+
+  /** Call it when the faults stop. */
+  noteStored(members: readonly Member[]): void {
+    this.#stored = members.flatMap(rulesOf).filter(({ author }) => !this.#world.isFormerWriter(author))
   }
 
   /** Members that lack a rule which has outlived its writer's role, or that differ from the owner on one. */
@@ -66,10 +77,11 @@ export class Operator {
           .map((rule) => `${keyOfRule(rule)} ${rule.counter}`)
           .sort(),
       )
+    const [owners, ownersList] = [rulesOf(owner), listed(owner)]
     const lost = this.#lasting.filter(
-      (rule) => !rulesOf(owner).some((kept) => keyOfRule(kept) === keyOfRule(rule) && kept.counter >= rule.counter),
+      (rule) => !owners.some((kept) => keyOfRule(kept) === keyOfRule(rule) && kept.counter >= rule.counter),
     )
-    const differing = members.filter((member) => member.plan.hasFolder && listed(member) !== listed(owner))
+    const differing = members.filter((member) => member.plan.hasFolder && listed(member) !== ownersList)
     return [
       ...lost.map(keyOfRule),
       ...differing.map((member) => `${member.name} has ${listed(member)}, and not ${listed(owner)}`),
@@ -82,46 +94,53 @@ export class Operator {
         if (onHold) await this.#resume(member, name)
   }
 
-  /** Members that serve something else than a writer's channel names, though that writer retains it. */
-  offTarget(members: readonly Member[]): string[] {
-    const isSound = this.#world.members.every(({ flipped }) => flipped.size === 0)
-    return members.flatMap(({ name, node, plan }) =>
-      Object.entries((isSound && plan.options.channel && node?.status().models) || {}).flatMap(([model, status]) => {
-        const [{ version, promotions = [] } = { version: null }] = node?.model(model).channels() ?? []
-        const promoter = members.find(({ peer }) => peer === promotions[0]?.by)
-        if (
-          !version ||
-          status.id === version.id ||
-          !promoter ||
-          promoter.wasRestored ||
-          status.problem?.code === 'over_budget'
+  /** Members that serve something else than their channel names. One may, if no copy is left and it says so. */
+  async offTarget(members: readonly Member[], models: readonly ModelPlan[]): Promise<string[]> {
+    const found: string[] = []
+    for (const member of members.filter(({ plan }) => plan.options.channel)) {
+      for (const [model, { id, seq, channels, problem }] of Object.entries(member.node?.status().models ?? {})) {
+        const version = channels[CHANNEL]
+        if (!version || id === version.id) continue
+        const isCutOff =
+          problem?.code === 'revoked' && this.#world.isFormerWriter(this.#world.truth.promoted.get(version.id) ?? '')
+        const others = members.filter((other) => other !== member)
+        const suppliers = NO_COPY.includes(problem?.code ?? '') && (await suppliersOf(model, version, others, models))
+        if (isCutOff || (suppliers && suppliers.length === 0)) continue
+        found.push(
+          `${member.name} serves ${model}@${seq}, and its channel names ${version.seq} (${suppliers}: ${problem?.message})`,
         )
-          return []
-        return `${name} serves ${model}@${status.seq}, and its channel names ${version.seq} (${status.problem?.message})`
-      }),
-    )
+      }
+    }
+    return found
   }
 
   /** Members that have a version which a lasting deletion has retired. */
   undeleted(members: readonly Member[]): string[] {
-    const lasting = this.#deleted.filter(({ by, version }) =>
-      by.hasOtherRole || by.revoked
-        ? this.#lasting.some(
-            (rule) => rule.type === 'deletion' && rule.author === by.peer && rule.last.id === version.id,
-          )
-        : members.includes(by) && !by.wasRestored,
+    const { owner } = this.#world
+    const deletions = [...this.#lasting, ...rulesOf(owner)].filter((rule) => rule.type === 'deletion')
+    const sure = this.#deleted.filter(
+      ({ by, restores }) => members.includes(by) && !by.hasOtherRole && by.restores === restores,
     )
-    return lasting.flatMap(({ version }) =>
-      members.flatMap(({ name, node }) => {
-        const { id, head } = node?.status().models[version.model] ?? {}
+    const versions = [
+      ...sure.map(({ version }) => version),
+      ...deletions.map(({ model, last }) => ({ model, ...last })),
+    ]
+    const statuses = members.map(({ name, node }) => ({
+      name,
+      models: versions.length > 0 ? node?.status().models : {},
+    }))
+    return versions.flatMap((version) =>
+      statuses.flatMap(({ name, models }) => {
+        const { id, head } = models?.[version.model] ?? {}
         return id === version.id || head?.id === version.id ? `${name} has ${shortName(version)}` : []
       }),
     )
   }
 
-  /** An owner that is restored from a backup may have had the only copy. */
+  /** An owner that has been restored from a backup since the cut-off may have had the only copy. */
   get #lasting(): Rule[] {
-    return this.#world.owner.wasRestored ? [] : this.#beforeCutoff
+    const { restores } = this.#world.owner
+    return [...this.#stored, ...this.#beforeCutoff.flatMap((each) => (each.restores === restores ? each.rule : []))]
   }
 
   async #resume(member: Member, model: string): Promise<void> {

@@ -26,6 +26,11 @@ export class Lineages {
     if (version.base) this.#journal.note(`${shortName(version)} is based on ${shortName(version.base)}`)
   }
 
+  /** As a rule the last of the model's versions that a trainer has published. */
+  recent(model: string): { version: Published; weights: Weights } | undefined {
+    return this.#published.filter(({ version }) => version.model === model).at(this.#random.oneOf(-1, -1, -1, -2))
+  }
+
   /** A trainer that begins, or `isStartingOver`, mostly does so from a recent version. It names that at each step. */
   optionsFor(trainer: Trainer, isStartingOver = false): Pick<PublishOptions, 'base'> {
     const { name } = trainer.plan

@@ -3,8 +3,9 @@ import type { NodeEvents, Version } from '../../src/node/api.js'
 import type { MeshNode } from '../../src/node/mesh-node.js'
 import type { Journal } from './journal.js'
 import type { Image } from './machine/disk.js'
-import type { Machine } from './machine/machine.js'
+import type { Machine, Process } from './machine/machine.js'
 import type { MemberPlan } from './plan.js'
+import { Sink } from './sinks.js'
 import { shortName, type Truth } from './truth.js'
 import { viewOf } from './view.js'
 
@@ -28,8 +29,14 @@ export class Member {
   readonly flipped = new Set<string>()
   /** For each model that is being held, the version's id once that is sure. */
   readonly heldAt = new Map<string, string | undefined>()
-  wasRestored = false
+  /** The sinks of each of its runs. */
+  readonly sinks: Sink[] = []
+  sinkFault: 'fails' | 'hangs' | undefined
+  /** How often its folder has been replaced by a backup. */
+  restores = 0
   wasEverHeld = false
+  /** The code of the last call that failed. */
+  lastError: string | undefined
   ticket: string | undefined
   hasJoined = false
   /** Its disk has been unreadable or full, so it may rightly miss a piece. */
@@ -84,13 +91,16 @@ export class Member {
     const call = { label }
     this.calls.add(call)
     this.note(label)
+    return this.attempt(label, work).finally(() => this.calls.delete(call))
+  }
+
+  /** As `call`, for background work. */
+  async attempt<T>(label: string, work: () => Promise<T>): Promise<T | undefined> {
     try {
       return await work()
     } catch (error) {
       this.#failed(label, error)
       return undefined
-    } finally {
-      this.calls.delete(call)
     }
   }
 
@@ -104,6 +114,9 @@ export class Member {
     const node = await this.call('starts', () => this.machine.start(this.ticket, (opening) => this.#watch(opening)))
     if (!node) return
     this.hasJoined = true
+    const { env } = this.machine.process as unknown as Process
+    this.sinks.push(...(this.plan.sinks ?? []).map((name) => new Sink(this, node.model(name), this.#truth, env)))
+    if (this.plan.sinks) node.daemonAttached()
     for (const version of acked) {
       const log = await node
         .model(version.model)
@@ -123,7 +136,16 @@ export class Member {
     const { process } = this.machine
     if (process?.state !== 'running') return
     this.isGone ||= !this.plan.hasFolder
-    await this.call('stops', () => this.machine.stop())
+    await this.call('stops', async () => {
+      process.state = 'stopping'
+      if (this.plan.sinks) {
+        // As a daemon does.
+        process.node.daemonStopping()
+        for (const sink of this.sinks.slice(-this.plan.sinks.length)) sink.close()
+        await process.env.wait(200 * process.env.random())
+      }
+      await process.node.stop()
+    })
     this.closeAll()
     // What was on its way out has failed by then.
     await process.env.wait(500)
@@ -151,6 +173,12 @@ export class Member {
     if (this.plan.hasFolder && !this.plan.options.channel) this.acked.set(version.model, version)
   }
 
+  /** Whether it has served such a version, and its sinks, if it has any, have held one. */
+  hasServed(model: string, isSuch: (version: Version) => boolean): boolean {
+    if (!this.plan.sinks) return this.applied.get(model)?.some(isSuch) === true
+    return this.sinks.some((sink) => sink.model.name === model && sink.held.some(isSuch))
+  }
+
   checkBudgets(): void {
     const { maxDisk = Infinity } = this.plan.options
     const { memory } = this.node?.status() ?? {}
@@ -170,6 +198,7 @@ export class Member {
   #failed(label: string, error: unknown): void {
     const { code, message, cause } = error as WeightSyncError
     const isNamed = error instanceof WeightSyncError && !BUGS.includes(code)
+    this.lastError = code
     this.note(`${label}: ${code}: ${message}`)
     this.#journal.check(
       isNamed,

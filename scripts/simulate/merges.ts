@@ -4,6 +4,7 @@ import { Random } from './machine/random.js'
 import type { ModelPlan } from './plan.js'
 import type { Weights } from './truth.js'
 
+const ROUND_MS = 3000
 const TOP_K = 0.05
 const STALE_WEIGHT = 0.5
 const TOLERANCE = 1e-4
@@ -16,10 +17,11 @@ export interface Part {
 type Merge = NonNullable<Version['merge']>
 export type Momentum = ReadonlyMap<string, Float64Array>
 
-/** Fixed for a model. It draws nothing from the world, so that the seeds which the docs name keep their plans. */
+/** Fixed for a model. */
 export function policyFor({ bytes }: ModelPlan): Partial<RoundPolicy> {
   const random = new Random(bytes + 1)
   return {
+    ...{ deadline: ROUND_MS, takeover: ROUND_MS },
     ...(random.chance(0.6) && { outerLr: 0.7, outerMomentum: 0.5, outerWarmup: random.oneOf(0, 0, 1) }),
     ...(random.chance(0.35) && { topK: TOP_K }),
     ...(random.chance(0.3) && { maxStaleness: 2, staleWeight: STALE_WEIGHT }),

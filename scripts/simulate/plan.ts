@@ -15,11 +15,15 @@ export const FAULTS = [
   'flippedBits',
   'clocks',
   'restore',
+  'sinks',
 ] as const
 export const WORK = [
   'publish',
   'burst',
   'push',
+  'upload',
+  'stopDuringWait',
+  'decideAndLeave',
   'newLayout',
   'folder',
   'rollback',
@@ -54,6 +58,8 @@ export interface ModelPlan {
 
 export interface MemberPlan extends MachinePlan {
   role: Role
+  /** The models of which it has a sink. */
+  sinks?: string[]
   /** Its budgets are too small for what it follows, so it owes only an error that says so. */
   isStarved: boolean
 }
@@ -110,13 +116,15 @@ export function drawMember(random: Random, models: readonly ModelPlan[], isOwner
     maxDisk: 96 * KIB + Math.ceil(largest / 3),
   }
   // With no room for a model, with room for its sparse steps, or with room for some of its models.
-  const shortOfMemory = [largest / 3, 1.1 * largest, 2.2 * largest][Math.floor(100_000 * spare) % 9]
+  const shortOfMemory = [largest / 3, 1.1 * largest, 2.2 * largest][random.int(0, 8)]
   const usesDisk = hasFolder && !isStarved && shortOfMemory !== undefined
   const onDisk = { maxMemory: Math.ceil(shortOfMemory), maxDisk: tight.maxDisk && tight.maxDisk + 4 * all }
   const { maxMemory, maxDisk }: ServiceOptions = isStarved ? starved : usesDisk ? onDisk : tight
-  const channel = !isOwner && !isStarved && Math.floor(1e7 * spare) % 5 === 0 ? 'stable' : undefined
+  const channel = !isStarved && random.chance(isOwner ? 0.05 : 0.2) ? 'stable' : undefined
+  const sinks = { sinkMs: random.scale(5, 3000), sinks: (followed ?? models).map(({ name }) => name) }
   return {
     ...{ role, isStarved, hasFolder, mayMoveToDisk: usesDisk },
+    ...(random.chance(0.35) && sinks),
     // The same for all members of a world.
     lists: models[0].bytes % 20 === 0,
     options: {
@@ -127,8 +135,7 @@ export function drawMember(random: Random, models: readonly ModelPlan[], isOwner
       maxUploads: random.oneOf(undefined, undefined, 1),
       maxUploadRate: random.chance(0.1) ? 200 * KIB : undefined,
       lockTimeout: random.oneOf(undefined, 500),
-      // Drawn from what is drawn already, so that the seeds which tests name keep their worlds.
-      threads: 1 + (Math.floor(1000 * spare) % 3),
+      threads: random.int(1, 3),
     },
     listens: isOwner || random.chance(0.75),
     bytesPerMs: random.scale(200, 100_000),

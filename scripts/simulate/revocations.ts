@@ -1,6 +1,6 @@
 import type { RosterRecord } from '../../src/history/records/member-records.js'
 import { sha256 } from '../../src/history/records/record.js'
-import { isRule, type Rule } from '../../src/history/records/rules.js'
+import { isRule, keyOfRule, type Rule } from '../../src/history/records/rules.js'
 import { POWER_LOSS } from './machine/disk.js'
 import type { Member } from './member.js'
 import type { World } from './world.js'
@@ -12,7 +12,13 @@ function storedBy({ machine }: Member): (RosterRecord | Rule)[] {
   return JSON.parse(copies.find((line) => line.startsWith(sha256(line.slice(65))))?.slice(65) ?? '[]')
 }
 
-export const rulesOf = (member: Member): Rule[] => storedBy(member).filter(isRule)
+/** A writer's own decision is stored beside the one that it replaces. */
+export function rulesOf(member: Member): Rule[] {
+  const rules = storedBy(member)
+    .filter(isRule)
+    .sort((a, b) => a.counter - b.counter)
+  return [...new Map(rules.map((rule) => [keyOfRule(rule), rule])).values()]
+}
 
 function knowsOf(witness: Member, { peer }: Member): boolean {
   const standings = storedBy(witness).flatMap((record) => (record.type === 'roster' ? record.standings : []))

@@ -13,6 +13,18 @@ const bytesOf = ({ buffer, byteOffset, byteLength }: ArrayBufferView): Buffer =>
 const copyOf = (weights: Weights): Weights =>
   new Map([...weights].map(([name, { dtype, shape, data }]) => [name, { dtype, shape, data: data.slice() }]))
 
+function differenceOf(expected: Weights, found: Weights): string | undefined {
+  if (expected.size !== found.size) return `it has ${found.size} tensors`
+  for (const [name, { data }] of found) {
+    const right = expected.get(name)?.data
+    if (right?.length !== data.length) return `${name} has ${data.length} values`
+    if (bytesOf(data).equals(bytesOf(right))) continue
+    const wrong = [...data.keys()].filter((at) => !Object.is(data[at], right[at]))
+    return `${name} differs in ${wrong.length} places, and has ${data[wrong[0]]} for ${right[wrong[0]]} at ${wrong[0]}`
+  }
+  return undefined
+}
+
 export const shortName = ({ model, seq, id }: Pick<Version, 'model' | 'seq' | 'id'>): string =>
   `${model}@${seq}-${id.slice(0, 6)}`
 
@@ -22,8 +34,10 @@ export class Truth {
   readonly writers = new Set<string>()
   /** Tags of weights that a peer signed although all knew that it was revoked. */
   readonly forbidden = new Set<string>()
-  /** The ids of versions that anybody has tried to promote, and the models that anybody has tried to delete. */
-  readonly promoted = new Set<string>()
+  /** Tags of uploads whose sums were wrong. */
+  readonly refused = new Set<string>()
+  /** The authors of the versions that anybody has tried to promote, by id, and the models that anybody has tried to delete. */
+  readonly promoted = new Map<string, string>()
   readonly mayBeDeleted = new Set<string>()
   readonly #journal: Journal
   readonly #byTag = new Map<string, Weights>()
@@ -84,14 +98,10 @@ export class Truth {
       'authentic',
       `${about}, which a revoked member signed`,
     )
+    this.#journal.check(!this.refused.has(version.metadata.tag), 'exact', `${about}, whose sums were wrong`)
     const expected = this.#byVersion.get(version.id) ?? this.#derive(version, tensors as Weights)
-    const isSame = ([name, { data }]: [string, { data: ArrayBufferView }]): boolean =>
-      expected?.has(name) === true && bytesOf(data).equals(bytesOf((expected.get(name) as { data: Float32Array }).data))
-    this.#journal.check(
-      expected?.size === tensors.size && [...tensors].every(isSame),
-      promise,
-      `${about}, with other weights than were published`,
-    )
+    const difference = expected ? differenceOf(expected, tensors as Weights) : 'none are known'
+    this.#journal.check(!difference, promise, `${about}, with other weights than were published: ${difference}`)
     if (expected) this.#byVersion.set(version.id, expected)
   }
 

@@ -1,22 +1,22 @@
 // What users do. Each new behaviour of the node belongs here.
 import { withManifest } from '../../src/checkpoints/tree/manifest.js'
-import type { Published, PublishOptions } from '../../src/node/api.js'
+import type { WeightSyncError } from '../../src/errors.js'
+import type { Published, PublishOptions, Version } from '../../src/node/api.js'
 import type { HostedModel } from '../../src/node/daemon-api.js'
 import { encodeCheckpoint } from '../../src/spfc.js'
 import { Operator } from './fleet.js'
 import { Lineages } from './lineages.js'
-import { Random } from './machine/random.js'
 import type { Member } from './member.js'
 import { policyFor } from './merges.js'
 import { drawMember, type Plan, type Work } from './plan.js'
 import { reviewRevocations } from './revocations.js'
 import { stepFrom, Trainer } from './trainer.js'
 import { SECOND_FILE, shortName, type Weights } from './truth.js'
+import { uploadOf } from './uploads.js'
 import { viewOf } from './view.js'
 import type { World } from './world.js'
 
 const MAX_MEMBERS = 8
-export const ROUND_MS = 3000
 
 type OnModel = (member: Member, model: HostedModel, trainer: Trainer) => Promise<unknown>
 
@@ -36,6 +36,9 @@ export class Users {
       ),
     burst: () => this.#on('writer', (...where) => this.#burst(...where)),
     push: () => this.#on('writer', (...where) => this.#push(...where)),
+    upload: () => this.#on('writer', (...where) => this.#upload(...where)),
+    stopDuringWait: () => this.#on('writer', (...where) => this.#stopDuringWait(...where)),
+    decideAndLeave: () => this.#on('writer', (...where) => this.#decideAndLeave(...where)),
     newLayout: () =>
       this.#on('writer', (member, _, trainer) => {
         trainer.changeLayout()
@@ -81,8 +84,7 @@ export class Users {
     this.#plan = plan
     this.operator = new Operator(world)
     this.trainers = plan.models.map((model) => new Trainer(model, world.random.fork()))
-    // It draws nothing from the world, so that the seeds which the docs name keep their plans.
-    this.#lineages = new Lineages(new Random(plan.models[0].bytes), world.journal)
+    this.#lineages = new Lineages(world.random.fork(), world.journal)
   }
 
   /** It goes on beside whatever comes next. */
@@ -106,13 +108,12 @@ export class Users {
     )
     if (!published) return undefined
     this.#lineages.note(published, weights)
-    this.#checkAcks(member, published)
+    this.#checkAcks(member, published, options)
     return published
   }
 
-  async changeRole(): Promise<void> {
+  async changeRole(member = this.#other()): Promise<void> {
     const { owner, random, truth } = this.#world
-    const member = this.#other()
     const role = random.oneOf('reader', 'learner', 'writer')
     if (!member || !owner.node || member.plan.isStarved) return
     member.hasOtherRole = true
@@ -144,18 +145,72 @@ export class Users {
     return this.#world.random.chance(0.3) ? { wait: true, timeout: 8000 } : {}
   }
 
-  #checkAcks(author: Member, published: Published): void {
+  #checkAcks(author: Member, published: Published, { wait }: PublishOptions): void {
     const { members, journal, truth } = this.#world
-    const has = ({ applied }: Member): boolean =>
-      applied.get(published.model)?.some(({ seq, id }) => seq >= published.seq && !truth.isApart(id, published)) ===
-      true
-    const isServedHere = !author.plan.options.channel && !author.wasEverHeld
+    const isSuch = ({ seq, id }: Version): boolean => seq >= published.seq && !truth.isApart(id, published)
+    const isServedHere = !author.plan.options.channel && !author.wasEverHeld && (wait || !author.plan.sinks)
     for (const peer of [...(isServedHere ? [author.peer] : []), ...published.acks.map((ack) => ack.peer)])
       journal.check(
-        members.some((member) => member.peer === peer && has(member)),
+        members.some((member) => member.peer === peer && member.hasServed(published.model, isSuch)),
         'exact',
-        `${peer} has acked ${shortName(published)}, and never had it`,
+        `${peer} has acked ${shortName(published)}, which it or its sink never had`,
       )
+  }
+
+  /** Patches on a version that may no longer be the head, and now and then with sums that are wrong. */
+  async #upload(member: Member, model: HostedModel, trainer: Trainer): Promise<void> {
+    const { random, truth, journal } = this.#world
+    const base = this.#lineages.recent(model.name)
+    if (!base) return
+    const weights = stepFrom(base.weights, trainer.plan.density, random)
+    const [tag, isWrong, since] = [truth.willPublish(weights), random.chance(0.15), base.version.id]
+    if (isWrong) truth.refused.add(tag)
+    const options = { ...this.#waiting(), since, metadata: trainer.metadata(tag) }
+    const source = uploadOf(base.weights, weights, isWrong, random.fork())
+    const published = await member.call(`uploads ${tag} on ${shortName(base.version)}`, () =>
+      model.publishFrom(source, options).catch((error: WeightSyncError) => {
+        const isBlamed = error.code === 'checksum_mismatch' && !isWrong && member.flipped.size === 0
+        journal.check(!isBlamed, 'exact', `${member.name} refuses the right sums of ${tag}`)
+        throw error
+      }),
+    )
+    if (!published) return
+    journal.check(!isWrong, 'exact', `${member.name} has taken the wrong sums of ${tag}`)
+    this.#lineages.note(published, weights)
+    this.#checkAcks(member, published, options)
+    if (random.chance(0.5) && !this.isOver) await this.#upload(member, model, trainer)
+  }
+
+  async #stopDuringWait(writer: Member, model: HostedModel, trainer: Trainer): Promise<void> {
+    const { members, random, timeline } = this.#world
+    const others = members.filter((each) => each !== writer && each.node && (each.plan.hasFolder || each.plan.sinks))
+    const leaver = random.pick(others.filter(({ plan }) => plan.sinks)) ?? random.pick(others)
+    if (!leaver) return
+    leaver.sinkFault = random.oneOf(undefined, 'fails', 'hangs')
+    if (leaver.plan.options.channel) void this.operator.promote(writer, model, undefined, true)
+    else void this.publish(writer, trainer, { wait: true, timeout: 8000 })
+    await timeline.sleep(random.scale(5, 3000))
+    if (!this.isOver) await leaver.stop()
+    leaver.sinkFault = undefined
+    await timeline.sleep(random.scale(10, 2000))
+    if (!this.isOver) await leaver.start()
+  }
+
+  /** A writer loses its role right after a decision. */
+  async #decideAndLeave(member: Member, model: HostedModel, trainer: Trainer): Promise<void> {
+    const { owner, random, timeline } = this.#world
+    if (member === owner || member.revoked) return
+    await random.oneOf(
+      () => this.operator.promote(member, model, undefined),
+      () => this.operator.delete(member, model),
+      () => this.#setPolicy(member, model, trainer),
+    )()
+    await timeline.sleep(random.scale(1, 2000))
+    if (!this.isOver) await (random.chance(0.5) ? this.changeRole(member) : this.#revoke(member))
+  }
+
+  #setPolicy(member: Member, model: HostedModel, { plan }: Trainer): Promise<unknown> {
+    return member.call(`sets the policy of ${model.name}`, () => model.setPolicy(policyFor(plan)))
   }
 
   /** Several clients of one writer at once, or one fast trainer. */
@@ -224,9 +279,9 @@ export class Users {
     const { random, truth } = this.#world
     const seq = random.oneOf(undefined, this.#recent(model))
     await member.call(`leases ${model.name}@${seq ?? 'live'}`, async () => {
-      const lease = await model.open(seq)
+      const lease = await (random.chance(0.3) ? model.checkout(seq) : model.open(seq))
       const check = (promise?: 'whole versions'): Promise<void> =>
-        viewOf(lease).then(
+        ('tensors' in lease ? Promise.resolve(lease) : viewOf(lease)).then(
           (view) => truth.check(member, view, promise),
           (error: unknown) => {
             lease.release()
@@ -274,28 +329,25 @@ export class Users {
   async #rounds(): Promise<void> {
     const { random, timeline } = this.#world
     const trainer = random.pick(this.trainers) as Trainer
-    const policy = { deadline: ROUND_MS, takeover: ROUND_MS, ...policyFor(trainer.plan) }
-    const setPolicy: OnModel = (member, model) =>
-      member.call(`sets the policy of ${model.name}`, () => model.setPolicy(policy))
-    if (random.chance(0.9)) await this.#on('writer', setPolicy, trainer)
+    if (random.chance(0.9)) await this.#on('writer', (...where) => this.#setPolicy(...where), trainer)
     for (let left = random.oneOf(1, 4); left > 0 && !this.isOver; left--) {
-      await Promise.all([1, 2, 3].map(() => this.#on('learner', (...where) => this.#contribute(...where), trainer)))
+      await Promise.all([1, 2, 3].map(() => this.#on('learner', (...where) => this.contribute(...where), trainer)))
       await timeline.sleep(random.scale(10, 500))
     }
   }
 
-  #contribute(member: Member, model: HostedModel, trainer: Trainer): Promise<unknown> {
+  contribute(member: Member, model: HostedModel, trainer: Trainer): Promise<unknown> {
     const { random, truth } = this.#world
     return member.call(`contributes to ${model.name}`, async () => {
       const { tensors, version } = await model.draft()
       const weights = stepFrom(tensors as Weights, trainer.plan.density, random)
       const samples = truth.willContribute(member.peer, { base: tensors as Weights, weights })
-      await model.contribute(weights, {
+      return model.contribute(weights, {
         base: version,
         samples,
         metrics: { samples },
-        wait: random.chance(0.5),
-        timeout: 10_000,
+        wait: !this.isOver && random.chance(0.5),
+        timeout: this.isOver ? undefined : 10_000,
       })
     })
   }
@@ -308,9 +360,8 @@ export class Users {
   }
 
   /** The revoked node goes on running, and publishing if it can. */
-  async #revoke(): Promise<void> {
+  async #revoke(member = this.#other()): Promise<void> {
     const { owner, members } = this.#world
-    const member = this.#other()
     if (!member || !owner.node || members.filter(({ revoked }) => revoked).length >= 2) return
     member.revoked = 'perhaps'
     this.operator.noteCutoff(member)

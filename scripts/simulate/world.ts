@@ -32,6 +32,11 @@ export class World {
     return this.members[0]
   }
 
+  /** Whether the owner has changed its role or revoked it, or has tried to. */
+  isFormerWriter(author: string): boolean {
+    return this.members.some(({ peer, revoked, hasOtherRole }) => peer === author && (revoked || hasOtherRole))
+  }
+
   /** It is not started. With an `original`, it has that one's key. */
   add(plan: MemberPlan, original?: Member): Member {
     const { timeline, network, journal, truth } = this
@@ -42,9 +47,7 @@ export class World {
       count: (_, kind, bytes) => this.#count(kind, bytes),
     }
     const machine = new Machine(around, this.random.fork(), plan, original?.machine)
-    const isCutOff = (author: string): boolean =>
-      this.members.some(({ peer, revoked, hasOtherRole }) => peer === author && (revoked || hasOtherRole))
-    const member = new Member(machine, plan, journal, truth, isCutOff)
+    const member = new Member(machine, plan, journal, truth, (author) => this.isFormerWriter(author))
     this.#machines.set(machine.port.ip, machine)
     this.members.push(member)
     member.note(
@@ -66,11 +69,11 @@ export class World {
   }
 
   /** Looks now and then, for at most `ms`. Gives what `lacking` said last, which is empty on success. */
-  async until(lacking: () => string[], ms: number): Promise<string[]> {
+  async until(lacking: () => string[] | Promise<string[]>, ms: number): Promise<string[]> {
     const start = this.timeline.now
     for (;;) {
       const waited = this.timeline.now - start
-      const found = lacking()
+      const found = await lacking()
       if (found.length === 0 || waited >= ms) return found
       await this.timeline.sleep(Math.min(5000, 50 + waited / 4))
     }

@@ -6,7 +6,7 @@ const STABLE = { channel: 'stable' }
 
 async function promote(world, member) {
   const model = member.node.model('m')
-  world.truth.promoted.add(model.version.id)
+  world.truth.promoted.set(model.version.id, member.peer)
   await model.promote('stable', { wait: true })
 }
 

@@ -3,6 +3,7 @@ import { createHash } from 'node:crypto'
 import { expect, test } from 'vitest'
 import { KILL } from '../../scripts/simulate/machine/disk.js'
 import { plainMember } from '../../scripts/simulate/plan.js'
+import { WeightSyncError } from '../../src/errors.js'
 import { inWorld, isolate } from './story.js'
 
 test('the records of a branch that has lost make way in a tight store', () =>
@@ -312,4 +313,15 @@ test('a node changes branch although its log no longer reaches the whole copy on
     world.network.mend()
     await sleep(60)
     expect(statusOf(tight)).toMatchObject({ seq: 9, problem: null })
+  }))
+
+test('a client is not led past a span that it could not read', () =>
+  inWorld({ bytes: 100_000, density: 1 }, async ({ join, publish }) => {
+    const owner = await join('writer', { maxMemory: 30_000 })
+    const { id } = await publish(owner)
+    await publish(owner)
+    const open = await owner.node.model('m').open()
+    const changes = await open.changesSince(id)
+    const damaged = new WeightSyncError('damaged', 'The working copy cannot be read.')
+    await expect(changes(({ index }) => (index === 0 ? Promise.reject(damaged) : undefined))).rejects.toBe(damaged)
   }))

@@ -22,6 +22,8 @@ export interface MachinePlan extends Pick<Host, 'seeds'> {
   mayMoveToDisk?: boolean
   /** Whether its records name lists of pieces, as those of a very large model do. */
   lists?: boolean
+  /** The most that its sinks take over a version. With any, the node acks nothing until `daemonAttached`. */
+  sinkMs?: number
   listens: boolean
   bytesPerMs: number
   latencyMs: number
@@ -116,6 +118,7 @@ export class Machine {
       workers: simulatedWorkers(env, plan.options.threads),
       // As in a daemon. No collector is needed for what a simulated run leaves.
       sharing: plan.options.threads === 3 ? { collect: () => {}, mayReuse: true } : undefined,
+      awaitsDaemon: plan.sinkMs !== undefined,
       mayMoveToDisk: plan.mayMoveToDisk,
       listing: plan.lists ? { aboveModelBytes: 0, abovePieces: 0, piecesInList: 1 } : undefined,
       previewGrain: { covering: 1024, bytes: 1 },

@@ -30,17 +30,20 @@ export function changesSince(
   const path = stored.path(id, version)
   if (!path) return undefined
   return async (visit) => {
-    let done = 0
-    const noting: typeof visit = (run, patch) => {
+    let [done, isVisiting] = [0, false]
+    const noting: typeof visit = async (run, patch) => {
+      isVisiting = true
+      await visit(run, patch)
+      isVisiting = false
       done = run.index + blocksIn(run)
-      return visit(run, patch)
     }
     try {
       await stored.onPath(path, coding.signal, (read) =>
         eachPatchTo(source, entriesAlong(version, path, read), coding, noting),
       )
     } catch (error) {
-      if (!hasCode(error, 'damaged', 'over_budget')) throw error
+      // Whole spans can stand in for a delta that is lost, but not for a run that the visitor has failed with.
+      if (isVisiting || !hasCode(error, 'damaged', 'over_budget')) throw error
       for (const span of source.layout.spans) if (span.index >= done) await visit(span, undefined)
     }
   }
