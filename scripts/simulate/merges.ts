@@ -1,5 +1,5 @@
 // What a merge must come to, worked out apart from the node's own code.
-import type { RoundPolicy, Version } from '../../src/node/api.js'
+import type { RoundPolicy, Version, VersionRef } from '../../src/node/api.js'
 import { Random } from './machine/random.js'
 import type { ModelPlan } from './plan.js'
 import type { Weights } from './truth.js'
@@ -12,6 +12,9 @@ const TOLERANCE = 1e-4
 export interface Part {
   base: Weights
   weights: Weights
+  from: VersionRef
+  /** The same in all of a model's. */
+  buffers: string[]
 }
 
 type Merge = NonNullable<Version['merge']>
@@ -47,11 +50,16 @@ function meanStep(name: string, length: number, { contributors }: Merge, parts: 
 }
 
 /** Which changes a sparse upload holds depends on all before it, so only their number is checked. */
-function isSparse(merged: Weights, before: Weights, { contributors, outer, mergedElements }: Merge): boolean {
+function isSparse(
+  merged: Weights,
+  before: Weights,
+  { contributors, outer, mergedElements }: Merge,
+  buffers: string[],
+): boolean {
   const [most, moved] = [...merged].reduce(
     ([limit, count], [name, { data }]) => {
       const old = dataOf(before, name)
-      const each = TOP_K * data.length + Math.ceil(data.length / 4096)
+      const each = buffers.includes(name) ? data.length : TOP_K * data.length + Math.ceil(data.length / 4096)
       return [limit + each * contributors.length, count + data.filter((value, index) => value !== old[index]).length]
     },
     [0, 0],
@@ -67,12 +75,19 @@ export function judgeMerge(
   { before, merged, carried }: { before: Weights; merged: Weights; carried: Momentum | undefined },
 ): { isRight: boolean; left?: Momentum } {
   if (![...merged.values()].every(({ data }) => data.every(Number.isFinite))) return { isRight: false }
-  if (merge.contributors.some(({ lossy }) => lossy)) return { isRight: isSparse(merged, before, merge) }
+  const [{ buffers }] = parts
+  const isBetween = (name: string) => (value: number, index: number) => {
+    const given = [before, ...parts.map(({ weights }) => weights)].map((each) => dataOf(each, name)[index])
+    return value > Math.min(...given) - TOLERANCE && value < Math.max(...given) + TOLERANCE
+  }
+  if (!buffers.every((name) => dataOf(merged, name).every(isBetween(name)))) return { isRight: false }
+  if (merge.contributors.some(({ lossy }) => lossy)) return { isRight: isSparse(merged, before, merge, buffers) }
   const isCarried = merge.outer && merge.state === 'carried'
   if (isCarried && !carried) return { isRight: true }
   const { lr = 1, momentum = 0 } = merge.outer ?? {}
   const left = new Map<string, Float64Array>()
   const isRight = [...merged].every(([name, { data }]) => {
+    if (buffers.includes(name)) return true
     const old = dataOf(before, name)
     const steps = meanStep(name, data.length, merge, parts)
     const earlier = isCarried ? carried?.get(name) : undefined

@@ -47,7 +47,7 @@ export class Truth {
   readonly #momenta = new Map<string, Momentum | undefined>()
   /** Merges, and rollbacks to them. Their tag is only an ancestor's. */
   readonly #untagged = new Set<string>()
-  readonly #seen = new Map<string, Pick<Version, 'seq' | 'parent'>>()
+  readonly #seen = new Map<string, Version>()
 
   constructor(journal: Journal) {
     this.#journal = journal
@@ -118,6 +118,9 @@ export class Truth {
     const parts = merge?.contributors.map(({ learner, samples }) => this.#contributions.get(`${learner}/${samples}`))
     const before = this.#byVersion.get(parent ?? '')
     if (!merge || !parts?.every((part) => part !== undefined)) return undefined
+    const { restores: back, changedElements } = this.#seen.get(parent ?? '') ?? {}
+    const isUndone = ({ from }: Part): boolean => !!back && from.id !== parent && from.seq > back.seq
+    this.#journal.check(!changedElements || !parts.some(isUndone), 'exact', 'work that was rolled back has been merged')
     if (!before) return copyOf(found)
     const { isRight, left } = judgeMerge(merge, parts, {
       before,

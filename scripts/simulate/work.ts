@@ -341,9 +341,11 @@ export class Users {
     return member.call(`contributes to ${model.name}`, async () => {
       const { tensors, version } = await model.draft()
       const weights = stepFrom(tensors as Weights, trainer.plan.density, random)
-      const samples = truth.willContribute(member.peer, { base: tensors as Weights, weights })
+      const buffers = trainer.plan.bytes % 3 === 0 ? ['bias'] : []
+      const samples = truth.willContribute(member.peer, { base: tensors as Weights, weights, from: version, buffers })
       return model.contribute(weights, {
         base: version,
+        buffers,
         samples,
         metrics: { samples },
         wait: !this.isOver && random.chance(0.5),

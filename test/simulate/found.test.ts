@@ -325,3 +325,13 @@ test('a client is not led past a span that it could not read', () =>
     const damaged = new WeightSyncError('damaged', 'The working copy cannot be read.')
     await expect(changes(({ index }) => (index === 0 ? Promise.reject(damaged) : undefined))).rejects.toBe(damaged)
   }))
+
+test('a deletion fails if its writer loses the role while it catches up', () =>
+  inWorld({ bytes: 200_000, density: 1 }, async ({ join, publish, sleep }) => {
+    const [owner, writer] = [await join('writer', { maxUploadRate: 50_000 }), await join('writer')]
+    await publish(owner)
+    await sleep(0.5)
+    const deleting = writer.node.model('m').delete()
+    await owner.node.allow(writer.peer, 'reader')
+    await expect(deleting).rejects.toMatchObject({ code: 'forbidden' })
+  }))

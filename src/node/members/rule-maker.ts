@@ -21,8 +21,10 @@ export class RuleMaker {
 
   /** `decide` runs once all earlier decisions have taken effect. The rule's counter is greater than `above`. */
   make<D extends Decision>(decide: () => D, above = 0): Promise<D> {
-    const { identity, signer, noticeboard, rules, nextCounter } = this.#needs
+    const { authority, identity, signer, noticeboard, rules, nextCounter } = this.#needs
     return this.#queue.run(async () => {
+      // The role may have gone while the call waited, and may go while the rule is stored.
+      identity.requireRole('writer', 'decide that')
       const decision = decide()
       const kept = noticeboard.rules.get(keyOfRule(decision))
       if (!hasRoomFor(decision, noticeboard.rules)) {
@@ -32,7 +34,9 @@ export class RuleMaker {
       // The oldest deletions are forgotten, so a new one must not look old.
       const older = [...noticeboard.rules.values()].filter((rule) => rule === kept || rule.type === 'deletion')
       const counter = Math.max(above + 1, ...older.map(({ counter }) => counter + 1), nextCounter())
-      await rules.enact(await signer.sign<Rule>({ ...decision, counter, credential: identity.credential }))
+      const rule = await signer.sign<Rule>({ ...decision, counter, credential: identity.credential })
+      await rules.enact(rule)
+      if (!authority.vouchesFor(rule)) identity.requireRole('writer', 'decide that')
       return decision
     })
   }
