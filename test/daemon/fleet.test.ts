@@ -1,5 +1,3 @@
-import { spawn } from 'node:child_process'
-import { once } from 'node:events'
 import {
   chmodSync,
   cpSync,
@@ -12,7 +10,7 @@ import {
   writeFileSync,
 } from 'node:fs'
 import { join } from 'node:path'
-import { expect, onTestFinished, test } from 'vitest'
+import { expect, onTestFinished, test, vi } from 'vitest'
 import { call, modelPath } from '../../src/cli/client.js'
 import { startDaemon as startHere } from '../../src/daemon/daemon.js'
 import { parseSettings } from '../../src/daemon/setup/settings.js'
@@ -95,7 +93,7 @@ test('a failing --on-version shows and stops no ack, and a failing mirror shows 
   await soon(() => node.status().models.n.problem?.message).toMatch(/The mirror of "n" is behind.*in the way/)
 })
 
-test.runIf(process.platform === 'linux')('the mirror keeps a folder for as long as it is being read', async () => {
+test('the mirror keeps replaced folders for their grace, and then as many as it is told to', async () => {
   const mirror = scratch()
   const { model } = await daemonWith({ mirror, 'mirror-keep': '2' })
   const seqs = () =>
@@ -104,12 +102,11 @@ test.runIf(process.platform === 'linux')('the mirror keeps a folder for as long 
       .sort()
   await model.publish(smallModel(1), WAIT)
   const folder = realpathSync(join(mirror, 'm'))
-  const loader = spawn('sh', ['-c', 'exec 3< "$0"/model.safetensors; echo open; read _', folder])
-  onTestFinished(() => void loader.kill())
-  await once(loader.stdout, 'data')
   for (const step of [2, 3, 4, 5]) await model.publish(smallModel(step), WAIT)
-  expect([seqs(), await loadModel(folder)]).toEqual([[1, 3, 4, 5], smallModel(1)])
-  await once(loader.stdin.end() && loader, 'exit')
+  expect([seqs(), await loadModel(folder)]).toEqual([[1, 2, 3, 4, 5], smallModel(1)])
+  const now = performance.now.bind(performance)
+  const clock = vi.spyOn(performance, 'now').mockImplementation(() => now() + 600_000)
+  onTestFinished(() => clock.mockRestore())
   await model.publish(smallModel(6), WAIT)
   expect(seqs()).toEqual([4, 5, 6])
 })
