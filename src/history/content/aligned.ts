@@ -30,7 +30,7 @@ export function alignedTo(layout: Layout, other: TensorSource): TensorSource {
   const sourceOf = (name: string, dtype: DType): TensorSource => {
     if (other.layout.get(name)?.dtype === dtype || (dtype !== 'BF16' && dtype !== 'F16' && dtype !== 'F32'))
       return other
-    const cast = casts.get(dtype) ?? castSource(other, dtype)
+    const cast = casts.get(dtype) ?? castSource(other, dtype, [], true)
     casts.set(dtype, cast)
     return cast
   }
