@@ -21,15 +21,7 @@ function baseLine({ base, seq, modelBytes, changedElements }: Published, isRepea
 
 export function waitedLine(acks: FollowerAck[], { wait, waitFor }: HeadOptions): string | false {
   if (!wait && !waitFor) return false
-  return acks.length > 0 ? `${count(acks.length, 'follower')} applied it.` : 'There was no follower online to wait for.'
-}
-
-/** The exit code is 0 then, which is easily taken for delivery. */
-export function warnIfUnheard(out: Context['out'], acks: FollowerAck[], { wait, waitFor }: HeadOptions): void {
-  if (wait && !waitFor && acks.length === 0)
-    out.note(
-      'warning: No other node has applied it, since none that is to serve it is online. To require one, pass --wait-for 1.',
-    )
+  return acks.length > 0 ? `${count(acks.length, 'follower')} applied it.` : 'There was no follower to wait for.'
 }
 
 /** For a JSON body. */
@@ -59,7 +51,6 @@ export function reportPublished(
     unexpected.length > 0 && `Left out ${count(unexpected.length, 'unexpected tensor')}: ${listNames(unexpected)}.`,
     waitedLine(acks, options),
   ]
-  warnIfUnheard(out, acks, options)
   const [lost] = published.superseded
   if (lost)
     out.note(`warning: This node's earlier ${nameVersion(lost)} lost a fork, and this one does not build on it.`)

@@ -8,6 +8,7 @@ const PATIENCE_MS = 1000
 /** With more models than this, a round that was not open is not asked about again for `QUIET_MS`. */
 const FEW_MODELS = 32
 const QUIET_MS = 5000
+const FEW_MEMBERS = 64
 
 export type Rollback = Pick<Version, 'seq' | 'author' | 'time'> & { restores: number }
 
@@ -45,8 +46,10 @@ export class Observer {
     this.#noteNames(node.status())
   }
 
-  async look(): Promise<Observation> {
-    const status = this.#node.status()
+  /** Each node of a large fleet may be scraped, and only the writers should then ask all the others. */
+  async look({ isScrape = false } = {}): Promise<Observation> {
+    const mayAsk = !isScrape || this.#node.role === 'writer' || this.names.size <= FEW_MEMBERS
+    const status = mayAsk ? await this.#node.survey() : this.#node.status()
     this.#noteNames(status)
     const models = Object.entries(status.models)
     const activityOf = async ([model, state]: [string, ModelStatus]): Promise<Activity> => ({

@@ -26,6 +26,9 @@ export const MESSAGE_TYPES = {
   round: 0x1b,
   forward: 0x1c,
   preview: 0x1d,
+  news: 0x1e,
+  ask: 0x1f,
+  answers: 0x20,
 } as const
 
 export type MessageName = keyof typeof MESSAGE_TYPES

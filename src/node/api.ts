@@ -89,14 +89,14 @@ export interface ProgressOptions extends WaitOptions {
 }
 
 export interface AckOptions extends ProgressOptions {
-  /** Waits for the model's followers that were online when the call began, each until it is at its own target. */
+  /** Waits for the model's followers that are there, each until it is at its own target or has said goodbye. */
   wait?: boolean
   /** Waits for this many followers, or for those with these names or peer ids. */
   waitFor?: number | string[]
   /**
    * Milliseconds, default 5 minutes. Then fails with `timeout`, and `details` of `{ seq, id, bytes, acks, laggards }`.
-   * It fails sooner, with `not_serving`, if an engine or a client that it waits for cannot load the version, and
-   * with `unsupported_version` once only members of another release are left.
+   * It fails sooner, with `not_serving`, if an engine or a client that it waits for cannot load the version or if
+   * no follower can ack, and with `unsupported_version` once only members of another release are left.
    */
   timeout?: number
 }
@@ -421,7 +421,10 @@ export interface WeightSync extends TypedEventTarget<NodeEvents> {
   revoke(peerOrTicket: string | { toString(): string }, options?: CutoffOptions): Promise<void>
   /** One frame to one peer. A refusal is an ack too. */
   push(address: string | { toString(): string }, payload: Uint8Array, options?: ProgressOptions): Promise<Ack>
+  /** Members that are no neighbours are shown as they were last heard of. */
   status(): NodeStatus
+  /** Asks all members where they stand, for up to 2 s, and then gives the status. */
+  survey(): Promise<NodeStatus>
   /** Reclaims until the store is within `target` bytes: by default its budget, with orphaned pieces gone. */
   gc(options?: { dryRun?: boolean; target?: number }): Promise<ReclaimReport>
 }

@@ -109,14 +109,15 @@ export async function assemble(
   const identity = new Identity({ peer, credential, models: options.models ?? null, name, channel }, authority)
   const links = new Links(clock)
   const members = assembleMembers({ ...runtime, peer, signer, authority, identity, store }, links, pools.notices)
-  const positions = (): Position[] =>
+  const positions = (model: string | null): Position[] =>
     models
       .followed()
+      .filter(({ replica }) => (model ?? replica.model) === replica.model)
       .map((services) => positionOf(services, authority))
       .filter(({ head, problem }) => head || problem)
       .slice(0, MAX_MODELS)
   const mesh = assembleMesh({ ...members, links, transport, inTransit, contacts, ephemeral, positions })
-  const { noticeboard, presence, greeter, sync, neighbours } = mesh
+  const { noticeboard, presence, greeter, sync, neighbours, rollCall } = mesh
 
   const suppliers = new Suppliers(mesh)
   const transfers = new Transfers({ ...mesh, pieces, suppliers })
@@ -132,7 +133,8 @@ export async function assemble(
   })
 
   const addresses = (): string[] => presence.addresses()
-  const owner = new Owner({ ...members, witnesses: records.witnesses, addresses, hearAll: () => sync.compareAll() })
+  const hearAll = (): Promise<unknown> => sync.compareAll().then(() => rollCall.survey())
+  const owner = new Owner({ ...members, witnesses: records.witnesses, addresses, hearAll })
   const ruleMaker = new RuleMaker({ ...members, nextCounter: () => presence.nextCounter() })
   const policies = new Policies({ ...members, ruleMaker })
 
@@ -176,6 +178,9 @@ export async function assemble(
     hello: (body, { connection }) => greeter.answerHello(body, connection),
     bye: (body, { connection }) => neighbours.answerBye(body, connection.peer),
     sync: (body) => sync.answerSync(body),
+    news: (body, { connection }) => sync.answerNews(body, connection.peer),
+    ask: (body, { connection }) => rollCall.answerAsk(body, connection.peer),
+    answers: (body, { connection, tail }) => rollCall.takeAnswers(body, tail, connection.peer),
     notices: (body) => sync.answerNotices(body),
     head: (body, { connection, tail }) => news.answerHead(body, connection.peer, tail),
     versions: (body) => recordServer.answerVersions(body),
@@ -198,8 +203,6 @@ export async function assemble(
   })
   const listener: TransportListener = {
     accept: (connection) => gate.accept(connection),
-    mayGossip: (other) => gate.mayGossip(other),
-    heard: (bytes, via) => sync.hear(bytes, via),
     closed: (connection) => links.connectionClosed(connection),
     discovered: (other) => neighbours.rediscovered(other),
     addressesChanged: () => presence.changed(),

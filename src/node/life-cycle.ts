@@ -56,7 +56,7 @@ export async function start(
   // Stored before anything is fetched, so that a folder with weights always says whose they are. If it is unchanged
   // nothing is written, so that a node can start on a full disk.
   if (!isDeepStrictEqual(stored, membership)) await files.writeSealed('membership', membership)
-  await host.transport.listen(membership.mesh, node.listener)
+  await host.transport.listen(node.listener)
   await node.presence.report()
   if (first) await joinFirst(host, node, options)
   node.neighbours.start()

@@ -139,6 +139,11 @@ export class MeshNode extends TypedEventEmitter<api.NodeEvents> implements Hoste
     return statusOf({ ...this.#node, addresses: this.addresses })
   }
 
+  async survey(): Promise<api.NodeStatus> {
+    await this.#node.rollCall.survey({ mayShare: true })
+    return this.status()
+  }
+
   async gc(options: { dryRun?: boolean; target?: number } = {}): Promise<api.ReclaimReport> {
     const { tasks, store, optionCheck } = this.#node
     const { dryRun = false, target } = options

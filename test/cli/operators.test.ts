@@ -9,7 +9,7 @@ test('O6, O7: machines have names, and one that is gone has a time, a cause and 
   const file = await saveModel(join(scratch(), 'model.safetensors'), smallModel())
   expect(await owner.run('publish', 'policy', file, '--wait')).toMatchObject({
     code: 0,
-    stderr: expect.stringMatching(/^warning: No other node has applied it.*--wait-for 1/),
+    stdout: expect.stringContaining('There was no follower to wait for.'),
   })
   const [killed, stopped] = await Promise.all(
     ['gpu-1', 'gpu-2'].map((name) => joinDaemon(owner, { flags: ['--name', name] })),

@@ -120,9 +120,7 @@ test('what cannot be promoted is refused with the reason', async () => {
   await expect(model.promote('a b')).rejects.toMatchObject({ code: 'bad_argument' })
   await expect(model.promote('stable', { at: 99 })).rejects.toMatchObject({ code: 'not_found' })
   await expect(model.promote('stable', { at: 1 })).rejects.toMatchObject({ code: 'gone' })
-  await expect(model.promote('stable', { waitFor: ['gpu-9'] })).rejects.toThrow(
-    /"gpu-9" is not a peer id, nor the name/,
-  )
+  await expect(model.promote('stable', { waitFor: ['gpu 9'] })).rejects.toMatchObject({ code: 'bad_argument' })
   expect(model.channels()).toEqual([])
 })
 
@@ -132,7 +130,8 @@ test('a held node stays across a restart, can publish, and goes to the head when
   const first = await joinNode(owner, 'writer', { dir })
   await first.model('m').waitFor(1)
   expect(await first.model('m').hold()).toMatchObject({ seq: 1 })
-  await step({ wait: true })
+  await expect(step({ wait: true })).rejects.toThrow(/It is held at version 1/)
+  await expect.poll(() => statusOf(first).head?.seq, { timeout: 30_000 }).toBe(2)
   await first.stop()
   const node = await startNode({ dir })
   const { seq } = await node.model('m').publish(nudge(weights, 9), { waitFor: 1 })

@@ -48,7 +48,7 @@ async function noticeboardOfThree() {
 test('a member that a neighbour has lost goes offline unless it reports again', async () => {
   const { report, lose, isOnline } = await noticeboardOfThree()
   await report(10)
-  await lose(2, 10, 60_000)
+  await lose(2, 10, HOUR / 2)
   expect(isOnline()).toBe(false)
   await lose(3, 10, 0)
   expect(isOnline()).toBe(false)
@@ -60,12 +60,12 @@ test('a member that a neighbour has lost goes offline unless it reports again', 
 
 test('the word of a loss counts in either order, and only for the report that it names', async () => {
   const { report, lose, isOnline } = await noticeboardOfThree()
-  await lose(2, 10, 60_000)
+  await lose(2, 10, HOUR / 2)
   await report(10)
   expect(isOnline()).toBe(false)
   await report(11)
   for (const [own, counter] of [10, 12, 2 ** 50].entries()) {
-    await lose(3 + own, counter, 60_000)
+    await lose(3 + own, counter, HOUR / 2)
     expect(isOnline()).toBe(true)
   }
 })

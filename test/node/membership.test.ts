@@ -42,10 +42,9 @@ describe('a stranger', () => {
     }
   })
 
-  test('gets no gossip, and may not send a large greeting', async () => {
+  test('may not send a large greeting', async () => {
     const node = await startNode()
     const stranger = await rawPeer()
-    await expect(stranger.open(node, '/weightsync/gossip/1.0.0').then(({ reply }) => reply())).rejects.toThrow(/reset/i)
     const { stream, ack } = await stranger.open(node)
     stream.send(frame(MESSAGE_TYPES.hello, Buffer.alloc(4), 2 ** 20))
     expect((await ack()).code).toBe('too_large')

@@ -152,11 +152,12 @@ describe('a follower', () => {
 
   test('that has stopped is not waited for', async () => {
     const owner = await startNode()
+    const { peer } = await joinNode(owner)
     for (let round = 1; round <= 5; round++) {
       const follower = await joinNode(owner)
       await owner.model('m').publish(randomModel(1000, round), { wait: true })
       await follower.stop()
-      expect((await owner.model('m').publish(randomModel(), { wait: true })).acks).toEqual([])
+      expect((await owner.model('m').publish(randomModel(), { wait: true })).acks).toMatchObject([{ peer }])
     }
   })
 

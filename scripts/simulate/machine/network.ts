@@ -48,16 +48,11 @@ export class Network {
     for (const arrive of held) arrive()
   }
 
-  /** For gossip, which promises nothing. */
-  loses(): boolean {
-    return this.#random.chance(this.loss)
-  }
-
   /** Returns the milliseconds until the packet has left. */
   send(from: Port, to: Port, bytes: number, sequence: Sequence, arrive: () => void): number {
     const { now } = this.#timeline
     from.busyUntil = Math.max(now, from.busyUntil) + bytes / Math.min(from.bytesPerMs, to.bytesPerMs)
-    const resend = this.loses() ? this.#random.scale(RESEND_MS.least, RESEND_MS.most) : 0
+    const resend = this.#random.chance(this.loss) ? this.#random.scale(RESEND_MS.least, RESEND_MS.most) : 0
     const delay = from.latencyMs + to.latencyMs + this.#random.between(0, this.jitterMs) + resend
     sequence.lastAt = Math.max(sequence.lastAt, from.busyUntil + delay)
     this.#timeline.at(sequence.lastAt, () => {

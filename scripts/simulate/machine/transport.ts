@@ -14,8 +14,6 @@ import { type Endpoint, Socket } from './socket.js'
 /** As the real transport's. */
 const DIAL_MS = 20_000
 const ACK_MS = 120_000
-/** A broadcast is passed on to about as many neighbours as gossipsub keeps in its mesh. */
-const GOSSIP_DEGREE = 6
 
 interface TransportNeeds extends Pick<Endpoint, 'peer' | 'env' | 'port' | 'count'> {
   network: Network
@@ -35,8 +33,6 @@ export class SimulatedTransport implements Transport, Endpoint {
   readonly unanswered = new Map<object, number>()
   listener: TransportListener | undefined
   readonly #needs: TransportNeeds
-  readonly #gossip = new Map<string, Socket>()
-  readonly #heard = new WeakSet<Uint8Array>()
 
   constructor(needs: TransportNeeds) {
     this.#needs = needs
@@ -50,7 +46,7 @@ export class SimulatedTransport implements Transport, Endpoint {
     return this.#needs.listens ? [`/ip4/${this.port.ip}/tcp/7447/p2p/${this.peer}`] : []
   }
 
-  async listen(_: string, listener: TransportListener): Promise<void> {
+  async listen(listener: TransportListener): Promise<void> {
     this.listener = listener
   }
 
@@ -89,42 +85,11 @@ export class SimulatedTransport implements Transport, Endpoint {
     )
   }
 
-  addToGossip(connection: Connection): void {
-    this.#gossip.set(connection.peer, connection as Socket)
-  }
-
-  removeFromGossip(peer: string): void {
-    this.#gossip.delete(peer)
-  }
-
-  broadcast(bytes: Uint8Array): void {
-    this.#heard.add(bytes)
-    for (const socket of this.#gossip.values()) this.#pass(bytes, socket)
-  }
-
   async forget(): Promise<void> {}
 
   /** The kernel resets what a process leaves open, unless the machine has lost its power. */
   async close(): Promise<void> {
     this.listener = undefined
     for (const socket of this.sockets) socket.abort()
-  }
-
-  #pass(bytes: Uint8Array, socket: Socket): void {
-    if (!socket.isOpen || this.#needs.network.loses()) return
-    this.count('gossip', bytes.length)
-    socket.send(
-      bytes.length,
-      { lastAt: 0 },
-      () => void (socket.other.owner as SimulatedTransport).#hear(bytes, this.peer),
-    )
-  }
-
-  async #hear(bytes: Uint8Array, via: string): Promise<void> {
-    if (this.#heard.has(bytes) || !(await this.listener?.mayGossip(via)) || this.#heard.has(bytes)) return
-    this.#heard.add(bytes)
-    if (!(await this.listener?.heard(bytes, via))) return
-    for (const socket of [...this.#gossip.values()].slice(0, GOSSIP_DEGREE))
-      if (socket.peer !== via) this.#pass(bytes, socket)
   }
 }

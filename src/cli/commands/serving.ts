@@ -6,7 +6,7 @@ import type { Deleted, NodeStatus, Promoted, Version } from '../../node/api.js'
 import { call, modelPath } from '../client.js'
 import type { Context } from '../context.js'
 import { count } from '../format.js'
-import { type HeadOptions, waitedLine, waitingOf, warnIfUnheard } from '../published.js'
+import { type HeadOptions, waitedLine, waitingOf } from '../published.js'
 
 export async function promote(
   context: Context,
@@ -28,7 +28,6 @@ export async function promote(
     previous ? `It named ${nameVersion(previous)}.` : 'It is new.',
     waitedLine(acks, options) || [],
   ]
-  warnIfUnheard(out, acks, options)
   out.result(promoted, lines.flat())
 }
 

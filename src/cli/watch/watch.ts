@@ -64,7 +64,7 @@ export async function watch(
       if (signal.aborted) return false
       if (hasCode(thrown, 'forbidden', 'cannot_sign', 'revoked')) throw error
       // Laggards do not undo a publish.
-      const published = error.code === 'timeout' && 'seq' in error.details
+      const published = 'laggards' in error.details
       const again = error.retryable && !published
       if (!again) tracker.settle(found, published ? 'published' : 'refused')
       if (isNews(`${found.path} ${error.message}`) || !again) {

@@ -133,8 +133,8 @@ export function createRoutes(node: HostedNode, dir: string, observer: Observer):
   }
 
   const withoutQuery: Record<string, Route> = {
-    'GET /v1/status': () => node.status(),
     'GET /v1/overview': () => observer.look(),
+    'GET /v1/status': () => node.survey(),
     'POST /v1/tickets': async (call) => {
       const ticket = await node.invite(await call.json(BODIES.tickets))
       return { ticket, ...describeTicket(ticket) }

@@ -184,7 +184,7 @@ export class Metrics {
 
   /** A registry for one scrape, so that its gauges come from one status and none outlives its subject. */
   async #state(): Promise<Registry> {
-    const seen = await this.#observer.look()
+    const seen = await this.#observer.look({ isScrape: true })
     const { status, activity } = seen
     const { peers, traffic } = status
     const registry = new Registry()

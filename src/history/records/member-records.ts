@@ -111,7 +111,7 @@ export const positionSchema = z.strictObject({
   problem: problemField.nullable(),
 })
 
-/** By a member, on every change and at intervals. */
+/** By a member, at intervals, and when it has something that concerns all. */
 export const reportSchema = z.strictObject({
   ...envelope('report'),
   ...runFields,
@@ -125,6 +125,17 @@ export const reportSchema = z.strictObject({
   outdated: z.array(peerField).max(MAX_LOST),
 })
 
+/** By a member, for the one that has asked. */
+export const answerSchema = z.strictObject({
+  ...envelope('answer'),
+  question: z.string().max(16),
+  counter: countField,
+  /** The counter of its card. */
+  card: countField,
+  positions: z.array(positionSchema).max(MAX_MODELS),
+})
+
+export type AnswerRecord = z.infer<typeof answerSchema>
 export type GrantRecord = z.infer<typeof grantSchema>
 export type AdmissionRecord = z.infer<typeof admissionSchema>
 export type Credential = z.infer<typeof credentialSchema>

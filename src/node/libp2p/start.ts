@@ -1,9 +1,8 @@
 import './node20.js'
 import { yamux } from '@chainsafe/libp2p-yamux'
-import type { GossipSubComponents } from '@libp2p/gossipsub'
 import { identify } from '@libp2p/identify'
-import type { Libp2p, Libp2pEvents, PrivateKey, TypedEventTarget } from '@libp2p/interface'
-import type { AddressManager } from '@libp2p/interface-internal'
+import type { Libp2p, Libp2pEvents, PeerStore, PrivateKey, TypedEventTarget } from '@libp2p/interface'
+import type { AddressManager, ConnectionManager, Registrar } from '@libp2p/interface-internal'
 import { tcp } from '@libp2p/tcp'
 import { createLibp2p } from 'libp2p'
 import { printable, WeightSyncError } from '../../errors.js'
@@ -13,7 +12,11 @@ import { parseAddress } from '../members/addresses.js'
 import { requireCipher } from './cipher.js'
 
 /** What weightsync uses of a libp2p node, be it our own or an application's. */
-export interface Components extends GossipSubComponents {
+export interface Components {
+  connectionManager: ConnectionManager
+  peerStore: PeerStore
+  privateKey: PrivateKey
+  registrar: Registrar
   addressManager: AddressManager
   events: TypedEventTarget<Libp2pEvents>
 }

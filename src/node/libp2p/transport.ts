@@ -4,7 +4,6 @@ import { WeightSyncError } from '../../errors.js'
 import type { Ack } from '../../framing/ack.js'
 import { PROTOCOL } from '../../framing/frames.js'
 import { type PushPayload, StreamLane } from '../../streams/client.js'
-import { Gossip } from '../../streams/gossip.js'
 import { serveStream } from '../../streams/handler.js'
 import type { Connection, PushOptions, Transport, TransportListener } from '../mesh/transport.js'
 import { dialAny } from './dial.js'
@@ -16,10 +15,9 @@ export class Libp2pTransport implements Transport {
   readonly keepsSentBytes: boolean
   readonly #components: Components
   readonly #wrappers = new WeakMap<Libp2pConnection, Connection>()
-  readonly #wrapped = new WeakMap<Connection, Libp2pConnection>()
   readonly #streams = new Set<Stream>()
   readonly #listening = new AbortController()
-  #gossip: Gossip | undefined
+  #isHandling = false
 
   /** An application's libp2p may keep what it is given for as long as it likes. */
   constructor(components: Components, { isOurs }: { isOurs: boolean }) {
@@ -31,7 +29,7 @@ export class Libp2pTransport implements Transport {
     return this.#components.addressManager.getAddresses().map(String)
   }
 
-  async listen(mesh: string, listener: TransportListener): Promise<void> {
+  async listen(listener: TransportListener): Promise<void> {
     const { registrar, events } = this.#components
     const closed = ({ detail }: CustomEvent<Libp2pConnection>): void => listener.closed(this.#wrap(detail))
     const discovered = ({ detail }: CustomEvent<{ id: object }>): void => listener.discovered(String(detail.id))
@@ -43,8 +41,7 @@ export class Libp2pTransport implements Transport {
       events.removeEventListener('peer:discovery', discovered)
       events.removeEventListener('self:peer:update', listener.addressesChanged)
     })
-    this.#gossip = new Gossip(this.#components, mesh, { isMember: listener.mayGossip, receive: listener.heard })
-    await this.#gossip.start()
+    this.#isHandling = true
     await registrar.handle(PROTOCOL, (stream, connection) => this.#serve(stream, this.#wrap(connection), listener), {
       maxInboundStreams: 64,
       maxOutboundStreams: 64,
@@ -66,18 +63,6 @@ export class Libp2pTransport implements Transport {
     return pushTo(this.#components.connectionManager, address, payload, options)
   }
 
-  addToGossip(connection: Connection): void {
-    this.#gossip?.add(this.#wrapped.get(connection) as Libp2pConnection)
-  }
-
-  removeFromGossip(peer: string): void {
-    this.#gossip?.remove(peerIdFromString(peer))
-  }
-
-  broadcast(bytes: Uint8Array): void {
-    this.#gossip?.publish(bytes)
-  }
-
   /** libp2p notes each failed dial in its peer store, and would keep that for every member that there ever was. */
   async forget(peer: string): Promise<void> {
     const { connectionManager, peerStore } = this.#components
@@ -90,9 +75,7 @@ export class Libp2pTransport implements Transport {
   async close(): Promise<void> {
     this.#listening.abort()
     for (const stream of this.#streams) stream.abort(new WeightSyncError('stopped', 'The node has stopped.'))
-    if (!this.#gossip) return
-    await this.#components.registrar.unhandle(PROTOCOL)
-    await this.#gossip.stop()
+    if (this.#isHandling) await this.#components.registrar.unhandle(PROTOCOL)
   }
 
   async #serve(stream: Stream, connection: Connection, listener: TransportListener): Promise<void> {
@@ -113,7 +96,6 @@ export class Libp2pTransport implements Transport {
       abort: (reason) => connection.abort(reason),
     }
     this.#wrappers.set(connection, wrapper)
-    this.#wrapped.set(wrapper, connection)
     return wrapper
   }
 }

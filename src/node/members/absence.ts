@@ -1,6 +1,6 @@
 // Since when a member has been away, and why, as far as this node can tell.
 import type { Clock } from '../../clock.js'
-import { isDoubted, isReportFresh, type LastSeen, type Member } from './member.js'
+import { hasLeft, isDoubted, isReportFresh, type LastSeen, type Member } from './member.js'
 
 /** The date of a moment on the monotonic clock, to the second so that it holds still between calls. */
 export function dateOf(clock: Clock, at: number): number {
@@ -8,8 +8,8 @@ export function dateOf(clock: Clock, at: number): number {
 }
 
 function causeOf(member: Member): LastSeen['cause'] {
-  const { card, report, reportedAt, dropped, knownAt } = member
-  if (report?.next === 0 && report.counter > card.counter) return 'stopped'
+  const { reportedAt, dropped, knownAt } = member
+  if (hasLeft(member)) return 'stopped'
   if (dropped && member.lostAt >= reportedAt) return dropped.isSilent ? 'silent' : 'disconnected'
   if (isDoubted(member)) return 'disconnected'
   return isReportFresh(member, knownAt) ? 'silent' : 'unknown'

@@ -14,8 +14,10 @@ export interface Witnesses {
   snapshots(model: string, peers: string[]): Promise<SnapshotRecord[]>
 }
 
-interface CutoffsNeeds extends Members {
+export interface CutoffsNeeds extends Members {
   witnesses: Witnesses
+  /** Asks the members for their notices and their heads, as far as they answer within seconds. */
+  hearAll(): Promise<unknown>
 }
 
 export const isBy = (subject: string, record: Envelope & Credited): boolean =>
@@ -34,11 +36,13 @@ export class Cutoffs {
 
   /** Adds to `before` a cut-off for each model that it lacks, as far as one is known. */
   async settle(subject: string, before = UNSETTLED): Promise<Retirement> {
-    const { identity, noticeboard } = this.#needs
-    const models = this.#models().filter((model) => this.lacks(before, model))
+    const { identity, noticeboard, hearAll } = this.#needs
+    const lacking = (): string[] => this.#models().filter((model) => this.lacks(before, model))
+    if (before === UNSETTLED || lacking().length > 0) await hearAll()
+    const models = lacking()
     const settled = await Promise.all(models.map((model) => this.#settleModel(subject, model)))
     const found = settled.filter(({ heads }) => heads.every(({ model, seq }) => seq < lowestCutoff(before, model)))
-    const isInTouch = noticeboard.others().some((member) => noticeboard.isOnline(member) && !isBy(subject, member.card))
+    const isInTouch = noticeboard.online().some(({ card }) => !isBy(subject, card))
     return {
       heads: [...before.heads, ...found.flatMap(({ heads }) => heads)].slice(0, 4 * MAX_MODELS),
       records: union(before.records, ...found.map(({ records }) => records)),
@@ -54,10 +58,9 @@ export class Cutoffs {
     const { identity, noticeboard, store } = this.#needs
     const lowest = lowestCutoff(retirement, model)
     if (lowest === Infinity) return retirement.open
-    const online = noticeboard.others().filter((member) => noticeboard.isOnline(member))
     const heads = [
       store.histories.get(model)?.head,
-      ...online.map(({ peer }) => noticeboard.positionOf(peer, model)?.head),
+      ...noticeboard.online().map(({ peer }) => noticeboard.positionOf(peer, model)?.head),
     ]
     return identity.follows(model) && heads.every((head) => (head?.seq ?? 0) < lowest)
   }

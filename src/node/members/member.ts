@@ -6,7 +6,7 @@ const MISSED_REPORTS = 3
 /** A link that is dropped for its silence has had at least this much. */
 const SILENT_MS = 10_000
 /** A member that a neighbour has lost gets this long to report again: reports are slower in a large mesh. */
-const DOUBT_MS = { least: 3000, perMember: 100 }
+const DOUBT_MS = { least: 3000, shareOfInterval: 0.1 }
 
 /** It outlasts this node's run, so its time is a date. That is only shown. */
 export interface LastSeen {
@@ -33,7 +33,7 @@ export interface Member {
   remembered?: LastSeen
   /** A neighbour of its own has lost it, and had this report of it then. */
   doubt?: { counter: number; at: number }
-  /** The neighbour that brought its newest report. */
+  /** The neighbour that brought its newest report or request. */
   via?: string
   /** `movedAt` is when the version that it serves last changed. */
   readonly positions: Map<string, { counter: number; position: Position; movedAt: number }>
@@ -56,6 +56,9 @@ export function noteDoubt(member: Member, counter: number, at: number): void {
   if (!isDoubted(member)) member.doubt = { counter, at }
 }
 
+/** A goodbye counts until a restart brings a newer card. */
+export const hasLeft = ({ card, report }: Member): boolean => report?.next === 0 && report.counter > card.counter
+
 /** Whether its last report has yet to run out. */
 export function isReportFresh({ report, reportedAt }: Member, now: number): boolean {
   return report !== undefined && now - reportedAt < MISSED_REPORTS * report.next
@@ -69,8 +72,8 @@ export function noteLoss(member: Member, lastHeard: number, now: number): void {
   member.dropped = { at: isSilent ? lastHeard : now, isSilent }
 }
 
-export function seemsOnline(member: Member, meshSize: number, now: number): boolean {
+export function seemsOnline(member: Member, now: number): boolean {
   if (!isReportFresh(member, now) || member.reportedAt <= member.lostAt) return false
-  const doubtedFor = now - (member.doubt?.at ?? 0)
-  return !isDoubted(member) || doubtedFor < DOUBT_MS.least + DOUBT_MS.perMember * meshSize
+  const patience = DOUBT_MS.least + DOUBT_MS.shareOfInterval * (member.report?.next ?? 0)
+  return !isDoubted(member) || now - (member.doubt?.at ?? 0) < patience
 }

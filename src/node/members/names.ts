@@ -2,7 +2,6 @@
 import { quote, WeightSyncError } from '../../errors.js'
 import { channelField, nodeNameField } from '../../history/records/member-records.js'
 import type { VersionRef } from '../../history/records/model-records.js'
-import { parsePeer } from './addresses.js'
 import type { Channels } from './channels.js'
 import type { Member } from './member.js'
 import type { Noticeboard } from './noticeboard.js'
@@ -35,21 +34,4 @@ export function targetOf(
 ): 'head' | 'held' | VersionRef | undefined {
   if (member?.positions.get(model)?.position.held) return 'held'
   return member?.card.channel ? channels.versionOn(model, member.card.channel) : 'head'
-}
-
-/** A peer id; or a name, which stands for all who have it and are online, or if none is, for those that are not. */
-export function peersCalled(noticeboard: Noticeboard, text: string): string[] {
-  const named = noticeboard.others().filter((member) => member.card.name === text)
-  const online = named.filter((member) => noticeboard.isOnline(member))
-  if (named.length > 0) return (online.length > 0 ? online : named).map(({ peer }) => peer)
-  try {
-    return [parsePeer(text)]
-  } catch {
-    const names = [...new Set(noticeboard.others().flatMap((member) => member.card.name ?? []))].sort()
-    const known = names.length > 0 ? `The names are ${names.slice(0, 20).map(quote).join(', ')}.` : ''
-    throw new WeightSyncError(
-      'bad_argument',
-      `${quote(text)} is not a peer id, nor the name of another member. ${known} \`status\` lists the members.`,
-    )
-  }
 }

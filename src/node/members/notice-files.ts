@@ -71,7 +71,7 @@ export class NoticeFiles {
         this.#saveWithin('rules', 0)
         throw error
       })
-      await noticeboard.issue(decision)
+      await noticeboard.post(decision)
       for (const rule of standing) noticeboard.keep(rule)
     })
   }

@@ -3,6 +3,7 @@ import type { Clock } from '../../clock.js'
 import { WeightSyncError } from '../../errors.js'
 import type { Authority } from '../../history/records/authority.js'
 import {
+  type AnswerRecord,
   MAX_LOST,
   MAX_MODELS,
   type Position,
@@ -14,7 +15,16 @@ import { checkSignature, idOf, RECORD_FORMAT } from '../../history/records/recor
 import { hasRoomFor, isRule, keyOfRule, type Rule, spentRules } from '../../history/records/rules.js'
 import type { MemoryPool } from '../../weights/memory/ledger.js'
 import { lastSeenOf } from './absence.js'
-import { isReportFresh, type LastSeen, type Member, newMember, noteDoubt, noteLoss, seemsOnline } from './member.js'
+import {
+  hasLeft,
+  isReportFresh,
+  type LastSeen,
+  type Member,
+  newMember,
+  noteDoubt,
+  noteLoss,
+  seemsOnline,
+} from './member.js'
 import { checkNotice, keyOf, type Notice, NoticeTable, type Novelty } from './notices.js'
 
 const MAX_MEMBERS = 2048
@@ -33,8 +43,6 @@ export interface Arrival {
 interface NoticeboardEvents {
   /** One that is news has taken effect. */
   notice: [Notice]
-  /** This node has signed one, for the others to hear of. */
-  issued: [Notice]
   /** A rule has taken effect, or has been dropped. */
   ruled: [Rule]
   forgot: [peer: string]
@@ -67,6 +75,15 @@ export class Noticeboard extends EventEmitter<NoticeboardEvents> {
     return [...this.members.values()].filter(({ peer }) => peer !== this.#needs.peer)
   }
 
+  online(): Member[] {
+    return this.others().filter((member) => this.isOnline(member))
+  }
+
+  /** Those of them that are no neighbours. */
+  far(): Member[] {
+    return this.online().filter(({ peer }) => !this.#needs.links.has(peer))
+  }
+
   rule<T extends Rule['type']>(type: T, model: string, channel?: string): Extract<Rule, { type: T }> | undefined {
     return this.rules.get(keyOfRule({ type, model, channel })) as Extract<Rule, { type: T }> | undefined
   }
@@ -76,11 +93,8 @@ export class Noticeboard extends EventEmitter<NoticeboardEvents> {
   }
 
   isOnline(member: Member): boolean {
-    const { peer, card, report } = member
-    if (peer === this.#needs.peer) return true
-    // A goodbye counts before the link has closed, and until a restart brings a newer card.
-    if (report?.next === 0 && report.counter > card.counter) return false
-    return this.#needs.links.has(peer) || seemsOnline(member, this.members.size, this.#needs.clock.now())
+    const { peer, links, clock } = this.#needs
+    return member.peer === peer || (!hasLeft(member) && (links.has(member.peer) || seemsOnline(member, clock.now())))
   }
 
   /** Former neighbours that have been silent since their link broke, and that others may still take for online. */
@@ -123,7 +137,7 @@ export class Noticeboard extends EventEmitter<NoticeboardEvents> {
 
   /** The other members that are online and follow the model. */
   followers(model: string): Member[] {
-    return this.others().filter((member) => this.isOnline(member) && this.follows(member.peer, model))
+    return this.online().filter(({ peer }) => this.follows(peer, model))
   }
 
   positionOf(peer: string, model: string): Position | undefined {
@@ -161,11 +175,6 @@ export class Noticeboard extends EventEmitter<NoticeboardEvents> {
     return this.keep(notice, arrival)
   }
 
-  async issue(notice: Notice): Promise<void> {
-    await this.post(notice)
-    this.emit('issued', notice)
-  }
-
   /** As `post`, for a notice that was checked before it was stored. */
   keep(notice: Exclude<Notice, RosterRecord>, { age = 0, via }: Arrival = {}): Novelty {
     const novelty = this.#notices.noveltyOf(notice)
@@ -188,13 +197,21 @@ export class Noticeboard extends EventEmitter<NoticeboardEvents> {
     return 'news'
   }
 
-  /** A position can come in a report, or straight from a neighbour. Both count by one counter. */
+  /** A position can come in a report, in an answer, or straight from a neighbour. All count by one counter. */
   place(member: Member, position: Position, counter: number): void {
     const known = member.positions.get(position.model)
     if (known ? counter <= known.counter : member.positions.size >= MAX_MODELS) return
     const hasMoved = known?.position.applied?.id !== position.applied?.id
     const movedAt = hasMoved ? this.#needs.clock.now() : (known?.movedAt ?? member.knownAt)
     member.positions.set(position.model, { counter, position, movedAt })
+  }
+
+  /** All that it has of one model, or of any. */
+  placeAll(member: Member, { positions, counter }: ReportRecord | AnswerRecord, of: string | null): void {
+    const named = new Set(positions.map(({ model }) => model))
+    for (const [model, known] of member.positions)
+      if (known.counter < counter && !named.has(model) && (of ?? model) === model) member.positions.delete(model)
+    for (const position of positions) this.place(member, position, counter)
   }
 
   changedSince(cursor: number): ReturnType<NoticeTable['changedSince']> {
@@ -253,10 +270,7 @@ export class Noticeboard extends EventEmitter<NoticeboardEvents> {
 
   #takeReport(member: Member, report: ReportRecord, at: number, via: string | undefined): void {
     Object.assign(member, { report, reportedAt: at, seenAt: Math.max(at, member.seenAt), via })
-    const named = new Set(report.positions.map(({ model }) => model))
-    for (const [model, { counter }] of member.positions)
-      if (counter < report.counter && !named.has(model)) member.positions.delete(model)
-    for (const position of report.positions) this.place(member, position, report.counter)
+    this.placeAll(member, report, null)
     for (const lost of report.lost) {
       const doubted = this.members.get(lost.peer)
       if (doubted) noteDoubt(doubted, lost.counter, at)

@@ -15,8 +15,7 @@ import type { Cutoff } from '../api.js'
 import type { BackgroundJob } from '../runtime/tasks.js'
 import { checkPositive } from '../runtime/waiting.js'
 import { parsePeer } from './addresses.js'
-import { Cutoffs, isBy, type Witnesses } from './cutoffs.js'
-import type { Members } from './members.js'
+import { Cutoffs, type CutoffsNeeds, isBy } from './cutoffs.js'
 import { looksLikeTicket, makeTicket, parseTicket } from './tickets.js'
 
 const DEFAULT_TICKET_MS = 86_400_000
@@ -26,10 +25,7 @@ const OTHER_CONTACTS = 3
 /** The reports of the other members come in a burst, and the first may be of one that lags. */
 const HEAR_ALL_MS = 3000
 
-interface OwnerNeeds extends Members {
-  witnesses: Witnesses
-  /** Reads the neighbours' noticeboards, as far as they answer within seconds. */
-  hearAll(): Promise<unknown>
+interface OwnerNeeds extends CutoffsNeeds {
   addresses(): string[]
 }
 
@@ -118,7 +114,7 @@ export class Owner {
 
   #decide(subject: string, role: Standing['role']): Promise<Cutoff[]> {
     return this.#queue.run(async () => {
-      const { authority, noticeboard, hearAll } = this.#needs
+      const { authority, noticeboard } = this.#needs
       const rules = (): Rule[] => [...noticeboard.rules.values()]
       const theirs = (): string[] => rules().flatMap((rule) => (isBy(subject, rule) ? idOf(rule) : []))
       const retired = role === 'writer' ? null : (authority.standings.get(subject)?.retirement ?? null)
@@ -127,7 +123,6 @@ export class Owner {
       const mayBeWriter = known ? known === 'writer' : role === 'revoked' || theirs().length > 0
       if (role === 'writer' || retired || !mayBeWriter)
         return this.#enact([{ subject, role, retirement: retired }]).then(() => [])
-      await hearAll()
       const settled = await this.#cutoffs.settle(subject)
       const described = this.#cutoffs.describe(settled)
       const retirement = { ...settled, records: union(settled.records, theirs()) }

@@ -53,14 +53,21 @@ export class Answers {
     return { ...outcome.rest, parts: encodeMessage(outcome.body, outcome.rest.tail) }
   }
 
-  async #forward({ to, hops, type }: Request<'forward'>, inner: Uint8Array, connection: Connection): Promise<Reply> {
-    const { peer, requests, relayPiece } = this.#needs
+  async #forward(
+    { from, to, hops, type }: Request<'forward'>,
+    inner: Uint8Array,
+    connection: Connection,
+  ): Promise<Reply> {
+    const { peer, noticeboard, requests, relayPiece } = this.#needs
     const name = messageName(type)
     if (!name || !FORWARDED.includes(name))
       throw new WeightSyncError('forbidden', `A frame of type ${type} is not forwarded.`)
+    // Its last report may have come by a way that has closed since.
+    const sender = noticeboard.members.get(from ?? '')
+    if (sender) sender.via = connection.peer
     if (to === peer) return this.answer(name, inner, connection)
     const fetch = async (): Promise<Reply> => {
-      const { reply, release } = await requests.pass(to, name, [inner], hops - 1)
+      const { reply, release } = await requests.pass(to, name, [inner], hops - 1, from)
       return { parts: [reply], done: release }
     }
     return name === 'piece' ? relayPiece(fetch) : fetch()

@@ -73,11 +73,6 @@ export class Gate {
     }
   }
 
-  async mayGossip(peer: string): Promise<boolean> {
-    await this.#needs.greeter.settledWith(peer)
-    return this.#needs.links.has(peer)
-  }
-
   #strangerOn(connection: Connection): { streams: number; helloAt: number } {
     const stranger = this.#strangers.get(connection) ?? { streams: 0, helloAt: -Infinity }
     this.#strangers.set(connection, stranger)

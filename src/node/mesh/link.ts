@@ -22,6 +22,8 @@ export class Link {
   cursor = 0
   /** It said goodbye, so the end of the link is no sign that it is gone. */
   parting = false
+  /** If it had no other neighbour at its last announcement, the id of the version that it served then. */
+  leafAt: string | undefined
   lastHeard: number
   /** When another source last delivered a piece that this one was asked for first. */
   outrunAt = -Infinity

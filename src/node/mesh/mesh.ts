@@ -7,6 +7,7 @@ import { Neighbours } from './neighbours.js'
 import { NoticeSync } from './notice-sync.js'
 import { Presence } from './presence.js'
 import { Requests } from './requests.js'
+import { RollCall } from './roll-call.js'
 import type { Transport } from './transport.js'
 
 export interface MeshNeeds extends Members {
@@ -17,7 +18,8 @@ export interface MeshNeeds extends Members {
   contacts: string[]
   /** Whether the node's key is lost when it stops. */
   ephemeral: boolean
-  positions(): Position[]
+  /** Of one model, or of all. */
+  positions(model: string | null): Position[]
 }
 
 /** A node that keeps in touch with the other members. */
@@ -27,6 +29,7 @@ export interface Mesh extends MeshNeeds {
   greeter: Greeter
   sync: NoticeSync
   neighbours: Neighbours
+  rollCall: RollCall
 }
 
 export function assembleMesh(needs: MeshNeeds): Mesh {
@@ -35,5 +38,5 @@ export function assembleMesh(needs: MeshNeeds): Mesh {
   const greeter = new Greeter({ ...needs, presence })
   const sync = new NoticeSync({ ...needs, requests })
   const parts = { ...needs, requests, presence, greeter, sync }
-  return { ...parts, neighbours: new Neighbours(parts) }
+  return { ...parts, neighbours: new Neighbours(parts), rollCall: new RollCall(parts) }
 }

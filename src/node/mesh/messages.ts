@@ -35,14 +35,17 @@ const greeting = z.object({
 })
 /** Milliseconds since the author was last heard of. */
 const age = z.number().nonnegative()
+const changed = z.array(z.tuple([z.string(), countField]))
+const questionId = z.string().max(16)
 
 export const MESSAGES = {
   hello: { request: greeting, reply: greeting },
   bye: { request: z.object({ stopping: z.boolean(), report: reportSchema.optional() }), reply: nothing },
   sync: {
     request: z.object({ since: countField }),
-    reply: z.object({ cursor: countField, degree: countField, changed: z.array(z.tuple([z.string(), countField])) }),
+    reply: z.object({ cursor: countField, degree: countField, changed }),
   },
+  news: { request: z.object({ changed }), reply: nothing },
   notices: {
     request: z.object({ keys: z.array(z.string()).max(MAX_KEYS) }),
     reply: z.object({ notices: z.array(z.object({ record: z.unknown(), age })) }),
@@ -51,6 +54,8 @@ export const MESSAGES = {
     request: z.object({
       counter: countField,
       position: positionSchema,
+      /** Whether the sender has no other neighbour. */
+      isLeaf: z.boolean().optional(),
       version: versionSchema.optional(),
       /** The pieces that follow the JSON. */
       pieces: z.array(pieceField).optional(),
@@ -102,9 +107,20 @@ export const MESSAGES = {
     }),
     reply: z.object({ wanted: z.boolean() }),
   },
+  ask: {
+    request: z.object({ id: questionId, asker: peerField, model: nameField.nullable() }),
+    reply: z.object({ isBelow: z.boolean() }),
+  },
+  /** The records follow the JSON, one to a line, deflated. */
+  answers: { request: z.object({ id: questionId, state: z.enum(['open', 'whole', 'broken']) }), reply: nothing },
   /** The inner request follows the JSON, and the reply is the inner reply. */
   forward: {
-    request: z.object({ to: peerField, hops: z.int().min(1).max(MAX_HOPS), type: countField }),
+    request: z.object({
+      from: peerField.optional(),
+      to: peerField,
+      hops: z.int().min(1).max(MAX_HOPS),
+      type: countField,
+    }),
     reply: nothing,
   },
 } satisfies Record<MessageName, { request: z.ZodType; reply: z.ZodType }>

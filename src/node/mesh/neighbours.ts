@@ -111,9 +111,9 @@ export class Neighbours {
     const link = links.get(from)
     if (link && !stopping) link.parting = true
     this.#retries.set(from, { failures: 1, after: env.now() + (stopping ? REDIAL_MS.first : REDIAL_MS.afterParting) })
-    // This is the last chance to take from its noticeboard what gossip has not brought.
+    // This is the last chance to take from its noticeboard what has not been fetched yet.
     if (link && stopping) await sync.compare(link)
-    if (report) await noticeboard.issue(report)
+    if (report) await noticeboard.post(report)
   }
 
   async #dial(peer: string): Promise<void> {

@@ -1,14 +1,14 @@
 import { toWeightSyncError } from '../../errors.js'
-import { parseStrictJson } from '../../framing/strict-json.js'
 import { isRule } from '../../history/records/rules.js'
-import type { Notice } from '../members/notices.js'
 import { briefly } from '../runtime/waiting.js'
 import type { Link } from './link.js'
 import type { MeshNeeds } from './mesh.js'
 import { type Answer, MAX_KEYS, type Request } from './messages.js'
 import type { Requests } from './requests.js'
 
-const COMPARE_MS = { least: 4000, perMember: 150 }
+const COMPARE_MS = 4000
+/** What changes within this is told together. */
+const TELL_MS = 2
 const GOODBYE_MS = 20_000
 /** A card and a rule need the roster, and a report its card. */
 const POSTING_ORDER = ['roster', 'card', 'deletion', 'channel', 'policy', 'report']
@@ -17,24 +17,30 @@ interface NoticeSyncNeeds extends MeshNeeds {
   requests: Requests
 }
 
-/** Keeps the noticeboard in step with the neighbours': quickly by gossip, and surely by comparing with each. */
+/** Keeps the noticeboard in step with the neighbours': quickly by telling them what is new, and surely by comparing with each. */
 export class NoticeSync {
   readonly #needs: NoticeSyncNeeds
   readonly #comparing = new Map<Link, Promise<void>>()
+  /** Keys with their counters. Many neighbours tell of the same at once, and one is asked. */
+  readonly #fetching = new Set<string>()
+  #told = 0
 
   constructor(needs: NoticeSyncNeeds) {
     this.#needs = needs
-    const { tasks, changes, noticeboard, links, transport } = needs
-    noticeboard.on('issued', (notice) => this.#broadcast(notice))
+    const { tasks, changes, noticeboard, links, requests } = needs
+    const telling = tasks.job(() => {
+      const { cursor, changed } = this.answerSync({ since: this.#told })
+      this.#told = cursor
+      for (const { peer } of links.all()) tasks.spawn(requests.ask(peer, 'news', { changed }).catch(() => {}))
+    })
     noticeboard.on('notice', ({ type }) => {
       // Notices that were passed over, for want of this roster, may be good now.
       if (type === 'roster') for (const link of links.all()) link.cursor = 0
+      telling.within(TELL_MS)
       changes.notify()
     })
-    links.on('greeted', ({ connection }) => connection && transport.addToGossip(connection))
-    links.on('unlinked', ({ peer }) => transport.removeFromGossip(peer))
     tasks.every(
-      () => Math.max(COMPARE_MS.least, COMPARE_MS.perMember * noticeboard.members.size),
+      () => COMPARE_MS,
       () => {
         for (const link of links.all()) if (!this.#comparing.has(link)) void this.compare(link)
         noticeboard.forgetAbsent()
@@ -53,20 +59,18 @@ export class NoticeSync {
     return { notices: [...new Set(keys)].flatMap((key) => this.#needs.noticeboard.get(key) ?? []) }
   }
 
-  /** For gossip: whether the message should be passed on. */
-  async hear(bytes: Uint8Array, via: string): Promise<boolean> {
-    try {
-      return (await this.#needs.noticeboard.post(parseStrictJson(bytes, 'A notice'), { via })) !== 'old'
-    } catch (error) {
-      this.#needs.problems.report(error, { peer: via })
-      return false
-    }
+  /** What it fails to fetch, the next comparison does. */
+  answerNews({ changed }: Request<'news'>, from: string): void {
+    const fresh = changed.filter((entry) => !this.#fetching.has(String(entry)))
+    for (const entry of fresh) this.#fetching.add(String(entry))
+    const ended = (): void => fresh.forEach((entry) => void this.#fetching.delete(String(entry)))
+    this.#needs.tasks.spawn(this.#fetch(from, fresh).then(ended, ended))
   }
 
   /** It waits only for neighbours that answer soon. */
   compareAll(): Promise<unknown> {
     const { clock, links } = this.#needs
-    return briefly(clock, COMPARE_MS.least, Promise.all(links.all().map((link) => this.compare(link))))
+    return briefly(clock, COMPARE_MS, Promise.all(links.all().map((link) => this.compare(link))))
   }
 
   /** Takes what the neighbour's noticeboard has gained since last time. It never rejects. */
@@ -82,31 +86,26 @@ export class NoticeSync {
     return comparison
   }
 
-  #broadcast(notice: unknown): void {
-    this.#needs.transport.broadcast(Buffer.from(JSON.stringify(notice)))
-  }
-
   async #pull(link: Link): Promise<void> {
-    const { links, requests, noticeboard, problems } = this.#needs
+    const { links, requests } = this.#needs
     const { peer, cursor: since } = link
     if (links.get(peer) !== link) return
     const { cursor, changed, degree } = await requests.ask(peer, 'sync', { since })
     link.degree = degree
-    const keys = this.#keysToFetch(changed)
-    for (let start = 0; start < keys.length; start += MAX_KEYS) {
-      const { notices } = await requests.ask(peer, 'notices', { keys: keys.slice(start, start + MAX_KEYS) })
-      for (const { record, age } of notices) {
-        const outcome = await noticeboard
-          .post(record, { age, via: peer })
-          .catch((error) => problems.report(error, { peer }))
-        if (outcome !== 'news') continue
-        // Gossip loses what is sent just after connecting, which is when a newcomer speaks.
-        const notice = record as Notice
-        if (notice.author === peer || notice.type === 'roster' || isRule(notice)) this.#broadcast(record)
-      }
-    }
+    await this.#fetch(peer, changed)
     // A cursor that was set back meanwhile stays so.
     if (link.cursor === since) link.cursor = cursor
+  }
+
+  async #fetch(peer: string, changed: [string, number][]): Promise<void> {
+    const { links, requests, noticeboard, problems } = this.#needs
+    const keys = this.#keysToFetch(changed)
+    for (let start = 0; start < keys.length; start += MAX_KEYS) {
+      if (!links.has(peer)) return
+      const { notices } = await requests.ask(peer, 'notices', { keys: keys.slice(start, start + MAX_KEYS) })
+      for (const { record, age } of notices)
+        await noticeboard.post(record, { age, via: peer }).catch((error) => problems.report(error, { peer }))
+    }
   }
 
   #keysToFetch(changed: [string, number][]): string[] {

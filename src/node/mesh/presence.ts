@@ -8,7 +8,7 @@ import { TwinWatch, twinError } from './twin-watch.js'
 
 /** Reports slow down as the mesh grows, since each one reaches every member. */
 const HEARTBEAT_MS = { least: 5000, perMember: 1000 }
-const REPORT_GAP_MS = { least: 50, perMember: 30, allNeighbours: 1000 }
+const REPORT_GAP_MS = { least: 50, perMember: 30 }
 /** More than a counter can rise between two reports: the announcements after the last one used counters too. */
 const LEAP = 3_600_000
 
@@ -64,26 +64,22 @@ export class Presence extends EventEmitter<PresenceEvents> {
     const body = { counter: this.nextCounter(), credential, addresses, ephemeral, models, name, channel }
     const card = await signer.sign<CardRecord>({ type: 'card', ...body, ...this.#twins.fields })
     this.#card = card
-    await noticeboard.issue(card)
+    await noticeboard.post(card)
     return card
   }
 
-  /** Asks for a report soon. Neighbours hear of heads directly, so there is no hurry when there are only those. */
+  /** Asks for a report soon. */
   changed(): void {
-    const { env, noticeboard, links } = this.#needs
-    const beyond = noticeboard.others().some((member) => !links.has(member.peer) && noticeboard.isOnline(member))
-    const gap = beyond
-      ? Math.max(REPORT_GAP_MS.least, REPORT_GAP_MS.perMember * noticeboard.members.size)
-      : REPORT_GAP_MS.allNeighbours
-    this.#reporting.within(Math.max(beyond ? 5 : REPORT_GAP_MS.least, this.#reportedAt + gap - env.now()))
+    const { env, noticeboard } = this.#needs
+    const gap = REPORT_GAP_MS.least + REPORT_GAP_MS.perMember * noticeboard.online().length
+    this.#reporting.within(Math.max(5, this.#reportedAt + gap - env.now()))
   }
 
   /** Once one report has said that the node stops, so does any that was due just then. */
   async report(stopping = false): Promise<void> {
     const { env, signer, noticeboard, positions } = this.#needs
     this.#stopping ||= stopping
-    const online = noticeboard.others().filter((member) => noticeboard.isOnline(member)).length
-    const heartbeat = Math.max(HEARTBEAT_MS.least, HEARTBEAT_MS.perMember * online)
+    const heartbeat = Math.max(HEARTBEAT_MS.least, HEARTBEAT_MS.perMember * noticeboard.online().length)
     if (!this.#stopping) this.#reporting.within(heartbeat)
     await this.card()
     this.#reportedAt = env.now()
@@ -91,12 +87,12 @@ export class Presence extends EventEmitter<PresenceEvents> {
     const body = {
       counter: this.nextCounter(),
       next,
-      positions: positions(),
+      positions: positions(null),
       lost: noticeboard.lost(),
       outdated: noticeboard.outdated(),
       ...this.#twins.fields,
     }
-    await noticeboard.issue(await signer.sign<ReportRecord>({ type: 'report', ...body }))
+    await noticeboard.post(await signer.sign<ReportRecord>({ type: 'report', ...body }))
   }
 
   #heard(notice: Notice): void {

@@ -20,7 +20,7 @@ export class Requests {
     this.#needs = needs
   }
 
-  /** The link itself, or the one by which the member's newest report came first. Such steps never form a loop. */
+  /** The link itself, or the one by which the member's newest report or request came. */
   nextHop(peer: string): Link | undefined {
     const { links, noticeboard } = this.#needs
     return links.get(peer) ?? links.get(noticeboard.members.get(peer)?.via ?? '')
@@ -56,13 +56,14 @@ export class Requests {
     name: MessageName,
     parts: Uint8Array[],
     hops: number,
+    from?: string,
   ): Promise<{ reply: Uint8Array; release(): void }> {
     let release = (): void => {}
     let isWanted = true
     const screen = (length: number): void => {
       if (isWanted && length > SMALL_MESSAGE_BYTES) release = this.#needs.inTransit.take(length, `A reply from ${peer}`)
     }
-    const reply = await this.#send(peer, name, parts, hops, screen).catch((error: unknown) => {
+    const reply = await this.#send(peer, name, parts, hops, screen, from).catch((error: unknown) => {
       isWanted = false
       release()
       throw error
@@ -76,6 +77,7 @@ export class Requests {
     parts: Uint8Array[],
     hops: number,
     screen: (length: number) => void,
+    from = this.#needs.peer,
   ): Promise<Uint8Array> {
     const { stopped } = this.#needs
     stopped.throwIfAborted()
@@ -85,7 +87,7 @@ export class Requests {
       return raceSignal(link.request(name === 'piece' ? 'bulk' : 'control', type, parts, screen), stopped)
     if (!link || hops === 0) throw new WeightSyncError('unreachable', `No path to ${peer} is known.`)
     // A lane for each count of hops left, so that relays which wait on one another can never wait in a circle.
-    const forward = encodeMessage({ to: peer, hops, type }, parts)
+    const forward = encodeMessage({ from, to: peer, hops, type }, parts)
     return raceSignal(link.request(`relay${hops}`, MESSAGE_TYPES.forward, forward, screen), stopped)
   }
 }

@@ -30,9 +30,6 @@ export interface TransportListener {
   /** A peer has opened a stream. Gives who answers its frames, or throws to refuse it. */
   accept(connection: Connection): Promise<Responder & { ended(): void }>
   closed(connection: Connection): void
-  mayGossip(peer: string): Promise<boolean>
-  /** Says whether the broadcast is sound, and should be passed on. */
-  heard(bytes: Uint8Array, via: string): Promise<boolean>
   /** A peer was seen on the local network. */
   discovered(peer: string): void
   addressesChanged(): void
@@ -50,17 +47,12 @@ export interface Transport {
   /** Each ends in this node's peer id. */
   addresses(): string[]
   /** From now on others are answered. */
-  listen(mesh: string, listener: TransportListener): Promise<void>
+  listen(listener: TransportListener): Promise<void>
   /** The connection is to that peer, whatever the addresses say, or it fails with `unreachable`. */
   dial(peer: string, addresses: readonly string[], signal: AbortSignal): Promise<Connection>
   connections(): Connection[]
   /** One frame to whoever is at the address. A refusal is an ack too. */
   push(address: string, payload: PushPayload, options: PushOptions): Promise<Ack>
-  /** Broadcasts go to and through the peers that have been added. */
-  addToGossip(connection: Connection): void
-  removeFromGossip(peer: string): void
-  /** Best effort. */
-  broadcast(bytes: Uint8Array): void
   /** Drops what was noted of a peer that will not be dialled again. */
   forget(peer: string): Promise<void>
   /** Ends the streams that it serves, and answers no more. */

@@ -11,8 +11,8 @@ import type { ModelServices } from './services.js'
 
 /** Members go offline, and routes to them appear, with no event of their own. */
 const LOOK_EVERY_MS = 2000
-/** One look reads every member's report, so in a large mesh it serves for many. */
-const BATCH_MS_PER_MEMBER = 2
+/** One look reads every member's report, and a joiner is sent them all at once. */
+const BATCH_MS = 20
 
 interface NewsNeeds extends Mesh {
   announcements: Announcements
@@ -22,17 +22,12 @@ interface NewsNeeds extends Mesh {
 /** Takes what the node hears, from the mesh and from its store, to the models that it concerns. */
 export class News {
   readonly #needs: NewsNeeds
-  readonly #reported = new Set<string>()
-  readonly #batching: BackgroundJob
+  readonly #looking: BackgroundJob
 
   constructor(needs: NewsNeeds) {
     this.#needs = needs
     const { tasks, noticeboard, links, store, models } = needs
-    this.#batching = tasks.job(() => {
-      const concerned = [...this.#reported].flatMap((name) => models.find(name) ?? [])
-      this.#reported.clear()
-      concerned.forEach(lookAtMembers)
-    })
+    this.#looking = tasks.job(() => models.followed().forEach(lookAtMembers))
     noticeboard.on('notice', (notice) => this.#noticed(notice))
     noticeboard.on('ruled', ({ type, model }) =>
       type === 'policy' ? models.find(model)?.merger.closeIfDue() : models.ruled(model),
@@ -43,17 +38,20 @@ export class News {
       () => LOOK_EVERY_MS,
       () => {
         models.dropUnused()
-        models.followed().forEach(lookAtMembers)
+        this.#looking.now()
+        for (const { announcer } of models.followed()) announcer.reportIfUntold()
       },
     )
   }
 
   /** A neighbour's own word of where it stands with a model. */
   answerHead(request: Request<'head'>, from: string, tail: Uint8Array): void {
-    const { changes, noticeboard, announcements, models } = this.#needs
-    const { position, counter } = request
+    const { changes, noticeboard, links, announcements, models } = this.#needs
+    const { position, counter, isLeaf } = request
     const member = noticeboard.members.get(from)
+    const link = links.get(from)
     if (!member) return
+    if (link) link.leafAt = isLeaf ? (position.applied?.id ?? '') : undefined
     noticeboard.place(member, position, counter)
     changes.notify()
     const services = position.head && models.reported(position.model)
@@ -64,7 +62,7 @@ export class News {
   }
 
   #noticed(notice: Notice): void {
-    const { peer, noticeboard, models } = this.#needs
+    const { peer, models } = this.#needs
     for (const { follower, signatures } of notice.type === 'roster' ? models.followed() : []) {
       follower.retry()
       signatures.seek()
@@ -72,11 +70,9 @@ export class News {
     if (notice.type !== 'report' || notice.author === peer) return
     for (const { model, head } of notice.positions) {
       const services = head && models.reported(model)
-      if (!services) continue
-      if (beats(head, services.replica.headRef)) services.follower.lookAtHeads()
-      this.#reported.add(model)
-      this.#batching.within(BATCH_MS_PER_MEMBER * noticeboard.members.size)
+      if (services && beats(head, services.replica.headRef)) services.follower.lookAtHeads()
     }
+    this.#looking.within(BATCH_MS)
   }
 
   #greeted(link: Link): void {

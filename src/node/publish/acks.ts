@@ -2,8 +2,9 @@ import { type ErrorCode, printable, quote, WeightSyncError } from '../../errors.
 import { makeAck } from '../../framing/ack.js'
 import { nameOf, refOf, type VersionRecord, type VersionRef } from '../../history/records/model-records.js'
 import type { AckOptions, FollowerAck, Laggard } from '../api.js'
-import type { Member } from '../members/member.js'
-import { labelOf, peersCalled, targetOf } from '../members/names.js'
+import { parsePeer } from '../members/addresses.js'
+import { hasLeft, isDoubted, type Member } from '../members/member.js'
+import { isNodeName, labelOf, targetOf } from '../members/names.js'
 import type { Holding } from '../replica/holding.js'
 import { toVersion } from '../replica/public-version.js'
 import { knownCode } from '../runtime/problems.js'
@@ -12,25 +13,36 @@ import { checkPositive, withSignals } from '../runtime/waiting.js'
 const DEFAULT_WAIT_MS = 300_000
 /** An engine or a client gets a few more tries before its failure ends the wait. */
 const FAILING_MS = 8000
+/** A member that only dials out is back within this, once it can reach a writer that has restarted. */
+const REDIAL_MS = 30_000
+/** A neighbour's ack says if nobody is behind it, which spares the question. */
+const LEAF_MS = 100
 const NAMED_LAGGARDS = 10
 /** Laggards with these are named first. */
 const URGENT: ErrorCode[] = ['not_serving', 'unsupported_version']
 
-/** Whom a call waits for. `peers` is absent when any `count` followers will do. */
+/** Whom a call waits for: so many followers, those with these names or peer ids, or else all. */
 export interface Audience {
-  peers?: string[]
-  count: number
-  /** The peers were not named, so one with another target need only be at that. */
-  byOwnTarget?: boolean
+  count?: number
+  names?: string[]
   /** That of a promotion. */
   channel?: string
+  /** The members that were there when the call began. Those that answer join them, and those that leave are let go. */
+  present: Set<string>
+}
+
+const isCalled = ({ peer, card }: Member, name: string): boolean => name === peer || name === card.name
+
+function strangerCalled(name: string): Laggard {
+  const reason = 'No other member that this node knows has that name or id. `status` lists them.'
+  return { peer: name, name: null, seq: 0, code: 'not_a_member', reason }
 }
 
 interface AcksNeeds extends Holding {
   target: { readonly reached: number | undefined }
 }
 
-/** Who has a version: followers' reports, read as acks. */
+/** Who has a version: the followers' answers, read as acks. */
 export class Acks {
   readonly #needs: AcksNeeds
 
@@ -40,28 +52,36 @@ export class Acks {
 
   /** Call it when the publish or the promotion begins. */
   audienceOf({ wait, waitFor, timeout }: AckOptions, channel?: string): Audience | undefined {
-    const { noticeboard, peer: own } = this.#needs
+    const { noticeboard, links, peer: own } = this.#needs
     checkPositive(timeout, 'timeout')
-    if (typeof waitFor === 'number') {
-      if (Number.isSafeInteger(waitFor) && waitFor >= 0) return { count: waitFor, channel }
-      throw new WeightSyncError('bad_argument', '`waitFor` must be a whole number of followers, or a list of them.')
+    if (!wait && !waitFor && waitFor !== 0) return undefined
+    // One that its neighbour has lost is there only if it answers.
+    const there = noticeboard.online().filter((member) => links.has(member.peer) || !isDoubted(member))
+    const audience = { channel, present: new Set(there.map(({ peer }) => peer)) }
+    if (typeof waitFor !== 'number') {
+      const names = waitFor?.map(String).map((text) => (isNodeName(text) ? text : parsePeer(text)))
+      return { ...audience, names: names?.filter((name) => name !== own) }
     }
-    if (!waitFor && !wait) return undefined
-    const named = waitFor?.flatMap((text) => peersCalled(noticeboard, String(text))) ?? this.#followers(channel)
-    const peers = [...new Set(named)].filter((peer) => peer !== own)
-    return { peers, count: peers.length, byOwnTarget: !waitFor, channel }
+    if (Number.isSafeInteger(waitFor) && waitFor >= 0) return { ...audience, count: waitFor }
+    throw new WeightSyncError('bad_argument', '`waitFor` must be a whole number of followers, or a list of them.')
   }
 
-  waitFor(version: VersionRecord, audience: Audience, options: AckOptions): Promise<FollowerAck[]> {
-    const { clock, changes, noticeboard, history, clients, target, serving, peer: own } = this.#needs
+  async waitFor(version: VersionRecord, audience: Audience, options: AckOptions): Promise<FollowerAck[]> {
+    const { clock, changes, noticeboard, links, rollCall, history, clients, target, serving, peer: own } = this.#needs
     const { model, leaps } = history
-    const { channel } = audience
-    const ref = refOf(version)
+    const { count, names, channel, present } = audience
+    const [ref, began] = [refOf(version), clock.now()]
     const promotion = (channel && this.#needs.channels.get(model, channel)?.counter) || 0
+    const roll = rollCall.open(model, !channel && links.all().every(({ leafAt }) => leafAt !== undefined) ? LEAF_MS : 0)
     const acks = new Map<string, FollowerAck>()
-    const excused = new Set<string>()
     const failingSince = new Map<string, number>()
-    const isOwed = (peer: string): boolean => !acks.has(peer) && !excused.has(peer)
+    const ackers: Member[] = []
+    let owed: Member[] = []
+    /** All that were there have answered, and those that come now are not waited for. */
+    let isClosed = false
+    const isWhole = (): boolean =>
+      isClosed || roll.isWhole() || (!channel && links.all().every(({ leafAt }) => leafAt === ref.id))
+    const unheard = (): string[] => names?.filter((name) => !ackers.some((member) => isCalled(member, name))) ?? []
     const ownClientsHaveIt = (): boolean =>
       !options.wait ||
       channel !== this.#needs.channel ||
@@ -69,9 +89,25 @@ export class Acks {
       (channel
         ? clients.slowest?.id === ref.id && (target.reached ?? 0) >= promotion
         : (clients.slowest?.seq ?? 0) >= ref.seq)
-    const failure = (code: ErrorCode, when: string): WeightSyncError => {
-      const asked = audience.peers ?? this.#members(channel).map(({ peer }) => peer)
-      const laggards = asked.filter(isOwed).map((peer) => this.#laggard(peer, channel))
+    const failure = (code: ErrorCode, when = ''): WeightSyncError => {
+      const [members, lacking] = [this.#members(audience), unheard()]
+      const isLacking = (member: Member): boolean =>
+        count !== undefined ||
+        acks.size + owed.length === 0 ||
+        owed.includes(member) ||
+        lacking.some((name) => isCalled(member, name))
+      const laggards = [
+        ...members.flatMap((member) =>
+          !acks.has(member.peer) && isLacking(member) ? this.#laggard(member, channel) : [],
+        ),
+        ...lacking.flatMap((name) => (members.some((member) => isCalled(member, name)) ? [] : strangerCalled(name))),
+      ]
+      const wanted = count ?? acks.size + laggards.length
+      const lack = [
+        acks.size < wanted && `only ${acks.size} of ${wanted} followers have it`,
+        !ownClientsHaveIt() && 'this node does not serve it',
+        isWhole() ? `no other member serves ${channel ? 'that channel' : 'it'}` : 'not all members have answered',
+      ].find(Boolean)
       if (!ownClientsHaveIt()) laggards.push(this.#ownLaggard(ref))
       laggards.sort((a, b) => Number(URGENT.includes(b.code)) - Number(URGENT.includes(a.code)))
       const named = laggards
@@ -79,41 +115,62 @@ export class Acks {
         .map(({ peer, reason }) => ` ${labelOf(noticeboard, peer)}: ${reason}`)
       const more = laggards.length > NAMED_LAGGARDS ? ` And ${laggards.length - NAMED_LAGGARDS} more.` : ''
       const done = channel ? `Promoted ${nameOf(version)} to ${quote(channel)}` : `Published ${nameOf(version)}`
-      const wanted = audience.count - excused.size
-      const lack =
-        acks.size < wanted ? `only ${acks.size} of ${wanted} followers have it` : 'this node does not serve it'
       return new WeightSyncError(code, `${done}, but ${when}${lack}.${named.join('')}${more}`, {
         details: { ...ref, bytes: toVersion(version).bytes, acks: [...acks.values()], laggards },
       })
     }
+    const ackOf = (peer: string, bytesReceived: number): FollowerAck => ({
+      ...makeAck({ from: version.author, bytesReceived, validFormat: true, version: { model, ...ref } }),
+      peer,
+    })
+    const isOwed = (member: Member): boolean => {
+      const { peer } = member
+      if (!isClosed && roll.answered.has(peer)) present.add(peer)
+      if (hasLeft(member)) present.delete(peer)
+      const isExcused = !names && roll.answered.has(peer) && this.#isAtOtherTarget(member, channel)
+      return !acks.has(peer) && (present.has(peer) ? !isExcused : noticeboard.otherReleaseOf(member) !== null)
+    }
     const check = async (): Promise<FollowerAck[] | undefined> => {
       await this.#requireStillWanted(version, channel, leaps)
-      const asked = audience.peers ?? this.#followers(channel)
-      for (const peer of asked.filter(isOwed)) {
-        const { applied, bytes = 0, promotion: reached = 0 } = noticeboard.positionOf(peer, model) ?? {}
+      const members = this.#members(audience)
+      for (const member of members.filter(({ peer }) => !acks.has(peer))) {
+        const { applied, bytes = 0, promotion: reached = 0 } = noticeboard.positionOf(member.peer, model) ?? {}
         const hasIt = channel
           ? applied?.id === ref.id && reached >= promotion
           : applied?.id === ref.id || (applied && applied.seq >= ref.seq && (await history.branch.includes(applied)))
-        const facts = { from: version.author, bytesReceived: bytes, validFormat: true, version: { model, ...ref } }
-        if (hasIt) acks.set(peer, { ...makeAck(facts), peer })
-        else if (audience.byOwnTarget && this.#isAtOtherTarget(peer, channel)) excused.add(peer)
+        if (!hasIt) continue
+        acks.set(member.peer, ackOf(member.peer, bytes))
+        ackers.push(member)
       }
-      const done = acks.size + excused.size
-      options.onProgress?.({ phase: 'wait', done: Math.min(done, audience.count), total: audience.count })
-      if (done >= audience.count && ownClientsHaveIt()) return [...acks.values()]
-      const owed = asked.filter(isOwed).map((peer) => noticeboard.members.get(peer))
-      if (owed.length > 0 && ownClientsHaveIt() && owed.every((member) => member && noticeboard.otherReleaseOf(member)))
-        throw failure('unsupported_version', '')
-      const failing = (audience.peers ?? []).filter((peer) => isOwed(peer) && this.#failsWith(peer, ref))
+      owed = members.filter(isOwed)
+      const total = count ?? acks.size + Math.max(owed.length, unheard().length)
+      isClosed = isWhole() && (isClosed || (count === undefined && total > 0 && unheard().length === 0))
+      options.onProgress?.({ phase: 'wait', done: Math.min(acks.size, total), total })
+      // Whoever else there may be, none has one of these ids.
+      const isSure = isWhole() || count !== undefined || names?.every((name) => acks.has(name))
+      if (isSure && ownClientsHaveIt()) {
+        const due = members.filter(({ card }) => channel || !card.channel)
+        const mayComeBack =
+          clock.now() - began < REDIAL_MS && due.some((each) => !present.has(each.peer) && !hasLeft(each))
+        const needsNone = count === 0 || (!channel && !names && due.length === 0)
+        if (acks.size >= total && (acks.size > 0 || needsNone)) return [...acks.values()]
+        if (channel && channel === this.#needs.channel && total + due.length === 0 && !names && !serving.isHeld)
+          return [ackOf(own, 0)]
+        if (total === 0 && !mayComeBack) throw failure('not_serving')
+        if (isWhole() && owed.length > 0 && owed.every((member) => noticeboard.otherReleaseOf(member)))
+          throw failure('unsupported_version')
+      }
+      const failing = owed.flatMap(({ peer }) => (count === undefined && this.#failsWith(peer, ref) ? peer : []))
       if (!ownClientsHaveIt() && clients.failure) failing.push(own)
       for (const peer of failingSince.keys()) if (!failing.includes(peer)) failingSince.delete(peer)
       for (const peer of failing) if (!failingSince.has(peer)) failingSince.set(peer, clock.now())
-      if (clock.now() - Math.min(...failingSince.values()) >= FAILING_MS) throw failure('not_serving', '')
+      if (clock.now() - Math.min(...failingSince.values()) >= FAILING_MS) throw failure('not_serving')
       return undefined
     }
     const ms = options.timeout ?? DEFAULT_WAIT_MS
     const error = (): Error => failure('timeout', `after ${ms / 1000} s `)
-    return withSignals([options.signal], (signal) => changes.until(check, signal), { clock, ms, error })
+    const waiting = withSignals([options.signal], (signal) => changes.until(check, signal), { clock, ms, error })
+    return waiting.finally(roll.close)
   }
 
   async #requireStillWanted(version: VersionRecord, channel: string | undefined, leaps: number): Promise<void> {
@@ -134,32 +191,19 @@ export class Acks {
       )
   }
 
-  /** All who follow the model, or with a channel, those of them that serve it. */
-  #members(channel: string | undefined): Member[] {
+  /** Those named. Or else all who follow the model, and with a channel, serve that. */
+  #members({ names, channel }: Audience): Member[] {
     const { noticeboard, history } = this.#needs
-    return noticeboard
-      .others()
-      .filter(({ peer, card }) => noticeboard.follows(peer, history.model) && (!channel || card.channel === channel))
+    const follows = ({ peer, card }: Member): boolean =>
+      noticeboard.follows(peer, history.model) && (!channel || card.channel === channel)
+    return noticeboard.others().filter((member) => names?.some((name) => isCalled(member, name)) ?? follows(member))
   }
 
-  /** Those of them that run, if only another release. */
-  #followers(channel: string | undefined): string[] {
-    const { noticeboard } = this.#needs
-    return this.#members(channel).flatMap((member) =>
-      noticeboard.isOnline(member) || noticeboard.otherReleaseOf(member) ? member.peer : [],
-    )
-  }
-
-  #targetOf(peer: string): ReturnType<typeof targetOf> {
+  #isAtOtherTarget(member: Member, channel: string | undefined): boolean {
     const { noticeboard, channels, history } = this.#needs
-    return targetOf(noticeboard.members.get(peer), history.model, channels)
-  }
-
-  #isAtOtherTarget(peer: string, channel: string | undefined): boolean {
-    const target = this.#targetOf(peer)
+    const target = targetOf(member, history.model, channels)
     if (target === 'head' || (channel && target !== 'held')) return false
-    const { applied } = this.#needs.noticeboard.positionOf(peer, this.#needs.history.model) ?? {}
-    return typeof target !== 'object' || applied?.id === target.id
+    return typeof target !== 'object' || noticeboard.positionOf(member.peer, history.model)?.applied?.id === target.id
   }
 
   /** Whether an engine or a client of its has failed to load what it is to serve now. */
@@ -177,22 +221,12 @@ export class Acks {
     return { peer, name: noticeboard.members.get(peer)?.card.name ?? null, seq: seq - 1, code, reason: message }
   }
 
-  #laggard(peer: string, awaited: string | undefined): Laggard {
-    const {
-      noticeboard,
-      history: { model },
-    } = this.#needs
-    const member = noticeboard.members.get(peer)
+  #laggard(member: Member, awaited: string | undefined): Laggard {
+    const { noticeboard, history } = this.#needs
+    const [{ model }, { peer }, { name, channel }] = [history, member, member.card]
     const position = noticeboard.positionOf(peer, model)
-    const [seq, channel] = [position?.applied?.seq ?? 0, member?.card.channel ?? null]
-    const because = (code: ErrorCode, reason: string): Laggard => ({
-      peer,
-      name: member?.card.name ?? null,
-      seq,
-      code,
-      reason,
-    })
-    if (!member) return because('not_a_member', 'It is not a member that this node knows.')
+    const seq = position?.applied?.seq ?? 0
+    const because = (code: ErrorCode, reason: string): Laggard => ({ peer, name, seq, code, reason })
     if (!noticeboard.follows(peer, model)) return because('not_found', `It does not follow ${quote(model)}.`)
     const release = noticeboard.otherReleaseOf(member)
     if (release)
@@ -202,7 +236,7 @@ export class Acks {
       )
     if (!noticeboard.isOnline(member)) return because('unreachable', 'It is offline.')
     if (position?.problem) return because(knownCode(position.problem.code), printable(position.problem.message))
-    if (this.#targetOf(peer) === 'held') return because('pending', `It is held at version ${seq}, until \`resume\`.`)
+    if (position?.held) return because('pending', `It is held at version ${seq}, until \`resume\`.`)
     if (channel !== (awaited ?? null))
       return because(
         'pending',

@@ -1,12 +1,16 @@
 import type { Position } from '../../history/records/member-records.js'
 import { beats, refOf, sizeOf } from '../../history/records/model-records.js'
 import { isList } from '../../history/records/piece-list.js'
+import type { Member } from '../members/member.js'
 import type { Link } from '../mesh/link.js'
 import type { Request } from '../mesh/messages.js'
 import type { Holding } from '../replica/holding.js'
+import type { BackgroundJob } from '../runtime/tasks.js'
 
 /** A delta this small rides along with its announcement, which saves a round trip. */
 const INLINE_BYTES = 16 * 1024
+/** A version below this size is passed on by its followers sooner than they could fetch it from further away. */
+const QUICK = { bytes: 256 * 1024, reportMs: 1000 }
 
 interface AnnouncerNeeds extends Holding {
   position(): Position
@@ -18,10 +22,13 @@ export class Announcer {
   /** The links with an announcement in flight, and whether another must follow. */
   readonly #sending = new Map<Link, { again: boolean }>()
   readonly #told = new WeakMap<Link, string>()
+  readonly #reporting: BackgroundJob
+  #looked: Position | undefined
   #scheduled = false
 
   constructor(needs: AnnouncerNeeds) {
     this.#needs = needs
+    this.#reporting = needs.tasks.job(() => (this.#isUntold(needs.position()) ? needs.presence.report() : undefined))
     needs.replica.on('stored', ({ author }) => author === needs.peer && this.#tellAll())
   }
 
@@ -41,11 +48,38 @@ export class Announcer {
     this.#tell(link)
   }
 
+  /** Call it at intervals. What was untold at the last call too, the author is not about to report. */
+  reportIfUntold(): void {
+    const earlier = this.#looked
+    const position = this.#needs.position()
+    this.#looked = this.#isUntold(position) ? position : undefined
+    if (earlier && this.#looked && this.#isUntold(earlier)) this.#needs.presence.changed()
+  }
+
+  /** All members are to know of holds and faults, and of one member that has the best head and its snapshot. */
+  #isUntold({ model, head, snapshot, held, problem }: Position): boolean {
+    const { peer, noticeboard } = this.#needs
+    const toldBy = (member?: Member): Position | undefined =>
+      member?.report?.positions.find((each) => each.model === model)
+    const own = toldBy(noticeboard.members.get(peer))
+    if (!head && !problem) return own !== undefined
+    if (held !== (own?.held ?? false) || problem?.code !== own?.problem?.code) return true
+    if (own?.head && beats(own.head, head ?? undefined)) return true
+    const told = [own, ...noticeboard.online().map(toldBy)]
+    const isBest = head !== null && told.every((other) => beats(head, other?.head ?? undefined))
+    return isBest || told.every((other) => snapshot > (other?.snapshot ?? 0))
+  }
+
   #tellAll(): void {
-    const { tasks, links, presence } = this.#needs
+    const { peer, tasks, links, noticeboard, rollCall, history } = this.#needs
+    const { model, head } = history
     if (tasks.signal.aborted) return
     for (const link of links.all()) this.#tell(link)
-    presence.changed()
+    rollCall.moved(model)
+    if (head?.author !== peer) return
+    const isQuick =
+      sizeOf(head.pieces) < QUICK.bytes && noticeboard.online().every(({ peer }) => noticeboard.follows(peer, model))
+    this.#reporting.within(isQuick ? QUICK.reportMs : 5)
   }
 
   #tell(link: Link): void {
@@ -55,7 +89,7 @@ export class Announcer {
   }
 
   async #send(link: Link): Promise<void> {
-    const { requests, presence } = this.#needs
+    const { links, requests, presence } = this.#needs
     const state = { again: true }
     this.#sending.set(link, state)
     try {
@@ -67,7 +101,8 @@ export class Announcer {
         // The author has usually applied the version by now, and saying so here saves a second announcement.
         const latest = this.#needs.position()
         const position = latest.head?.id === first.head?.id ? latest : first
-        await requests.ask(link.peer, 'head', { counter: presence.nextCounter(), position, ...attached }, tail)
+        const request = { counter: presence.nextCounter(), position, isLeaf: links.size === 1, ...attached }
+        await requests.ask(link.peer, 'head', request, tail)
         this.#told.set(link, JSON.stringify(position))
       }
     } catch {

@@ -174,12 +174,13 @@ export class Publisher {
 
   /** A node with no history cannot tell a new model from one that it has lost, unless it began as the mesh's only member. */
   async #hearFromMesh(signal: AbortSignal): Promise<void> {
-    const { store, rules, noticeboard, sync } = this.#needs
+    const { store, rules, noticeboard, sync, rollCall } = this.#needs
     if (rules.beganAlone || [...store.histories.values()].some(({ head }) => head)) return
     const hasHeard = (): boolean => noticeboard.others().some(({ report }) => report)
     await this.#wait(HEAR_MS, hasHeard, signal)
     if (!hasHeard()) throw unheard('This node has no history, and has heard from no member since it started.')
     await sync.compareAll()
+    await rollCall.survey()
   }
 
   /** Gives up quietly after `ms`. */
