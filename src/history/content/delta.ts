@@ -1,4 +1,5 @@
 // Where deltas meet the weights that they were made against.
+
 import { WeightSyncError } from '../../errors.js'
 import { canBeUndone, countOfSteps, type Directed, decodeBlock, FEW, STEPS } from '../../weights/codecs/block-codec.js'
 import { timeSlicer } from '../../weights/pacing.js'
@@ -13,6 +14,7 @@ import {
   type PatchVisitor,
   scanOf,
 } from '../../weights/tensors/source.js'
+import { checkUnaltered } from './checks.js'
 import type { Entries, EntryCursor } from './payload.js'
 
 /** The most that one job takes on, of weights that lie in arrays. */
@@ -90,15 +92,26 @@ async function* codedRuns(layout: Layout, deltas: readonly DirectedEntries[], jo
 
 type RunVisitor = (jobs: Jobs, coded: CodedRun, read: () => Promise<Uint8Array>) => Promise<unknown>
 
+/** A patch sees only the units that it changes. So exposed arrays are summed whole, each span just before its patch. */
 function eachRun(source: HeldSource, deltas: readonly DirectedEntries[], coding: Coding, visit: RunVisitor) {
-  const [{ layout }, scan, breathe] = [source, scanOf(source), timeSlicer(coding)]
+  const [{ layout, isExposed }, scan, breathe] = [source, scanOf(source), timeSlicer(coding)]
+  const read = ({ tensor, offset, length }: Block): Promise<Uint8Array> => scan.read(tensor.name, offset, length)
+  let summed = isExposed ? 0 : Infinity
   return coding.workers.run(layout.bytes, async (jobs) => {
-    for await (const coded of codedRuns(layout, deltas, !source.scan)) {
-      const { index, tensor, offset, length } = coded.run
-      await visit(jobs, coded, () => scan.read(tensor.name, offset, length))
-      coding.onBytes?.(Math.floor((layout.bytes * index) / layout.blocks.length), layout.bytes)
+    const sumUpTo = async (last: number): Promise<void> => {
+      for (let span = layout.spans.at(summed); span && span.index <= last; span = layout.spans.at(++summed)) {
+        const run = span
+        await jobs.add({ kind: 'sum', bytes: await read(run) }, (sums) => checkUnaltered(source, run, sums))
+        await breathe()
+      }
+    }
+    for await (const coded of codedRuns(layout, deltas, !source.scan && !isExposed)) {
+      await sumUpTo(coded.run.index)
+      await visit(jobs, coded, () => read(coded.run))
+      coding.onBytes?.(Math.floor((layout.bytes * coded.run.index) / layout.blocks.length), layout.bytes)
       await breathe()
     }
+    await sumUpTo(Infinity)
     coding.onBytes?.(layout.bytes, layout.bytes)
   })
 }

@@ -7,7 +7,6 @@ import { type PieceRef, sizeOf, type VersionRecord } from '../../history/records
 import { idOf } from '../../history/records/record.js'
 import { checksumOf } from '../../weights/codecs/checksum.js'
 import type { Loaded, Staged, Staging } from '../replica/holder.js'
-import { checkExposed } from '../replica/loading.js'
 import { sharedController, withSignals } from '../runtime/waiting.js'
 import type { Transfer } from '../transfer/transfer.js'
 import type { FollowNeeds } from './following.js'
@@ -160,7 +159,6 @@ export class Preview {
       while (this.#admitted.length === length && !this.#isAllAdmitted) await raceSignal(this.#news.promise, signal)
     }
     const entries = new EntryCursor(this.#admitted, transfer.read, true, more)
-    await checkExposed(holder, coding)
     const sums = await eachPatch(this.#base.source, [{ entries }], coding, staging.put)
     if (checksumOf(sums) === this.#signed?.version.checksum) await staging.prepare(sums)
     else this.drop()

@@ -64,8 +64,6 @@ export interface Holder {
   readonly live: Loaded | undefined
   /** While the live version is being written to it is not whole, and the lock is taken. */
   readonly isWhole: boolean
-  /** Whether a caller has had the live arrays, and so may have written to them. */
-  readonly isExposed: boolean
   /** Whether the live version could give its room to the next. */
   readonly mayOverwrite: boolean
   /** Whether a whole copy of this size fits beside the live version. */

@@ -1,6 +1,6 @@
 // From pieces to a holder.
 import { hasCode, quote, WeightSyncError } from '../../errors.js'
-import { alteredError, checkUnaltered } from '../../history/content/checks.js'
+import { alteredError } from '../../history/content/checks.js'
 import type { PieceReader } from '../../history/content/payload.js'
 import { followPath } from '../../history/content/replay.js'
 import { nameOf } from '../../history/records/model-records.js'
@@ -35,17 +35,6 @@ export async function findAltered(loaded: Loaded, pacing: Pacing): Promise<strin
   return altered
 }
 
-/** A patch sees only the units that it changes. So arrays that a caller computes with are summed whole before each. */
-export async function checkExposed({ live, isExposed }: Holder, coding: Coding): Promise<void> {
-  if (!isExposed || live?.place !== 'memory') return
-  const { source } = live
-  await coding.workers.run(source.layout.bytes, (jobs) => {
-    const check = async (span: Block): Promise<unknown> =>
-      jobs.add({ kind: 'sum', bytes: await source.readBlock(span) }, (sums) => checkUnaltered(source, span, sums))
-    return eachBlock(source.layout, coding, check, source.layout.spans)
-  })
-}
-
 /** Nothing, if there is no room for that but the holder could take the version in the live one's place. */
 export function stagedIfRoom(holder: Holder, staging: Promise<Staged>): Promise<Staged | undefined> {
   return staging.catch((error: unknown) =>
@@ -61,7 +50,6 @@ export async function stagePath(
   coding: Coding,
 ): Promise<Staged | undefined> {
   const live = holder.live as Loaded
-  await checkExposed(holder, coding)
   const stage = async (): Promise<Staged> => {
     const staging = await holder.stageDelta(`Applying ${nameOf(path.to)}`, { canOverwrite: true })
     try {

@@ -34,11 +34,12 @@ interface InMemory extends Loaded {
 /** Keeps the live version in arrays, within the memory budget. */
 export class MemoryHolder implements Holder {
   isWhole = true
-  isExposed = false
   readonly #needs: MemoryHolderNeeds
   readonly #coding: Coding & { allocate: Allocate }
   readonly #leases: ArrayLeases
   #live: InMemory | undefined
+  /** Versions share arrays, so this holds for all from then on. */
+  #isExposed = false
 
   constructor(needs: MemoryHolderNeeds) {
     this.#needs = needs
@@ -74,7 +75,7 @@ export class MemoryHolder implements Holder {
   }
 
   async openAlong(path: Path, read: PieceReader, options: OpenOptions, purpose: string): Promise<Opened> {
-    const base = this.open() as InMemory & Opened
+    const [live, base] = [this.#live as InMemory, this.open() as InMemory & Opened]
     const coding = { ...this.#coding, ...options }
     const update = new Update(base.weights, {
       ...this.#needs,
@@ -82,7 +83,7 @@ export class MemoryHolder implements Holder {
       allowance: this.#needs.memory.allowance(purpose),
     })
     try {
-      const sums = await followPath(base, path, read, coding, (...run) => update.put(...run))
+      const sums = await followPath(live, path, read, coding, (...run) => update.put(...run))
       if (options.inMemory) await update.unshare([...update.patches.keys()])
       const loaded = this.#loaded(path.to, await update.finish(sums), options.inMemory ? undefined : [base, update])
       return this.#lease(loaded, { ...options, isLight: !options.inMemory }, update)
@@ -188,12 +189,13 @@ export class MemoryHolder implements Holder {
 
   #loaded(version: VersionRecord, weights: Weights, [from, update]: [Loaded, Update] | [] = []): InMemory {
     const tensors: Loaded['tensors'] = () => {
-      this.isExposed = true
+      this.#isExposed = true
       return tensorsOf(weights)
     }
     const step = from && update && { from: idOf(from.version), runs: [...update.runs()] }
     const slabs = [...(update?.slabs ?? [])]
-    return { version, weights, place: 'memory', source: sourceOfWeights(weights), tensors, step, slabs }
+    const source = Object.defineProperty(sourceOfWeights(weights), 'isExposed', { get: () => this.#isExposed })
+    return { version, weights, place: 'memory', source, tensors, step, slabs }
   }
 
   #lease(loaded: InMemory, options: OpenOptions, overlay?: Update): Opened {

@@ -42,10 +42,6 @@ export class PlacingHolder implements Holder {
     return this.#memory.isWhole
   }
 
-  get isExposed(): boolean {
-    return this.#memory.isExposed
-  }
-
   get mayOverwrite(): boolean {
     return this.#memory.mayOverwrite
   }

@@ -7,7 +7,7 @@ import { lacksMemory } from '../../weights/memory/ledger.js'
 import type { Problem } from '../api.js'
 import type { Holder, Loaded, Lock, Opened, OpenOptions, Staged } from './holder.js'
 import type { HoldingNeeds } from './holding.js'
-import { alteredIn, checkExposed, findAltered, makeLive } from './loading.js'
+import { alteredIn, findAltered, makeLive } from './loading.js'
 import type { Readers } from './readers.js'
 import type { StoredVersions } from './stored-versions.js'
 
@@ -198,10 +198,7 @@ export class Serving extends EventEmitter<ServingEvents> {
     const nearby =
       path &&
       (await stored
-        .onPath(path, signal, async (read) => {
-          await checkExposed(holder, coding)
-          return this.sound === from ? holder.openAlong(path, read, options, purpose) : undefined
-        })
+        .onPath(path, signal, (read) => holder.openAlong(path, read, options, purpose))
         // The way from a whole copy does not depend on the live weights, and has the last word.
         .catch((error: unknown) =>
           hasCode(error, 'broken_invariant') ? Promise.reject(error) : signal?.throwIfAborted(),

@@ -22,7 +22,18 @@ export const patchBytes = ({ indices, values }: Patch): number => (indices?.byte
 // These three loops are apart and bare, so that they are compiled early, and many of their cache misses overlap.
 
 export function pick(to: Units, from: Units, indices: Uint32Array, count: number, first: number): void {
-  for (let i = 0; i < count; i++) to[i] = from[first + indices[i]]
+  let i = 0
+  // Loads with no store between them take two thirds of the time.
+  for (; i + 4 <= count; i += 4) {
+    const a = from[first + indices[i]]
+    const b = from[first + indices[i + 1]]
+    const c = from[first + indices[i + 2]]
+    to[i + 3] = from[first + indices[i + 3]]
+    to[i] = a
+    to[i + 1] = b
+    to[i + 2] = c
+  }
+  for (; i < count; i++) to[i] = from[first + indices[i]]
 }
 
 function place(to: Units, from: Units, indices: Uint32Array, count: number, first: number): void {

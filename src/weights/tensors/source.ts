@@ -55,7 +55,10 @@ export interface VersionSource extends BlockSource {
 }
 
 /** A version that may be read in any order. Without a `scan` it lies in arrays, and a read of any length is a view. */
-export type HeldSource = TensorSource & VersionSource
+export interface HeldSource extends TensorSource, VersionSource {
+  /** Whether a caller has had its arrays, and so may have written to them. */
+  readonly isExposed?: boolean
+}
 
 export const scanOf = (source: TensorSource): TensorSource => source.scan?.() ?? source
 
