@@ -127,7 +127,10 @@ export class Aftermath {
         .map(({ member, models }) => ({ member, status: ofHead(member, models[name]) }))
       // With nothing older to go back to, a node keeps a former writer's work, which the others refuse.
       const keepers = holders.filter(({ status }) => status?.id)
-      if (keepers.length > 0 && keepers.every(({ status }) => status?.problem?.code === 'revoked')) continue
+      const isDisowned = ({ member, status }: (typeof holders)[number]): boolean =>
+        status?.problem?.code === 'revoked' || (member.hasOtherRole && keepers.length === 1)
+      const areTold = holders.every((each) => keepers.includes(each) || each.status?.problem?.code === 'revoked')
+      if (keepers.length > 0 && keepers.every(isDisowned) && (areTold || keepers.every(({ status }) => status?.problem))) continue
       const [best] = holders
         .flatMap(({ status }) => (status?.id ? status : []))
         .sort((a, b) => b.seq - a.seq || (String(a.id) < String(b.id) ? -1 : 1))
