@@ -130,7 +130,12 @@ export class Aftermath {
       const isDisowned = ({ member, status }: (typeof holders)[number]): boolean =>
         status?.problem?.code === 'revoked' || (member.hasOtherRole && keepers.length === 1)
       const areTold = holders.every((each) => keepers.includes(each) || each.status?.problem?.code === 'revoked')
-      if (keepers.length > 0 && keepers.every(isDisowned) && (areTold || keepers.every(({ status }) => status?.problem))) continue
+      if (
+        keepers.length > 0 &&
+        keepers.every(isDisowned) &&
+        (areTold || keepers.every(({ status }) => status?.problem))
+      )
+        continue
       const [best] = holders
         .flatMap(({ status }) => (status?.id ? status : []))
         .sort((a, b) => b.seq - a.seq || (String(a.id) < String(b.id) ? -1 : 1))
@@ -213,7 +218,8 @@ export class Aftermath {
       return head && problem?.code === 'damaged' ? head.seq : []
     })
     for (let seq = 0; seq <= Math.max(0, ...lost); ) {
-      const options = { files: WHOLE_FOLDER }
+      const owed = this.#owedBy(writer, name)
+      const options = { files: WHOLE_FOLDER, wait: owed.length > 0 }
       const publish = (more = {}): Promise<Published | undefined> =>
         this.#users.publish(writer, trainer, { ...options, ...more })
       let published = await publish()
@@ -221,6 +227,8 @@ export class Aftermath {
       if (!published && writer.lastError === 'unreachable' && this.#members.length === 1)
         published = await publish({ expect: 0 })
       journal.check(published, 'convergent', `${writer.name} cannot publish ${name} after the faults have stopped`)
+      const missed = owed.filter(({ peer }) => !published?.acks.some((ack) => ack.peer === peer))
+      journal.check(missed.length === 0, 'no silent drop', `a wait has passed over ${missed.map(({ peer }) => peer)}`)
       seq = published?.seq ?? Infinity
     }
     const { head } = writer.node?.model(name) ?? {}
@@ -232,6 +240,19 @@ export class Aftermath {
       'convergent',
       `the last version of ${name} is ignored`,
     )
+  }
+
+  /** Those who serve the head and are linked to the writer, if only through others. None, if a wait may rightly fail. */
+  #owedBy(writer: Member, model: string): Member[] {
+    const linked = new Set([writer])
+    for (const { node, plan } of linked) {
+      const { peers = [], models = {} } = node?.status() ?? {}
+      const mayLackRoom = plan.isStarved || (plan.options.maxDisk && this.#world.truth.promoted.size > 0)
+      if (mayLackRoom || (models[model]?.problem && models[model].problem.code !== 'not_found')) return []
+      for (const other of this.#members)
+        if (peers.some(({ peer, connected }) => connected && peer === other.peer)) linked.add(other)
+    }
+    return [...linked].filter((member) => member !== writer && member.follows(model) && !member.plan.options.channel)
   }
 
   async #keepRevokedOut(): Promise<void> {

@@ -5,7 +5,7 @@ import { syncBuiltinESMExports } from 'node:module'
  * Ed25519 is a seventh of a seed's work. Within one thread, a hash of the public key and the bytes stands in for a
  * signature: it too fails for any other author or content, and no simulated member forges.
  */
-export function verifyEachSignatureOnce(): void {
+export function signByHash(): void {
   const names = new WeakMap<KeyObject, string>()
   const sign = (_: null, bytes: Buffer, key: KeyObject): Buffer => {
     const name = names.get(key) ?? String(key.export({ format: 'jwk' }).x)

@@ -1,14 +1,14 @@
 // node dist/scripts/simulate/traffic.js [MEMBERS...]: what one version costs a node, in a mesh with no faults.
 import '../../src/node/libp2p/node20.js'
 import { costOfVersion, stepsAroundLeavers } from './crowd.js'
-import { verifyEachSignatureOnce } from './signatures.js'
+import { signByHash } from './signatures.js'
 
 /** Larger meshes are handed their notices while they form. */
 const MOST_REALLY_JOINING = 100
 
 const kB = (bytes: number): string => `${(bytes / 1000).toFixed(1)} kB`
 
-verifyEachSignatureOnce()
+signByHash()
 for (const size of process.argv.length > 2 ? process.argv.slice(2).map(Number) : [30, 100]) {
   const byHand = size > MOST_REALLY_JOINING
   const { acks, deltaBytes, added, byKind, stepMs, tailMs } = await costOfVersion(size, byHand)

@@ -199,14 +199,14 @@ export class Users {
   /** A writer loses its role right after a decision. */
   async #decideAndLeave(member: Member, model: HostedModel, trainer: Trainer): Promise<void> {
     const { owner, random, timeline } = this.#world
-    if (member === owner || member.revoked) return
+    if (member === owner) return
     await random.oneOf(
       () => this.operator.promote(member, model, undefined),
       () => this.operator.delete(member, model),
       () => this.#setPolicy(member, model, trainer),
     )()
     await timeline.sleep(random.scale(1, 2000))
-    if (!this.isOver) await (random.chance(0.5) ? this.changeRole(member) : this.#revoke(member))
+    if (!this.isOver && !member.revoked) await (random.chance(0.5) ? this.changeRole(member) : this.#revoke(member))
   }
 
   #setPolicy(member: Member, model: HostedModel, { plan }: Trainer): Promise<unknown> {

@@ -1,10 +1,10 @@
 import '../../src/node/libp2p/node20.js'
 import { parentPort, workerData } from 'node:worker_threads'
 import { KNOWN_FAULTS } from './known-faults.js'
-import { verifyEachSignatureOnce } from './signatures.js'
+import { signByHash } from './signatures.js'
 import { simulate } from './simulate.js'
 
-verifyEachSignatureOnce()
+signByHash()
 if (workerData) KNOWN_FAULTS[workerData]()
 
 parentPort?.on('message', async ({ seed, wantsEvents }: { seed: number; wantsEvents: boolean }) => {

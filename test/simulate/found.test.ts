@@ -335,3 +335,22 @@ test('a deletion fails if its writer loses the role while it catches up', () =>
     await owner.node.allow(writer.peer, 'reader')
     await expect(deleting).rejects.toMatchObject({ code: 'forbidden' })
   }))
+
+test('two nodes whose heads are both damaged mend each other', () =>
+  inWorld({ density: 1 }, async ({ world, join, publish, sleep, statusOf }) => {
+    const owner = await join('writer')
+    await join('reader')
+    await publish(owner, { wait: true })
+    await publish(owner, { wait: true })
+    for (const [at, member] of world.members.entries()) {
+      await member.stop()
+      const [path] = [...member.machine.disk.image(KILL)].filter(
+        ([path, data]) => /^pieces/.test(path) && data?.length > 2000,
+      )[at]
+      member.flipped.add(path)
+      member.machine.disk.flipBit(path, 0.5)
+    }
+    await Promise.all(world.members.map((member) => member.start()))
+    await sleep(60)
+    expect(world.members.map(statusOf)).toMatchObject(Array(2).fill({ seq: 2, problem: null }))
+  }))

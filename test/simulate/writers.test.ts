@@ -122,3 +122,19 @@ test('a publish waits for the memory of a fetch that is being tried again', () =
     await sleep(0.01)
     expect(await publish(owner)).toMatchObject({ seq: 8 })
   }))
+
+test('a restored owner builds on what lies below a head that it refuses', () =>
+  inWorld({}, async ({ world, join, publish, sleep, statusOf }) => {
+    const [owner, former] = [await join('writer'), await join('writer')]
+    for (let step = 0; step < 2; step++) await publish(owner, { wait: true })
+    await restoreFromKeyBackup(owner)
+    await publish(former)
+    await former.stop()
+    await owner.start()
+    former.hasOtherRole = true
+    await owner.node.allow(former.peer, 'reader')
+    await Promise.all([former.start(), sleep(1)])
+    const { id } = await publish(owner)
+    await sleep(30)
+    expect(world.members.map(statusOf)).toMatchObject(Array(2).fill({ id, problem: null }))
+  }))

@@ -34,7 +34,7 @@ export interface Target {
   version: VersionRef
   given?: Announced
   onBytes(done: number, total: number): void
-  /** Given the lineage of a version that may be the head, once it is checked. */
+  /** Given the checked lineage, up to its last version that may be the head. */
   onRecords(records: readonly VersionRecord[]): void
 }
 
@@ -141,7 +141,10 @@ export class CatchUp {
       throw new WeightSyncError('revoked', `Refused ${nameOf(last)}, which has been deleted.`, {
         details: { isDeleted: true },
       })
-    if (authority.mayBeHead(last)) return this.#target.onRecords(this.#lineage.records)
+    // If it is cut off, its holders will step back to this.
+    const { records } = this.#lineage
+    this.#target.onRecords(records.slice(0, records.findLastIndex((each) => authority.mayBeHead(each)) + 1))
+    if (authority.mayBeHead(last)) return
     if (!authority.isPastCutoff(last) && (await history.branch.includes(target))) return
     throw new WeightSyncError('revoked', `Refused ${nameOf(last)}: its author, ${last.author}, is no longer a writer.`)
   }

@@ -111,7 +111,7 @@ export class Follower extends EventEmitter<{ progress: [done: number, total: num
     const before = replica.settled
     let isRefused = false
     const onRecords = (records: readonly VersionRecord[]): void => {
-      if (records[records.length - 1].seq >= (this.ahead.at(-1)?.seq ?? 0)) this.#ahead = records.slice(-KEPT_RECORDS)
+      if ((records.at(-1)?.seq ?? 0) >= (this.ahead.at(-1)?.seq ?? 0)) this.#ahead = records.slice(-KEPT_RECORDS)
     }
     this.attempt = {}
     try {

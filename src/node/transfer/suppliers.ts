@@ -34,10 +34,13 @@ export class Suppliers {
     return noticeboard
       .followers(model)
       .flatMap(({ peer }) => {
-        const head = noticeboard.positionOf(peer, model)?.head
-        const supplies = head && (!version || head.id === version.id || head.seq > version.seq)
+        const { head, problem } = noticeboard.positionOf(peer, model) ?? {}
+        // One whose own head is damaged offers none, and may still have the piece that another lacks.
+        const supplies = version
+          ? head && (head.id === version.id || head.seq > version.seq)
+          : (head ?? problem?.code === 'damaged')
         if (!supplies || !requests.nextHop(peer)) return []
-        return { peer, rank: (links.has(peer) ? 0 : 2) + (head.id === version?.id ? 0 : 1) }
+        return { peer, rank: (links.has(peer) ? 0 : 2) + (head && head.id === version?.id ? 0 : 1) }
       })
       .sort((a, b) => a.rank - b.rank)
       .map(({ peer }) => peer)
