@@ -152,7 +152,7 @@ export class Preview {
   }
 
   async #stage(transfer: Transfer, staging: Staging, signal: AbortSignal): Promise<void> {
-    const { clock, workers, holder } = this.#needs
+    const { clock, workers } = this.#needs
     const coding = { clock, workers, signal }
     const more = async (): Promise<void> => {
       const { length } = this.#admitted

@@ -187,7 +187,7 @@ export class Serving extends EventEmitter<ServingEvents> {
   }
 
   async #openOther(version: VersionRecord, options: OpenOptions): Promise<Opened> {
-    const { coding, stored, holder } = this.#needs
+    const { stored, holder } = this.#needs
     const { inMemory, leavesFree, signal } = options
     const purpose = `Rebuilding ${nameOf(version)}`
     const from = this.sound
