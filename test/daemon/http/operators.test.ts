@@ -152,8 +152,9 @@ test('only the very same cause is told once', async () => {
 test('a deletion is no fault, though members report the head for a while', async () => {
   const owner = await startNode()
   const nodes = [owner, await joinNode(owner), await joinNode(owner), await joinNode(owner)]
-  await owner.model('m').publish(randomModel(), { wait: true })
-  await owner.model('m').delete()
+  const models = [...'abcdefgh'].map((name) => owner.model(name))
+  for (const seed of [1, 2]) for (const model of models) await model.publish(randomModel(20, seed), { wait: true })
+  for (const model of models) await model.delete()
   const left = () =>
     nodes.flatMap((node) => [node.status(), ...node.status().peers].flatMap(({ models }) => Object.keys(models)))
   await expect.poll(left, SOON).toEqual([])
