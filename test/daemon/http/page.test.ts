@@ -212,9 +212,12 @@ describe.skipIf(!executablePath && process.env.REQUIRE_CHROMIUM !== '1')('in Chr
 
   test('a round among 30 members names each that is missing or refused, and says when it is overdue', async () => {
     const owner = await startNode({ name: 'hub' })
-    const learners = []
-    for (let at = 1; at < 30; at++)
-      learners.push(await joinNode(owner, at <= 16 ? 'learner' : 'reader', { name: `lab-${at}`, models: ['policy'] }))
+    // They only dial out, which spares one process the links among them.
+    const learners = await Promise.all(
+      Array.from({ length: 29 }, (_, at) =>
+        joinNode(owner, at < 16 ? 'learner' : 'reader', { name: `lab-${at + 1}`, models: ['policy'], listen: [] }),
+      ),
+    )
     for (const name of ['a', 'b', 'c', 'd']) await owner.model(name).publish(randomModel(20))
     const base = await owner.model('policy').publish({ w: f32([1, 2]) }, { wait: true })
     await owner.model('policy').setPolicy({ quorum: 16, minimum: 2, deadline: 1 })
