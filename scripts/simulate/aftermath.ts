@@ -114,6 +114,9 @@ export class Aftermath {
       await writer.call(`clears the channel of ${name}`, () => model.clearChannel(CHANNEL))
       hasCleared = true
     }
+    const naming = ({ name, node }: Member): string[] =>
+      Object.values(node?.status().models ?? {}).flatMap(({ channels }) => (channels[CHANNEL] ? name : []))
+    if (hasCleared) await this.#world.until(() => this.#members.flatMap(naming), 30_000)
     return hasCleared
   }
 
@@ -248,7 +251,9 @@ export class Aftermath {
     for (const { node, plan } of linked) {
       const { peers = [], models = {} } = node?.status() ?? {}
       const mayLackRoom = plan.isStarved || (plan.options.maxDisk && this.#world.truth.promoted.size > 0)
-      if (mayLackRoom || (models[model]?.problem && models[model].problem.code !== 'not_found')) return []
+      // One that has died with no goodbye is waited for while it seems to be there.
+      const isMisled = peers.some(({ peer, online }) => online && !this.#members.some((each) => each.peer === peer))
+      if (isMisled || mayLackRoom || (models[model]?.problem && models[model].problem.code !== 'not_found')) return []
       for (const other of this.#members)
         if (peers.some(({ peer, connected }) => connected && peer === other.peer)) linked.add(other)
     }

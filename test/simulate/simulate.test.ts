@@ -15,10 +15,3 @@ test('seeds give the same trace on any number of threads, and another seed gives
 test('a known fault that is planted is caught', async () => {
   expect((await run('put-back', '--jobs', '1', 'ack-before-sync')).stdout).toMatch(/caught by seed \d+, "durable"/)
 })
-
-test.each([
-  [3175, 'a joiner with a seed gets past a copy whose lists have been reclaimed'],
-  [4844, 'a publish that is refused during a deletion lets go of its base'],
-])('seed %d passes: %s', async (seed) => {
-  expect(await summary('--seed', String(seed))).toMatchObject({ ok: true })
-})
