@@ -138,3 +138,13 @@ test('a restored owner builds on what lies below a head that it refuses', () =>
     await sleep(30)
     expect(world.members.map(statusOf)).toMatchObject(Array(2).fill({ id, problem: null }))
   }))
+
+test('a writer with no version remembers a head whose holder left before it was fetched', () =>
+  inWorld({ bytes: 200_000 }, async ({ join, publish, sleep }) => {
+    const [owner, spare] = [await join('writer', { maxUploadRate: 20_000 }), await join('writer')]
+    await publish(owner)
+    await sleep(1)
+    await owner.stop()
+    await sleep(100)
+    expect(await publish(spare)).toMatchObject({ seq: 2 })
+  }))

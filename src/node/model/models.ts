@@ -132,10 +132,11 @@ export class Models {
     return entry
   }
 
-  #dropIfUnused(name: string, { services: { tasks, replica }, users }: Entry): void {
+  #dropIfUnused(name: string, { services: { tasks, replica, follower }, users }: Entry): void {
     const { identity, noticeboard, store } = this.#needs
     if (users > 0 || !tasks.isIdle || replica.history.retained.size > 0 || replica.history.head || replica.isHalted)
       return
+    if (identity.role === 'writer' && follower.ahead.length > 0) return
     if (
       identity.follows(name) &&
       noticeboard.followers(name).some(({ peer }) => noticeboard.positionOf(peer, name)?.head)
