@@ -16,7 +16,7 @@ const VERSIONS = 3
 const IDLE_S = 15
 const PATIENCE_MS = 300_000
 
-/** Each connection is counted by the side that dialled, in both directions, with gossip, Noise and yamux. */
+/** Each connection is counted by the side that dialled, in both directions, with Noise and yamux. */
 const sockets: Socket[] = []
 subscribe('net.client.socket', (message) => sockets.push((message as { socket: Socket }).socket))
 

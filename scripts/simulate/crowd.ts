@@ -1,14 +1,17 @@
 // Large meshes with no faults and 20 ms links, and what a waited step costs in them.
 import { Noticeboard } from '../../src/node/members/noticeboard.js'
 import { keyOf } from '../../src/node/members/notices.js'
+import { Presence } from '../../src/node/mesh/presence.js'
 import type { Member } from './member.js'
 import { type MemberPlan, plainMember } from './plan.js'
 import { stepFrom, Trainer } from './trainer.js'
 import { World } from './world.js'
 
 const MODEL = { name: 'm', bytes: 64 * 1024, density: 0.04, metadataBytes: 0 }
-const WINDOW_MS = 5000
-const JOINING_AT_ONCE = 50
+const WINDOW_MS = 4000
+const JOINING_AT_ONCE = 100
+/** A larger mesh is not run twice, so its figures include what it sends when idle. */
+const MOST_COMPARED = 300
 
 type Kept = Parameters<Noticeboard['keep']>[0]
 
@@ -18,6 +21,7 @@ type Kept = Parameters<Noticeboard['keep']>[0]
  */
 async function withNoticesByHand(work: (handOut: (toFirst?: number) => void) => Promise<void>): Promise<void> {
   const { keep, changedSince } = Noticeboard.prototype
+  const { changed } = Presence.prototype
   const boards = new Set<Noticeboard>()
   const newest = new Map<string, Kept>()
   Noticeboard.prototype.keep = function (notice, arrival) {
@@ -28,11 +32,15 @@ async function withNoticesByHand(work: (handOut: (toFirst?: number) => void) => 
   Noticeboard.prototype.changedSince = function () {
     return changedSince.call(this, Infinity)
   }
+  Presence.prototype.changed = () => {}
   await work((toFirst) => {
     for (const board of [...boards].slice(0, toFirst))
       for (const [key, notice] of newest)
         if (board.get(key)?.record.counter !== notice.counter) keep.call(board, notice)
-  }).finally(() => Object.assign(Noticeboard.prototype, { keep, changedSince }))
+  }).finally(() => {
+    Object.assign(Noticeboard.prototype, { keep, changedSince })
+    Object.assign(Presence.prototype, { changed })
+  })
 }
 
 class Crowd {
@@ -70,56 +78,66 @@ class Crowd {
 export interface VersionCost {
   acks: number
   deltaBytes: number
-  /** The bytes that a version adds to what each member sends, beyond one delta, in rising order. */
-  added: number[]
-  /** The same on average by kind of message, with the delta. */
-  byKind: Record<string, number>
+  /** For each member, the publisher first: the bytes that it sends in the window, by kind of message. */
+  sent: Record<string, number>[]
+  neighbours: number[]
   stepMs: number
   /** From the last follower's switch to the end of the wait. */
   tailMs: number
 }
 
+export const totalOf = (sent: Record<string, number>): number =>
+  Object.values(sent).reduce((sum, bytes) => sum + bytes, 0)
+
+/** What a version adds: the same seeded run, less one in which nothing is published. */
+export async function costOfVersion(size: number, byHand: boolean): Promise<VersionCost> {
+  const cost = await watch(size, byHand, true)
+  if (size > MOST_COMPARED) return cost
+  const idle = await watch(size, byHand, false)
+  for (const [index, sent] of cost.sent.entries())
+    for (const [kind, bytes] of Object.entries(idle.sent[index])) sent[kind] = (sent[kind] ?? 0) - bytes
+  return cost
+}
+
 /** Without `byHand` the members learn of each other as they really do. */
-export function costOfVersion(size: number, byHand: boolean): Promise<VersionCost> {
+function watch(size: number, byHand: boolean, publishes: boolean): Promise<VersionCost> {
   const crowd = new Crowd()
   const { timeline, members } = crowd.world
   const form = async (handOut = (): void => {}): Promise<void> => {
-    await crowd.step(await crowd.join('writer', { hasFolder: false }))
+    const writer = await crowd.join('writer', { hasFolder: false })
     while (members.length < size) {
       await crowd.joinMany(size - members.length, { hasFolder: false })
       handOut()
       await timeline.sleep(1200)
     }
-    // Until the neighbours have settled, and each has reported that.
-    for (let waited = 0; waited < 10_000 + 30 * size; waited += WINDOW_MS) {
-      await timeline.sleep(WINDOW_MS)
+    // Until the neighbours have settled, and each member has reported again.
+    for (let waited = 0; waited < (byHand ? 6000 : 10_000 + 30 * size); waited += 2000) {
+      await timeline.sleep(2000)
       handOut()
     }
+    await crowd.step(writer)
+    await timeline.sleep(1500)
+    handOut()
   }
   return crowd.run(async () => {
     await (byHand ? withNoticesByHand(form) : form())
-    const added = members.map(() => 0)
-    const byKind: Record<string, number> = {}
-    let [weight, switchedAt] = [0, 0]
-    for (const [index, { machine, node }] of members.entries()) {
+    let switchedAt = 0
+    const sent = members.map(({ machine, node }) => {
+      const byKind: Record<string, number> = {}
       const count = (kind: string, bytes: number): void => {
-        added[index] += weight * bytes
-        byKind[kind] = (byKind[kind] ?? 0) + (weight * bytes) / size
+        byKind[kind] = (byKind[kind] ?? 0) + bytes
       }
       Object.assign(machine.process?.transport ?? {}, { count })
       node?.addEventListener('version', () => {
         switchedAt = timeline.now
       })
-    }
-    // Neighbours compare every 4 s, so two such spans with a version are set against two without.
-    weight = -1
-    await timeline.sleep(8000)
-    weight = 1
-    const { ms, bytes, acks } = await crowd.step(members[0])
+      return byKind
+    })
+    const { ms, bytes, acks } = publishes ? await crowd.step(members[0]) : { ms: 0, bytes: 0, acks: 0 }
     const tailMs = timeline.now - switchedAt
-    await timeline.sleep(8000 - ms)
-    const beyond = added.map((sent) => sent - bytes).sort((a, b) => a - b)
-    return { acks, deltaBytes: bytes, added: beyond, byKind, stepMs: ms, tailMs }
+    await timeline.sleep(WINDOW_MS - ms)
+    const neighbours = members.map(({ machine }) => machine.process?.transport.sockets.size ?? 0)
+    return { acks, deltaBytes: bytes, sent, neighbours, stepMs: ms, tailMs }
   })
 }
 

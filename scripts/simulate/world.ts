@@ -19,7 +19,7 @@ export class World {
   readonly network: Network
   /** The first is the owner. */
   readonly members: Member[] = []
-  /** The frames and broadcasts that all members have sent, by kind. */
+  /** The frames that all members have sent, by kind. */
   readonly traffic = new Map<string, { messages: number; bytes: number }>()
   readonly #machines = new Map<string, Machine>()
 

@@ -1,6 +1,6 @@
 // Whom a wait counts, whom it lets go, and when it fails. Members that do not listen reach each other through the owner.
 import { expect, onTestFinished, test, vi } from 'vitest'
-import { costOfVersion, stepsAroundLeavers } from '../../scripts/simulate/crowd.js'
+import { costOfVersion, stepsAroundLeavers, totalOf } from '../../scripts/simulate/crowd.js'
 import { NoticeSync } from '../../src/node/mesh/notice-sync.js'
 import { inWorld } from './story.js'
 
@@ -197,7 +197,7 @@ test('a survey shows where the members that are no neighbours stand now', () =>
 
 test('a version costs a node about the same in a mesh of four times the size', async () => {
   const [small, large] = [await costOfVersion(15, true), await costOfVersion(60, true)]
-  const mean = ({ added }) => added.reduce((sum, bytes) => sum + bytes) / added.length
+  const mean = ({ sent, deltaBytes }) => sent.reduce((sum, each) => sum + totalOf(each), 0) / sent.length - deltaBytes
   expect([small.acks, large.acks]).toEqual([14, 59])
   expect(mean(large)).toBeLessThan(Math.min(30_000, 1.5 * mean(small)))
   expect(large.tailMs).toBeLessThan(1000)

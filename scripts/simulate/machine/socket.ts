@@ -14,7 +14,7 @@ export interface Endpoint {
   readonly listener: TransportListener | undefined
   /** The frames that it has been sent and has yet to answer, with the time of each. */
   readonly unanswered: Map<object, number>
-  /** Told of each frame or broadcast that it sends. */
+  /** Told of each frame that it sends. */
   count(kind: string, bytes: number): void
 }
 

@@ -1,3 +1,4 @@
+import { isDeepStrictEqual } from 'node:util'
 import type { Position } from '../../history/records/member-records.js'
 import { beats, refOf, sizeOf } from '../../history/records/model-records.js'
 import { isList } from '../../history/records/piece-list.js'
@@ -21,7 +22,7 @@ export class Announcer {
   readonly #needs: AnnouncerNeeds
   /** The links with an announcement in flight, and whether another must follow. */
   readonly #sending = new Map<Link, { again: boolean }>()
-  readonly #told = new WeakMap<Link, string>()
+  readonly #told = new WeakMap<Link, Position>()
   readonly #reporting: BackgroundJob
   #looked: Position | undefined
   #scheduled = false
@@ -96,14 +97,14 @@ export class Announcer {
       while (state.again) {
         state.again = false
         const first = this.#needs.position()
-        if (this.#told.get(link) === JSON.stringify(first) || (!first.head && !first.problem)) continue
+        if (isDeepStrictEqual(this.#told.get(link), first) || (!first.head && !first.problem)) continue
         const { tail, ...attached } = await this.#attachments(link)
         // The author has usually applied the version by now, and saying so here saves a second announcement.
         const latest = this.#needs.position()
         const position = latest.head?.id === first.head?.id ? latest : first
         const request = { counter: presence.nextCounter(), position, isLeaf: links.size === 1, ...attached }
         await requests.ask(link.peer, 'head', request, tail)
-        this.#told.set(link, JSON.stringify(position))
+        this.#told.set(link, position)
       }
     } catch {
       // The next report tells it the same.
@@ -123,6 +124,7 @@ export class Announcer {
     const version = history.head
     const theirs = noticeboard.positionOf(link.peer, model)?.head
     if (version?.author !== peer || !noticeboard.follows(link.peer, model) || !beats(refOf(version), theirs)) return {}
+    if (this.#told.get(link)?.head?.id === refOf(version).id) return {}
     if (theirs?.id !== version.parent || sizeOf(version.pieces) > INLINE_BYTES || version.pieces.some(isList))
       return { version }
     const tail = await Promise.all(version.pieces.map(({ hash }) => pieces.get(hash)))
