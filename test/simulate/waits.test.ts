@@ -28,7 +28,7 @@ const behindHub = (story) =>
       return outcome(model.publish(weights, { ...options, metadata: { tag: world.truth.willPublish(weights) } }))
     }
     const promote = (channel, options) => {
-      world.truth.promoted.add(model.version.id)
+      world.truth.promoted.set(model.version.id, writer.peer)
       return outcome(model.promote(channel, options))
     }
     await story({ ...tools, hub, writer, publish, promote, follower: (options = {}) => join('reader', options, FAR) })

@@ -12,7 +12,7 @@ import { dirname, join, relative } from 'node:path'
 import { expect, test } from 'vitest'
 import { scan } from '../../../src/cli/watch/scan.js'
 import { fixture } from '../../checkpoints/samples.js'
-import { saveModel, scratch, smallModel, spawnCli, startDaemon } from '../../support/daemon.js'
+import { joinDaemon, saveModel, scratch, smallModel, spawnCli, startDaemon } from '../../support/daemon.js'
 
 const watch = (daemon, root, ...flags) =>
   spawnCli(['publish', 'm', root, '--watch', '--settle', '100ms', '--dir', daemon.dir, '--json', ...flags])
@@ -192,4 +192,17 @@ test('a distributed checkpoint is published once its metadata is written, also o
   await watcher.said(/Only some shards/)
   copyFileSync(fixture('distributed/fsdp-tp-flat/.metadata'), join(root, '.metadata'))
   expect(await watcher.line({ seq: 2 })).toMatchObject({ step: 50, changedElements: 0 })
+})
+
+test('a checkpoint whose wait fails is published once', async () => {
+  const daemon = await startDaemon()
+  await (await joinDaemon(daemon)).stop()
+  const root = scratch()
+  await saveModel(join(root, 'step-1.safetensors'), smallModel(1))
+  const watcher = watch(daemon, root, '--wait')
+  await watcher.said(/Published version 1.*It is offline/)
+  await saveModel(join(root, 'step-2.safetensors'), smallModel(2))
+  await watcher.said(/Published version 2/)
+  expect((await daemon.json('log', 'm')).versions.map(({ step }) => step)).toEqual([2, 1])
+  expect((await watcher.stop('SIGINT')).stderr).not.toContain('tried again')
 })
