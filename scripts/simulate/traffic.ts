@@ -1,7 +1,7 @@
 // node dist/scripts/simulate/traffic.js [MEMBERS...]: what one version costs a node, in a mesh with no faults.
 import '../../src/node/libp2p/node20.js'
-import { signByHash } from './signatures.js'
 import { costOfVersion, stepsAroundLeavers, totalOf } from './crowd.js'
+import { signByHash } from './signatures.js'
 
 /** Larger meshes are handed their notices while they form. */
 const MOST_REALLY_JOINING = 100

@@ -174,7 +174,10 @@ test('a restart onto a channel takes out of the mirror what was never promoted, 
   const stamp = () => statSync(join(mirror, 'promoted', 'model.safetensors')).mtimeMs
   const before = stamp()
   const again = await startDaemon({ dir: daemon.dir, flags: ['--channel', 'stable'] })
-  await Promise.all([again.line({ event: 'unmirrored', model: 'm' }), again.line({ event: 'mirror' })])
+  // What comes before `ready` goes to stderr.
+  const said = () => again.state.stdout + again.state.stderr
+  for (const event of ['"unmirrored","model":"m"', '"mirror","model":"promoted"'])
+    await expect.poll(said, { timeout: 30_000 }).toContain(event)
   expect([existsSync(link), stamp()]).toEqual([false, before])
   await again.json('promote', 'm', 'stable', '--wait')
   expect(await loadModel(link)).toEqual(smallModel(1))
