@@ -2,8 +2,12 @@
 import { createHash } from 'node:crypto'
 import { expect, test } from 'vitest'
 import { KILL } from '../../scripts/simulate/machine/disk.js'
+import { SimulatedEnv } from '../../scripts/simulate/machine/env.js'
+import { Random } from '../../scripts/simulate/machine/random.js'
+import { Timeline } from '../../scripts/simulate/machine/timeline.js'
 import { plainMember } from '../../scripts/simulate/plan.js'
 import { WeightSyncError } from '../../src/errors.js'
+import { WatchedLane } from '../../src/node/mesh/watched-lane.js'
 import { inWorld, isolate } from './story.js'
 
 test('the records of a branch that has lost make way in a tight store', () =>
@@ -354,3 +358,10 @@ test('two nodes whose heads are both damaged mend each other', () =>
     await sleep(60)
     expect(world.members.map(statusOf)).toMatchObject(Array(2).fill({ seq: 2, problem: null }))
   }))
+
+test('a lane with no open request keeps no process alive', async () => {
+  const env = new SimulatedEnv(new Timeline(), new Random(1), () => 0)
+  const connection = { peer: 'other', openLane: () => ({ request: async () => new Uint8Array() }) }
+  await new WatchedLane(env, connection, {}, () => false).request(0, [])
+  expect(env.timers).toBe(0)
+})

@@ -55,7 +55,7 @@ export class WatchedLane implements Lane {
 
   #watch(): void {
     const since = this.#clock.now()
-    this.#cancel = this.#clock.after(TICK_MS, () => {
+    const tick = (): void => {
       const now = this.#clock.now()
       this.#cancel = undefined
       // A late tick means that this process was the one that stood still.
@@ -64,6 +64,8 @@ export class WatchedLane implements Lane {
       const quietMs = now - this.#movedAt
       if (!this.#isStalled(quietMs)) return this.#watch()
       this.close(new WeightSyncError('stalled', `${this.#peer} sent nothing for ${Math.round(quietMs / 1000)} s.`))
-    })
+    }
+    // A lane that the other end has closed between requests must not keep a stopped node's process alive.
+    this.#cancel = this.#clock.after(TICK_MS, tick, { idle: true })
   }
 }
