@@ -18,7 +18,7 @@ export class Operator {
   readonly #deleted: { by: Member; restores: number; version: Version }[] = []
   /** What the owner had stored of members' channels, deletions and policies when it changed their roles. */
   readonly #beforeCutoff: { rule: Rule; restores: number }[] = []
-  /** What the members that stay had stored when the faults stopped, of writers that have kept their role. */
+  /** What the members that stay had stored when the faults stopped. */
   #stored: Rule[] = []
 
   constructor(world: World) {
@@ -65,7 +65,7 @@ export class Operator {
 
   /** Call it when the faults stop. */
   noteStored(members: readonly Member[]): void {
-    this.#stored = members.flatMap(rulesOf).filter(({ author }) => !this.#world.isFormerWriter(author))
+    this.#stored = members.flatMap(rulesOf)
   }
 
   /** Members that lack a rule which has outlived its writer's role, or that differ from the owner on one. */
@@ -140,7 +140,8 @@ export class Operator {
   /** An owner that has been restored from a backup since the cut-off may have had the only copy. */
   get #lasting(): Rule[] {
     const { restores } = this.#world.owner
-    return [...this.#stored, ...this.#beforeCutoff.flatMap((each) => (each.restores === restores ? each.rule : []))]
+    const ofWriters = this.#stored.filter(({ author }) => !this.#world.isFormerWriter(author))
+    return [...ofWriters, ...this.#beforeCutoff.flatMap((each) => (each.restores === restores ? each.rule : []))]
   }
 
   async #resume(member: Member, model: string): Promise<void> {

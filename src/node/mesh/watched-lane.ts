@@ -62,8 +62,8 @@ export class WatchedLane implements Lane {
       if (now - since > 3 * TICK_MS) this.#movedAt = now
       if (this.#open === 0) return
       const quietMs = now - this.#movedAt
-      if (!this.#isStalled(quietMs)) return this.#watch()
-      this.close(new WeightSyncError('stalled', `${this.#peer} sent nothing for ${Math.round(quietMs / 1000)} s.`))
+      if (!this.#isStalled(quietMs)) this.#watch()
+      else this.close(new WeightSyncError('stalled', `${this.#peer} sent nothing for ${Math.round(quietMs / 1000)} s.`))
     }
     // A lane that the other end has closed between requests must not keep a stopped node's process alive.
     this.#cancel = this.#clock.after(TICK_MS, tick, { idle: true })
