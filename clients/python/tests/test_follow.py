@@ -1,3 +1,4 @@
+import os
 import threading
 from concurrent.futures import ThreadPoolExecutor
 
@@ -104,6 +105,26 @@ def test_weights_that_do_not_fit_are_left_alone(mesh, name, call, odd, code, tex
     assert caught.value.code == code
     assert not got["w"].any()
     mesh.publish(name, weights(1), wait=True, timeout=30)
+
+
+@pytest.mark.filterwarnings("ignore:.*fork:DeprecationWarning")
+def test_a_forked_child_is_told_to_follow_by_itself_and_leaves_its_parent_attached(owner, mesh, name):
+    got = blank(weights())
+    mesh.publish(name, weights())
+    follower, updates = mesh.follow(name, got), mesh.subscribe(name)
+    if not (child := os.fork()):
+        try:
+            for call in (follower.read().__enter__, updates.poll):
+                with pytest.raises(weightsync.StoppedError, match=r"fork.*connect"):
+                    call()
+            follower.close()
+            with weightsync.connect(owner.folder) as own:
+                own.follow(name, got).wait_for(own.publish(name, weights(1)), timeout=30)
+            os._exit(int(bits(got) != bits(weights(1))))
+        finally:
+            os._exit(2)
+    assert os.waitpid(child, 0)[1] == 0
+    assert follower.wait_for(2, timeout=30) and bits(got) == bits(weights(1))
 
 
 def test_partial_takes_the_names_in_common_and_needs_one(mesh, name):

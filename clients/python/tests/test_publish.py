@@ -129,8 +129,11 @@ def test_expect_guards_the_head(mesh, name):
 
 def test_a_partial_publish_keeps_the_rest(mesh, name):
     mesh.publish(name, weights())
-    published = mesh.publish(name, {"b": weights(1)["b"], "extra": np.ones(1)}, partial=True, ignore=["cou"])
-    assert (published.missing, published.unexpected) == (["w"], ["extra"])
+    given = {"b": weights(1)["b"], "extra": np.ones(1)}
+    for call in (mesh.publish, lambda *given, partial: mesh.contribute(*given, base=1, partial=partial)):
+        with pytest.raises(weightsync.LayoutMismatchError, match="no place for 'extra'"):
+            call(name, given, partial=True)
+    assert mesh.publish(name, given, partial=True, ignore=["cou", "ext"]).missing == ["w"]
     got = {}
     mesh.load(name, got)
     assert bits(got) == bits(weights() | {"b": weights(1)["b"]})

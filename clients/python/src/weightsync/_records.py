@@ -138,6 +138,8 @@ class Round:
     quorum: int
     contributions: list[Contributor]
     missing: list[str]
+    refused: list[dict[str, str]]
+    """The learners whose last work for it was refused. Each has `learner`, `code` and `message`."""
     closes_at: str | None
     """ISO 8601. None before the first contribution."""
 

@@ -3,7 +3,7 @@
 import io
 import json
 import math
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import AbstractContextManager, contextmanager
 from http.client import HTTPResponse, IncompleteRead
 from typing import Any
@@ -74,6 +74,8 @@ class Download:
         length = HEADER.unpack(_read(self._stream, HEADER.size).data)[3]
         facts = json.loads(_read(self._stream, length + -length % 8)[:length].tobytes())
         self.version = parse_version(Version, facts["version"])
+        self.files_id: str = facts.get("filesId", self.version.id)
+        """It stays the same for as long as the companion files do."""
         self.is_complete: bool = facts["complete"]
         """Whether every untied tensor comes whole."""
         self.layout = {name: _in_bytes(spec) for name, spec in layout_of(facts["tensors"]).items()}
@@ -137,6 +139,9 @@ def download_tensors(daemon: Daemon, model: str, **query: object) -> Iterator[Te
         yield Tensors(response)
 
 
-def download_file(daemon: Daemon, model: str, name: str, at: str) -> bytes:
-    with _open(daemon, model, "file", {"name": name, "at": at}) as response:
-        return response.read()
+def download_files(daemon: Daemon, model: str, names: Iterable[str], at: str) -> dict[str, bytes]:
+    files = {}
+    for name in names:
+        with _open(daemon, model, "file", {"name": name, "at": at}) as response:
+            files[name] = response.read()
+    return files

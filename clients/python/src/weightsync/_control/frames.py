@@ -2,7 +2,7 @@
 
 import json
 import struct
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Collection, Iterable, Mapping
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -36,10 +36,18 @@ def _padded(array: Array) -> Frames:
         yield bytes(-array.nbytes % 8)
 
 
-def encode(layout: Layout, facts: Mapping[str, object], changes: Changes, sums: Callable[[], list[Array]]) -> Frames:
+def encode(
+    layout: Layout,
+    buffers: Collection[str],
+    facts: Mapping[str, object],
+    changes: Changes,
+    sums: Callable[[], list[Array]],
+) -> Frames:
     """`changes` cover the untied tensors, in order. `sums` is called after the last of them."""
     tensors = [
-        {"name": name, "dtype": dtype, "shape": shape} | ({} if owner == name else {"tiedTo": owner})
+        {"name": name, "dtype": dtype, "shape": shape}
+        | ({} if owner == name else {"tiedTo": owner})
+        | ({"buffer": True} if name in buffers else {})
         for name, (owner, dtype, shape) in layout.items()
     ]
     text = json.dumps({"tensors": tensors, **facts}).encode()

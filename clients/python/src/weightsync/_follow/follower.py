@@ -71,6 +71,7 @@ class Follower(Subscriber):
     @contextmanager
     def read(self, timeout: float | None = None) -> Iterator[Version]:
         """Keeps updates out during the block. Waits for a first version, and for weights that must be loaded again."""
+        self._check_process()
         deadline = Deadline(timeout)
         is_nested, reloaded = self._would_block_updates(), False
         while True:
@@ -94,6 +95,7 @@ class Follower(Subscriber):
 
         A channel may go backwards, so for what `promote` returned it waits for that very version.
         """
+        self._check_process()
         deadline = Deadline(timeout)
         if isinstance(version, Promoted):
             return self._wait_until(lambda held: held == version, version, deadline)
@@ -105,7 +107,20 @@ class Follower(Subscriber):
             return held
         return self._wait_for_descendant(version, held, deadline)
 
+    def _start(self) -> None:
+        try:
+            with self._target.claiming():
+                super()._start()
+        except BadArgumentError:
+            self.close()
+            raise
+
+    def _run(self, first_by: Deadline) -> None:
+        super()._run(first_by)
+        self._target.release()
+
     def _wake(self) -> bool:
+        self._target.release()
         self._lock.wake()
         return threading.current_thread() not in (self._thread, self._taker)
 

@@ -8,8 +8,9 @@ from typing import Any, TypeVar
 import numpy as np
 
 from .._control.daemon import Daemon
-from .._control.download import Download, Scratch, download_file, download_patches
+from .._control.download import Download, Scratch, download_files, download_patches
 from .._errors import RankLostError, WeightSyncError, error_of, listed, quote
+from .._libraries.settings import settings_files
 from .._patches.host import block_sums
 from .._patches.sums import Sums, added, block_count
 from .._records import Version
@@ -42,6 +43,7 @@ class Receiver:
         self._daemon, self._model, self._target = daemon, model, target
         self._scratch: Scratch | None = Scratch()
         self._sums: Sums = {}
+        self._files: tuple[str, dict[str, bytes]] = ("", {})
         self._written: tuple[Offered, Sums] | None = None
 
     def everywhere(self, method: Callable[..., T], *args: Any) -> list[T]:
@@ -58,9 +60,10 @@ class Receiver:
         self.offered, tree = None, self._target.adopting is None
         with download_patches(self._daemon, self._model, at=at, tree=tree, **query) as download:
             version = download.version
-            configs = [name for name in version.files if name.endswith("adapter_config.json")]
-            files = {name: download_file(self._daemon, self._model, name, version.id) for name in configs}
-            self.offered = Offered(version, download.layout, download.is_complete, files, keep)
+            if self._target.has_settings and self._files[0] != download.files_id:
+                names = settings_files(version.files)
+                self._files = (download.files_id, download_files(self._daemon, self._model, names, version.id))
+            self.offered = Offered(version, download.layout, download.is_complete, self._files[1], keep)
             needs = self.everywhere(self._target.fit, self.offered)
             owners = {need.owner for each in needs for need in each if need.is_lossy}
             self.lossy = {name for name, spec in download.layout.items() if spec.owner in owners} if owners else set()
@@ -91,6 +94,8 @@ class Receiver:
         for (_, owner), by_region in parts.items():
             if added(list(by_region.values()), len(self._sums[owner])).tobytes() != self._sums[owner].tobytes():
                 wrong.add(owner)
+        if not wrong:
+            self.everywhere(self._target.settle)
         return sorted(wrong)
 
     def _route(self, needs: list[list[Need]], changes: Iterator[tuple[str, Change]]) -> None:

@@ -35,14 +35,16 @@ class Subscriber:
         self._problem: WeightSyncError | None = None
         """Why it is not attached."""
         self._changed = threading.Condition()
-        self._has_answer = False
+        self._has_answer, self._pid = False, os.getpid()
         self._ended: WeightSyncError | None = None
         self._thread = threading.Thread(
             target=self._run, args=(Deadline(daemon.timeout),), name=f"weightsync-{self._kind}", daemon=True
         )
 
     def close(self) -> None:
-        """Detaches from the daemon."""
+        """Detaches from the daemon. A forked child leaves its parent's attachment alone."""
+        if self._pid != os.getpid():
+            return
         self._daemon.close()
         if self._wake() and self._thread.ident:
             self._thread.join()
@@ -53,6 +55,11 @@ class Subscriber:
 
     def __exit__(self, *_: object) -> None:
         self.close()
+
+    def _check_process(self) -> None:
+        if self._pid != os.getpid():
+            cause = f"This {self._kind} was made before a fork, and its thread runs only in the parent."
+            raise StoppedError(f"{cause} In each child, connect() anew. {self._remedy}")
 
     def _take(self) -> bool:
         """Takes the live version, and ends with `_hold` or `_fail`. False if that is still `_held`, and served."""

@@ -52,6 +52,7 @@ class Subscription(Subscriber):
 
     def poll(self, timeout: float | None = 0) -> Pending | None:
         """The version that is to be loaded, or None if there is none within `timeout`. It stays until it is settled."""
+        self._check_process()
         left = Deadline(timeout).left
         with self._changed:
             self._changed.wait_for(lambda: self._pending or self._ended, left)

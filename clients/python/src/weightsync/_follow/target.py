@@ -1,25 +1,39 @@
 """Fits updates to the caller's tensors: everything is checked and staged before anything is written."""
 
-from collections.abc import Collection, Hashable, Iterable, Mapping, Sequence
+import os
+import threading
+from collections.abc import Collection, Hashable, Iterable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass, field
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 
 from .._control.frames import Layout
-from .._errors import LayoutMismatchError, error_of, listed, quote, warn
+from .._errors import BadArgumentError, LayoutMismatchError, error_of, listed, quote, warn
 from .._libraries.binding import Binder, Binding, Placed, bind
-from .._libraries.part import Match, Route
+from .._libraries.part import Match, Route, Tensors
+from .._libraries.settings import Agreement
 from .._patches.sums import Sums
 from .._records import Version
 from .._tensors.change import Array, Change
-from .._tensors.names import MAIN, folder_of, matches
+from .._tensors.dtypes import WIDE_FLOATS
+from .._tensors.names import SCALE, layer_of, matches
 from .._tensors.numpy import numpy_dtype
 from .._tensors.region import Region
 from .._tensors.slot import Slot
-from .._tensors.weights import Weights, check_writable, synchronize, uses_fsdp
+from .._tensors.weights import Weights, slot_of, submodules, synchronize, uses_fsdp
 from .tripwire import Tripwire
 from .writer import Job, Writer, is_lossy
+
+if TYPE_CHECKING:
+    from .._tensors.derived import Derived
+
+_claims: dict["Target", Tripwire] = {}
+"""The tensors of this process's followers."""
+_claiming = threading.Lock()
+os.register_at_fork(before=_claiming.acquire, after_in_parent=_claiming.release, after_in_child=_claiming.release)
+os.register_at_fork(after_in_child=_claims.clear)
 
 Delivery = tuple[str, Region | None, Change]
 """A change to one of the model's untied tensors, or to a region of it."""
@@ -44,6 +58,16 @@ class Need(NamedTuple):
     is_lossy: bool
 
 
+@dataclass(frozen=True)
+class FitOptions:
+    """The keyword arguments that `follow` and `load` share."""
+
+    partial: bool
+    subfolder: str | None
+    adapter: str | None
+    may_differ: Sequence[str]
+
+
 @dataclass
 class _Update:
     """A version that has been checked against the caller's tensors, and what has come of it so far."""
@@ -64,19 +88,39 @@ class _Update:
         return {name: (slots[name], layout[name].dtype, its) for name, its in changes.items()}
 
 
+def _torn_from_scales(binding: Binding, layout: Layout, missing: list[str]) -> list[str]:
+    """A quantised weight means something only whole, and with the scales that were made for it."""
+    slots, left = binding.slots, [*binding.unbound, *missing]
+    cast = {name for name, slot in slots.items() if slot.dtype.startswith("F8") and slot.dtype != layout[name].dtype}
+    if not left and not cast:
+        return []
+    apart, scaled = ({name[: at.start()] for name in each if (at := SCALE.search(name))} for each in (left, slots))
+    matrices = (name for name, slot in slots.items() if len(slot.shape) > 1 and slot.dtype not in ("I64", "BOOL"))
+    narrow = [name for name in matrices if not {slots[name].dtype, layout[name].dtype} <= set(WIDE_FLOATS)]
+    torn = [name for name in narrow if layer_of(name) in (apart | scaled if name in cast else apart)]
+    # In another of torchao's forms it has other names, and is left over on both sides.
+    unlike = {layer_of(name) for name in left if "_weight_as_" in name} & set(map(layer_of, missing))
+    torn += [name for name in binding.unbound if layer_of(name) in unlike]
+    return [f"{quote(name)} is quantised on one side, and cannot go without its own scales" for name in torn]
+
+
 class Target:
-    """An update goes through `fit`, `take`, `stage` and `write`, of which only the last uses a device.
+    """An update goes through `fit`, `take`, `stage`, `write` and `settle`, of which only the last two use a device.
 
     An empty dict is given NumPy arrays, and takes on every later layout.
     """
 
-    def __init__(self, weights: Weights, *, partial: bool, subfolder: str | None = None) -> None:
-        check_writable(weights)
+    def __init__(self, weights: Weights, options: FitOptions) -> None:
+        self._binder = Binder(weights, options.subfolder, options.adapter)
+        self._agreement = Agreement(options.may_differ)
+        own = self._own_tensors()
+        self._all = Tripwire(weights, [] if options.partial else own)
+        self.has_settings = self._binder.folder is not None
         self.adopting = weights if isinstance(weights, dict) and not weights else None
         self.is_fsdp = uses_fsdp(weights)
         self.unwritten: list[str] = []
         self.unused: list[str] = []
-        self._weights, self._partial, self._subfolder = weights, partial, subfolder
+        self._weights, self._partial, self._subfolder = weights, options.partial, options.subfolder
         self._writer = Writer()
         self._update: _Update | None = None
         self._layout: Layout = {}
@@ -85,6 +129,21 @@ class Target:
         self._tripwire: Tripwire | None = None
         self._devices: set[Hashable] = set()
         self._warned: tuple[list[str], list[str]] = ([], [])
+        self._derived: Derived | None = None
+        self._unsettled: list[Tensors] = []
+
+    @contextmanager
+    def claiming(self) -> Iterator[None]:
+        """Around a follower's start. Each version says which tensors are its own, and before one has, all are."""
+        with _claiming:
+            _claims[self] = nothing = Tripwire({}, [])
+        yield
+        if _claims.get(self) is nothing:
+            self._claim(self._all)
+
+    def release(self) -> None:
+        with _claiming:
+            _claims.pop(self, None)
 
     def is_readable(self) -> bool:
         """Whether the weights still seem to hold what was last written."""
@@ -99,20 +158,20 @@ class Target:
             weights = adopted = {name: made[spec.owner] for name, spec in layout.items()}
         elif self.is_fsdp:
             # Its state_dict() puts the shards back in place of whole parameters.
-            check_writable(weights)
+            self._own_tensors()
         placed = self._placed if not is_complete and layout == self._layout else self._place(weights, layout, version)
         binding = bind(placed, writing=True)
         local = {spec.owner for each in exclude for name, spec in layout.items() if matches(name, each)}
         unused = self._check(version.model, binding, layout, local)
-        for each in placed:
-            if each.part.config_name and (config := folder_of(each.file or MAIN) + each.part.config_name) in files:
-                each.part.check_config(files[config])
+        self._agreement.check(version.model, self._binder.checks(binding), files, bool(unused or binding.unbound))
+        tripwire = Tripwire(weights, binding.tensors)
+        self._claim(tripwire)
         slots, by_memory = binding.slots, dict[Hashable, str]()
         kept = {slot.memory for name, slot in slots.items() if layout[name].owner in local}
         firsts = {name: by_memory.setdefault(s.memory, name) for name, s in slots.items() if s.memory not in kept}
         written = [(name, slots[name], layout[name]) for name in by_memory.values()]
         needs = [Need(name, spec.owner, slot.region, is_lossy(slot, spec.dtype)) for name, slot, spec in written]
-        self._update = _Update(offered, binding, firsts, needs, unused, Tripwire(weights, binding.tensors), adopted)
+        self._update = _Update(offered, binding, firsts, needs, unused, tripwire, adopted)
         return needs
 
     def take(self, deliveries: Iterable[Delivery]) -> None:
@@ -150,17 +209,30 @@ class Target:
         self._devices = {slot.device for slot in update.binding.slots.values()}
         # A reader's kernels may outlast its `with` block, and the next reader may use any stream.
         self.synchronize()
-        found = self._writer.write(update.jobs())
-        self.synchronize()
+        if (not self._derived or self._placed is not update.binding.placed) and (modules := submodules(self._weights)):
+            from .._tensors.derived import Derived
+
+            self._derived = Derived(modules, update.binding.tensors)
+        if self._derived:
+            self._derived.before_write(update.binding.tensors)
+        found, self._unsettled = self._writer.write(update.jobs()), update.binding.tensors
         self._layout, self._placed, self._tripwire = update.offered.layout, update.binding.placed, update.tripwire
         if self.adopting is not None and update.adopted is not None:
             self.adopting.clear()
             self.adopting.update(update.adopted)
             self._placed = self._place(self.adopting, self._layout, update.offered.version)
             self._tripwire = Tripwire(self.adopting, [self.adopting])
-        self._tripwire.arm()
         self._written, self.unwritten, self.unused = update.firsts, list(update.binding.unbound), update.unused
         return [(need, found[need.name]) for need in update.needs]
+
+    def settle(self) -> None:
+        """Once the sums have shown that the tensors hold the version."""
+        assert self._tripwire
+        if self._derived:
+            self._derived.refresh(self._unsettled)
+        self._unsettled = []
+        self.synchronize()
+        self._tripwire.arm()
 
     def written_slots(self) -> dict[str, Slot]:
         """By the model's names: the tensors that the last update wrote."""
@@ -168,7 +240,7 @@ class Target:
 
     def forget(self) -> None:
         """Lets go of the update in hand, and so of the caller's tensors."""
-        self._update = None
+        self._update, self._unsettled = None, []
 
     def synchronize(self) -> None:
         """Waits for the devices that were last written to."""
@@ -182,9 +254,27 @@ class Target:
         if is_news and self.unused:
             warn(f"These weights have no place for {listed(map(quote, self.unused))} of {quote(model)}.")
 
+    def _own_tensors(self) -> list[Tensors]:
+        """Raises if one cannot be written."""
+        own = [part.own(True) for part in self._binder.parts]
+        for name, tensor in (item for tensors in own for item in tensors.items()):
+            slot_of(name, tensor)
+        return own
+
+    def _claim(self, wanted: Tripwire) -> None:
+        with _claiming:
+            if self not in _claims or _claims[self].addresses == wanted.addresses:
+                return
+            if any(each is not self and its.watched() & wanted.addresses for each, its in _claims.items()):
+                raise BadArgumentError(
+                    "Another follower already writes to these tensors. Close it first, or give each an adapter "
+                    "of its own with adapter=."
+                )
+            _claims[self] = wanted
+
     def _place(self, weights: Weights, layout: Layout, version: Version) -> list[Placed]:
         shapes = {name: spec.shape for name, spec in layout.items()}
-        binder = Binder(weights, self._subfolder)
+        binder = self._binder if weights is self._weights else Binder(weights, None, None)
         if isinstance(weights, Mapping) and (self.adopting is not None or (self._partial and self._subfolder is None)):
             # Which of its tensors are written, a partial dict says by their very names.
             routes = {name: Route((name,)) for name in shapes if name in weights}
@@ -204,6 +294,7 @@ class Target:
                 shapes.append(f"{quote(name)} has shape {list(slot.shape)}, not {list(shape)}")
             if owner not in local and not slot.converts(dtype):
                 dtypes.append(f"{quote(name)} is {slot.dtype}, which cannot hold {dtype}")
+        dtypes += _torn_from_scales(binding, layout, missing)
         differences = [listed(shapes), listed(dtypes)]
         gaps = {} if self._partial and slots else {"missing": missing, "unexpected": unexpected}
         differences += [f"{label} {listed(map(quote, names))}" for label, names in gaps.items() if names]

@@ -14,7 +14,7 @@ class Tripwire:
     """It only says when to look at the sums. It keeps no tensor alive: whoever replaces one may need its memory."""
 
     def __init__(self, weights: Weights, written: Iterable[Tensors]) -> None:
-        addresses = {address_of(tensor) for tensors in written for tensor in tensors.values()} - {0}
+        self.addresses = addresses = {address_of(tensor) for tensors in written for tensor in tensors.values()} - {0}
         self._marks = [
             (holder, key, address)
             for holder in holders_of(weights)
@@ -25,7 +25,12 @@ class Tripwire:
         self._seen: object = None
 
     def arm(self) -> None:
+        """Refreshing what a module derives may have moved some."""
+        self._marks = [(holder, key, address_of(holder.get(key))) for holder, key, _ in self._marks]
         self._seen = self._look()
+
+    def watched(self) -> set[int]:
+        return {address_of(holder.get(key)) for holder, key, _ in self._marks} - {0}
 
     def has_moved(self) -> bool:
         """It does not use the device."""

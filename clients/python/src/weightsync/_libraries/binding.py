@@ -2,14 +2,15 @@
 
 from collections.abc import Collection, Iterator
 from dataclasses import dataclass, field
-from functools import cached_property, partial
-from typing import TYPE_CHECKING
+from functools import partial
+from typing import TYPE_CHECKING, Any
 
 from .._errors import BadArgumentError, LayoutMismatchError, listed, quote
 from .._tensors.names import MAIN, file_of, folder_of, is_variant, qualify
 from .._tensors.slot import Slot
 from .._tensors.weights import Weights, is_mapping, slot_of, tensors_of
 from .part import Match, Part, Shapes, Tensors
+from .settings import Check
 
 if TYPE_CHECKING:
     from .folders import Folder
@@ -38,6 +39,8 @@ class Binding:
     """Those of heads that the caller does without."""
     tensors: list[Tensors] = field(default_factory=list)
     """For each that is placed, those of its own that are in use."""
+    sources: dict[str, tuple[str, Any]] = field(default_factory=dict)
+    """For each slot, the caller's name for it, and the tensor."""
 
     @property
     def faults(self) -> int:
@@ -51,7 +54,8 @@ def bind(placed: list[Placed], *, writing: bool) -> Binding:
         routes = {name: route for name, route in match.routes.items() if all(ours in tensors for ours in route.names)}
         binding.slots |= {qualify(file, name): route.slot(tensors) for name, route in routes.items()}
         used = {name: tensors[name] for route in routes.values() for name in route.names}
-        binding.tensors.append(used)
+        binding.sources |= {qualify(file, name): (it.names[0], used[it.names[0]]) for name, it in routes.items()}
+        binding.tensors.append(each.part.checked(used, writing))
         if rest := [name for name in tensors if name not in used and name not in match.optional]:
             filled = {slot_of(name, tensor).memory for name, tensor in used.items()}
             slots = {qualify(file, name): slot_of(name, tensors[name]) for name in rest}
@@ -78,34 +82,46 @@ def place(part: Part, file: str | None, shapes: Shapes) -> Placed:
 
 
 class Binder:
-    """For one object or dict of the caller's."""
+    """For one object or dict of the caller's. It stays with the adapter that was chosen or active when it was made."""
 
-    def __init__(self, weights: Weights, subfolder: str | None = None) -> None:
+    def __init__(self, weights: Weights, subfolder: str | None, adapter: str | None) -> None:
         self.flat = Part(partial(tensors_of, weights))
         """All of it, under the names that it has in memory."""
-        self._weights = weights
         self._subfolder = None if subfolder is None else folder_of(f"{subfolder.strip('/')}/".lstrip("/"))
+        self.folder: Folder | None = None
+        if not is_mapping(weights):
+            from .folders import folder_of as library_folder
 
-    @cached_property
-    def folder(self) -> "Folder | None":
-        if is_mapping(self._weights):
-            return None
-        from .folders import folder_of
+            self.folder = library_folder(weights, adapter)
+        self.parts = self.folder.parts if self.folder else [self.flat]
+        self.adapters = [part.adapter for part in self.parts]
+        if adapter is not None and adapter not in self.adapters:
+            raise BadArgumentError(f"`adapter` is {quote(adapter)}, but these weights are no model with PEFT adapters.")
 
-        return folder_of(self._weights)
+    def checks(self, binding: Binding) -> list[Check]:
+        """Of the model's files that say what the bound tensors mean."""
+        root = self._subfolder or ""
+        checks = [each._replace(file=root + each.file) for each in self.folder.checks] if self.folder else []
+        for each, used in zip(binding.placed, binding.tensors, strict=True):
+            part = self.parts[0] if each.part is self.flat and len(self.parts) == 1 else each.part
+            checks += [check._replace(file=folder_of(each.file or MAIN) + check.file) for check in part.checks(used)]
+        return checks
 
     def place_anew(self) -> list[Placed]:
         """As its library would save it."""
         placed = []
-        for part in self.folder.parts if self.folder else [self.flat]:
+        for part in self.parts:
             folder = (self._subfolder or "") + part.folder
             placed.append(place(part, folder and folder + part.weights_name, part.saved(part.tensors(False))))
         return placed
 
     def place(self, shapes: Shapes, companions: Collection[str]) -> list[Placed]:
         """The way that fits a model best. A dict publishes under the names in memory."""
-        flat = [place(self.flat, None, shapes)]
-        misfit = _misfit(flat, shapes) if self._subfolder is None else (True, 0)
+        # An adapter's base is not looked at if the model has the adapter's names.
+        own = (name for part in self.parts if part.adapter for name in part.own(False))
+        is_adapter = not {name.rpartition("::")[2] for name in shapes}.isdisjoint(own)
+        flat = [] if is_adapter else [place(self.flat, None, shapes)]
+        misfit = _misfit(flat, shapes) if flat and self._subfolder is None else (True, 0)
         if misfit == (False, 0) and not self._could_be_saved(shapes, companions):
             return flat
         files = _by_file(shapes)
@@ -113,8 +129,8 @@ class Binder:
             chosen = [(part, self._file_for(part, files)) for part in self.folder.parts]
             saved = [place(part, file, files.get(file, {})) for part, file in chosen]
         else:
-            saved = self._place_alone(self.folder.parts[0] if self.folder else self.flat, files)
-        return saved if saved and _misfit(saved, shapes) <= misfit else flat
+            saved = self._place_alone(self.parts[0], files)
+        return saved if is_adapter or (saved and _misfit(saved, shapes) <= misfit) else flat
 
     def variants(self, placed: list[Placed], shapes: Shapes) -> Iterator[Placed]:
         """The files that hold the same tensors in another dtype, and that a new version must not leave behind."""

@@ -8,6 +8,7 @@ from typing import Any
 from .._tensors.names import pair_names
 from .._tensors.slot import Slot
 from .._tensors.weights import slot_of
+from .settings import Check
 
 Shapes = Mapping[str, tuple[int, ...]]
 Tensors = Mapping[str, Any]
@@ -41,8 +42,7 @@ class Part:
     """As it stands, for tensors whose names are the same in a file. Each library has a subclass."""
 
     weights_name = "model.safetensors"
-    config_name: str | None = None
-    """The file beside the weights that `check_config` takes."""
+    adapter: str | None = None
 
     def __init__(self, read: Callable[[bool], Tensors], folder: str = "") -> None:
         self.tensors = read
@@ -54,7 +54,16 @@ class Part:
         return {name: tuple(tensor.shape) for name, tensor in tensors.items()}
 
     def match(self, shapes: Shapes, tensors: Tensors) -> Match:
-        return Match({theirs: Route((ours,)) for theirs, ours in pair_names(shapes, tensors).items()})
+        routes = {theirs: Route((ours,)) for theirs, ours in pair_names(shapes, tensors).items()}
+        return Match(routes, optional={name for name in tensors if name.endswith("num_batches_tracked")})
+
+    def own(self, writing: bool) -> Tensors:
+        """Those that travel whatever the model has."""
+        return self.tensors(writing)
+
+    def checked(self, used: Tensors, writing: bool) -> Tensors:
+        """For a part with tensors that may not travel, which `tensors` therefore leaves unchecked."""
+        return used
 
     def trained_elsewhere(self, sent: Tensors) -> list[str]:
         """Trainable parameters that its file does not cover."""
@@ -63,9 +72,10 @@ class Part:
     def save_config(self, folder: Path) -> None:
         """Writes what its library needs beside the weights."""
 
-    def settings(self) -> tuple[object, str] | None:
-        """Its model, and text that changes whenever what `save_config` writes does. None if that cannot be told."""
+    def settings(self) -> tuple[object, object] | None:
+        """Its model, and what changes whenever what `save_config` writes does. None if that cannot be told."""
         return None
 
-    def check_config(self, content: bytes) -> None:
-        """Raises if the same weights would compute something else here."""
+    def checks(self, used: Tensors) -> list[Check]:
+        """Of the files beside its weights. It does not use a device."""
+        return []

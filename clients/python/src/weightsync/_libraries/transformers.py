@@ -2,21 +2,30 @@
 
 import copy
 import importlib
+import inspect
 import re
-from collections.abc import Iterable, Mapping
-from functools import partial
+import sys
+from collections.abc import Iterable, Iterator, Mapping
+from contextlib import suppress
+from functools import lru_cache, partial
 from pathlib import Path
 from typing import Any
 
 import torch
 
 from .._errors import LayoutMismatchError, quote
-from .._tensors.modules import module_tensors, unwrap
+from .._tensors.modules import class_of, module_tensors, unwrap
 from .._tensors.names import pair_names, without_marks
 from .part import Match, Part, Route, Shapes, Tensors
 from .rearranged import Tracer
+from .settings import Check, Difference, differences, parsed
 
 _OLD_BUFFERS = (r"rotary_emb\.inv_freq$", r"(^|\.)position_ids$", r"\.num_batches_tracked$")
+_READ_BY_SOME = {
+    "pad_token_id": "def create_position_ids_from_input_ids",
+    "tie_word_embeddings": r"config\.tie_word_embeddings:\s+(#.*\s+)*\w+ = \w+ \* ",
+}
+"""Labels, but for a model whose source has this."""
 
 
 def _loading() -> Any:
@@ -31,10 +40,68 @@ def _matches(name: str, patterns: Iterable[str] | None) -> bool:
     return any(re.search(pattern, name) for pattern in patterns or ())
 
 
+def _within(config: Any) -> dict[str, Any]:
+    return {key: each for key, each in vars(config).items() if hasattr(each, "sub_configs")}
+
+
+def _config_differences(theirs: Any, ours: Any, source: str) -> Iterator[Difference]:
+    """A key that the config's class does not declare is a label, unless the model's source reads it."""
+    for key, each in _within(ours).items():
+        found = _config_differences(_within(theirs)[key], each, source) if key in _within(theirs) else ()
+        yield from ((f"{key}.{name}", one, other) for name, one, other in found)
+    declared = {"model_type", *(key for kind in type(ours).__mro__ for key in inspect.signature(kind).parameters)}
+    rope = repr(getattr(ours, "rope_parameters", None) or "")
+    for key, one, other in differences(theirs.to_dict(), ours.to_dict()):
+        is_limit = key == "max_position_embeddings" and rope and not re.search("dynamic|yarn|longrope", rope)
+        is_read = key in declared or re.search(rf"config(\.|, .){re.escape(key)}\b", source)
+        if is_read and not is_limit and not (key in _within(ours) and key in _within(theirs)):
+            yield key, one, other
+    for key, use in _READ_BY_SOME.items():
+        if (one := getattr(theirs, key, None)) != (other := getattr(ours, key, None)) and re.search(use, source):
+            yield key, one, other
+
+
+def config_differences(model: Any, ours: Any, saved: dict[str, Any]) -> list[Difference]:
+    """`ours` is the model's config. Either side may be a part of the other, as a text model is of one with vision."""
+    if not (kind := saved.get("model_type")):
+        return []
+    ours = next((each for each in (ours, *_within(ours).values()) if each.model_type == kind), ours)
+    parts = (each for each in (saved, *saved.values()) if isinstance(each, dict))
+    saved = next((each for each in parts if each.get("model_type") == ours.model_type), saved)
+    if saved["model_type"] not in (ours.model_type, type(ours).model_type):
+        return [("model_type", kind, ours.model_type)]
+    source = ""
+    for name in {type(each).__module__ for each in model.modules()} | {"transformers.masking_utils"}:
+        with suppress(OSError, TypeError, KeyError):
+            source += "" if name.startswith("torch.") else inspect.getsource(sys.modules[name])
+    theirs = type(ours).from_dict(copy.deepcopy(saved))
+    if found := list(_config_differences(theirs, ours, source)):
+        # Some models change their config as they are built.
+        with suppress(Exception), torch.device("meta"):
+            found = list(_config_differences(class_of(model)(theirs).config, ours, source))
+    return found
+
+
+@lru_cache(4)
+def fused_routes(config: bytes, shapes: tuple[tuple[str, tuple[int, ...]], ...]) -> dict[str, Route]:
+    """From a saved model's tensors to the names in memory, for one who has only those. Empty if names cannot tell."""
+    with suppress(Exception):
+        saved = parsed(config)
+        kind = getattr(importlib.import_module("transformers"), saved["architectures"][0])
+        with torch.device("meta"):
+            part = TransformersPart(kind(kind.config_class.from_dict(saved)))
+        routes, known = part.match(dict(shapes), part.tensors(False)).routes, dict(shapes)
+        moved = {name: route for name, route in routes.items() if route.arrange or route.names != (name,)}
+        if not any(name in known for route in moved.values() for name in route.names):
+            return moved
+    return {}
+
+
 class TransformersPart(Part):
     def __init__(self, model: Any, folder: str = "") -> None:
         super().__init__(partial(module_tensors, model), folder)
         self._model = model
+        self._built: tuple[Any, Any] = (None, None)
 
     def saved(self, tensors: Tensors) -> Shapes:
         unsaved = self._model._keys_to_ignore_on_save or ()
@@ -89,7 +156,13 @@ class TransformersPart(Part):
         if model.can_generate() and getattr(model, "generation_config", None):
             model.generation_config.to_json_file(folder / "generation_config.json")
 
-    def settings(self) -> tuple[object, str] | None:
+    def checks(self, used: Tensors) -> list[Check]:
+        if self._built[0] is not self._model.config:
+            # A later change to the config, which a trainer may share, does not rebuild the model.
+            self._built = (self._model.config, copy.deepcopy(self._model.config))
+        return [Check("config.json", id(self._built[0]), partial(config_differences, self._model, self._built[1]))]
+
+    def settings(self) -> tuple[object, object] | None:
         model = self._model
         configs = [model.config, getattr(model, "generation_config", None)]
         text = repr([type(model), model.dtype, *(vars(each) for each in configs if each is not None)])

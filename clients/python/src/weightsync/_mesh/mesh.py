@@ -17,10 +17,11 @@ from .._follow.follower import Follower, OnVersion
 from .._follow.receiver import Receiver, mismatch
 from .._follow.subscriber import Subscriber
 from .._follow.subscription import Subscription
-from .._follow.target import Target
+from .._follow.target import FitOptions, Target
+from .._libraries.settings import Agreement
 from .._patches.baseline import Baselines
 from .._publish.offer import Head, offer_of
-from .._publish.publication import PublishOptions, contribution
+from .._publish.publication import PublishOptions, check_placed, contribution
 from .._publish.publisher import Publisher
 from .._publish.upload import Owners, Upload, whole_changes
 from .._records import Contribution, Loaded, Published, Version, parse_contribution
@@ -110,6 +111,7 @@ class Mesh(OperatorCalls):
         tokenizer: Any = None,
         keep_dtype: Sequence[str] = (),
         subfolder: str | None = None,
+        adapter: str | None = None,
         base: str | None = None,
     ) -> Published:
         """Makes `weights` the next version. They must not change until this returns.
@@ -141,17 +143,21 @@ class Mesh(OperatorCalls):
         on_version: OnVersion | None = None,
         partial: bool = False,
         subfolder: str | None = None,
+        adapter: str | None = None,
+        may_differ: Sequence[str] = (),
     ) -> Follower:
         """Keeps `weights` at the live version, in place. If there is one already, they hold it on return.
 
         `on_version` runs on the follower's thread after each update, once the lock is free and before the daemon is
         told. If it raises, the version is not acked, and it is tried again. `partial` takes the names both sides have.
+        It stays with `adapter`, by default the active one. `may_differ` names settings, or "base", that are meant to.
         """
+        fit = FitOptions(partial, subfolder, adapter, may_differ)
         if is_sharded(weights):
-            follower = self._sharded.follow(model, weights, on_version, {"partial": partial, "subfolder": subfolder})
+            follower = self._sharded.follow(model, weights, on_version, fit)
         else:
             self._daemon.check_open()
-            follower = Follower(self._daemon, model, Target(weights, partial=partial, subfolder=subfolder), on_version)
+            follower = Follower(self._daemon, model, Target(weights, fit), on_version)
         self._subscribers.add(follower)
         follower._start()
         return follower
@@ -185,6 +191,8 @@ class Mesh(OperatorCalls):
         partial: bool = False,
         timeout: float | None = 30,
         subfolder: str | None = None,
+        adapter: str | None = None,
+        may_differ: Sequence[str] = (),
     ) -> Loaded:
         """Copies the live version, or the retained one `at`, into `weights`, once.
 
@@ -207,11 +215,12 @@ class Mesh(OperatorCalls):
                 raise mismatch(version, wrong)
             return version
 
+        fit = FitOptions(partial, subfolder, adapter, may_differ)
         if is_sharded(weights):
-            given = {"at": at, "keep_local": keep_local, "partial": partial, "timeout": timeout, "subfolder": subfolder}
-            version, target = self._sharded.load(model, weights, given, load)
+            given = {"at": at, "keep_local": keep_local, "timeout": timeout}
+            version, target = self._sharded.load(model, weights, fit, given, load)
         else:
-            target = Target(weights, partial=partial, subfolder=subfolder)
+            target = Target(weights, fit)
             version = load(Receiver(self._daemon, model, target))
         forget_casts()
         target.warn_of_gaps(model)
@@ -228,7 +237,10 @@ class Mesh(OperatorCalls):
         wait: bool = False,
         timeout: float | None = None,
         partial: bool = False,
+        ignore: Sequence[str] = (),
         subfolder: str | None = None,
+        adapter: str | None = None,
+        may_differ: Sequence[str] = (),
     ) -> Contribution:
         """Offers `weights`, trained from `base`, to the next merge. Floats need not have the model's dtypes.
 
@@ -237,16 +249,19 @@ class Mesh(OperatorCalls):
         query: dict[str, Any] = {"base": select(base), "samples": float(samples), "wait": bool(wait)}
 
         def plan(head: Head, sharded: bool = True) -> tuple[Upload, Owners]:
-            offer, path = offer_of(weights, head, subfolder), model_path(model, "contributions")
+            offer, path = offer_of(weights, head, subfolder, adapter), model_path(model, "contributions")
+            Agreement(may_differ).check(model, offer.checks(), head.files, bool(partial) or offer.keeps_rest)
             asked = query | {"metrics": metric_pairs(metrics), "timeout": milliseconds(timeout)}
             asked["partial"] = bool(partial) or offer.keeps_rest
-            return contribution(path, asked, offer.slots, head, sharded)
+            upload, owners = contribution(path, asked, offer, head, sharded)
+            check_placed(upload.layout, head if partial else None, ignore)
+            return upload, owners
 
         if is_sharded(weights):
             # Each rank has a loss of its own, and the first rank's is sent.
-            agreed = query | {"timeout": timeout, "partial": partial, "subfolder": subfolder}
+            agreed = query | {"timeout": timeout, "partial": partial, "subfolder": subfolder, "adapter": adapter}
             return self._sharded.contribute(model, agreed, plan)
-        upload, owners = plan(self._publisher.head(model), sharded=False)
+        upload, owners = plan(self._publisher.head(model, with_files=True), sharded=False)
         return parse_contribution(upload.post(self._daemon, None, whole_changes(owners), list))
 
     def close(self) -> None:

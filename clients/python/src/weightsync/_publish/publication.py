@@ -4,19 +4,19 @@ import math
 import re
 from collections.abc import Iterator, Mapping, Sequence
 from copy import copy
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 from .._control.arguments import Selector, cast_name, milliseconds, select, whole_number
 from .._control.daemon import Query, model_path
 from .._control.frames import Layout
-from .._errors import BadArgumentError, BadTensorError, NonFiniteError, quote, warn
+from .._errors import BadArgumentError, BadTensorError, LayoutMismatchError, NonFiniteError, listed, quote, warn
 from .._patches.baseline import Step
 from .._tensors.names import matches
 from .._tensors.slot import CHUNK_ELEMENTS, Slot
 from .._tensors.weights import Weights, slot_of, tensors_of
 from .offer import Head, Offer, offer_of, saved_files, warn_of_wrappers
-from .upload import Owners, Slots, Upload, facts_of, in_order, list_tensors
+from .upload import Owners, Upload, facts_of, in_order, list_tensors
 
 _MAY_BE_SPARED = re.compile("scale|absmax|amax|quant_map")
 _OVERFLOWS = {"F16": 0x477FF000, "BF16": 0x7F7F8000}
@@ -42,6 +42,7 @@ class PublishOptions:
     tokenizer: Any = None
     keep_dtype: Sequence[str] = ()
     subfolder: str | None = None
+    adapter: str | None = None
     base: str | None = None
 
 
@@ -85,7 +86,9 @@ def publication(
     model: str, weights: Weights, options: PublishOptions, head: Head | None, sharded: bool = False
 ) -> tuple[Upload, Owners]:
     _check(options)
-    offer = offer_of(weights, head, options.subfolder)
+    offer = offer_of(weights, head, options.subfolder, options.adapter)
+    if cast := cast_name(options.dtype):
+        options = replace(options, keep_dtype=_patterns(options) + offer.kept_wide(cast))
     variants = {name: dtype for name, dtype in offer.variants.items() if offer.slots[name].converts(dtype)}
     layout, owners = list_tensors(offer.slots, variants | _casts(offer.slots, options, head), head, sharded)
     return _upload(model, options, head, offer, layout), owners
@@ -98,19 +101,21 @@ def compared(model: str, weights: Any, options: PublishOptions, head: Head | Non
         step.compare(owners)
         return upload
     _check(options)
-    if options.subfolder is not None:
-        raise BadArgumentError("Pairs go under their own names. To use `subfolder`, give a dict or a module.")
+    if options.subfolder is not None or options.adapter is not None:
+        raise BadArgumentError("Pairs go under their own names. For `subfolder` or `adapter`, give a dict or a module.")
     layout: Layout = {}
     for name, value in weights:
-        slots = {key: slot_of(key, tensor) for key, tensor in tensors_of({name: value}, False).items()}
+        tensors = tensors_of({name: value}, False)
+        slots, used = head.converted(tensors) if head else ({}, set())
+        slots |= {key: slot_of(key, tensor) for key, tensor in tensors.items() if key not in used}
         if not slots:
             warn(f"Left out extra state that is no tensor: {quote(name)}.")
-        elif name in layout:
+        elif not layout.keys().isdisjoint(slots):
             raise BadTensorError(f"Two tensors are named {quote(name)}. Give each once.")
         one, owners = list_tensors(slots, _casts(slots, options, head), None, False)
         layout |= one
         step.compare(owners, is_all=False)
-        del value, slots, owners
+        del value, tensors, slots, owners
     warn_of_wrappers(layout)
     return _upload(model, options, head, Offer({}), {name: layout[name] for name in in_order(layout, head)})
 
@@ -124,7 +129,20 @@ def _check(options: PublishOptions) -> None:
         raise BadArgumentError(f'`base` is text such as "other@3": a model and its version, not {quote(options.base)}.')
 
 
+def check_placed(given: Layout, head: Head | None, ignore: Sequence[str]) -> None:
+    """Of a partial upload, the daemon drops what the head has no name for."""
+    placed = {spec.owner for name, spec in given.items() if not head or name in head.layout}
+    prefixes = ignore if isinstance(ignore, str) else tuple(ignore)
+    if lost := [name for name, spec in given.items() if spec.owner not in placed and not name.startswith(prefixes)]:
+        raise LayoutMismatchError(
+            f"The model has no place for {listed(map(quote, lost))}. If its library saves other names, give the "
+            "module itself. If these are meant to stay behind, name them in `ignore`.",
+            details={"missing": [], "unexpected": lost},
+        )
+
+
 def _upload(model: str, options: PublishOptions, head: Head | None, offer: Offer, layout: Layout) -> Upload:
+    check_placed(layout, head if options.partial else None, options.ignore)
     tokenizer, files = options.tokenizer, options.files
     added = offer.files() | ({} if tokenizer is None else saved_files(tokenizer.save_pretrained))
     query = {
@@ -145,7 +163,7 @@ def _upload(model: str, options: PublishOptions, head: Head | None, offer: Offer
     facts = facts_of(options.metadata, {**added, **(files or {})} if added else files)
     known = head.layout if head and options.base is None else {}
     patchable = {name for name, spec in layout.items() if name in known and known[name][1:] == spec[1:]}
-    return Upload(model_path(model, "versions"), query, facts, layout, patchable)
+    return Upload(model_path(model, "versions"), query, facts, layout, patchable, offer.buffers())
 
 
 def contributed_as(own: str, model: str) -> str:
@@ -153,11 +171,12 @@ def contributed_as(own: str, model: str) -> str:
     return "F32" if own in ("F32", "F64") and model in ("BF16", "F16") else model
 
 
-def contribution(path: str, query: Query, slots: Slots, head: Head, sharded: bool) -> tuple[Upload, Owners]:
+def contribution(path: str, query: Query, offer: Offer, head: Head, sharded: bool) -> tuple[Upload, Owners]:
+    slots = offer.slots
     dtypes = {
         name: contributed_as(slots[name].dtype, spec.dtype)
         for name, spec in head.layout.items()
         if name in slots and slots[name].converts(spec.dtype)
     }
     layout, owners = list_tensors(slots, dtypes, head, sharded)
-    return Upload(path, query, {}, layout, set(dtypes)), owners
+    return Upload(path, query, {}, layout, set(dtypes), offer.buffers()), owners

@@ -6,7 +6,10 @@ from contextlib import ExitStack, closing, suppress
 from typing import Any
 
 from .._control.daemon import Daemon, Deadline, model_path
+from .._control.download import download_files
+from .._control.frames import layout_of
 from .._errors import NoDaemonError, NotFoundError, StoppedError
+from .._libraries.settings import settings_files
 from .._patches.baseline import Baselines, Step
 from .._records import Published, parse_version
 from .background import Background, Prepared
@@ -41,15 +44,15 @@ class Publisher:
         options = PublishOptions(**given)
         return self.background.add(model, options.step, prepare)
 
-    def head(self, model: str) -> Head:
-        head = self._heads[model] = Head.of(self._daemon.get(model_path(model, "layout")))
-        return head
+    def head(self, model: str, with_files: bool = False) -> Head:
+        return self._seen(model, self._daemon.get(model_path(model, "layout")), with_files)
 
     def find_head(self, model: str, options: PublishOptions) -> Head | None:
         """None if there is none, or if the weights need not fit it."""
-        self._heads.pop(model, None)
         with suppress(NotFoundError):
-            return None if options.new_layout else self.head(model)
+            if not options.new_layout:
+                return self.head(model)
+        self._heads.pop(model, None)
         return None
 
     def recall_head(self, model: str, options: PublishOptions) -> Head | None:
@@ -57,12 +60,20 @@ class Publisher:
         if not options.new_layout and (head := self._heads.get(model)):
             with suppress(NoDaemonError, StoppedError, NotFoundError):
                 reply = self._daemon.call("GET", model_path(model, "layout"), connect_by=Deadline(0))
-                head = self._heads[model] = Head.of(reply)
+                head = self._seen(model, reply)
             return head
         if not options.new_layout:
             # One that is queued may be about to make the layout.
             self.background.wait(model)
         return self.find_head(model, options)
+
+    def _seen(self, model: str, reply: dict[str, Any], with_files: bool = False) -> Head:
+        """A publish needs the files only for names, which stay as long as the layout does."""
+        layout, version, known = layout_of(reply["tensors"]), reply["version"], self._heads.get(model)
+        if with_files or not known or (known.layout, known.companions) != (layout, version["files"]):
+            files = download_files(self._daemon, model, settings_files(version["files"]), version["id"])
+            known = self._heads[model] = Head(layout, version["files"], files)
+        return known
 
     def _send(self, upload: Upload, step: Step) -> Published:
         names = [name for name, spec in upload.layout.items() if spec.owner == name]

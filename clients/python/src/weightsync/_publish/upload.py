@@ -34,9 +34,10 @@ class Upload:
     layout: Layout
     patchable: set[str]
     """The tensors that the head has in the dtype and shape that they are sent in."""
+    buffers: set[str]
 
     def post(self, daemon: Daemon, since: str | None, changes: Changes, sums: Callable[[], list[Array]]) -> Any:
-        frames = encode(self.layout, self.facts, changes, sums)
+        frames = encode(self.layout, self.buffers, self.facts, changes, sums)
         return daemon.call("POST", self.path, {**self.query, "since": since}, frames=frames, patience=None)
 
     def deliver(self, post: Callable[[str | None], Any], since: str | None, stamp: Callable[[str], object]) -> Any:

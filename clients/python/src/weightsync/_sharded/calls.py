@@ -11,9 +11,9 @@ from .._control.daemon import Daemon, model_path
 from .._errors import LayoutMismatchError, WeightSyncError
 from .._follow.follower import Follower, OnVersion
 from .._follow.receiver import Receiver
-from .._follow.target import Target
+from .._follow.target import FitOptions, Target
 from .._publish.background import Prepared
-from .._publish.offer import Head
+from .._publish.offer import Head, Offer
 from .._publish.publication import PublishOptions, contribution, publication
 from .._publish.publisher import Publisher
 from .._records import Contribution, Published, Version, VersionRef, parse_contribution, parse_version
@@ -85,7 +85,7 @@ class ShardedCalls:
 
     def contribute(self, model: str, arguments: Mapping[str, Any], plan: Plan) -> Contribution:
         def lead(crew: Crew) -> Contribution:
-            gathering = Gathering(crew, sender, self._publisher.head(model))
+            gathering = Gathering(crew, sender, self._publisher.head(model, with_files=True))
             # No version has what the baseline now holds, so it is not stamped.
             return parse_contribution(gathering.send(crew, self._daemon, lambda _: None))
 
@@ -94,12 +94,19 @@ class ShardedCalls:
             return self._call("contribute", model, lambda: arguments, [sender], lead)
 
     def load(
-        self, model: str, weights: Weights, arguments: Mapping[str, Any], load: Callable[[Receiver], Version]
+        self,
+        model: str,
+        weights: Weights,
+        fit: FitOptions,
+        arguments: Mapping[str, Any],
+        load: Callable[[Receiver], Version],
     ) -> tuple[Version, Target]:
         """What the ranks have loaded becomes their baseline, in the form in which they would contribute it."""
-        target = self._target("load", model, weights, arguments)
+        target = self._target("load", model, weights, fit, arguments)
 
-        sender = self._sender(model, lambda head: contribution("", {}, target.written_slots(), head, sharded=True))
+        sender = self._sender(
+            model, lambda head: contribution("", {}, Offer(target.written_slots()), head, sharded=True)
+        )
 
         def lead(crew: Crew) -> Version:
             receiver = Scatterer(self._daemon, model, target, crew)
@@ -115,8 +122,8 @@ class ShardedCalls:
         with closing(sender):
             return self._call("load", model, dict, [target, sender], lead), target
 
-    def follow(self, model: str, weights: Weights, on_version: OnVersion | None, given: Mapping[str, Any]) -> Follower:
-        target = self._target("follow", model, weights, given)
+    def follow(self, model: str, weights: Weights, on_version: OnVersion | None, fit: FitOptions) -> Follower:
+        target = self._target("follow", model, weights, fit, {})
         task = Task(lambda: target.is_fsdp)
         swaps = self._call("follow", model, dict, [task], lambda crew: any(crew.ask(task.do)))
         link = Ranks.of(self._group).new_link(self._patience)
@@ -131,11 +138,11 @@ class ShardedCalls:
 
         return Ranks.of(self._group).call(self._patience, describe, workers, lead)
 
-    def _target(self, call: str, model: str, weights: Weights, given: Mapping[str, Any]) -> Target:
+    def _target(self, call: str, model: str, weights: Weights, fit: FitOptions, given: Mapping[str, Any]) -> Target:
         """If it cannot be made on one rank, the call fails on all."""
         made: list[Target] = []
-        task = Task(lambda: made.append(Target(weights, partial=given["partial"], subfolder=given["subfolder"])))
-        self._call(call, model, lambda: given, [task], lambda crew: crew.ask(task.do))
+        task = Task(lambda: made.append(Target(weights, fit)))
+        self._call(call, model, lambda: {**given, **vars(fit)}, [task], lambda crew: crew.ask(task.do))
         return made[0]
 
     def _sender(self, model: str, plan: Plan) -> Sender:

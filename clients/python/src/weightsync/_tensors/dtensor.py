@@ -9,6 +9,7 @@ import torch
 
 from .._errors import BadTensorError, quote
 from .change import Change
+from .quantized import flattened
 from .region import Region, chunk, clip, joined, length_of
 from .slot import Bits, Slot
 from .torch import TorchSlot
@@ -56,6 +57,7 @@ class ShardSlot(Slot):
         region, local = _region_of(name, tensor), tensor._local_tensor
         if type(local).__name__ == "AsyncCollectiveTensor":
             local = local.wait()
+        local = flattened(name, local).get(name, local)
         if (tuple(local.shape) or (1,)) != region.local_shape and (region.size or local.numel()):
             raise BadTensorError(
                 f"The shard of {quote(name)} is {list(local.shape)}, but its placements give this rank "

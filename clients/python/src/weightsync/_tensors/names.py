@@ -11,6 +11,9 @@ _QUALIFIED = re.compile(r"([^:]+\.safetensors)::|([^:]+)::$")
 _MARKS = "_orig_mod|_checkpoint_wrapped_module|_fsdp_wrapped_module"
 _WRAPPERS = re.compile(rf"(?<![^.])(?:{_MARKS})\.")
 _ANY_WRAPPER = re.compile(rf"(?<![^.])(?:module|{_MARKS})\.")
+_WEIGHT_NORM = re.compile(r"(?<![^.])parametrizations\.(\w+)\.original([01])$")
+SCALE = re.compile(r"(weight\.)?[^.]*(scale|absmax|amax|quant_map|SCB|_weight_as_)[^.]*$|[^.]*scale\.weight$")
+"""The end of a name that may be of a quantised weight's scale. What comes before it is the layer's."""
 
 
 def qualify(file: str, name: str) -> str:
@@ -25,6 +28,10 @@ def file_of(name: str) -> str:
 def folder_of(file: str) -> str:
     """With its last slash."""
     return file[: file.rfind("/") + 1]
+
+
+def layer_of(name: str) -> str:
+    return name[: name.rfind(".") + 1]
 
 
 def is_variant(file: str) -> bool:
@@ -55,12 +62,17 @@ def matches(name: str, pattern: str) -> bool:
     return rest.endswith(parts[-1])
 
 
+def _bare(name: str) -> str:
+    """Without wrappers, and with a weight norm's tensors as torch first named them."""
+    return _WEIGHT_NORM.sub(lambda found: f"{found[1]}_{'gv'[int(found[2])]}", _ANY_WRAPPER.sub("", name))
+
+
 def pair_names(theirs: Iterable[str], ours: Collection[str]) -> dict[str, str]:
-    """Each of their names, and ours for the same tensor: equal, or else the only one that is equal without wrappers."""
+    """Each of their names, and ours for the same tensor: equal, or else the only one that is equal when bare."""
     pairs = {name: name if name in ours else None for name in theirs}
-    left = {name: _ANY_WRAPPER.sub("", name) for name, paired in pairs.items() if paired is None}
+    left = {name: _bare(name) for name, paired in pairs.items() if paired is None}
     if left:
-        spare = [(_ANY_WRAPPER.sub("", name), name) for name in ours if name not in pairs]
+        spare = [(_bare(name), name) for name in ours if name not in pairs]
         counts = Counter(left.values()) + Counter(bare for bare, _ in spare)
         by_bare = dict(spare)
         pairs |= {name: by_bare[bare] for name, bare in left.items() if counts[bare] == 2 and bare in by_bare}

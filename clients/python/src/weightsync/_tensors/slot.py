@@ -82,8 +82,10 @@ def is_dtensor(value: object) -> bool:
 
 
 def shard_of(value: Any) -> Any:
-    """What this rank has of it."""
-    return getattr(value, "_local_tensor", value)
+    """The first plain tensor in a wrapper: of a DTensor, what this rank has."""
+    while hasattr(value, "__tensor_flatten__"):
+        value = value._local_tensor if is_dtensor(value) else getattr(value, value.__tensor_flatten__()[0][0])
+    return value
 
 
 def check_strides(name: str, shape: tuple[int, ...], strides: tuple[int, ...], is_writable: bool) -> None:

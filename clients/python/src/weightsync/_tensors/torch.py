@@ -64,11 +64,26 @@ def check_plain(name: str, tensor: torch.Tensor) -> None:
     is_wrapper = type(tensor).__torch_dispatch__ is not torch.Tensor.__torch_dispatch__
     if tensor.layout != torch.strided or tensor.is_nested or is_wrapper:
         raise BadTensorError(
-            f"Tensor {quote(name)} is sparse, nested or a wrapper such as a quantized tensor. "
+            f"Tensor {quote(name)} is sparse, nested, or a wrapper that cannot be taken apart. "
             "Give a plain one or a DTensor, as from to_dense() or dequantize()."
         )
     if tensor.numel() and not tensor.untyped_storage().nbytes():
         raise BadTensorError(f"The memory of tensor {quote(name)} has been freed. Give it some first.")
+
+
+def check_whole(name: str, tensor: torch.Tensor) -> None:
+    """ZeRO-3 and FSDP1 leave flat or empty parameters in a module. Detached, a weight with no elements tells."""
+    is_empty = tensor.size() == (0,) and not torch.nn.parameter.is_lazy(tensor)
+    is_flat = hasattr(tensor, "_is_flat_param") or hasattr(tensor, "_fsdp_flattened") or name.endswith("_flat_param")
+    if is_flat or (is_empty and (hasattr(tensor, "ds_shape") or name.endswith(".weight"))):
+        raise not_whole(f"Tensor {quote(name)} is")
+
+
+def not_whole(subject: str) -> BadTensorError:
+    return BadTensorError(
+        f"{subject} sharded by FSDP1 or ZeRO-3, so no rank has the whole. Use FSDP2, or gather a full state dict "
+        'and give that on one rank, or save whole checkpoints and publish those with "weightsync publish --watch".'
+    )
 
 
 def _check_range(name: str, values: torch.Tensor, dtype: torch.dtype) -> None:

@@ -32,9 +32,9 @@ Framework = Literal["torch", "numpy"]
 
 
 @cache
-def _torch() -> Any:
+def _torch(name: str = "torch") -> Any:
     """An import statement in a function takes longer than most of what is done with each tensor."""
-    return import_module(".torch", __package__)
+    return import_module(f".{name}", __package__)
 
 
 def _is_torch(value: object, kind: str = "Tensor") -> bool:
@@ -57,11 +57,13 @@ def _modules_of(weights: Any) -> dict[str, Any]:
     return {f"{name}.": each for name, each in weights.components.items() if _is_torch(each, "Module")}
 
 
+def submodules(weights: Any) -> list[Any]:
+    return [] if is_mapping(weights) else [each for top in _modules_of(weights).values() for each in top.modules()]
+
+
 def uses_fsdp(weights: Any) -> bool:
     """FSDP2, whose modules hold whole parameters at times."""
-    if is_mapping(weights) or "torch.distributed" not in sys.modules:
-        return False
-    kinds = {type(each) for module in _modules_of(weights).values() for each in module.modules()}
+    kinds = set(map(type, submodules(weights))) if "torch.distributed" in sys.modules else ()
     return any(base.__name__ == "FSDPModule" for kind in kinds for base in kind.__mro__)
 
 
@@ -82,12 +84,14 @@ def tensors_of(weights: Weights, writing: bool) -> dict[str, Any]:
         return {path + name: tensor for path, each in modules for name, tensor in module_tensors(each, writing).items()}
     if not isinstance(weights, Mapping):
         raise BadArgumentError(f"Give a torch module or a dict of tensors, not a {type(weights).__name__}.")
-    tensors = {}
+    tensors: dict[str, Any] = {}
     for name, value in weights.items():
         if not isinstance(name, str) or name == "__metadata__":
             raise BadTensorError(f"{quote(name)} cannot name a tensor. Use text, other than '__metadata__'.")
-        if _is_torch(value) or isinstance(value, np.ndarray):
+        if isinstance(value, np.ndarray):
             tensors[name] = value
+        elif _is_torch(value) or (name.endswith("_extra_state") and sys.modules.get("torch")):
+            tensors |= _torch("modules").plain_tensors(name, value)
         elif isinstance(value, np.generic) and not writing:
             tensors[name] = np.asarray(value)
         elif not (name.endswith("_extra_state") or ("." in name and (value is None or isinstance(value, io.BytesIO)))):
@@ -125,17 +129,10 @@ def slot_of(name: str, tensor: Any) -> Slot:
     return slot
 
 
-def check_writable(weights: Weights) -> None:
-    for name, tensor in tensors_of(weights, True).items():
-        slot_of(name, tensor)
-
-
 def holders_of(weights: Any) -> list[Mapping[str, Any]]:
     """The dicts in which the tensors are kept."""
-    if is_mapping(weights):
-        return [weights]
-    modules = (each for module in _modules_of(weights).values() for each in module.modules())
-    return [holder for each in modules for holder in (each._parameters, each._buffers)]
+    held = [holder for each in submodules(weights) for holder in (each._parameters, each._buffers)]
+    return [weights] if is_mapping(weights) else held
 
 
 def address_of(value: Any) -> int:
