@@ -87,6 +87,8 @@ def test_the_client_casts_as_the_daemon_does(mesh, name, dtype):
     words = np.random.default_rng(2).integers(0, 2**32, 1_100_000, dtype=np.uint32)
     words[::2] = words[::2] & 0xFFFF0000 | 0x8000
     floats = words.view(np.float32)[~np.isnan(words.view(np.float32))]
+    # The daemon refuses a cast that overflows.
+    floats = floats[np.isinf(floats) | (abs(floats) < (65520 if dtype == "f16" else 3.39e38))]
     mesh.publish(
         name,
         {"client": floats, "daemon": floats.astype(np.float64), "int": np.arange(3)},
