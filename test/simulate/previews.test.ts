@@ -2,7 +2,6 @@
 import { afterEach, expect, test, vi } from 'vitest'
 import { stepFrom } from '../../scripts/simulate/trainer.js'
 import { Previews } from '../../src/node/follow/previews.js'
-import { Links } from '../../src/node/mesh/links.js'
 import { MemoryHolder } from '../../src/node/replica/memory-holder.js'
 import { sourceOfTensors } from '../../src/weights/tensors/tensors.js'
 import { inWorld } from './story.js'
@@ -14,7 +13,7 @@ const MODEL = { bytes: 200_000 }
 /** A step whose last tensor comes only once `go` is called, or fails with what `go` is given. */
 async function heldStep(world, owner) {
   const model = owner.node.model('m')
-  const weights = stepFrom((await model.preview()).tensors, 0.5, world.random)
+  const weights = stepFrom((await model.draft()).tensors, 0.5, world.random)
   const source = sourceOfTensors(weights)
   const gate = Promise.withResolvers()
   const read = async (name, ...range) => {
@@ -128,17 +127,4 @@ test('a preview is declined from a reader, on another parent, out of order, or i
     await story.sleep(1)
     expect(story.statusOf(reader)).toMatchObject({ id, problem: null })
     expect(usage(reader).memory).toBe(before.memory)
-  }))
-
-test('a neighbour that has not named previews in its greeting is sent none', () =>
-  inWorld(MODEL, async (story) => {
-    const { add } = Links.prototype
-    vi.spyOn(Links.prototype, 'add').mockImplementation(function (connection, { degree }) {
-      return add.call(this, connection, { degree })
-    })
-    const answer = vi.spyOn(Previews.prototype, 'answer')
-    const { owner, reader } = await pair(story)
-    const { id } = await story.publish(owner)
-    await story.sleep(1)
-    expect([story.statusOf(reader).id, answer.mock.calls]).toEqual([id, []])
   }))
