@@ -37,6 +37,8 @@ export type Changes = (visit: (run: Block, patch: Patch | undefined) => unknown)
 export interface OpenVersion extends Pick<Lease, 'version' | 'files' | 'release'> {
   /** Any number may read it at once. Use its `scan` to go through much of it. */
   readonly source: TensorSource & VersionSource
+  /** The same for versions whose companion files are. */
+  readonly filesId: string
   /** What each block sums to. Together they give the version's checksum. */
   sums(): Promise<BigUint64Array>
   /**

@@ -6,7 +6,7 @@ test("an upload's companion files count against the memory budget", async () => 
   const daemon = await startDaemon({ flags: [...LOOPBACK, '--max-memory', '16MiB'] })
   const withFile = (mebibytes) =>
     saveModel(join(scratch(), 'm'), smallModel(), {
-      files: new Map([['tokenizer.json', Buffer.alloc(mebibytes * 2 ** 20, 32)]]),
+      files: new Map([['tokenizer.json', Buffer.from('{}'.padEnd(mebibytes * 2 ** 20))]]),
     })
   const refused = await daemon.run('publish', 'm', await withFile(30))
   expect(refused.stderr).toMatch(/companion files needs .* raise --max-memory.*over_budget/s)

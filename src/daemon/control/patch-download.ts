@@ -57,7 +57,7 @@ export async function sendPatches(
         await sendSpans(spans.of(due.pop()?.name as string))
     }
 
-    const json = Buffer.from(toJson({ tensors, version, complete: !changes }))
+    const json = Buffer.from(toJson({ tensors, version, filesId: opened.filesId, complete: !changes }))
     await frame({ type: FRAME.tensors, length: json.length }, json)
     await changes?.(async ({ tensor, offset, length }, patch) => {
       const number = numbers.get(tensor.name)

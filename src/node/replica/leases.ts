@@ -1,5 +1,6 @@
 import { WeightSyncError } from '../../errors.js'
 import { nameOf, type VersionRecord } from '../../history/records/model-records.js'
+import { sha256 } from '../../history/records/record.js'
 import type { Coding } from '../../weights/patch/jobs.js'
 import type { Lease } from '../api.js'
 import type { OpenVersion } from '../daemon-api.js'
@@ -33,6 +34,7 @@ export class Leases {
       get source() {
         return weights().source
       },
+      filesId: sha256(JSON.stringify(opened.version.files.map(({ name, hash }) => [name, hash]))),
       sums: async () => weights().source.blockSums,
       changesSince: async (id) => changesSince(id, weights(), this.#stored, this.#coding),
     }
@@ -42,7 +44,7 @@ export class Leases {
   #handle<T>(
     version: VersionRecord,
     open: { weights: T; release(): void } | undefined,
-  ): Omit<OpenVersion, 'source' | 'sums' | 'changesSince'> & { weights(): T } {
+  ): Omit<OpenVersion, 'source' | 'filesId' | 'sums' | 'changesSince'> & { weights(): T } {
     const weights = (): T => {
       if (open) return open.weights
       throw new WeightSyncError('released', `The lease on ${nameOf(version)} has been released. Check it out again.`)

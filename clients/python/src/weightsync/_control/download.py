@@ -74,7 +74,7 @@ class Download:
         length = HEADER.unpack(_read(self._stream, HEADER.size).data)[3]
         facts = json.loads(_read(self._stream, length + -length % 8)[:length].tobytes())
         self.version = parse_version(Version, facts["version"])
-        self.files_id: str = facts.get("filesId", self.version.id)
+        self.files_id: str = facts["filesId"]
         """It stays the same for as long as the companion files do."""
         self.is_complete: bool = facts["complete"]
         """Whether every untied tensor comes whole."""
