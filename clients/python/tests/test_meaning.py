@@ -173,10 +173,10 @@ def test_an_adapter_is_refused_over_a_base_that_has_changed_unless_that_is_meant
     mesh.publish(name, trainer)
     follower = mesh.follow(name, served)
     mesh.load(name, lora(causal(BASE, dtype=torch.float16)))
-    for base in (shake(causal(BASE), "down_proj"), causal(BASE, rms_norm_eps=0.1)):
+    for other in (lora(shake(causal(BASE), "down_proj")), lora(causal(BASE, rms_norm_eps=0.1))):
         with pytest.raises(weightsync.LayoutMismatchError, match=r"may_differ=\['base'\]"):
-            mesh.load(name, lora(base))
-        assert mesh.load(name, lora(base), may_differ=["base"]).seq == 1
+            mesh.load(name, other)
+        assert mesh.load(name, other, may_differ=["base"]).seq == 1
     before = outputs(served)
     trainer.merge_adapter()
     assert follower.wait_for(mesh.publish(name, trainer), timeout=30).seq == 2
@@ -271,15 +271,16 @@ def test_what_torch_or_peft_would_load_syncs(mesh, name):
 
 
 def test_buffers_are_marked_so_momentum_leaves_a_variance_positive(mesh, name):
-    model = nn.BatchNorm1d(4).eval()
+    model = nn.Linear(4, 4)
+    model.register_buffer("var", torch.ones(4))
     mesh.publish(name, model)
     mesh.set_policy(name, quorum=1, outer_lr=0.7, outer_momentum=0.9)
     for variance in (0.25, 0.0625):
         base = mesh.load(name, model)
-        model.running_var.fill_(variance)
+        model.var.fill_(variance)
         mesh.contribute(name, shake(model), base=base, wait=True, timeout=30)
         mesh.load(name, model)
-        assert model.running_var.tolist() == [variance] * 4
+        assert model.var.tolist() == [variance] * 4
 
 
 def test_what_a_model_declares_as_f32_is_not_cast(mirrored):
@@ -302,6 +303,14 @@ def test_weights_that_cannot_travel_are_not_dropped(mesh, name):
     packed = torch.ao.quantization.quantize_dynamic(nn.Sequential(nn.Linear(4, 4), nn.LayerNorm(4)))
     for weights in (packed, Keeps(2, 2), Keeps(2, 2).state_dict()):
         with pytest.raises(weightsync.BadTensorError, match="weights inside"):
+            mesh.publish(name, weights)
+
+
+def test_the_empty_weights_that_zero_3_leaves_are_refused(mesh, name):
+    model = nn.Sequential(nn.Linear(4, 4), nn.BatchNorm1d(4))
+    model[0].weight.data = torch.empty(0)
+    for weights in (model, model.state_dict(), model.named_parameters()):
+        with pytest.raises(weightsync.BadTensorError, match="ZeRO-3"):
             mesh.publish(name, weights)
 
 
