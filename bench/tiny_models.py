@@ -18,7 +18,8 @@ SIZES = {
     4: "num_experts num_local_experts n_routed_experts moe_num_experts",
     1: "n_group topk_group first_k_dense_replace",
     16: "head_dim d_kv kv_lora_rank q_lora_rank qk_nope_head_dim v_head_dim",
-    32: "hidden_size d_model n_embd embed_dim embedding_size dim emb_dim projection_dim out_hidden_size",
+    32: "hidden_size d_model n_embd embed_dim embedding_size dim emb_dim projection_dim out_hidden_size "
+    "attention_hidden_size",
     48: "intermediate_size ffn_dim encoder_ffn_dim decoder_ffn_dim d_ff d_inner n_inner hidden_dim ffn_hidden_size "
     "moe_intermediate_size shared_expert_intermediate_size shared_intermediate_size intermediate_size_mlp",
     128: "vocab_size max_position_embeddings n_positions vocab_size_per_layer_input src_vocab_size tgt_vocab_size "
@@ -89,3 +90,15 @@ def tiny_model(class_name: str) -> Any:
     model = model_class(next(_configs(model_class))).float().eval()
     randomise(model)
     return model
+
+
+def requests(model: Any) -> Iterator[dict[str, Any]]:
+    """The usual inputs of models of text, images and sound, of which one may fit."""
+    ids, size = torch.tensor([[3, 5, 9, 4, 7, 6, 11, 8]]), getattr(model.config, "image_size", 64)
+    sides = (size, size) if isinstance(size, int) else tuple(size or (64, 64))
+    inputs = {"input_ids": ids, "input_values": torch.linspace(-1, 1, 4000)[None]}
+    if len(sides) == 2 and max(sides) <= 512:
+        inputs["pixel_values"] = torch.rand(1, 3, *sides)
+    for name, value in inputs.items():
+        yield {name: value}
+        yield {name: value, "decoder_input_ids": ids}
