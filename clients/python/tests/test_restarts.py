@@ -93,3 +93,30 @@ def test_a_publish_that_loses_its_daemon_says_that_it_was_reached(new_daemon):
         daemon.launch()
         with pytest.raises(weightsync.HeadMovedError):
             mesh.publish("m", weights(), expect=0)
+
+
+def test_the_next_publish_tells_of_a_version_that_lost_a_fork(new_daemon):
+    first = new_daemon().start()
+    second = new_daemon("--join", first.cli("invite", "--role", "writer")["ticket"]).start()
+    sent = weights()
+
+    def step(mesh, index):
+        nudge(sent, index)
+        return mesh.publish("m", sent)
+
+    with weightsync.connect(first.folder) as winner, weightsync.connect(second.folder) as loser:
+        made = step(winner, 0)
+        follower = loser.follow("m", {})
+        follower.wait_for(made, timeout=30)
+        first.kill()
+        lost = step(loser, 1)
+        second.kill()
+        first.start()
+        step(winner, 2)
+        won = step(winner, 3)
+        second.flags = ("--join", first.cli("invite", "--role", "writer")["ticket"])
+        second.start()
+        follower.wait_for(won, timeout=30)
+        with pytest.warns(weightsync.WeightSyncWarning, match="version 2 lost a fork"):
+            assert step(loser, 4).superseded == [lost]
+        assert step(loser, 5).superseded == []

@@ -81,6 +81,8 @@ class Published(Version):
     """After a partial publish: the head's tensors that were not given."""
     unexpected: list[str] = field(repr=False)
     """After a partial publish: the given tensors that the head lacks."""
+    superseded: list[VersionRef] = field(repr=False)
+    """This node's versions that have lost a fork since its last publish."""
 
 
 @dataclass(frozen=True, eq=False)
@@ -198,6 +200,8 @@ def parse_version(kind: type[V], json: dict[str, Any]) -> V:
         values["step"] = int(values["step"])
     if merge := values.get("merge"):
         values["merge"] = Merge(**_values(Merge, merge | {"contributors": _contributors(merge["contributors"])}))
+    if values.get("superseded"):
+        values["superseded"] = [parse_version(VersionRef, lost) for lost in values["superseded"]]
     return kind(**values)
 
 

@@ -8,7 +8,7 @@ from typing import Any
 
 from .._control.daemon import Daemon
 from .._control.frames import Changes, Layout, Spec, encode
-from .._errors import BadArgumentError, BadTensorError, WeightSyncError, quote
+from .._errors import BadArgumentError, BadTensorError, WeightSyncError, quote, warn
 from .._patches.runs import SPAN_BYTES
 from .._patches.sums import passes_for
 from .._tensors.change import Array, Change
@@ -52,6 +52,8 @@ class Upload:
                 return self.deliver(post, None, stamp)
             raise
         stamp(reply["id"])
+        for lost in reply.get("superseded", ()):
+            warn(f"This node's earlier version {lost['seq']} lost a fork, and this one does not build on it.")
         return reply
 
 
