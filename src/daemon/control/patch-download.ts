@@ -1,7 +1,7 @@
 // Sends a version as a patch stream: all of it, or what differs from the version that a client holds.
 import { WeightSyncError } from '../../errors.js'
 import type { OpenVersion } from '../../node/daemon-api.js'
-import { BLOCK_BYTES, type Block, tensorBytes } from '../../weights/tensors/layout.js'
+import type { Block } from '../../weights/tensors/layout.js'
 import { scanOf } from '../../weights/tensors/source.js'
 import { bytesOf } from '../../weights/tensors/tensors.js'
 import { toJson } from '../json.js'
@@ -35,7 +35,7 @@ export async function sendPatches(
   const asked = new Set(whole.map((number) => tensors[number]?.tiedTo ?? tensors[number]?.name))
   /** Those that have yet to go whole, the next one last. */
   const due = owners.filter(({ name }) => !changes || asked.has(name)).reverse()
-  const { spans, blocks } = source.layout
+  const { spans } = source.layout
   const scan = scanOf(source)
 
   await call.send({ 'content-type': PATCHES }, async (write) => {
@@ -73,9 +73,7 @@ export async function sendPatches(
     })
     await sendDue(tensors.length)
     const all = await opened.sums()
-    const sums = owners.map((spec) =>
-      all.subarray(blocks.placeOf(spec.name, 0)).subarray(0, Math.ceil(tensorBytes(spec) / BLOCK_BYTES)),
-    )
+    const sums = owners.map(({ name }) => source.layout.sumsOf(name, all))
     await frame({ type: FRAME.end, count: sums.reduce((count, { length }) => count + length, 0) })
     for (const each of sums) await write(bytesOf(each))
   })

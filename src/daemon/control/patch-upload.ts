@@ -4,7 +4,7 @@ import { z } from 'zod'
 import { isRecord, parseJson } from '../../checkpoints/json-text.js'
 import { quote, WeightSyncError } from '../../errors.js'
 import { unitBytes } from '../../weights/tensors/dtypes.js'
-import { BLOCK_BYTES, Layout, SPAN_BYTES, type TensorSpec, tensorBytes } from '../../weights/tensors/layout.js'
+import { Layout, SPAN_BYTES, type TensorSpec, tensorBytes } from '../../weights/tensors/layout.js'
 import { bytesOf } from '../../weights/tensors/tensors.js'
 import type { ByteReader } from './byte-reader.js'
 import { check } from './call.js'
@@ -84,9 +84,7 @@ async function* runsOf(reader: ByteReader, layout: Layout, since: string | undef
   const all = new BigUint64Array(count)
   await reader.fill(bytesOf(all))
   if (await reader.next()) throw malformed('goes on after its "end" frame')
-  const sumsOf = (spec: TensorSpec): BigUint64Array =>
-    all.subarray(blocks.placeOf(spec.name, 0)).subarray(0, Math.ceil(tensorBytes(spec) / BLOCK_BYTES))
-  return new Map(count === 0 ? [] : owners.map((spec) => [spec.name, sumsOf(spec)]))
+  return new Map(count === 0 ? [] : owners.map(({ name }) => [name, layout.sumsOf(name, all)]))
 }
 
 /** Reads the first frame, and leaves the tensors to `source`. */

@@ -211,6 +211,12 @@ export class Layout {
     return { index: this.blocks.placeOf(name, 0), tensor, offset: 0, length: tensorBytes(tensor) }
   }
 
+  /** A tensor's part of the sums of all the blocks, in place. */
+  sumsOf(name: string, all: BigUint64Array): BigUint64Array {
+    const run = this.runOf(name)
+    return all.subarray(run.index, run.index + blocksIn(run))
+  }
+
   /** Empty tensors have none. */
   get blocks(): Runs {
     this.#blocks ??= new Runs(this, BLOCK_BYTES)
