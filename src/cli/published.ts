@@ -8,6 +8,7 @@ import { count, percent } from './format.js'
 export interface HeadOptions {
   wait?: boolean
   waitFor?: string[]
+  maxLag?: number
   timeout?: number
   expect?: string
 }
@@ -19,9 +20,10 @@ function baseLine({ base, seq, modelBytes, changedElements }: Published, isRepea
   return `The base saves nothing: the weights differ too much from it${seq > 1 ? ', or this node cannot open it' : ''}.`
 }
 
-export function waitedLine(acks: FollowerAck[], { wait, waitFor }: HeadOptions): string | false {
-  if (!wait && !waitFor) return false
-  return acks.length > 0 ? `${count(acks.length, 'follower')} applied it.` : 'There was no follower to wait for.'
+export function waitedLine(acks: FollowerAck[], { wait, waitFor, maxLag }: HeadOptions): string | false {
+  if (!wait && !waitFor && maxLag === undefined) return false
+  const have = maxLag ? `came within ${count(maxLag, 'version')} of it` : 'applied it'
+  return acks.length > 0 ? `${count(acks.length, 'follower')} ${have}.` : 'There was no follower to wait for.'
 }
 
 /** For a JSON body. */

@@ -47,6 +47,8 @@ export interface Version extends VersionRef {
   files: string[]
   /** The version whose content a rollback restored. */
   restores?: VersionRef
+  /** The version that its run went back to. The `seq` is 0 if it started over. */
+  resumes?: VersionRef
   /** The version that a whole copy was started from, and what a follower that holds that version fetches. */
   base?: VersionRef & { model: string; bytes: number }
   merge?: {
@@ -103,6 +105,10 @@ export interface AckOptions extends ProgressOptions {
 
 export interface PublishOptions extends AckOptions {
   step?: Step
+  /** Waits as `wait` or `waitFor` does, but one of this many versions before will do too, unless it was abandoned. */
+  maxLag?: number
+  /** The version that these weights were trained from, if not the head. Those after it are abandoned, and with 0 all. */
+  resumes?: VersionSelector
   metadata?: Record<string, string>
   /** Companion files by relative path. Left out, the head's are kept. */
   files?: ReadonlyMap<string, Uint8Array>
@@ -219,8 +225,10 @@ export interface Follower extends Disposable {
   readonly version: Version | undefined
   /** Why it is not keeping up. */
   readonly error: WeightSyncError | undefined
-  /** Keeps updates out until the callback's promise settles. It waits for the first version. */
-  read<T>(callback: (version: Version) => T | Promise<T>, options?: WaitOptions): Promise<T>
+  /** By how many versions the arrays are behind the newest that the node has heard of, or its channel's or hold's. */
+  readonly lag: number
+  /** Keeps updates out until the callback's promise settles. It waits for the first version, and for `lag <= maxLag`. */
+  read<T>(callback: (version: Version) => T | Promise<T>, options?: WaitOptions & { maxLag?: number }): Promise<T>
   /** As the model's. It rejects with `error` if the arrays cannot take that version. */
   waitFor(version: VersionSelector, options?: WaitOptions): Promise<Version>
   /** The arrays keep their version. */
@@ -351,6 +359,8 @@ export interface Model extends TypedEventTarget<ModelEvents> {
   unpin(name: string): Promise<void>
   /** The current branch, newest first; by default 50 versions. */
   log(options?: { limit?: number }): Promise<LogEntry[]>
+  /** How many training versions lead from this one to the head, or `null` if it was abandoned. */
+  staleness(version: VersionSelector): Promise<number | null>
   /** Points a channel at a version, for the whole mesh. It may go backwards. */
   promote(channel: string, options?: PromoteOptions): Promise<Promoted>
   /** Lets a channel's version be reclaimed. Nodes that serve the channel stay where they are. */

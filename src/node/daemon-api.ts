@@ -64,6 +64,8 @@ export interface HostedModel extends Model {
   contributeFrom(source: TensorSource, options: ContributeOptions): Promise<Contribution>
   /** One that `isDaemons`, such as the mirror, does not count toward `minClients`. */
   attach(options?: { isDaemons?: boolean }): AttachedClient
+  /** As a follower's `lag`, for a client that holds this version. */
+  lagOf(held: VersionRef | undefined): number
   /** What a publish builds on. On a channel or under a hold, it is not the version that is served. */
   readonly head: { version: Version; layout: Layout | undefined } | undefined
   /** The versions that pins and channels name. */

@@ -13,9 +13,10 @@ const shortPeer = (peer: string): string => `…${peer.slice(-6)}`
 export const memberNames = async (context: Context): Promise<PeerNames> =>
   new Map((await call<Observation>(context, 'GET overview')).names)
 
-function remarks({ pins, channels = [], retained, restores, base, pushedBy, merge }: LogEntry): string {
+function remarks({ pins, channels = [], retained, restores, resumes, base, pushedBy, merge }: LogEntry): string {
   const said = [
     restores && `rollback to ${restores.seq}`,
+    resumes && (resumes.seq ? `resumes ${resumes.seq}` : 'starts over'),
     base && `based on ${quote(base.model)}@${base.seq}`,
     merge && `${merge.strategy} of ${count(merge.contributors.length, 'learner')}`,
     merge?.outer && `outer rate ${merge.outer.lr} and momentum ${merge.outer.momentum}`,

@@ -12,6 +12,7 @@ interface PublishOptions extends HeadOptions, ReadingOptions {
   step?: bigint
   metadata?: Record<string, string>
   base?: string
+  resumes?: string
   dryRun?: boolean
   watch?: boolean
   settle?: number
@@ -31,7 +32,7 @@ function publishOnce(
 ): Promise<void> {
   const { wait, waitFor, timeout, expect, partial, ignore, newLayout, allowNonFinite, dtype, keepDtype } = options
   return withCheckpointFor(context, model, path, options, async (opened) => {
-    const { base } = options
+    const { base, resumes, maxLag } = options
     if (options.dryRun)
       return reportDryRun(context, opened, base ? await previewBase(context, model, base, opened.layout) : undefined)
     const checkpoint = withSmallMetadata(opened, options.metadata)
@@ -52,6 +53,8 @@ function publishOnce(
       timeout,
       expect,
       base,
+      resumes,
+      maxLag,
       partial,
       ignore,
       newLayout,

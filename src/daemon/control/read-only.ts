@@ -9,6 +9,8 @@ const OF_A_MODEL = [
   '',
   '/wait',
   '/log',
+  '/lag',
+  '/staleness',
   '/layout',
   '/weights',
   '/file',

@@ -97,6 +97,11 @@ export function createRoutes(node: HostedNode, dir: string, observer: Observer):
     },
     'GET /v1/models/*/wait': waitFor,
     'GET /v1/models/*/log': async (call, name) => ({ versions: await held(name).log(call.query(QUERIES.log)) }),
+    'GET /v1/models/*/lag': (call, name) => ({ lag: node.model(name).lagOf(call.query(QUERIES.lag)) }),
+    'GET /v1/models/*/staleness': async (call, name) => {
+      const { version, seq } = call.query(QUERIES.staleness)
+      return { staleness: await held(name).staleness(seq ? { seq, id: String(version) } : select(name, version)) }
+    },
     'GET /v1/models/*/layout': async (call, name) => {
       const { at } = call.query(QUERIES.layout)
       const { head } = held(name)
@@ -113,7 +118,8 @@ export function createRoutes(node: HostedNode, dir: string, observer: Observer):
     'POST /v1/models/*/versions': (call, name) => {
       const query = call.query(QUERIES.publish)
       const model = node.model(name)
-      const options = { ...query, expect: select(name, query.expect), signal: call.signal, onProgress: call.progress() }
+      const versions = { expect: select(name, query.expect), resumes: select(name, query.resumes) }
+      const options = { ...query, ...versions, signal: call.signal, onProgress: call.progress() }
       return upload(call, model, query.since, ({ source, metadata, files, step, buffers }) =>
         model.publishFrom(source, { ...options, metadata, files, buffers, step: query.step ?? step }),
       )

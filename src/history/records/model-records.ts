@@ -119,6 +119,8 @@ export const versionSchema = z
     extraBytes: countField,
     push: z.strictObject({ peer: peerField, hash: hashField }).nullable(),
     restores: versionRefField.nullable(),
+    /** What it was trained from, in place of its parent. The `seq` is 0 if the run started over. */
+    resumes: versionRefField.extend({ seq: countField }).optional(),
     merge: mergeField.nullable(),
     buffers: buffersField,
     base: baseField.nullable(),

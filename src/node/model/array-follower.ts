@@ -8,16 +8,18 @@ import { matchByName } from '../../weights/tensors/match.js'
 import { type TensorInput, type TensorsInput, tensorEntries } from '../../weights/tensors/tensors.js'
 import type { Follower, FollowOptions, Version, VersionSelector, WaitOptions } from '../api.js'
 import type { AttachedClient, HostedModel, OpenVersion } from '../daemon-api.js'
+import { checkMaxLag } from '../publish/training-line.js'
 import { backOff } from '../runtime/back-off.js'
-import { Changes, withSignals } from '../runtime/waiting.js'
+import { type Changes, withSignals } from '../runtime/waiting.js'
 import { bringArrays } from './bring-arrays.js'
 import type { Feed } from './updates.js'
 
 const RETRY_MS = { first: 1000, most: 30_000 }
 
 interface ArrayFollowerNeeds extends Feed {
-  model: Feed['model'] & Pick<HostedModel, 'version' | 'waitFor'>
+  model: Feed['model'] & Pick<HostedModel, 'version' | 'waitFor' | 'lagOf'>
   clock: Clock
+  changes: Changes
   stopped: AbortSignal
   /** The untied tensors that are never written. */
   local(layout: Layout): ReadonlySet<string>
@@ -32,8 +34,9 @@ export class ArrayFollower implements Follower {
   readonly #options: FollowOptions
   readonly #client: AttachedClient
   readonly #lock = new ReadWriteLock()
-  readonly #changes = new Changes()
   readonly #closed = new AbortController()
+  /** `version`, and while the next is being written, the one before. */
+  #last: Version | undefined
   /** Whether `onVersion` has returned for the version held. */
   #isAcked = false
   /** The id of the version that `error` is about. */
@@ -61,12 +64,23 @@ export class ArrayFollower implements Follower {
     return follower
   }
 
-  async read<T>(callback: (version: Version) => T | Promise<T>, { signal }: WaitOptions = {}): Promise<T> {
+  get lag(): number {
+    return this.#needs.model.lagOf(this.#last)
+  }
+
+  async read<T>(
+    callback: (version: Version) => T | Promise<T>,
+    options: WaitOptions & { maxLag?: number } = {},
+  ): Promise<T> {
+    const { signal, maxLag } = options
+    checkMaxLag(maxLag)
+    const near = (): Version | undefined => (maxLag === undefined || this.lag <= maxLag ? this.version : undefined)
     for (;;) {
-      await this.#until(() => this.version, signal)
+      await this.#until(near, signal)
       const leave = await (signal ? withSignals([signal], (waiting) => this.#lock.read(waiting)) : this.#lock.read())
       try {
-        if (this.version) return await callback(this.version)
+        const version = near()
+        if (version) return await callback(version)
       } finally {
         leave()
       }
@@ -101,7 +115,7 @@ export class ArrayFollower implements Follower {
       if (found === undefined && this.error && this.#failedWith === this.#needs.model.version?.id) throw this.error
       return found
     }
-    return check() ?? withSignals([this.#closed.signal, signal], (waiting) => this.#changes.until(check, waiting))
+    return check() ?? withSignals([this.#closed.signal, signal], (waiting) => this.#needs.changes.until(check, waiting))
   }
 
   async #run(signal: AbortSignal): Promise<never> {
@@ -121,7 +135,7 @@ export class ArrayFollower implements Follower {
             version,
             `A follower in this process cannot take version ${version.seq}: ${this.error.message}`,
           )
-        this.#changes.notify()
+        this.#needs.changes.notify()
         const rest = { clock, ms: backOff(failures++, RETRY_MS), error: () => new Error('Trying again.') }
         await withSignals([signal], (waiting) => next(version, waiting), rest).catch(() => signal.throwIfAborted())
       }
@@ -134,12 +148,12 @@ export class ArrayFollower implements Follower {
       .open(undefined, { signal })
       .then((opened) => this.#write(opened).finally(opened.release))
     const version = await writing.finally(unlock)
-    this.#changes.notify()
+    this.#needs.changes.notify()
     await this.#options.onVersion?.(version)
     this.#isAcked = true
     this.error = undefined
     this.#client.holds(version)
-    this.#changes.notify()
+    this.#needs.changes.notify()
   }
 
   async #write(opened: OpenVersion): Promise<Version> {
@@ -152,7 +166,7 @@ export class ArrayFollower implements Follower {
     this.version = undefined
     this.#isAcked = false
     await bringArrays(targets, skipped, opened, changes, { clock })
-    this.version = opened.version
+    this.version = this.#last = opened.version
     return opened.version
   }
 

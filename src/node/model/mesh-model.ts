@@ -15,6 +15,7 @@ import { channelsOf } from '../channels/controls.js'
 import type { AttachedClient, HostedModel, OpenVersion } from '../daemon-api.js'
 import type { Channels } from '../members/channels.js'
 import type { Identity } from '../members/identity.js'
+import { stalenessOf } from '../publish/training-line.js'
 import type { Loaded, Opened, OpenOptions } from '../replica/holder.js'
 import type { Leases } from '../replica/leases.js'
 import { toVersion } from '../replica/public-version.js'
@@ -133,12 +134,13 @@ export class MeshModel extends TypedEventEmitter<api.ModelEvents> implements Hos
   }
 
   async follow(tensors: TensorsInput, options: api.FollowOptions = {}): Promise<api.Follower> {
-    const { clock, tasks, optionCheck } = this.#needs
+    const { clock, tasks, changes, optionCheck } = this.#needs
     optionCheck.check('follow', options)
     const needs = {
       ...this.#feed(),
       model: this,
       clock,
+      changes,
       stopped: tasks.signal,
       local: (layout: Layout) => this.#local(layout),
     }
@@ -185,6 +187,14 @@ export class MeshModel extends TypedEventEmitter<api.ModelEvents> implements Hos
     const { limit = 50 } = options
     this.#needs.optionCheck.check('log', options)
     return this.#call(undefined, ({ replica }) => listVersions(replica.history, this.channels(), limit))
+  }
+
+  staleness(selector: api.VersionSelector): Promise<number | null> {
+    return this.#call(undefined, (services) => stalenessOf(services, selector))
+  }
+
+  lagOf(held: api.VersionRef | undefined): number {
+    return this.#needs.models.find(this.name)?.readiness.lagOf(held) ?? 0
   }
 
   promote(channel: string, options: api.PromoteOptions = {}): Promise<api.Promoted> {

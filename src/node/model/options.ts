@@ -20,7 +20,7 @@ const OPTIONS = {
   }),
   publish: namesOf<api.PublishOptions>({
     ...{ ...acking, ...casting, step: 1, metadata: 1, files: 1, keepFiles: 1, expect: 1, base: 1 },
-    ...{ newLayout: 1, ignore: 1, allowNonFinite: 1 },
+    ...{ newLayout: 1, ignore: 1, allowNonFinite: 1, maxLag: 1, resumes: 1 },
   }),
   rollback: Object.keys({ ...acking, expect: 1 }),
   promote: namesOf<api.PromoteOptions>({ ...acking, at: 1 }),

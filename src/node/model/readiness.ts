@@ -1,6 +1,7 @@
-import { beats, refOf } from '../../history/records/model-records.js'
-import type { ModelStatus } from '../api.js'
+import { refOf } from '../../history/records/model-records.js'
+import type { ModelStatus, VersionRef } from '../api.js'
 import type { Target } from '../channels/target.js'
+import { bestFirst } from '../follow/choose-head.js'
 import type { Following } from '../follow/following.js'
 import { dateOf } from '../members/absence.js'
 import { problemIn } from '../replica/position.js'
@@ -51,18 +52,24 @@ export class Readiness {
 
   /** Call it when members' heads may have changed, so that it knows since when it is behind. */
   measureLag(): number {
-    const { clock, links, channel, replica, serving, target, follower } = this.#needs
-    const heads = [follower.best, replica.headRef]
-    this.#noteTargets(Math.max(...heads.map((head) => head?.seq ?? 0)))
+    const { clock, links, replica, serving, follower } = this.#needs
+    this.#noteTargets(Math.max(follower.best?.seq ?? 0, replica.headRef?.seq ?? 0))
     const live = serving.live && refOf(serving.live.version)
-    const ahead =
-      channel === undefined && !serving.isHeld
-        ? heads.flatMap((head) => (head && beats(head, live) ? head : []))
-        : [target.version ?? []].flat().filter(({ id }) => id !== live?.id)
-    const lag = Math.max(0, ...ahead.map(({ seq }) => Math.max(1, Math.abs(seq - (live?.seq ?? 0)))))
+    const lag = this.lagOf(live)
     this.#behindSince = lag === 0 ? undefined : (this.#behindSince ?? clock.now())
     this.#hasCaughtUp ||= lag === 0 && live !== undefined && links.size > 0
     return lag
+  }
+
+  /** How far a version is from the best head that is known, or from that of the channel or hold. Any other is 1 or more. */
+  lagOf(held: VersionRef | undefined): number {
+    const { channel, replica, serving, target, follower } = this.#needs
+    const live = serving.live && refOf(serving.live.version)
+    const due =
+      channel === undefined && !serving.isHeld
+        ? bestFirst([follower.best ?? [], replica.headRef ?? [], live ?? []].flat()).at(0)
+        : target.version
+    return !due || due.id === held?.id ? 0 : Math.max(1, Math.abs(due.seq - (held?.seq ?? 0)))
   }
 
   /** Since when a member that serves this `seq`, or this channel, has had another target. Nothing, if that is too long ago. */

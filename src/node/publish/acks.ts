@@ -1,6 +1,7 @@
 import { type ErrorCode, printable, quote, WeightSyncError } from '../../errors.js'
 import { makeAck } from '../../framing/ack.js'
 import { nameOf, refOf, type VersionRecord, type VersionRef } from '../../history/records/model-records.js'
+import { idOf } from '../../history/records/record.js'
 import type { AckOptions, FollowerAck, Laggard } from '../api.js'
 import { parsePeer } from '../members/addresses.js'
 import { hasLeft, isDoubted, type Member } from '../members/member.js'
@@ -9,6 +10,7 @@ import type { Holding } from '../replica/holding.js'
 import { toVersion } from '../replica/public-version.js'
 import { knownCode } from '../runtime/problems.js'
 import { checkPositive, withSignals } from '../runtime/waiting.js'
+import { lineOf } from './training-line.js'
 
 const DEFAULT_WAIT_MS = 300_000
 /** An engine or a client gets a few more tries before its failure ends the wait. */
@@ -27,6 +29,10 @@ export interface Audience {
   names?: string[]
   /** That of a promotion. */
   channel?: string
+  /** By how many versions they may be behind. */
+  maxLag: number
+  /** Whether this node's own clients are among them. */
+  hasOwn: boolean
   /** The members that were there when the call began. Those that answer join them, and those that leave are let go. */
   present: Set<string>
 }
@@ -51,13 +57,15 @@ export class Acks {
   }
 
   /** Call it when the publish or the promotion begins. */
-  audienceOf({ wait, waitFor, timeout }: AckOptions, channel?: string): Audience | undefined {
+  audienceOf({ wait, waitFor, timeout }: AckOptions, channel?: string, maxLag?: number): Audience | undefined {
     const { noticeboard, links, peer: own } = this.#needs
     checkPositive(timeout, 'timeout')
-    if (!wait && !waitFor && waitFor !== 0) return undefined
+    const isChosen = !!waitFor || waitFor === 0
+    const hasOwn = wait || (maxLag !== undefined && !isChosen)
+    if (!hasOwn && !isChosen) return undefined
     // One that its neighbour has lost is there only if it answers.
     const there = noticeboard.online().filter((member) => links.has(member.peer) || !isDoubted(member))
-    const audience = { channel, present: new Set(there.map(({ peer }) => peer)) }
+    const audience = { channel, maxLag: maxLag ?? 0, hasOwn, present: new Set(there.map(({ peer }) => peer)) }
     if (typeof waitFor !== 'number') {
       const names = waitFor?.map(String).map((text) => (isNodeName(text) ? text : parsePeer(text)))
       return { ...audience, names: names?.filter((name) => name !== own) }
@@ -69,10 +77,14 @@ export class Acks {
   async waitFor(version: VersionRecord, audience: Audience, options: AckOptions): Promise<FollowerAck[]> {
     const { clock, changes, noticeboard, links, rollCall, history, clients, target, serving, peer: own } = this.#needs
     const { model, leaps } = history
-    const { count, names, channel, present } = audience
+    const { count, names, channel, maxLag, present } = audience
     const [ref, began] = [refOf(version), clock.now()]
     const promotion = (channel && this.#needs.channels.get(model, channel)?.counter) || 0
-    const roll = rollCall.open(model, !channel && links.all().every(({ leafAt }) => leafAt !== undefined) ? LEAF_MS : 0)
+    /** The earlier versions that will do. */
+    const near = new Set<string>()
+    if (maxLag > 0) for await (const each of lineOf(this.#needs, version, ref.seq - maxLag)) near.add(idOf(each))
+    const mayBeSpared = !channel && maxLag === 0 && links.all().every(({ leafAt }) => leafAt !== undefined)
+    const roll = rollCall.open(model, mayBeSpared ? LEAF_MS : 0)
     const acks = new Map<string, FollowerAck>()
     const failingSince = new Map<string, number>()
     const ackers: Member[] = []
@@ -83,12 +95,12 @@ export class Acks {
       isClosed || roll.isWhole() || (!channel && links.all().every(({ leafAt }) => leafAt === ref.id))
     const unheard = (): string[] => names?.filter((name) => !ackers.some((member) => isCalled(member, name))) ?? []
     const ownClientsHaveIt = (): boolean =>
-      !options.wait ||
+      !audience.hasOwn ||
       channel !== this.#needs.channel ||
       serving.isHeld ||
       (channel
         ? clients.slowest?.id === ref.id && (target.reached ?? 0) >= promotion
-        : (clients.slowest?.seq ?? 0) >= ref.seq)
+        : (clients.slowest?.seq ?? 0) >= ref.seq || near.has(clients.slowest?.id ?? ''))
     const failure = (code: ErrorCode, when = ''): WeightSyncError => {
       const [members, lacking] = [this.#members(audience), unheard()]
       const isLacking = (member: Member): boolean =>
@@ -104,7 +116,8 @@ export class Acks {
       ]
       const wanted = count ?? acks.size + laggards.length
       const lack = [
-        acks.size < wanted && `only ${acks.size} of ${wanted} followers have it`,
+        acks.size < wanted &&
+          `only ${acks.size} of ${wanted} followers ${maxLag ? `are within ${maxLag} of` : 'have'} it`,
         !ownClientsHaveIt() && 'this node does not serve it',
         isWhole() ? `no other member serves ${channel ? 'that channel' : 'it'}` : 'not all members have answered',
       ].find(Boolean)
@@ -119,8 +132,8 @@ export class Acks {
         details: { ...ref, bytes: toVersion(version).bytes, acks: [...acks.values()], laggards },
       })
     }
-    const ackOf = (peer: string, bytesReceived: number): FollowerAck => ({
-      ...makeAck({ from: version.author, bytesReceived, validFormat: true, version: { model, ...ref } }),
+    const ackOf = (peer: string, bytesReceived: number, held = ref): FollowerAck => ({
+      ...makeAck({ from: version.author, bytesReceived, validFormat: true, version: { model, ...held } }),
       peer,
     })
     const isOwed = (member: Member): boolean => {
@@ -138,8 +151,11 @@ export class Acks {
         const hasIt = channel
           ? applied?.id === ref.id && reached >= promotion
           : applied?.id === ref.id || (applied && applied.seq >= ref.seq && (await history.branch.includes(applied)))
-        if (!hasIt) continue
-        acks.set(member.peer, ackOf(member.peer, bytes))
+        // Word of an earlier version may be older than this call, so only an answer counts.
+        const earlier =
+          !hasIt && applied && near.has(applied.id) && roll.answered.has(member.peer) ? applied : undefined
+        if (!hasIt && !earlier) continue
+        acks.set(member.peer, ackOf(member.peer, bytes, earlier))
         ackers.push(member)
       }
       owed = members.filter(isOwed)

@@ -8,7 +8,9 @@ export interface Proposal {
   /** It becomes a delta if it has the very layout of the head, and else a whole copy. */
   source: BlockSource
   /** Asked for last. */
-  facts(): Partial<Pick<VersionRecord, 'kind' | 'step' | 'metadata' | 'push' | 'restores' | 'merge' | 'buffers'>>
+  facts(): Partial<
+    Pick<VersionRecord, 'kind' | 'step' | 'metadata' | 'push' | 'restores' | 'resumes' | 'merge' | 'buffers'>
+  >
   /** Called once the source has been read. It stores what else the version names, and may give a shorter delta. */
   complete?(): Promise<Partial<Pick<VersionRecord, 'pieces'>>>
   /** Whether `complete` gives a delta, so that the pieces which are made first must not be sent as a preview. */

@@ -16,6 +16,7 @@ import { nextFiles } from './next-files.js'
 import type { Propose } from './proposal.js'
 import { proposePush } from './push-proposal.js'
 import { type Push, RecentPushes } from './recent-pushes.js'
+import { checkMaxLag, resumedBy } from './training-line.js'
 import type { VersionMaker } from './version-maker.js'
 
 const CATCH_UP_MS = 60_000
@@ -51,6 +52,8 @@ export class Publisher {
     options: PublishOptions & Options & { since?: string },
     rereadable: boolean,
   ): Promise<Published> {
+    const { maxLag } = options
+    checkMaxLag(maxLag)
     let isUnread = true
     const read: TensorSource['read'] = (...range) => {
       isUnread = false
@@ -75,13 +78,15 @@ export class Publisher {
       names = { missing, unexpected }
       const next = { layout: proposal.source.layout, given: source.layout, dtype: parseCastDType(options.dtype) }
       const { replica, stored } = this.#needs
+      const resumes = options.resumes === undefined ? undefined : await resumedBy(this.#needs, options.resumes)
       return {
         ...proposal,
+        facts: () => ({ ...proposal.facts(), ...(resumes && { resumes }) }),
         ...(await nextFiles(replica.history.head?.files ?? [], stored.reader(options.signal), next, options)),
         base: proposal.source.layout === head?.source.layout ? undefined : await this.#openBase(options),
       }
     }
-    return { ...(await this.#publish(propose, options, { rereadable, isUnread: () => isUnread })), ...names }
+    return { ...(await this.#publish(propose, options, { rereadable, maxLag, isUnread: () => isUnread })), ...names }
   }
 
   async rollback(selector: VersionSelector, options: Options): Promise<Published> {
@@ -132,14 +137,19 @@ export class Publisher {
   async #publish(
     propose: Propose,
     options: Options,
-    { rereadable, isUnread, afterwards }: { rereadable: boolean; isUnread?(): boolean; afterwards?(): void },
+    {
+      rereadable,
+      maxLag,
+      isUnread,
+      afterwards,
+    }: { rereadable: boolean; maxLag?: number; isUnread?(): boolean; afterwards?(): void },
   ): Promise<Published> {
     const { identity, replica, follower, maker, acks } = this.#needs
     const { signal, expect, onProgress } = options
     identity.requireRole('writer', 'publish')
     identity.requireFollowed(replica.model)
     await this.catchUp(signal, expect)
-    const audience = acks.audienceOf(options)
+    const audience = acks.audienceOf(options, undefined, maxLag)
     const onBytes = onProgress && ((done: number, total: number): void => onProgress({ phase: 'encode', done, total }))
     const make = (): Promise<VersionRecord> =>
       maker.make(propose, { signal, expect, rereadable, onBytes, ahead: () => follower.ahead })

@@ -18,7 +18,7 @@ export function encodeStep(step: Step | undefined): string | null {
 
 export function toVersion(record: VersionRecord): Version {
   const { model, parent, kind, author, push, step, metadata, checksum, modelBytes, delta, restores, merge } = record
-  const { base } = record
+  const { base, resumes } = record
   return {
     model,
     ...refOf(record),
@@ -35,6 +35,7 @@ export function toVersion(record: VersionRecord): Version {
     ...(delta && { changedElements: delta.changed, movement: delta.movement }),
     files: record.files.flatMap(({ name }) => (name === MANIFEST_FILE ? [] : name)),
     ...(restores && { restores: { ...restores } }),
+    ...(resumes && { resumes: { ...resumes } }),
     ...(base && { base: { model: base.model, ...base.version, bytes: base.bytes + record.extraBytes } }),
     ...(merge && {
       merge: {
