@@ -2,7 +2,7 @@
 import { join } from 'node:path'
 import { MODEL } from '../mesh/common.js'
 import type { Daemon } from '../mesh/daemon.js'
-import type { Agent } from './agent.js'
+import { type Agent, now } from './agent.js'
 import type { Sample } from './results.js'
 import { type Contender, processorMs, type Stage } from './stage.js'
 
@@ -27,8 +27,10 @@ type Reply = Omit<Sample, 'ms'> & { at: number; crc: number }
 
 export class ModulePair {
   readonly daemons: Daemon[]
+  /** The first version, from `publish` to the follower's module. */
+  first: Sample = { ms: Number.NaN }
   readonly #stage: Stage
-  readonly #setup: PairSetup
+  #setup: PairSetup
   /** The trainer and the follower. */
   readonly #agents: Agent[]
   #held = 0
@@ -45,25 +47,32 @@ export class ModulePair {
 
   /** As a `learner`, the second process contributes and loads, and does not follow. */
   static async start(stage: Stage, setup: PairSetup, role: 'reader' | 'learner' = 'reader'): Promise<ModulePair> {
-    const { build, workload, peers = [], flags = [], connect, isSharded } = setup
+    const { build, workload, peers = [], flags = [], connect } = setup
     const owner = await stage.daemon(0, build, ...flags)
     const daemons = [owner, await stage.daemon(1, build, ...flags, '--join', await owner.invite(role))]
     const pair = new ModulePair(stage, setup, daemons)
     const [trainer, follower] = pair.#agents
     const systems = ['weightsync', ...peers]
-    await Promise.all([
-      trainer.call('build', { workload, systems, is_sharded: isSharded }),
-      follower.call('build', { workload, systems }),
-    ])
+    await Promise.all(pair.#agents.map((agent) => agent.call('build', { workload, systems })))
     const [here, there] = stage.place.hosts.map(({ ip }, side) => ({ ip, dir: daemons[side].dir }))
     for (const name of systems) {
+      const began = now()
       const address = await trainer.call('system', { name, method: 'listen', ...here, options: connect })
+      const publishMs = now() - began
       await Promise.all([
         trainer.call('system', { name, method: 'accept' }),
         follower.call('system', { name, method: 'connect', address, ...there, follows: role === 'reader' }),
       ])
+      if (name === 'weightsync') pair.first = { ms: now() - began, publishMs }
     }
     return pair
+  }
+
+  /** The trainer connects anew, and drops the peers. Its first step then goes whole. */
+  async changeTrainer(trainer: Pick<PairSetup, 'system' | 'connect' | 'isSharded'>): Promise<void> {
+    this.#setup = { ...this.#setup, peers: [], ...trainer }
+    const { connect: options, isSharded } = trainer
+    await this.#agents[0].call('reconnect', { dir: this.daemons[0].dir, options, is_sharded: isSharded })
   }
 
   /** Each system passes the same step on. For a peer, the follower's module is first put back. */

@@ -69,20 +69,21 @@ const embedded =
     return stage.inTurns(await inOrder(builds, (build) => startPair(stage, { ...build, files })), count)
   }
 
-const onDevice =
-  (system: string, setup: Pick<PairSetup, 'connect' | 'isSharded'>) =>
-  async ({ stage, builds: [{ build }], peers, count, model }: Trial): Promise<Timed> => {
-    const pair = await ModulePair.start(stage, {
-      system,
-      build,
-      peers,
-      workload: { ...model, share: GPU_SHARE },
-      ...setup,
-    })
-    const timed = await stage.inTurns([pair.step], count)
-    if (stage.link === 'loopback' && !setup.isSharded) timed[`${system}-async`] = await pair.stepsInBackground()
-    return timed
+/** One pair takes each kind of trainer in turn, since its first version takes longer than all the steps. */
+async function onDevice({ stage, builds: [{ build }], peers, count, model }: Trial): Promise<Timed> {
+  const connect = { baseline: 'device' } as const
+  const workload = { ...model, share: GPU_SHARE }
+  const pair = await ModulePair.start(stage, { system: 'device', build, peers, workload, connect })
+  const timed = { first: [pair.first], ...(await stage.inTurns([pair.step], count)) } as Timed
+  if (stage.link !== 'loopback') return timed
+  timed['device-async'] = await pair.stepsInBackground()
+  for (const trainer of [{ system: 'host' }, { system: 'fsdp2', connect, isSharded: true }]) {
+    await pair.changeTrainer(trainer)
+    Object.assign(timed, await stage.inTurns([pair.step], count))
+    timed[`${trainer.system}-async`] = await pair.stepsInBackground()
   }
+  return timed
+}
 
 export const PARTS = {
   'bf16-3e-6': realSteps('bf16-3e-6'),
@@ -136,9 +137,7 @@ export const PARTS = {
     weightsync: await timeJoins(stage, { ...build, files: stepFiles('bf16-3e-6', stage.python) }, count),
   }),
   tiny: ({ stage, count }: Trial) => timeTiny(stage, count),
-  'gpu-device': onDevice('device', { connect: { baseline: 'device' } }),
-  'gpu-host': onDevice('host', {}),
-  'gpu-fsdp2': onDevice('fsdp2', { connect: { baseline: 'device' }, isSharded: true }),
+  gpu: onDevice,
 }
 
 /** The systems of one run take turns, for so many timed steps. */
@@ -175,10 +174,7 @@ export const FURTHER_RUNS: Run[] = [
   ['tiny', 'loopback', 1000, 'weightsync'],
 ]
 
-/** One after the other, since a trainer, its two baselines and a follower fill most of an 80 GB device. */
 export const GPU_RUNS: Run[] = [
-  ['gpu-device', 'loopback', 5, 'weightsync', 'script'],
-  ['gpu-device', '1gbit', 3, 'weightsync', 'script'],
-  ['gpu-host', 'loopback', 5, 'weightsync'],
-  ['gpu-fsdp2', 'loopback', 5, 'weightsync'],
+  ['gpu', 'loopback', 5, 'weightsync', 'script'],
+  ['gpu', '1gbit', 3, 'weightsync', 'script'],
 ]

@@ -10,8 +10,6 @@ from typing import Any
 import numpy as np
 import torch
 import torch.distributed as distributed
-import xxhash
-import zstandard
 from agent import Agent, Bytes, Reply, free_port, now
 from workloads import RealSteps, SyntheticSteps, bits_of
 
@@ -138,14 +136,17 @@ class XorZstd(OverTcp):
     keep = staticmethod(np.copy)
 
     def __init__(self, module: torch.nn.Module) -> None:
-        self.tensors = bytes_of(module)
+        import xxhash
+        import zstandard
+
+        self.tensors, self.digest, self.zstd = bytes_of(module), xxhash.xxh3_64_intdigest, zstandard
 
     def send(self) -> Reply:
         reply = {"at": now(), "bytes": 0}
-        compressor = zstandard.ZstdCompressor(level=1)
+        compressor = self.zstd.ZstdCompressor(level=1)
         for old, new in zip(self.previous, self.tensors, strict=True):
             delta = compressor.compress(np.bitwise_xor(old, new, out=old).data)
-            self.socket.sendall(HEADER.pack(len(delta), xxhash.xxh3_64_intdigest(new.data)))
+            self.socket.sendall(HEADER.pack(len(delta), self.digest(new.data)))
             self.socket.sendall(delta)
             reply["bytes"] += HEADER.size + len(delta)
         # It keeps the step for next time only now, so that the follower does not wait for that.
@@ -154,11 +155,11 @@ class XorZstd(OverTcp):
         return reply | {"publishMs": now() - reply["at"]}
 
     def receive(self) -> Reply:
-        decompressor = zstandard.ZstdDecompressor()
+        decompressor = self.zstd.ZstdDecompressor()
         for tensor in self.tensors:
             length, checksum = HEADER.unpack(self.stream.read(HEADER.size))
             tensor ^= np.frombuffer(decompressor.decompress(self.stream.read(length)), np.uint8)
-            if xxhash.xxh3_64_intdigest(tensor.data) != checksum:
+            if self.digest(tensor.data) != checksum:
                 raise ValueError("A tensor has the wrong checksum.")
         return {"at": now()}
 
@@ -213,12 +214,18 @@ def digest(bits: torch.Tensor) -> torch.Tensor:
 
 
 class Modules(Agent):
-    def build(self, workload: dict[str, Any], systems: list[str], is_sharded: bool = False) -> None:
+    def build(self, workload: dict[str, Any], systems: list[str]) -> None:
         self.steps = RealSteps(**workload) if "files" in workload else SyntheticSteps(**workload)
-        if is_sharded:
-            shard(self.steps.module)
         kinds = {"weightsync": WeightSync, "xor-zstd": XorZstd, "script": Script, "gloo": Gloo}
         self.systems = {name: kinds[name](self.steps.module) for name in systems}
+
+    def reconnect(self, dir: str, options: dict[str, Any] | None = None, is_sharded: bool = False) -> None:
+        ours = self.systems["weightsync"]
+        self.systems = {"weightsync": ours}
+        ours.mesh.close()
+        if is_sharded:
+            shard(self.steps.module)
+        ours.mesh = weightsync.connect(dir, **(options or {}))
 
     def move(self, start: int, end: int) -> None:
         self.steps.move(start, end)
