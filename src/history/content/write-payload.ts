@@ -112,7 +112,7 @@ async function pack(
   await workers.run(layout.bytes, async (digests) => {
     const writer = new PieceWriter(layout, reservation, digests, streaming)
     await workers.run(layout.bytes, (jobs) =>
-      eachRun(source, takesPatches, coding, (run, patch) => visit(run, patch, jobs, writer)),
+      eachRun(source, takesPatches, coding, (run, patch) => visit(run, patch, jobs, writer).then(() => jobs.poll())),
     )
     await writer.finish()
     pieces = writer.pieces

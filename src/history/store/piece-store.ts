@@ -27,6 +27,7 @@ export class PieceStore extends EventEmitter<PieceEvents> {
   readonly #claims = new Claims()
   /** The write or removal under way for a hash. */
   readonly #changing = new Map<string, Promise<void>>()
+  readonly #writing = new Map<string, Uint8Array>()
   /** Those that the disk could not read. They count as missing, but stay: the fault may pass, and no other copy exist. */
   readonly #unreadable = new Set<string>()
   readonly #cache = new LRUCache<string, Uint8Array>({
@@ -129,6 +130,7 @@ export class PieceStore extends EventEmitter<PieceEvents> {
 
   /** `bytes` have passed `isPiece`. They are durable after `sync`. */
   put(hash: string, bytes: Uint8Array): Promise<void> {
+    this.#writing.set(hash, bytes)
     return this.#change(hash, async () => {
       // A copy that is already there may have rotted, and a new version must not come to rest on it.
       const stored = (this.has(hash) && (await this.#read(hash))) || undefined
@@ -136,12 +138,12 @@ export class PieceStore extends EventEmitter<PieceEvents> {
       release(stored)
       this.#unreadable.delete(hash)
       this.#remember(hash, bytes)
-    })
+    }).finally(() => this.#writing.delete(hash))
   }
 
-  /** Resolves once the write or removal that is under way has ended, however it went. */
-  async settled(hash: string): Promise<void> {
-    await this.#changing.get(hash)
+  /** One whose `put` has not ended. It may be passed on meanwhile, by whoever takes a `share` of it at once. */
+  beingWritten(hash: string): Uint8Array | undefined {
+    return this.#writing.get(hash)
   }
 
   async sync(): Promise<void> {

@@ -14,7 +14,7 @@ export interface PreviewGrain {
   bytes: number
 }
 
-export const PREVIEW_GRAIN: PreviewGrain = { covering: 96 * 2 ** 20, bytes: 32 * 1024 }
+export const PREVIEW_GRAIN: PreviewGrain = { covering: 32 * 2 ** 20, bytes: 32 * 1024 }
 
 interface PreviewSenderNeeds extends Holding {
   previewGrain: PreviewGrain
@@ -25,9 +25,8 @@ class SentPreview implements Streaming {
   readonly cutAt: PreviewGrain
   readonly #needs: PreviewSenderNeeds
   readonly #facts: { model: string; parent: string; preview: number }
-  readonly #stored: PieceRef[] = []
+  readonly #pieces: PieceRef[] = []
   readonly #listeners = new Map<Link, { told: number; isBusy: boolean }>()
-  #storing = Promise.resolve()
   #state: 'open' | 'signed' | 'abandoned' = 'open'
 
   constructor(needs: PreviewSenderNeeds, parent: VersionRecord) {
@@ -38,11 +37,8 @@ class SentPreview implements Streaming {
   }
 
   onPiece(piece: PieceRef): void {
-    this.#storing = this.#storing.then(async () => {
-      await this.#needs.pieces.settled(piece.hash)
-      this.#stored.push(piece)
-      this.#tellAll()
-    })
+    this.#pieces.push(piece)
+    this.#tellAll()
   }
 
   end(isSigned: boolean): void {
@@ -63,9 +59,9 @@ class SentPreview implements Streaming {
   /** A neighbour that declines, or cannot be reached, stays busy, and so hears no more of this preview. */
   async #tell({ peer }: Link, listener: { told: number; isBusy: boolean }): Promise<void> {
     listener.isBusy = true
-    while (this.#state === 'abandoned' || (this.#state === 'open' && listener.told < this.#stored.length)) {
+    while (this.#state === 'abandoned' || (this.#state === 'open' && listener.told < this.#pieces.length)) {
       const abandoned = this.#state === 'abandoned'
-      const pieces = abandoned ? [] : this.#stored.slice(listener.told, listener.told + MAX_KEYS)
+      const pieces = abandoned ? [] : this.#pieces.slice(listener.told, listener.told + MAX_KEYS)
       const request = { ...this.#facts, from: listener.told, pieces, abandoned }
       const answer = await this.#needs.requests.ask(peer, 'preview', request).catch(() => undefined)
       if (abandoned || !answer?.wanted) return

@@ -6,7 +6,7 @@ import { JobQueue } from '../../job-queue.js'
 import type { Pace } from '../../streams/bounded-stream.js'
 import type { Reply } from '../../streams/handler.js'
 import { compressPiece } from '../../weights/codecs/link-codec.js'
-import { release } from '../../weights/memory/buffers.js'
+import { release, share } from '../../weights/memory/buffers.js'
 import type { MemoryPool } from '../../weights/memory/ledger.js'
 import { Upload } from '../mesh/answers.js'
 import type { Answer, Request } from '../mesh/messages.js'
@@ -57,7 +57,7 @@ export class PieceServer {
     to: string,
   ): Promise<Answer<'piece'> | Upload<'piece'>> {
     const { pieces, served } = this.#needs
-    const size = pieces.sizeOf(hash)
+    const size = pieces.sizeOf(hash) ?? pieces.beingWritten(hash)?.length
     if (size === undefined) return { answer: 'gone' }
     const isElsewhere = (): boolean => patient && (served.recipientOf(hash) ?? to) !== to
     if (isElsewhere()) return { answer: 'elsewhere' }
@@ -67,7 +67,8 @@ export class PieceServer {
     try {
       if (isElsewhere()) return { answer: 'elsewhere' }
       served.note(hash, to)
-      const bytes = await pieces.get(hash)
+      const early = pieces.beingWritten(hash)
+      const bytes = early ? share(early) : await pieces.get(hash)
       if (!bytes) return { answer: 'gone' }
       const packed = compress && size <= LARGE_PIECE ? compressPiece(bytes) : undefined
       if (packed) release(bytes)

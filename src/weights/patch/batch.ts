@@ -24,12 +24,13 @@ const aligned = (length: number): number => (length + 63) & ~63
 
 export const isShared = ({ buffer }: ArrayBufferView): boolean => buffer instanceof SharedArrayBuffer
 
-export function roomFor(job: Job): number {
-  const copied = INPUTS.map((key) => (job as Inputs)[key]).map((input) =>
-    !input || isShared(input) ? 0 : input.byteLength,
-  )
-  return copied.reduce((sum, length) => sum + Math.ceil(length / 64) * 64, aligned(outputBytes(job)))
+/** Of its inputs, what has to be copied for another thread. */
+export function copiedBytes(job: Job): number {
+  const inputs = INPUTS.map((key) => (job as Inputs)[key])
+  return inputs.reduce((sum, input) => sum + (!input || isShared(input) ? 0 : Math.ceil(input.byteLength / 64) * 64), 0)
 }
+
+export const roomFor = (job: Job): number => copiedBytes(job) + aligned(outputBytes(job))
 
 const outputOf = ({ memory, jobs }: BatchRequest, at: number): Uint8Array =>
   new Uint8Array(memory, jobs[at].outputAt, outputBytes(jobs[at].job))

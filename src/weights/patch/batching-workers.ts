@@ -1,4 +1,4 @@
-import { Batch, type BatchReply, type BatchRequest, isShared, roomFor } from './batch.js'
+import { Batch, type BatchReply, type BatchRequest, copiedBytes, isShared, roomFor } from './batch.js'
 import { INLINE_WORKERS, InlineJobs, type Job, type Jobs, type Use, type Workers, workOf } from './jobs.js'
 
 export interface BatchingOptions {
@@ -9,7 +9,7 @@ export interface BatchingOptions {
   window: number
   /** A smaller run is not worth the messages. */
   leastBytes: number
-  /** Nor is a smaller job, unless it has to wait its turn behind others anyway. */
+  /** Nor is a smaller job, or one that takes longer to copy than to do, unless it has to wait its turn behind others anyway. */
   leastJobBytes: number
 }
 
@@ -54,9 +54,12 @@ class Run implements Jobs {
   }
 
   async add<J extends Job>(job: J, use?: Use<J>): Promise<unknown> {
-    const { batchBytes, window } = this.#options
+    const { batchBytes, window, leastBytes, leastJobBytes } = this.#options
     const room = roomFor(job)
-    const isSmall = workOf(job) < this.#options.leastJobBytes && !this.#open && this.#sent.length === 0
+    const isIdle = !this.#open && this.#sent.length === 0
+    // Somebody may be waiting for a piece, and a short one is hashed sooner than a thread would get to it.
+    const least = job.kind === 'digest' ? leastBytes : Math.max(leastJobBytes, copiedBytes(job) / 2)
+    const isSmall = isIdle && workOf(job) < least
     // Another thread would write to a copy. The order of writes does not matter.
     if (isSmall || (job.kind === 'scatter' && !isShared(job.base))) return this.#inline.add(job, use)
     if (!this.#open?.hasRoom(room)) this.#send()
