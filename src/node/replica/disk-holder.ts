@@ -2,18 +2,24 @@ import { formatBytes, invariant, quote, WeightSyncError } from '../../errors.js'
 import type { PieceReader } from '../../history/content/payload.js'
 import type { ArrivingRoute } from '../../history/content/replay.js'
 import type { VersionRecord } from '../../history/records/model-records.js'
+import { idOf } from '../../history/records/record.js'
 import { endOf, type Path, type WholeRoute } from '../../history/records/route.js'
 import { filePath, fileRoute } from '../../history/working/file-route.js'
 import type { FiledWeights } from '../../history/working/filed-weights.js'
 import { Filing } from '../../history/working/filing.js'
+import type { MemoryLedger } from '../../weights/memory/ledger.js'
 import type { Coding } from '../../weights/patch/jobs.js'
 import type { Layout } from '../../weights/tensors/layout.js'
 import type { Loaded, Lock, Opened, OpenOptions, Staged, Staging } from './holder.js'
+import { KeptStep } from './kept-step.js'
 import type { WorkingFiles } from './working-files.js'
 
 export interface DiskHolderNeeds {
   coding: Coding
   working: WorkingFiles
+  memory: MemoryLedger
+  /** Whether somebody will ask for the patches of the next version. */
+  wantsStep(): boolean
   /** Called in the tick in which a version goes live here. */
   onLive(): void
   /** A read of the live version has failed. */
@@ -42,6 +48,7 @@ function onDisk(version: VersionRecord, source: FiledWeights): OnDisk {
 export class DiskHolder {
   readonly #needs: DiskHolderNeeds
   #live: OnDisk | undefined
+  #step: KeptStep | undefined
 
   constructor(needs: DiskHolderNeeds) {
     this.#needs = needs
@@ -53,7 +60,7 @@ export class DiskHolder {
 
   open(): OnDisk {
     invariant(this.#live, 'only a live version is opened')
-    return { ...this.#live, release: this.#live.source.use() }
+    return { ...this.#live, step: this.#step?.step, release: this.#live.source.use() }
   }
 
   async openAlong(path: Path, read: PieceReader, options: OpenOptions): Promise<Opened> {
@@ -72,11 +79,25 @@ export class DiskHolder {
     const base = this.#live
     invariant(base, 'a delta is staged on a live version')
     const staging = this.#staging(new Filing(base.source.placement.file, base.source))
-    const commit: Staged['commit'] = async (version, lock) => {
-      invariant(this.#live === base, 'a delta goes only onto its base')
-      return staging.commit(version, lock)
+    const { memory, wantsStep } = this.#needs
+    let kept = wantsStep() ? new KeptStep(idOf(base.version), memory) : undefined
+    return {
+      prepare: staging.prepare,
+      put: (run, patch) => {
+        kept?.add(run, patch)
+        return staging.put(run, patch)
+      },
+      commit: async (version, lock) => {
+        invariant(this.#live === base, 'a delta goes only onto its base')
+        const lockMs = await staging.commit(version, lock)
+        ;[this.#step, kept] = [kept, undefined]
+        return lockMs
+      },
+      discard: () => {
+        kept?.forget()
+        staging.discard()
+      },
     }
-    return { ...staging, commit }
   }
 
   async stageWhole(layout: Layout, purpose: string): Promise<Staging> {
@@ -91,7 +112,12 @@ export class DiskHolder {
     }
   }
 
+  forgetStep(): void {
+    this.#step?.forget()
+  }
+
   vacate(): void {
+    this.forgetStep()
     this.#live?.source.watchers.delete(this.#needs.onDamage)
     this.#live?.release()
     this.#live = undefined

@@ -109,6 +109,7 @@ export class PlacingHolder implements Holder {
 
   forgetStep(): void {
     this.#memory.forgetStep()
+    this.#disk.forgetStep()
   }
 
   vacate(): void {
