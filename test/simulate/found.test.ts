@@ -1,12 +1,13 @@
 // Faults that seeds have found.
 import { createHash } from 'node:crypto'
-import { expect, test } from 'vitest'
+import { expect, test, vi } from 'vitest'
 import { KILL } from '../../scripts/simulate/machine/disk.js'
 import { SimulatedEnv } from '../../scripts/simulate/machine/env.js'
 import { Random } from '../../scripts/simulate/machine/random.js'
 import { Timeline } from '../../scripts/simulate/machine/timeline.js'
 import { plainMember } from '../../scripts/simulate/plan.js'
 import { WeightSyncError } from '../../src/errors.js'
+import { Retirement } from '../../src/node/channels/retirement.js'
 import { WatchedLane } from '../../src/node/mesh/watched-lane.js'
 import { inWorld, isolate } from './story.js'
 
@@ -365,3 +366,24 @@ test('a lane with no open request keeps no process alive', async () => {
   await new WatchedLane(env, connection, {}, () => false).request(0, [])
   expect(env.timers).toBe(0)
 })
+
+test('a publish that is refused during a deletion lets go of its base', () =>
+  inWorld({}, async ({ world, join, publish, sleep }) => {
+    const owner = await join('writer')
+    const [model, base] = ['m', 'base'].map((name) => owner.node.model(name))
+    const weights = new Map([['w', { dtype: 'F32', shape: [1024], data: new Float32Array(1024) }]])
+    const metadata = { tag: world.truth.willPublish(weights) }
+    await base.publish(weights, { metadata })
+    await publish(owner)
+    world.truth.mayBeDeleted.add('m')
+    // The deletion stands, and this node has yet to carry it out.
+    const stalled = vi.spyOn(Retirement.prototype, 'run').mockResolvedValue()
+    await model.delete()
+    const { used } = owner.node.status().memory
+    const refused = await model.publish(weights, { newLayout: true, base: 'base', metadata }).catch((error) => error)
+    stalled.mockRestore()
+    const next = new Map([['w', { dtype: 'F32', shape: [1024], data: new Float32Array(1024).fill(1) }]])
+    await base.publish(next, { metadata: { tag: world.truth.willPublish(next) } })
+    await sleep(1)
+    expect([refused.code, owner.node.status().memory.used]).toEqual(['busy', used])
+  }))

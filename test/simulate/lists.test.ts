@@ -1,8 +1,9 @@
 // Records that name lists of pieces, as those of a model over 128 GiB do.
-import { expect, test } from 'vitest'
+import { expect, test, vi } from 'vitest'
 import { KILL } from '../../scripts/simulate/machine/disk.js'
 import { Files } from '../../src/history/folder/files.js'
 import { verifyFiles } from '../../src/history/verify/verify-folder.js'
+import { sourceOfTensors } from '../../src/weights/tensors/tensors.js'
 import { SimulatedDisk } from '../history/simulated-disk.js'
 import { inWorld } from './story.js'
 
@@ -37,3 +38,17 @@ test.each([
     expect(found).toMatchObject({ ok: true, counts: { rebuilt: 2 } })
   }),
 )
+
+test('a joiner with a seed gets past a copy whose lists have been reclaimed', () =>
+  inWorld({ bytes: 200_000, density: 1 }, async ({ join, publish, sleep, statusOf }) => {
+    const owner = await join('writer', {}, LISTS)
+    for (let step = 0; step < 8; step++) await publish(owner)
+    await sleep(10)
+    await owner.node.gc({ target: 0 })
+    const { tensors } = await owner.node.model('m').draft()
+    const seed = { use: (_layout, _signal, work) => work(sourceOfTensors(tensors)), failed: vi.fn(), gave: vi.fn() }
+    const joiner = await join('reader', {}, { ...LISTS, seeds: new Map([['m', seed]]) })
+    await sleep(10)
+    expect(statusOf(joiner)).toMatchObject({ seq: 8, ready: true })
+    expect([seed.failed.mock.calls, seed.gave.mock.calls.length]).toEqual([[], 1])
+  }))
