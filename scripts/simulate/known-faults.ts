@@ -1,14 +1,17 @@
 // Faults to plant in the node's classes, within one thread, to see that the simulator catches them.
 import { Files } from '../../src/history/folder/files.js'
 import { Authority } from '../../src/history/records/authority.js'
+import { snapshotDueAt } from '../../src/history/records/model-records.js'
 import { idOf } from '../../src/history/records/record.js'
 import { PieceStore } from '../../src/history/store/piece-store.js'
 import { Store } from '../../src/history/store/store.js'
 import { TwinWatch } from '../../src/node/mesh/twin-watch.js'
+import { Models } from '../../src/node/model/models.js'
 import { RecentPushes } from '../../src/node/publish/recent-pushes.js'
 import { ArrayLeases } from '../../src/node/replica/array-leases.js'
 import { MemoryHolder } from '../../src/node/replica/memory-holder.js'
 import { Readers } from '../../src/node/replica/readers.js'
+import type { Replica } from '../../src/node/replica/replica.js'
 import { Serving } from '../../src/node/replica/serving.js'
 import { Snapshots } from '../../src/node/upkeep/snapshots.js'
 import { StoreRoom } from '../../src/node/upkeep/store-room.js'
@@ -42,7 +45,25 @@ export const KNOWN_FAULTS: Record<string, () => void> = {
     replace(StoreRoom, 'fits', async () => true)
     replace(Store, 'reservation', (_, real, purpose, options) => real(purpose, { ...options, around: undefined }))
   },
-  'snapshot-of-live': () => replace(Snapshots, 'makeDue', (self, real) => self.makeOfHead().then(real)),
+  'snapshot-of-live'() {
+    const replicas = new WeakMap<Snapshots, Replica>()
+    replace(Models, 'followed', (_, real) =>
+      real().filter(({ snapshots, replica }) => replicas.set(snapshots, replica)),
+    )
+    replace(Snapshots, 'makeDue', async (self, real) => {
+      const replica = replicas.get(self)
+      const { head } = replica?.history ?? {}
+      const base = head && replica?.history.baseOf(idOf(head))
+      if (!base || base.seq >= snapshotDueAt(head)) return real()
+      // It waits behind the versions that are queued.
+      void replica
+        ?.inTurn(async () => {})
+        .then(
+          () => self.makeOfHead().then(real),
+          () => {},
+        )
+    })
+  },
   'counters-from-date': () => replace(TwinWatch, 'isOurs', () => true),
   'newest-roster-wins'() {
     const signed = new Map<string, number>()
