@@ -148,3 +148,17 @@ test('a writer with no version remembers a head whose holder left before it was 
     await sleep(100)
     expect(await publish(spare)).toMatchObject({ seq: 2 })
   }))
+
+test('a former writer says so if it alone has its version, which joiners refuse', () =>
+  inWorld({}, async ({ join, publish, sleep, statusOf }) => {
+    const [owner, former] = [await join('writer', { models: ['other'] }), await join('writer')]
+    await publish(former)
+    former.hasOtherRole = true
+    await owner.node.allow(former.peer, 'reader')
+    const joiner = await join('reader')
+    await sleep(20)
+    expect([former, joiner].map((member) => statusOf(member).problem?.code)).toEqual(['revoked', 'revoked'])
+    await publish(await join('writer'))
+    await sleep(20)
+    expect([former, joiner].map(statusOf)).toMatchObject(Array(2).fill({ ready: true, problem: null }))
+  }))

@@ -90,14 +90,17 @@ export class Follower extends EventEmitter<{ progress: [done: number, total: num
   }
 
   async #follow(): Promise<void> {
-    const { clock, suppliers, replica } = this.#needs
+    const { clock, peer, authority, suppliers, replica } = this.#needs
     if (replica.isHalted) return
     const own = await this.#ownHead()
     const heads = candidates(suppliers.heads(replica.model), own)
     for (const id of this.#failures.keys()) if (!heads.some((head) => head.id === id)) this.#failures.delete(id)
     const choice = chooseHead(heads, ({ id }) => this.#failures.get(id)?.retryAt ?? -Infinity, clock.now())
     if (!choice) {
-      if (replica.atHand) replica.setProblem(own.cutOff && cutOffError(replica.atHand))
+      const { atHand } = replica
+      // The owner names no cut-off on the former writer's own word, so the others refuse what only that one has.
+      const isDisowned = own.cutOff || (atHand?.author === peer && !authority.mayBeHead(atHand))
+      if (atHand) replica.setProblem(isDisowned ? cutOffError(atHand) : undefined)
     } else if ('waitMs' in choice) this.#following.within(choice.waitMs)
     else await this.#attempt(choice.head)
   }
