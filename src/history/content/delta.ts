@@ -18,7 +18,7 @@ import { checkUnaltered } from './checks.js'
 import type { Entries, EntryCursor } from './payload.js'
 
 /** The most that one job takes on, of weights that lie in arrays. */
-export const RUN = { changes: 2 ** 16, bytes: 2 ** 30 }
+export const RUN = { changes: 2 ** 18, bytes: 2 ** 30 }
 
 /** A delta that is applied, or with `isBack` undone. */
 export interface DirectedEntries<T extends Entries = EntryCursor> {

@@ -38,6 +38,8 @@ interface Functions {
   compareUnits(unit: number, units: number): number
   /** After `compareUnits`: fills INDICES, OLD_VALUES and NEW_VALUES. */
   gatherChanges(unit: number, units: number): void
+  /** Fills OLD_VALUES from BASE, for the first `count` of INDICES. */
+  pickOlds(unit: number, count: number): void
   /** Drops from those three lists the units that keep their value, and counts the rest. */
   keepChanges(unit: number, count: number): number
   /** What the listed changes add to their block's sum. */

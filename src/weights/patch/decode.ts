@@ -6,7 +6,7 @@ import { copyInto } from '../memory/buffers.js'
 import { type DType, unitBytes } from '../tensors/dtypes.js'
 import { BLOCK_BYTES, blocksIn } from '../tensors/layout.js'
 import { Listing } from './listing.js'
-import { pick, unitsOf } from './patch.js'
+import { pickOlds } from './patch.js'
 
 export interface CodedRun {
   dtype: DType
@@ -25,8 +25,8 @@ function* byBlock({ bytes, coded }: CodedRun): Iterable<[block: number, changes:
 }
 
 /**
- * For changes that are all steps, at most `most` of them. It lists them in `output`, and reads no other unit of the
- * base. If the base `isResult` already, the values are its own. `added` is what each block's sum gains.
+ * For changes that are all steps, at most `most` of them. It lists them in `output`, and reads of the base in
+ * proportion. If the base `isResult` already, the values are its own. `added` is what each block's sum gains.
  */
 export function decodePatch(
   run: CodedRun & { most: number; isResult: boolean },
@@ -35,12 +35,7 @@ export function decodePatch(
   const { dtype, base, most, isResult } = run
   const width = unitBytes(dtype)
   const kernel = getKernel()
-  const [units, olds] = [unitsOf(base, width), unitsOf(kernel.view(kernel.at.OLD_VALUES, BLOCK_BYTES), width)]
-  const [listing, added, listed] = [
-    new Listing(output, most, width),
-    new BigUint64Array(blocksIn(base)),
-    kernel.indices,
-  ]
+  const [listing, added] = [new Listing(output, most, width), new BigUint64Array(blocksIn(base))]
   for (const [block, changes] of byBlock(run)) {
     const length = Math.min(BLOCK_BYTES, base.length - block * BLOCK_BYTES)
     const first = (block * BLOCK_BYTES) / width
@@ -50,7 +45,7 @@ export function decodePatch(
       if (changes.length > 1) kernel.run.addToTally(width, length / width, count, change === changes[0])
     }
     if (changes.length > 1) count = kernel.run.readTally(width, length / width)
-    pick(olds, units, listed, count, first)
+    pickOlds(base.subarray(first * width, first * width + length), width, count)
     kernel.run.stepValues(width, count)
     added[block] = kernel.run.sumChanges(width, count)
     listing.take(count, first, isResult ? kernel.at.OLD_VALUES : kernel.at.NEW_VALUES)

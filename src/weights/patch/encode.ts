@@ -12,7 +12,7 @@ import { copyInto, copyOf } from '../memory/buffers.js'
 import { type DType, unitBytes } from '../tensors/dtypes.js'
 import { BLOCK_BYTES, blocksIn, SPAN_BYTES } from '../tensors/layout.js'
 import { Listing } from './listing.js'
-import { checkIndices, countBelow, type ListPatch, pick, scatter, shift, unitsOf } from './patch.js'
+import { checkIndices, countBelow, type ListPatch, pickOlds, scatter, shift } from './patch.js'
 
 export interface EncodedRun extends ChangeFacts {
   /** For each block that changes: its place in the run, its codec, and where its bytes end in the output. */
@@ -73,23 +73,21 @@ export function compareSpan(dtype: DType, base: Uint8Array, next: Uint8Array, ou
 export const codedBytes = (length: number, count: number, width: number): number =>
   Math.min(length, count * (2 * width + 6) + 16 * Math.min(count, blocksIn({ length })))
 
-/** Of `base`, it reads only the units that the patch names, but in blocks that change much. */
+/** It reads of `base` in proportion to the changes. */
 export function encodePatch(dtype: DType, base: Uint8Array, patch: ListPatch, output: Uint8Array): EncodedRun {
   const { indices, origin = 0, values } = patch
   const width = unitBytes(dtype)
   checkIndices(patch, base.length / width)
   const kernel = getKernel()
   const [run, listed, blockUnits] = [emptyRun(base), kernel.indices, BLOCK_BYTES / width]
-  const olds = unitsOf(kernel.view(kernel.at.OLD_VALUES, BLOCK_BYTES), width)
-  const units = unitsOf(base, width)
   for (let from = 0, count = 0; from < indices.length; from += count) {
     const block = Math.floor((indices[from] - origin) / blockUnits)
     const first = block * blockUnits
     count = countBelow(indices, origin + first + blockUnits) - from
     shift(listed, 0, indices.subarray(from, from + count), 0 - origin - first)
-    pick(olds, units, listed, count, first)
     const news = values.subarray(from * width, (from + count) * width)
     const before = base.subarray(first * width, first * width + BLOCK_BYTES)
+    pickOlds(before, width, count)
     kernel.load(kernel.at.NEW_VALUES, news)
     let encoded = news.length <= before.length * FEW && encodeListed(dtype, kernel.run.keepChanges(width, count))
     if (!encoded || encoded.bytes.length >= before.length) {

@@ -1,5 +1,6 @@
 // Reading and writing the units that a patch names.
 import { WeightSyncError } from '../../errors.js'
+import { getKernel } from '../kernel/kernel.js'
 import { copyInto } from '../memory/buffers.js'
 import { unitBytes } from '../tensors/dtypes.js'
 import type { Block } from '../tensors/layout.js'
@@ -12,7 +13,7 @@ export type ListPatch = Patch & { indices: Uint32Array }
 type Units = { [index: number]: number | bigint }
 
 /** `bytes` are aligned to the width. */
-export function unitsOf({ buffer, byteOffset, length }: Uint8Array, width: number): Units {
+function unitsOf({ buffer, byteOffset, length }: Uint8Array, width: number): Units {
   const Type = width === 1 ? Uint8Array : width === 2 ? Uint16Array : width === 4 ? Int32Array : BigInt64Array
   return new Type(buffer as ArrayBuffer, byteOffset, length / width)
 }
@@ -21,7 +22,7 @@ export const patchBytes = ({ indices, values }: Patch): number => (indices?.byte
 
 // These three loops are apart and bare, so that they are compiled early, and many of their cache misses overlap.
 
-export function pick(to: Units, from: Units, indices: Uint32Array, count: number, first: number): void {
+function pick(to: Units, from: Units, indices: Uint32Array, count: number, first: number): void {
   let i = 0
   // Loads with no store between them take two thirds of the time.
   for (; i + 4 <= count; i += 4) {
@@ -51,6 +52,21 @@ export function scatter(target: Uint8Array, width: number, { indices, origin = 0
 /** Fills the patch's values from `source`. */
 export function gather(source: Uint8Array, width: number, { indices, origin = 0, values }: ListPatch): void {
   pick(unitsOf(values, width), unitsOf(source, width), indices, indices.length, 0 - origin)
+}
+
+/** Copying so many bytes in order takes as long as one load that misses the cache. */
+const BYTES_PER_MISS = 300
+
+/** Gives the kernel a block's values at the indices that it has listed. */
+export function pickOlds(block: Uint8Array, width: number, count: number): void {
+  const kernel = getKernel()
+  if (count * BYTES_PER_MISS > block.length) {
+    kernel.load(kernel.at.BASE, block)
+    kernel.run.pickOlds(width, count)
+  } else {
+    const olds = unitsOf(kernel.view(kernel.at.OLD_VALUES, count * width), width)
+    pick(olds, unitsOf(block, width), kernel.indices, count, 0)
+  }
 }
 
 /** How many of the indices are below `limit`. */

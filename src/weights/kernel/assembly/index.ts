@@ -4,7 +4,7 @@ import { anyNonFinite } from './floats'
 import { decodeSparse } from './format-1/sparse'
 import { applySteps, decodeSteps, encodeSteps, listTally, takeSteps, tallySteps } from './steps'
 import { sumOfChanges } from './sum'
-import { compare, dropUnchanged, gather } from './units'
+import { compare, dropUnchanged, gather, pickFromBase } from './units'
 
 export { movementBF16, movementF16, movementF32, movementF64 } from './floats'
 export { xxh3 } from './format-1/xxh3'
@@ -25,6 +25,13 @@ export function gatherChanges(unit: u32, units: usize): void {
   else if (unit === 2) gather<u16>(units)
   else if (unit === 4) gather<u32>(units)
   else gather<u64>(units)
+}
+
+export function pickOlds(unit: u32, count: usize): void {
+  if (unit === 1) pickFromBase<u8>(count)
+  else if (unit === 2) pickFromBase<u16>(count)
+  else if (unit === 4) pickFromBase<u32>(count)
+  else pickFromBase<u64>(count)
 }
 
 export function keepChanges(unit: u32, count: usize): usize {

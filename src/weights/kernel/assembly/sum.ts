@@ -13,11 +13,6 @@ export function makeKeys(): void {
   }
 }
 
-/** `offset` is the word's, in bytes. */
-function termOf(word: i64, offset: usize): i64 {
-  return word * load<i64>(offset * 2, KEYS) + (word >> 32) * load<i64>(offset * 2, KEYS + 8)
-}
-
 /** Of a block that is padded with zeros. */
 export function sumOf(block: usize, bytes: usize): i64 {
   let sum: i64 = 0
@@ -38,8 +33,10 @@ export function sumOfChanges<T>(count: usize): i64 {
   for (let i: usize = 0; i < count; i++) {
     const offset = usize(load<u32>(i * 4, INDICES)) * sizeof<T>()
     const shift = u64(offset & 7) * 8
-    sum += termOf(unitAt<T>(NEW_VALUES, i) << shift, offset & ~7)
-    sum -= termOf(unitAt<T>(OLD_VALUES, i) << shift, offset & ~7)
+    const before = i64(unitAt<T>(OLD_VALUES, i) << shift)
+    const after = i64(unitAt<T>(NEW_VALUES, i) << shift)
+    const key = (offset & ~7) * 2
+    sum += (after - before) * load<i64>(key, KEYS) + ((after >> 32) - (before >> 32)) * load<i64>(key, KEYS + 8)
   }
   return sum
 }

@@ -101,6 +101,11 @@ export function gather<T>(units: usize): void {
   padValues(changed * sizeof<T>())
 }
 
+/** Fills OLD_VALUES from BASE, for the listed indices. */
+export function pickFromBase<T>(count: usize): void {
+  for (let i: usize = 0; i < count; i++) setUnit<T>(OLD_VALUES, i, unitAt<T>(BASE, load<u32>(i * 4, INDICES)))
+}
+
 function padValues(bytes: usize): void {
   v128.store(OLD_VALUES + bytes, i64x2.splat(0))
   v128.store(NEW_VALUES + bytes, i64x2.splat(0))
