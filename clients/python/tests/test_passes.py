@@ -17,15 +17,24 @@ from weightsync._tensors.weights import slot_of
 VECTORS = json.loads((Path(__file__).resolve().parents[3] / "test/fixtures/block-sums.json").read_text())["vectors"]
 
 
-@pytest.fixture(params=["numpy", "torch in host memory", "torch as on a device"])
+@pytest.fixture(params=["numpy", "torch in host memory", "torch as on a device", "cuda"])
 def wrap(request, monkeypatch):
-    """Makes a tensor of that form which shares an array's memory."""
+    """Makes a tensor of that form which shares an array's memory, or on CUDA, its strides and values."""
     if request.param == "numpy":
         return lambda array: array
     torch = pytest.importorskip("torch")
     if "device" in request.param:
         monkeypatch.setattr("weightsync._tensors.torch.HOST_DEVICE", None)
-    return torch.from_numpy
+    if request.param != "cuda":
+        return torch.from_numpy
+    if not torch.cuda.is_available():
+        pytest.skip("There is no GPU.")
+
+    def upload(array):
+        host = torch.from_numpy(array)
+        return torch.empty_strided(host.shape, host.stride(), dtype=host.dtype, device="cuda").copy_(host)
+
+    return upload
 
 
 def summed(tensors):
@@ -79,10 +88,13 @@ def test_what_is_compared_and_then_scattered_is_the_same_and_a_step_outlasts_the
         slots = {name: slot_of(name, wrap(array)) for name, array in sent.items()}
         step.compare({name: (slot, slot.dtype) for name, slot in slots.items()})
         step.release()
-        jobs = {name: (slot_of(name, wrap(got[name])), slots[name].dtype, [*step.changes(name, False)]) for name in got}
+        targets = {name: wrap(array) for name, array in got.items()}
+        jobs = {name: (slot_of(name, targets[name]), slots[name].dtype, [*step.changes(name, False)]) for name in got}
         patches += sum(each.indices is not None and len(each.bits) > 0 for job in jobs.values() for each in job[2])
         found, expected = Writer().write(jobs), summed({name: array.copy() for name, array in sent.items()})
         for name, array in sent.items():
+            if getattr(targets[name], "is_cuda", False):
+                got[name][...] = targets[name].cpu().numpy()
             assert got[name].tobytes() == array.tobytes()
             assert found[name].tobytes() == expected[name].tobytes() == b"".join(map(bytes, step.sums(name)))
             assert sum(each.stop - each.start for each in jobs[name][2]) == math.prod(array.shape)

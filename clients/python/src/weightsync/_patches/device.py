@@ -9,8 +9,15 @@ import numpy as np
 import torch
 
 from .._tensors.change import Array, Change, is_sparse
-from .._tensors.torch import staging
 from .runs import KEYS, Found, Kept, Run, Undo
+
+
+def _staging(count: int, dtype: torch.dtype, device: torch.device) -> torch.Tensor:
+    """Host memory for copies to and from a device: pinned for CUDA, and by that device's own context."""
+    if device.type != "cuda":
+        return torch.empty(count, dtype=dtype, device="cpu")
+    with torch.cuda.device(device):
+        return torch.empty(count, dtype=dtype, device="cpu", pin_memory=True)
 
 
 class _Lane:
@@ -31,7 +38,7 @@ class _Lane:
             return target.copy_(source, non_blocking=True)
 
     def to_host(self, source: torch.Tensor, *, is_ready: bool = False) -> Array:
-        target = staging(len(source), source.dtype, self._device)
+        target = _staging(len(source), source.dtype, self._device)
         return np.asarray(self.copy(target, source, is_ready=is_ready).numpy())
 
     def mark(self) -> Any:
@@ -137,7 +144,7 @@ def compare(jobs: Sequence[tuple[Run, Kept]], on_device: bool, undo: Undo | None
         if on_device:
             kept.memory = data
         elif any(not patch or len(patch.bits) for patch, _ in found):
-            kept.memory = down.copy(staging(len(data), torch.uint8, device) if old is None else kept.memory, data)
+            kept.memory = down.copy(_staging(len(data), torch.uint8, device) if old is None else kept.memory, data)
         return found, down.mark()
 
     try:

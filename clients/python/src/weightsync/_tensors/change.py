@@ -34,13 +34,13 @@ class Change(NamedTuple):
         return Change(self.dtype, start, stop, self.bits[first:last], self.indices[first:last] - low)
 
 
-def merged(changes: Sequence[Change], start: int, stop: int, into: tuple[Array, Array] | None = None) -> Change:
-    """One patch for a range, from changes inside it, in their order. `into` has room for its indices and its bits."""
+def merged(changes: Sequence[Change], start: int, stop: int) -> Change:
+    """One patch for a range, from changes inside it, in their order."""
     first = changes[0]
-    if not into and len(changes) == 1 and first.indices is not None and first.start == start:
+    if len(changes) == 1 and first.indices is not None and first.start == start:
         return first._replace(stop=stop)
     count, end = sum(len(change.bits) for change in changes), 0
-    indices, bits = into or (np.empty(count, "u4" if stop - start < 2**32 else "i8"), np.empty(count, first.bits.dtype))
+    indices, bits = np.empty(count, "u4" if stop - start < 2**32 else "i8"), np.empty(count, first.bits.dtype)
     for change in changes:
         at, end = end, end + len(change.bits)
         own = np.arange(end - at) if change.indices is None else change.indices

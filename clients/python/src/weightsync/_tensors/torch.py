@@ -1,14 +1,14 @@
 """torch tensors. Imported only by a process that has asked for torch."""
 
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from functools import cached_property
 
 import numpy as np
 import torch
 
 from .._errors import BadTensorError, quote
-from .change import Array, Change, merged
+from .change import Array, Change
 from .dtypes import DTYPES, LIBRARY_NAMES, is_float
 from .numpy import write_bits
 from .slot import Bits, Slot, cannot_hold, check_strides, read_range, write_range
@@ -17,7 +17,6 @@ HOST_DEVICE = "cpu"
 """NumPy has a tenth of torch's overhead there. Tests clear this, and so run the code for devices on the CPU."""
 _INTEGERS = {1: torch.int8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
 _NAMES = {getattr(torch, name): ours for name, ours in DTYPES.items() if hasattr(torch, name)}
-_SCATTER_ELEMENTS = 1 << 25
 
 
 def _torch_dtype(dtype: str) -> torch.dtype:
@@ -48,14 +47,6 @@ class _HostMemory:
 
 def to_torch(dtype: str, bits: Array) -> torch.Tensor:
     return torch.from_numpy(bits).view(_torch_dtype(dtype))
-
-
-def staging(count: int, dtype: torch.dtype, device: torch.device) -> torch.Tensor:
-    """Host memory for copies to and from a device: pinned for CUDA, and by that device's own context."""
-    if device.type != "cuda":
-        return torch.empty(count, dtype=dtype, device="cpu")
-    with torch.cuda.device(device):
-        return torch.empty(count, dtype=dtype, device="cpu", pin_memory=True)
 
 
 def check_plain(name: str, tensor: torch.Tensor) -> None:
@@ -102,19 +93,6 @@ def _check_range(name: str, values: torch.Tensor, dtype: torch.dtype) -> None:
             raise cannot_hold(name, _NAMES[dtype], float(lost[0]))
 
 
-def _batches(changes: Sequence[Change]) -> Iterator[list[Change]]:
-    """Patches that lie near each other go to the device together."""
-    batch: list[Change] = []
-    for change in changes:
-        is_whole = change.indices is None or (batch and batch[0].indices is None)
-        if batch and (is_whole or not batch[-1].stop <= change.start < batch[0].start + _SCATTER_ELEMENTS):
-            yield batch
-            batch = []
-        batch.append(change)
-    if batch:
-        yield batch
-
-
 class TorchSlot(Slot):
     def __init__(self, name: str, tensor: torch.Tensor) -> None:
         check_plain(name, tensor)
@@ -150,8 +128,8 @@ class TorchSlot(Slot):
         if self.device is not None:
             # Unlike no_grad, this also allows writing to tensors that were made in inference mode.
             with torch.inference_mode():
-                for batch in _batches(changes):
-                    self._scatter([each._replace(dtype=self.dtype, bits=self._own_bits(each)) for each in batch])
+                for change in changes:
+                    self._scatter(change)
         else:
             for change in changes:
                 write_bits(self._host_bits, change, self._own_bits(change))
@@ -170,18 +148,14 @@ class TorchSlot(Slot):
             return change.bits
         return np.asarray(as_bits(to_torch(change.dtype, change.bits).to(self._tensor.dtype)).numpy())
 
-    def _scatter(self, batch: list[Change]) -> None:
-        """It waits for nothing: torch keeps pinned memory until the copy from it is done."""
-        target, start, stop = as_bits(self._tensor), batch[0].start, batch[-1].stop
-        device, count = target.device, sum(len(change.bits) for change in batch)
-        values, where = staging(count, target.dtype, device), slice(None)
-        if batch[0].indices is None:
-            values.numpy()[:] = batch[0].bits
-        else:
-            indices = staging(count, torch.int32 if stop - start < 2**31 else torch.int64, device)
-            merged(batch, start, stop, (indices.numpy(), values.numpy()))
-            where = indices.to(device, non_blocking=device.type == "cuda").long()
-        values = values.to(device, non_blocking=device.type == "cuda")
+    def _scatter(self, change: Change) -> None:
+        """A copy from ordinary memory is quicker than one to pinned memory first."""
+        target, (_, start, stop, _, indices) = as_bits(self._tensor), change
+        where: slice | torch.Tensor = slice(None)
+        if indices is not None:
+            fits = indices.itemsize == 4 and stop - start <= 2**31
+            where = torch.from_numpy(indices.view("i4") if fits else indices.astype("i8")).to(target.device).long()
+        values = torch.from_numpy(self._own_bits(change)).to(target.device)
         write_range(target, self._is_contiguous, start, stop, where, values)
 
 
