@@ -146,9 +146,6 @@ def test_a_follower_leaves_the_device_alone_until_it_has_the_lock(mesh, name, mo
     monkeypatch.setattr(follower, "_take", take)
     monkeypatch.setattr(follower._lock, "write", lambda check: waits.set() or write(check))
     monkeypatch.setattr("weightsync._tensors.torch.synchronize", used.append)
-    monkeypatch.setattr(
-        "weightsync._tensors.torch.staging", lambda n, dtype, _: used.append(n) or torch.empty(n, dtype=dtype)
-    )
     with follower.read():
         step(trainer)
         version = mesh.publish(name, trainer, dtype="bf16")
