@@ -63,6 +63,10 @@ class Version(VersionRef):
     """None for a whole copy."""
     files: list[str] = field(repr=False)
     merge: Merge | None = field(default=None, repr=False, kw_only=True)
+    restores: VersionRef | None = field(default=None, repr=False, kw_only=True)
+    """The version whose weights a rollback brought back."""
+    resumes: VersionRef | None = field(default=None, repr=False, kw_only=True)
+    """The version that its run went back to. The `seq` is 0 if it started over."""
 
 
 @dataclass(frozen=True, eq=False)
@@ -200,6 +204,9 @@ def parse_version(kind: type[V], json: dict[str, Any]) -> V:
         values["step"] = int(values["step"])
     if merge := values.get("merge"):
         values["merge"] = Merge(**_values(Merge, merge | {"contributors": _contributors(merge["contributors"])}))
+    for name in ("restores", "resumes", "previous"):
+        if values.get(name):
+            values[name] = parse_version(VersionRef, values[name])
     if values.get("superseded"):
         values["superseded"] = [parse_version(VersionRef, lost) for lost in values["superseded"]]
     return kind(**values)

@@ -8,12 +8,14 @@ from .._records import VersionRef
 from .._tensors.dtypes import DTYPES
 from .daemon import Deadline
 
+_MAX_LAG = 1024
+
 Selector = int | str | VersionRef
 """A `seq`, an id or its start, the name of a pin or a channel, or a version."""
 
 
 def select(version: Selector | None) -> int | str | None:
-    return version.id if isinstance(version, VersionRef) else version
+    return (version.id if version.seq else 0) if isinstance(version, VersionRef) else version
 
 
 def followers(wait_for: int | str | Sequence[str] | None) -> int | list[str] | None:
@@ -27,11 +29,17 @@ def milliseconds(seconds: float | None) -> int | None:
     return None if seconds is None else Deadline(seconds).milliseconds
 
 
-def whole_number(step: int) -> int:
+def whole_number(step: int, what: str = "A step") -> int:
     try:
         return operator.index(step)
     except TypeError:
-        raise BadArgumentError(f"A step is a whole number, not {quote(step)}.") from None
+        raise BadArgumentError(f"{what} is a whole number, not {quote(step)}.") from None
+
+
+def versions_behind(max_lag: int) -> int:
+    if not 0 <= (count := whole_number(max_lag, "`max_lag`")) <= _MAX_LAG:
+        raise BadArgumentError(f"`max_lag` is a number of versions from 0 to {_MAX_LAG}, not {count}.")
+    return count
 
 
 def metric_pairs(metrics: Mapping[str, float] | None) -> list[str]:

@@ -5,6 +5,7 @@ import threading
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager, suppress
 
+from .._control.arguments import versions_behind
 from .._control.daemon import Daemon, Deadline, model_path
 from .._errors import BadArgumentError, WaitTimeoutError, WeightSyncError, describe, error_of, log, named, quote
 from .._records import Promoted, Version, VersionRef, parse_version
@@ -15,6 +16,8 @@ from .subscriber import Subscriber
 from .target import Target
 
 LOCK_PATIENCE = 5.0
+_ASK_LAG_EVERY = 0.5
+"""A lag can also shrink with no update, as when the node is put on hold."""
 _NO_VERDICT = ("no_daemon", "stopped", "timeout", "rank_lost")
 """Failures that say nothing of the version."""
 
@@ -69,10 +72,12 @@ class Follower(Subscriber):
         return list(self._target.unused)
 
     @contextmanager
-    def read(self, timeout: float | None = None) -> Iterator[Version]:
-        """Keeps updates out during the block. Waits for a first version, and for weights that must be loaded again."""
+    def read(self, timeout: float | None = None, *, max_lag: int | None = None) -> Iterator[Version]:
+        """Keeps updates out during the block. Waits for a first version, and until `lag` is at most `max_lag`."""
         self._check_process()
         deadline = Deadline(timeout)
+        if max_lag is not None:
+            self._come_within(versions_behind(max_lag), deadline)
         is_nested, reloaded = self._would_block_updates(), False
         while True:
             with self._lock.read(deadline.left):
@@ -83,7 +88,7 @@ class Follower(Subscriber):
                     yield self._version
                     return
             if not self._version:
-                self._wait(lambda: self._version, 0, deadline)
+                self._wait_for_other(None, 0, deadline)
             elif reloaded:
                 raise error_of("bad_tensor", "Something keeps overwriting the followed weights. Leave them alone.")
             else:
@@ -129,6 +134,27 @@ class Follower(Subscriber):
 
     def _is_readable(self) -> bool:
         return self._target.is_readable()
+
+    def _come_within(self, max_lag: int, deadline: Deadline) -> None:
+        while not self._ended:
+            held, lag = self._version, self.lag
+            if held and lag <= max_lag:
+                return
+            if self._would_block_updates():
+                raise BadArgumentError(
+                    "No version can arrive during read() or on_version. Give `max_lag` outside them."
+                )
+            left = deadline.left
+            pause = Deadline(_ASK_LAG_EVERY if left is None else min(left, _ASK_LAG_EVERY))
+            try:
+                self._wait_for_other(held, held.seq + lag - max_lag if held else 0, pause)
+            except WaitTimeoutError as error:
+                if left == 0:
+                    raise WaitTimeoutError(f"Its lag is {lag}, and `max_lag` is {max_lag}. {error}") from None
+        raise self._ended.with_traceback(None)
+
+    def _wait_for_other(self, held: Version | None, goal: _Goal, deadline: Deadline) -> None:
+        self._wait(lambda: None if self._version == held else self._version, goal, deadline)
 
     def _wait_for_descendant(self, version: VersionRef, held: Version, deadline: Deadline) -> Version:
         # Only the daemon knows what descends from what.

@@ -16,6 +16,7 @@ S = TypeVar("S", bound="Subscriber")
 
 _MAX_RETRY_DELAY = 5.0
 _MAX_CAUSE = 1000
+_LAG_PATIENCE = 5.0
 
 
 class Subscriber:
@@ -34,12 +35,22 @@ class Subscriber:
         """Whether `_held` has failed all the same, and so is to be taken again."""
         self._problem: WeightSyncError | None = None
         """Why it is not attached."""
+        self._heard = (0, 0)
+        """The `seq` that the daemon was last asked about, and its lag."""
         self._changed = threading.Condition()
         self._has_answer, self._pid = False, os.getpid()
         self._ended: WeightSyncError | None = None
         self._thread = threading.Thread(
             target=self._run, args=(Deadline(daemon.timeout),), name=f"weightsync-{self._kind}", daemon=True
         )
+
+    @property
+    def lag(self) -> int:
+        """By how many versions it is behind the newest that it has heard of, or that of its node's channel or hold."""
+        self._check_process()
+        held = self._last_held() or VersionRef(0, "")
+        seq, lag = self._ask_lag(held)
+        return max(0, lag - abs(held.seq - seq))
 
     def close(self) -> None:
         """Detaches from the daemon. A forked child leaves its parent's attachment alone."""
@@ -60,6 +71,18 @@ class Subscriber:
         if self._pid != os.getpid():
             cause = f"This {self._kind} was made before a fork, and its thread runs only in the parent."
             raise StoppedError(f"{cause} In each child, connect() anew. {self._remedy}")
+
+    def _last_held(self) -> VersionRef | None:
+        return self._held
+
+    def _ask_lag(self, held: VersionRef, patience: float = _LAG_PATIENCE) -> tuple[int, int]:
+        """Events would come too late, since nobody reads them during an update."""
+        heard = self._heard
+        with suppress(NoDaemonError, StoppedError, WaitTimeoutError):
+            query = {"seq": held.seq, "id": held.id}
+            reply = self._daemon.call("GET", model_path(self._model, "lag"), query, patience=patience)
+            heard = self._heard = (held.seq, reply["lag"])
+        return heard
 
     def _take(self) -> bool:
         """Takes the live version, and ends with `_hold` or `_fail`. False if that is still `_held`, and served."""

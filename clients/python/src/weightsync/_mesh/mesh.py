@@ -26,6 +26,7 @@ from .._publish.publisher import Publisher
 from .._publish.upload import Owners, Upload, whole_changes
 from .._records import Contribution, Loaded, Published, Version, parse_contribution
 from .._tensors.weights import Framework, Pairs, Weights, as_given, forget_casts, is_sharded, tensor_maker
+from .command import Command
 from .operator import OperatorCalls
 
 if TYPE_CHECKING:
@@ -59,6 +60,10 @@ def connect(
     return mesh
 
 
+def _copy(folder: Path, timeout: float | None, baseline: str, rank_timeout: float, command: Command) -> "Mesh":
+    return Mesh(Daemon(folder, timeout), baseline, None, rank_timeout, command)
+
+
 def _is_first_rank(group: Any) -> bool:
     distributed = sys.modules.get("torch.distributed")
     if distributed and distributed.is_available() and distributed.is_initialized():
@@ -70,8 +75,16 @@ def _is_first_rank(group: Any) -> bool:
 class Mesh(OperatorCalls):
     """Made by `connect` or `start`. Any thread may use it. Durations are in seconds."""
 
-    def __init__(self, daemon: Daemon, baseline: str = "host", group: Any = None, rank_timeout: float = _RANK_TIMEOUT):
+    def __init__(
+        self,
+        daemon: Daemon,
+        baseline: str = "host",
+        group: Any = None,
+        rank_timeout: float = _RANK_TIMEOUT,
+        command: Command = "weightsync",
+    ) -> None:
         self._daemon, self._group, self._rank_timeout = daemon, group, rank_timeout
+        self._baseline, self._command = baseline, command
         self._guard = threading.Lock()
         self._sharded_calls: ShardedCalls | None = None
         self._subscribers: weakref.WeakSet[Subscriber] = weakref.WeakSet()
@@ -81,11 +94,6 @@ class Mesh(OperatorCalls):
     def dir(self) -> Path:
         """The daemon's data folder, for `connect` in another process or for `--dir`."""
         return self._daemon.folder
-
-    def invite(self, role: str = "reader", *, expires: float | None = 86400) -> str:
-        """A ticket by which others can join, which is a secret. Only the mesh's owner can. None never expires."""
-        body = {"role": role, "expires": "never" if expires is None else expires * 1000}
-        return str(self._daemon.call("POST", "tickets", body=body)["ticket"])
 
     def status(self) -> dict[str, Any]:
         """What `weightsync status --json` prints."""
@@ -100,7 +108,9 @@ class Mesh(OperatorCalls):
         dtype: object = None,
         wait: bool = False,
         wait_for: int | Sequence[str] | None = None,
+        max_lag: int | None = None,
         timeout: float | None = None,
+        resumes: Selector | None = None,
         expect: Selector | None = None,
         partial: bool = False,
         ignore: Sequence[str] = (),
@@ -117,7 +127,8 @@ class Mesh(OperatorCalls):
         """Makes `weights` the next version. They must not change until this returns.
 
         A library's object brings its config, and `tokenizer` its files. `dtype` casts the floats, but for those that
-        `keep_dtype` matches. `wait` waits for the followers that are online. `expect` fails with
+        `keep_dtype` matches. `wait` waits for the followers that are online, and `max_lag` until they are within so
+        many versions. `resumes` names the version that the run went back to, or 0 to start over. `expect` fails with
         `HeadMovedError` unless it is the head, and 0 expects none. `partial` keeps the tensors that are not given.
         `base`, as in "other@3", starts a model from another's version. Pairs of name and tensor go one by one.
         """
@@ -278,6 +289,13 @@ class Mesh(OperatorCalls):
                 subscriber.close()
             self._sharded_calls = None
         self._publisher.background.close()
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        """A copy is a new client of the daemon in the same folder. It owns nothing of this one's."""
+        self._daemon.check_open()
+        if self._group is not None:
+            raise BadArgumentError("A mesh with a process `group` cannot be pickled. Call connect() on each rank.")
+        return _copy, (self.dir, self._daemon.timeout, self._baseline, self._rank_timeout, self._command)
 
     def __enter__(self) -> "Mesh":
         return self

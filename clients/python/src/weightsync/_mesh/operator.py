@@ -1,28 +1,47 @@
-"""The calls that steer a model and move no weights: merge rounds, channels, holds and deletion."""
+"""The calls that steer a model and touch no tensors: members, history, channels, holds, deletion and rounds."""
 
 import json
 import math
+import os
 from collections.abc import Sequence
-from dataclasses import fields, replace
+from dataclasses import fields
 from typing import Any
 from urllib.parse import quote as percent_encode
 
 from .. import _records as records
 from .._control.arguments import Selector, followers, milliseconds, select
 from .._control.daemon import Daemon, model_path
-from .._errors import BadArgumentError, quote
+from .._errors import BadArgumentError, quote, warn
 from .._publish.publisher import Publisher
-from .._records import Channel, Deleted, Logged, Policy, Promoted, Promotion, Round, Version, VersionRef, parse_version
+from .._records import (
+    Channel,
+    Deleted,
+    Logged,
+    Policy,
+    Promoted,
+    Promotion,
+    Published,
+    Round,
+    Version,
+    VersionRef,
+    parse_version,
+)
+from .command import Command, result_of, words_of
 
 
 def _ref(given: dict[str, Any] | None) -> VersionRef | None:
     return parse_version(VersionRef, given) if given else None
 
 
-def _channel_path(model: str, channel: str) -> str:
-    if not isinstance(channel, str) or not channel:
-        raise BadArgumentError("The second argument must be the channel's name, as text that is not empty.")
-    return model_path(model, f"channels/{percent_encode(channel, safe='', errors='surrogatepass')}")
+def _named_path(model: str, kind: str, name: str) -> str:
+    if not isinstance(name, str) or not name:
+        raise BadArgumentError(f"A {kind}'s name is text that is not empty, not {quote(name)}.")
+    return model_path(model, f"{kind}s/{percent_encode(name, safe='', errors='surrogatepass')}")
+
+
+def _waiting(wait: bool, wait_for: int | str | Sequence[str] | None, timeout: float | None, **more: object) -> object:
+    given = {"wait": bool(wait), "waitFor": followers(wait_for), "timeout": milliseconds(timeout), **more}
+    return {key: value for key, value in given.items() if value is not None}
 
 
 class OperatorCalls:
@@ -30,6 +49,66 @@ class OperatorCalls:
 
     _daemon: Daemon
     _publisher: Publisher
+    _command: Command
+
+    def invite(self, role: str = "reader", *, expires: float | None = 86400) -> str:
+        """A ticket by which others can join, which is a secret. Only the mesh's owner can. None never expires."""
+        body = {"role": role, "expires": "never" if expires is None else expires * 1000}
+        return str(self._daemon.call("POST", "tickets", body=body)["ticket"])
+
+    def revoke(self, peer_or_ticket: str) -> list[dict[str, Any]]:
+        """Takes a peer id, a ticket, or a ticket's id. Of a writer, it says where its work on each model ends."""
+        reply = self._daemon.call("POST", "revoke", body={"target": str(peer_or_ticket).strip()}, patience=None)
+        return list(reply.get("cutoffs", ()))
+
+    def staleness(self, model: str, version: Selector) -> int | None:
+        """How many training versions lead from that one to the head, or None if it was abandoned."""
+        query = {"version": select(version), "seq": version.seq if isinstance(version, VersionRef) else None}
+        count: int | None = self._daemon.get(model_path(model, "staleness"), query)["staleness"]
+        return count
+
+    def rollback(
+        self,
+        model: str,
+        version: Selector,
+        *,
+        expect: Selector | None = None,
+        wait: bool = False,
+        wait_for: int | str | Sequence[str] | None = None,
+        timeout: float | None = None,
+    ) -> Published:
+        """Publishes a retained version's weights again. It waits as `publish` does."""
+        body = _waiting(wait, wait_for, timeout, version=select(version), expect=select(expect))
+        return parse_version(Published, self._steer("POST", model, model_path(model, "rollback"), body))
+
+    def pin(self, model: str, version: Selector, name: str) -> Version:
+        """Keeps a version's weights on this node, under a name, until `unpin`."""
+        reply = self._steer("PUT", model, _named_path(model, "pin", name), {"version": select(version)})
+        return parse_version(Version, reply)
+
+    def unpin(self, model: str, name: str) -> None:
+        self._steer("DELETE", model, _named_path(model, "pin", name))
+
+    def export(
+        self,
+        model: str,
+        path: str | os.PathLike[str],
+        *,
+        at: Selector | None = None,
+        max_shard_size: int | str | None = None,
+        command: Command | None = None,
+    ) -> Version:
+        """Writes the live version, or the retained one `at`, to a file or a folder, by running `weightsync export`."""
+        words = words_of(command or self._command, "export")
+        self._publisher.background.wait(model)
+        # The command does not wait for a daemon that is starting.
+        self.channels(model)
+        given = {"dir": self._daemon.folder, "at": select(at), "max-shard-size": max_shard_size}
+        flags = [f"--{flag}={value}" for flag, value in given.items() if value is not None]
+        reply = result_of([*words, "export", "--json", *flags, "--", model, os.path.expanduser(path)])
+        for note in reply["notes"]:
+            warn(note)
+        return parse_version(Version, reply)
 
     def promote(
         self,
@@ -42,14 +121,12 @@ class OperatorCalls:
         timeout: float | None = None,
     ) -> Promoted:
         """Points a channel at a version, by default the head. It may go backwards. It waits as `publish` does."""
-        given = {"at": select(at), "wait": bool(wait), "waitFor": followers(wait_for), "timeout": milliseconds(timeout)}
-        body = {key: value for key, value in given.items() if value is not None}
-        reply = self._steer("PUT", model, _channel_path(model, channel), body)
-        return replace(parse_version(Promoted, reply), previous=_ref(reply["previous"]))
+        body = _waiting(wait, wait_for, timeout, at=select(at))
+        return parse_version(Promoted, self._steer("PUT", model, _named_path(model, "channel", channel), body))
 
     def clear_channel(self, model: str, channel: str) -> None:
         """Lets the channel's version be reclaimed. Nodes that serve it stay where they are."""
-        self._steer("DELETE", model, _channel_path(model, channel))
+        self._steer("DELETE", model, _named_path(model, "channel", channel))
 
     def channels(self, model: str) -> dict[str, Channel]:
         """By name."""

@@ -4,7 +4,6 @@ import atexit
 import json
 import logging
 import os
-import shutil
 import subprocess
 import tempfile
 import threading
@@ -15,7 +14,8 @@ from pathlib import Path
 from typing import Literal
 
 from .._control.daemon import Daemon, Deadline
-from .._errors import BadArgumentError, NoDaemonError, WaitTimeoutError, WeightSyncError, error_of, log, quote
+from .._errors import BadArgumentError, NoDaemonError, WaitTimeoutError, WeightSyncError, error_of, log
+from .command import Command, words_of
 from .mesh import Mesh
 
 # The pipe closes even if Python is killed. $0 is a temporary folder to remove, or empty.
@@ -107,8 +107,8 @@ class _Process:
 
 
 class _PrivateMesh(Mesh):
-    def __init__(self, daemon: Daemon, baseline: str, process: _Process) -> None:
-        super().__init__(daemon, baseline)
+    def __init__(self, daemon: Daemon, baseline: str, process: _Process, command: Command) -> None:
+        super().__init__(daemon, baseline, command=command)
         self._process = process
         atexit.register(self.close)
 
@@ -124,7 +124,7 @@ def start(
     dir: str | os.PathLike[str] | None = None,
     *,
     join: str | None = None,
-    command: str | os.PathLike[str] | Sequence[str] = "weightsync",
+    command: Command = "weightsync",
     timeout: float | None = 60,
     baseline: Literal["host", "device"] = "host",
     **settings: object,
@@ -136,19 +136,14 @@ def start(
     `baseline` is as for `connect`.
     """
     deadline = Deadline(timeout)
-    words = [os.fspath(each) for each in ([command] if isinstance(command, str | os.PathLike) else command)]
-    if not words or not shutil.which(words[0]):
-        raise NoDaemonError(
-            f"There is no program {quote(words[0] if words else '')}. Install the weightsync command line, "
-            "or give start() its path as `command`."
-        )
+    words = words_of(command, "start")
     temporary = "" if dir else tempfile.mkdtemp(prefix="weightsync-")
     folder = Path(dir or temporary).expanduser().absolute()
     flags = _flags({"listen": "127.0.0.1:0", **settings})
     process = _Process([*words, "run", "--json", f"--dir={folder}", *flags], temporary, join)
     try:
         process.await_ready(deadline)
-        return _PrivateMesh(Daemon(folder, timeout), baseline, process)
+        return _PrivateMesh(Daemon(folder, timeout), baseline, process, words)
     except BaseException:
         process.stop()
         raise

@@ -7,7 +7,7 @@ from copy import copy
 from dataclasses import dataclass, replace
 from typing import Any
 
-from .._control.arguments import Selector, cast_name, milliseconds, select, whole_number
+from .._control.arguments import Selector, cast_name, milliseconds, select, versions_behind, whole_number
 from .._control.daemon import Query, model_path
 from .._control.frames import Layout
 from .._errors import BadArgumentError, BadTensorError, LayoutMismatchError, NonFiniteError, listed, quote, warn
@@ -31,7 +31,9 @@ class PublishOptions:
     dtype: object = None
     wait: bool = False
     wait_for: int | Sequence[str] | None = None
+    max_lag: int | None = None
     timeout: float | None = None
+    resumes: Selector | None = None
     expect: Selector | None = None
     partial: bool = False
     ignore: Sequence[str] = ()
@@ -151,6 +153,8 @@ def _upload(model: str, options: PublishOptions, head: Head | None, offer: Offer
         "wait": bool(options.wait),
         "wait_for": copy(options.wait_for),
         "timeout": milliseconds(options.timeout),
+        "max_lag": None if options.max_lag is None else versions_behind(options.max_lag),
+        "resumes": select(options.resumes),
         "expect": select(options.expect),
         "keep_dtype": _patterns(options) or None,
         "keep_files": True if added and files is None else None,
