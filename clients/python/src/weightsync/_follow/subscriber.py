@@ -16,7 +16,6 @@ S = TypeVar("S", bound="Subscriber")
 
 _MAX_RETRY_DELAY = 5.0
 _MAX_CAUSE = 1000
-_LAG_PATIENCE = 5.0
 
 
 class Subscriber:
@@ -24,6 +23,7 @@ class Subscriber:
 
     _kind: str
     _remedy: str
+    _lag_patience = 5.0
 
     def __init__(self, daemon: Daemon, model: str) -> None:
         # Its own, so that it closes alone. A request never waits for a daemon: a new one must be attached to first.
@@ -75,12 +75,12 @@ class Subscriber:
     def _last_held(self) -> VersionRef | None:
         return self._held
 
-    def _ask_lag(self, held: VersionRef, patience: float = _LAG_PATIENCE) -> tuple[int, int]:
+    def _ask_lag(self, held: VersionRef) -> tuple[int, int]:
         """Events would come too late, since nobody reads them during an update."""
         heard = self._heard
         with suppress(NoDaemonError, StoppedError, WaitTimeoutError):
             query = {"seq": held.seq, "id": held.id}
-            reply = self._daemon.call("GET", model_path(self._model, "lag"), query, patience=patience)
+            reply = self._daemon.call("GET", model_path(self._model, "lag"), query, patience=self._lag_patience)
             heard = self._heard = (held.seq, reply["lag"])
         return heard
 

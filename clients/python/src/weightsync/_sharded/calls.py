@@ -126,8 +126,7 @@ class ShardedCalls:
         target = self._target("follow", model, weights, fit, {})
         task = Task(lambda: target.is_fsdp)
         swaps = self._call("follow", model, dict, [task], lambda crew: any(crew.ask(task.do)))
-        link = Ranks.of(self._group).new_link(self._patience)
-        return ShardedFollower(link, self._patience, swaps, self._daemon, model, target, on_version)
+        return ShardedFollower(Ranks.of(self._group), self._patience, swaps, self._daemon, model, target, on_version)
 
     def _call(self, call: str, model: str, given: Describe, workers: Sequence[object], lead: Callable[[Crew], T]) -> T:
         def describe() -> dict[str, object]:

@@ -9,7 +9,7 @@ from .._errors import NotFoundError, RankLostError, StoppedError, WeightSyncErro
 from .._follow.follower import LOCK_PATIENCE, Follower
 from .._records import Version, VersionRef
 from .link import Link
-from .ranks import LEADER, Crew, run
+from .ranks import LEADER, Crew, Ranks, run
 from .scatter import Scatterer
 
 _BEAT_EVERY = 0.2
@@ -24,9 +24,11 @@ class ShardedFollower(Follower):
     it has begun on the others, so it sees one version on all of them.
     """
 
-    def __init__(self, link: Link, patience: float, swaps_parameters: bool, *args: Any) -> None:
+    def __init__(self, ranks: Ranks, patience: float, swaps_parameters: bool, *args: Any) -> None:
+        link = ranks.new_link(patience)
         super().__init__(*args)
-        self._link, self._patience = link, patience
+        self._ranks, self._link, self._patience = ranks, link, patience
+        self._lag_patience = min(self._lag_patience, patience / 4)
         self._swaps_parameters = swaps_parameters
         """FSDP does during a forward pass, so the weights can be looked at only while nobody reads."""
         self._is_leaving = False
@@ -35,8 +37,8 @@ class ShardedFollower(Follower):
         """The ids of the version held and of its recent ancestors."""
 
     @contextmanager
-    def read(self, timeout: float | None = None) -> Iterator[Version]:
-        with super().read(timeout) as version:
+    def read(self, timeout: float | None = None, *, max_lag: int | None = None) -> Iterator[Version]:
+        with super().read(timeout, max_lag=max_lag) as version:
             yield version
             # Collectives that a device has only queued would let the other ranks count this read as over.
             self._target.synchronize()
@@ -49,6 +51,19 @@ class ShardedFollower(Follower):
     def _is_readable(self) -> bool:
         """One rank cannot load its weights again alone. The next update does, on all."""
         return True
+
+    def _come_within(self, max_lag: int, deadline: Deadline) -> None:
+        """If each judged for itself, one could be reading, and waiting in a collective for one that waits for it."""
+        wait, call = super()._come_within, {"call": "read", "model": self._model, "max_lag": max_lag}
+        self._ranks.call(self._patience, lambda: call, [], lambda _: wait(max_lag, deadline))
+
+    def _last_held(self) -> VersionRef | None:
+        """`_held` is None during a write."""
+        line = self._line
+        return VersionRef(max(line), line[max(line)]) if line else None
+
+    def _ask_lag(self, held: VersionRef) -> tuple[int, int]:
+        return super()._ask_lag(held) if self._link.place.rank == LEADER else self._heard
 
     def _wait_for_descendant(self, version: VersionRef, held: Version, deadline: Deadline) -> Version:
         def descends(held: Version) -> bool:
@@ -73,8 +88,9 @@ class ShardedFollower(Follower):
             raise self._why_ended
 
     def _beat(self, crew: Crew) -> None:
+        self._ask_lag(self._last_held() or VersionRef(0, ""))
         try:
-            if not any(crew.ask(self._hear, self._problem)):
+            if not any(crew.ask(self._hear, self._problem, self._heard)):
                 return
         except RankLostError as error:
             self._why_ended = error
@@ -122,9 +138,9 @@ class ShardedFollower(Follower):
 
     # Every rank's part
 
-    def _hear(self, problem: WeightSyncError | None) -> bool:
+    def _hear(self, problem: WeightSyncError | None, heard: tuple[int, int]) -> bool:
         if self._link.place.rank != LEADER:
-            self._problem = problem
+            self._problem, self._heard = problem, heard
         return self._is_leaving
 
     def _bar(self, patience: float) -> bool:
