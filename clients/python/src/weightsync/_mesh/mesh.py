@@ -120,6 +120,8 @@ class Mesh(OperatorCalls):
         files: Mapping[str, bytes] | None = None,
         tokenizer: Any = None,
         keep_dtype: Sequence[str] = (),
+        quantize: Literal["fp8"] | None = None,
+        unquantized: Sequence[str] = (),
         subfolder: str | None = None,
         adapter: str | None = None,
         base: str | None = None,
@@ -130,6 +132,7 @@ class Mesh(OperatorCalls):
         `keep_dtype` matches. `wait` waits for the followers that are online, and `max_lag` until they are within so
         many versions. `resumes` names the version that the run went back to, or 0 to start over. `expect` fails with
         `HeadMovedError` unless it is the head, and 0 expects none. `partial` keeps the tensors that are not given.
+        `quantize` casts the linear layers to FP8 in blocks, but for those that `unquantized` matches.
         `base`, as in "other@3", starts a model from another's version. Pairs of name and tensor go one by one.
         """
         options = PublishOptions(**{name: value for name, value in locals().items() if hasattr(PublishOptions, name)})

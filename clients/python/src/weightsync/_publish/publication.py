@@ -5,7 +5,8 @@ import re
 from collections.abc import Iterator, Mapping, Sequence
 from copy import copy
 from dataclasses import dataclass, replace
-from typing import Any
+from importlib.util import find_spec
+from typing import TYPE_CHECKING, Any
 
 from .._control.arguments import Selector, cast_name, milliseconds, select, versions_behind, whole_number
 from .._control.daemon import Query, model_path
@@ -17,6 +18,9 @@ from .._tensors.slot import CHUNK_ELEMENTS, Slot
 from .._tensors.weights import Weights, slot_of, tensors_of
 from .offer import Head, Offer, offer_of, saved_files, warn_of_wrappers
 from .upload import Owners, Upload, facts_of, in_order, list_tensors
+
+if TYPE_CHECKING:
+    from .fp8.quantizer import Quantizer
 
 _MAY_BE_SPARED = re.compile("scale|absmax|amax|quant_map")
 _OVERFLOWS = {"F16": 0x477FF000, "BF16": 0x7F7F8000}
@@ -43,13 +47,15 @@ class PublishOptions:
     files: Mapping[str, bytes] | None = None
     tokenizer: Any = None
     keep_dtype: Sequence[str] = ()
+    quantize: str | None = None
+    unquantized: Sequence[str] = ()
     subfolder: str | None = None
     adapter: str | None = None
     base: str | None = None
 
 
-def _patterns(options: PublishOptions) -> list[str]:
-    return [options.keep_dtype] if isinstance(options.keep_dtype, str) else list(options.keep_dtype)
+def _patterns(given: Sequence[str]) -> list[str]:
+    return [given] if isinstance(given, str) else list(given)
 
 
 def _casts(slots: Mapping[str, Slot], options: PublishOptions, head: Head | None) -> dict[str, str]:
@@ -57,7 +63,7 @@ def _casts(slots: Mapping[str, Slot], options: PublishOptions, head: Head | None
 
     The daemon makes the rest. It knows which scales a cast spares, and torch would round f64 twice.
     """
-    cast, keep, layout = cast_name(options.dtype), _patterns(options), head.layout if head else {}
+    cast, keep, layout = cast_name(options.dtype), options.keep_dtype, head.layout if head else {}
     if not cast:
         return {}
     spared = {
@@ -87,13 +93,17 @@ def _check_range(name: str, slot: Slot, cast: str) -> None:
 def publication(
     model: str, weights: Weights, options: PublishOptions, head: Head | None, sharded: bool = False
 ) -> tuple[Upload, Owners]:
-    _check(options)
-    offer = offer_of(weights, head, options.subfolder, options.adapter)
+    options, head, fp8 = _checked(options, head)
+    offer = offer_of(weights, fp8.head if fp8 else head, options.subfolder, options.adapter)
+    files = _files(offer, options)
+    if fp8:
+        fp8.plan(offer, files, options.files is None)
+        offer.slots = fp8.slots(offer.slots)
     if cast := cast_name(options.dtype):
-        options = replace(options, keep_dtype=_patterns(options) + offer.kept_wide(cast))
+        options = replace(options, keep_dtype=[*options.keep_dtype, *offer.kept_wide(cast)])
     variants = {name: dtype for name, dtype in offer.variants.items() if offer.slots[name].converts(dtype)}
     layout, owners = list_tensors(offer.slots, variants | _casts(offer.slots, options, head), head, sharded)
-    return _upload(model, options, head, offer, layout), owners
+    return _upload(model, options, head, offer, layout, files | (fp8.files(layout) if fp8 else {})), owners
 
 
 def compared(model: str, weights: Any, options: PublishOptions, head: Head | None, step: Step) -> Upload:
@@ -102,33 +112,60 @@ def compared(model: str, weights: Any, options: PublishOptions, head: Head | Non
         upload, owners = publication(model, weights, options, head)
         step.compare(owners)
         return upload
-    _check(options)
+    options, head, fp8 = _checked(options, head)
     if options.subfolder is not None or options.adapter is not None:
         raise BadArgumentError("Pairs go under their own names. For `subfolder` or `adapter`, give a dict or a module.")
     layout: Layout = {}
+    offer = Offer({})
+    files = _files(offer, options)
+    if fp8:
+        fp8.plan(offer, files, options.files is None)
+    named = fp8.head if fp8 else head
     for name, value in weights:
         tensors = tensors_of({name: value}, False)
-        slots, used = head.converted(tensors) if head else ({}, set())
+        slots, used = named.converted(tensors) if named else ({}, set())
         slots |= {key: slot_of(key, tensor) for key, tensor in tensors.items() if key not in used}
         if not slots:
             warn(f"Left out extra state that is no tensor: {quote(name)}.")
         elif not layout.keys().isdisjoint(slots):
             raise BadTensorError(f"Two tensors are named {quote(name)}. Give each once.")
+        slots = fp8.slots(slots) if fp8 else slots
         one, owners = list_tensors(slots, _casts(slots, options, head), None, False)
         layout |= one
         step.compare(owners, is_all=False)
         del value, tensors, slots, owners
     warn_of_wrappers(layout)
-    return _upload(model, options, head, Offer({}), {name: layout[name] for name in in_order(layout, head)})
+    layout = {name: layout[name] for name in in_order(layout, head)}
+    return _upload(model, options, head, offer, layout, files | (fp8.files(layout) if fp8 else {}))
 
 
-def _check(options: PublishOptions) -> None:
-    if not cast_name(options.dtype) and _patterns(options):
+def _checked(options: PublishOptions, head: Head | None) -> "tuple[PublishOptions, Head | None, Quantizer | None]":
+    """With `quantize`, the rest goes in bf16, since every f32 value moves at every step."""
+    dtype = "bf16" if options.quantize and options.dtype is None else options.dtype
+    options = replace(options, dtype=dtype, keep_dtype=_patterns(options.keep_dtype))
+    if options.quantize not in (None, "fp8"):
+        raise BadArgumentError(f"`quantize` is 'fp8' or None, not {quote(options.quantize)}.")
+    if options.unquantized and not options.quantize:
+        raise BadArgumentError("`unquantized` needs `quantize`.")
+    if not cast_name(options.dtype) and options.keep_dtype:
         raise BadArgumentError("`keep_dtype` needs `dtype`.")
     if options.tokenizer is not None and not hasattr(options.tokenizer, "save_pretrained"):
         raise BadArgumentError("`tokenizer` must have save_pretrained(), as those of Transformers do.")
     if options.base is not None and not isinstance(options.base, str):
         raise BadArgumentError(f'`base` is text such as "other@3": a model and its version, not {quote(options.base)}.')
+    if not options.quantize:
+        return options, head, None
+    if not find_spec("torch"):
+        raise BadArgumentError("`quantize` needs torch. Install it.")
+    from .fp8.quantizer import Quantizer
+
+    fp8 = Quantizer(head, [*options.keep_dtype, *_patterns(options.unquantized)])
+    return options, head if fp8.head else None, fp8
+
+
+def _files(offer: Offer, options: PublishOptions) -> dict[str, bytes]:
+    tokenizer = {} if options.tokenizer is None else saved_files(options.tokenizer.save_pretrained)
+    return {**offer.files(), **tokenizer, **(options.files or {})}
 
 
 def check_placed(given: Layout, head: Head | None, ignore: Sequence[str]) -> None:
@@ -143,10 +180,10 @@ def check_placed(given: Layout, head: Head | None, ignore: Sequence[str]) -> Non
         )
 
 
-def _upload(model: str, options: PublishOptions, head: Head | None, offer: Offer, layout: Layout) -> Upload:
+def _upload(
+    model: str, options: PublishOptions, head: Head | None, offer: Offer, layout: Layout, files: dict[str, bytes]
+) -> Upload:
     check_placed(layout, head if options.partial else None, options.ignore)
-    tokenizer, files = options.tokenizer, options.files
-    added = offer.files() | ({} if tokenizer is None else saved_files(tokenizer.save_pretrained))
     query = {
         "step": None if options.step is None else whole_number(options.step),
         "dtype": cast_name(options.dtype),
@@ -156,15 +193,15 @@ def _upload(model: str, options: PublishOptions, head: Head | None, offer: Offer
         "max_lag": None if options.max_lag is None else versions_behind(options.max_lag),
         "resumes": select(options.resumes),
         "expect": select(options.expect),
-        "keep_dtype": _patterns(options) or None,
-        "keep_files": True if added and files is None else None,
+        "keep_dtype": options.keep_dtype or None,
+        "keep_files": True if files and options.files is None else None,
         "partial": bool(options.partial) or offer.keeps_rest,
         "ignore": copy(options.ignore) or None,
         "new_layout": bool(options.new_layout),
         "allow_non_finite": bool(options.allow_non_finite),
         "base": options.base,
     }
-    facts = facts_of(options.metadata, {**added, **(files or {})} if added else files)
+    facts = facts_of(options.metadata, files or options.files)
     known = head.layout if head and options.base is None else {}
     patchable = {name for name, spec in layout.items() if name in known and known[name][1:] == spec[1:]}
     return Upload(model_path(model, "versions"), query, facts, layout, patchable, offer.buffers())

@@ -3,6 +3,7 @@
 from collections.abc import Iterator, Mapping
 from concurrent.futures import Future
 from contextlib import ExitStack, closing, suppress
+from dataclasses import replace
 from typing import Any
 
 from .._control.daemon import Daemon, Deadline, model_path
@@ -48,12 +49,15 @@ class Publisher:
         return self._seen(model, self._daemon.get(model_path(model, "layout")), with_files)
 
     def find_head(self, model: str, options: PublishOptions) -> Head | None:
-        """None if there is none, or if the weights need not fit it."""
+        """None if there is none, or if the weights need not fit it. `quantize` then still needs its config."""
+        kept = None
         with suppress(NotFoundError):
             if not options.new_layout:
                 return self.head(model)
+            if options.quantize:
+                kept = replace(self.head(model, with_files=True), layout={})
         self._heads.pop(model, None)
-        return None
+        return kept
 
     def recall_head(self, model: str, options: PublishOptions) -> Head | None:
         """Once it has seen a head, it never waits for a daemon that is away: the upload does."""

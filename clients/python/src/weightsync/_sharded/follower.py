@@ -8,7 +8,6 @@ from .._control.daemon import Deadline, model_path
 from .._errors import NotFoundError, RankLostError, StoppedError, WeightSyncError
 from .._follow.follower import LOCK_PATIENCE, Follower
 from .._records import Version, VersionRef
-from .link import Link
 from .ranks import LEADER, Crew, Ranks, run
 from .scatter import Scatterer
 
