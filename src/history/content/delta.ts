@@ -1,12 +1,12 @@
 // Where deltas meet the weights that they were made against.
 
 import { WeightSyncError } from '../../errors.js'
-import { canBeUndone, countOfSteps, type Directed, decodeBlock, FEW, STEPS } from '../../weights/codecs/block-codec.js'
+import { canBeUndone, type Directed, decodeBlock } from '../../weights/codecs/block-codec.js'
 import { timeSlicer } from '../../weights/pacing.js'
 import type { Coding, Jobs } from '../../weights/patch/jobs.js'
 import { Listing } from '../../weights/patch/listing.js'
 import { unitBytes } from '../../weights/tensors/dtypes.js'
-import { BLOCK_BYTES, type Block, blocksIn, type Layout } from '../../weights/tensors/layout.js'
+import { BLOCK_BYTES, type Block } from '../../weights/tensors/layout.js'
 import {
   type BlockSource,
   type HeldSource,
@@ -15,80 +15,14 @@ import {
   scanOf,
 } from '../../weights/tensors/source.js'
 import { checkUnaltered } from './checks.js'
-import type { Entries, EntryCursor } from './payload.js'
-
-/** The most that one job takes on, of weights that lie in arrays. */
-export const RUN = { changes: 2 ** 18, bytes: 2 ** 30 }
-
-/** A delta that is applied, or with `isBack` undone. */
-export interface DirectedEntries<T extends Entries = EntryCursor> {
-  entries: T
-  isBack?: boolean
-}
+import { type CodedRun, codedSpans, joined } from './coded-runs.js'
+import type { DirectedEntries, Entries } from './payload.js'
 
 const irreversible = (): Error =>
   new WeightSyncError('gone', 'A delta cannot be undone.', { details: { cannotBeUndone: true } })
 
 export const cannotBeUndone = (error: unknown): boolean =>
   error instanceof WeightSyncError && error.details.cannotBeUndone === true
-
-/** The coded changes of whole spans. `most` bounds the changed units, and is Infinity unless they are few, and steps. */
-interface CodedRun {
-  run: Block
-  coded: number[]
-  bytes: Uint8Array
-  most: number
-  canBeUndone: boolean
-}
-
-/** Skips the spans that no delta changes. With `joins`, sparse spans of one tensor make one run. */
-async function* codedRuns(layout: Layout, deltas: readonly DirectedEntries[], joins: boolean): AsyncIterable<CodedRun> {
-  let memory = new Uint8Array(1024)
-  let open: CodedRun | undefined
-  const nextBlock = async (): Promise<number> => {
-    let least = Infinity
-    for (const { entries } of deltas) least = Math.min(least, await entries.peek())
-    return least
-  }
-  for (let block = await nextBlock(), done = 0; Math.max(block, done) < layout.blocks.length; ) {
-    const { tensor, offset } = layout.blocks.at(Math.max(block, done)) as Block
-    const span = layout.spans.at(layout.spans.placeOf(tensor.name, offset)) as Block
-    const start = open?.coded.at(-1) ?? 0
-    const next = { coded: [] as number[], most: 0, canBeUndone: true }
-    let end = start
-    for (done = Math.max(done, span.index); block < span.index + blocksIn(span); block = await nextBlock()) {
-      for (const { entries, isBack } of deltas) {
-        const entry = await entries.take(Math.max(block, done))
-        if (!entry) continue
-        if (memory.length < end + entry.bytes.length) memory = Buffer.concat([memory], 2 * (end + entry.bytes.length))
-        memory.set(entry.bytes, end)
-        end += entry.bytes.length
-        next.coded.push(block, entry.codec, isBack ? 1 : 0, end - start)
-        next.most += entry.codec === STEPS ? countOfSteps(entry.bytes) : Infinity
-        next.canBeUndone &&= !isBack || canBeUndone(entry)
-      }
-      done = block + 1
-    }
-    if (next.most * unitBytes(tensor.dtype) > span.length * FEW) next.most = Infinity
-    const length = span.offset + span.length - (open?.run.offset ?? 0)
-    if (open && (open.run.tensor !== tensor || open.most + next.most > RUN.changes || length > RUN.bytes)) {
-      yield { ...open, bytes: memory.subarray(0, start) }
-      memory.copyWithin(0, start, end)
-      open = undefined
-    }
-    if (open) open.run = { ...open.run, length }
-    else open = { run: span, coded: [], bytes: memory, most: 0, canBeUndone: next.canBeUndone }
-    const [first, before] = [open.run.index, open.coded.at(-1) ?? 0]
-    for (let at = 0; at < next.coded.length; at += 4)
-      open.coded.push(next.coded[at] - first, next.coded[at + 1], next.coded[at + 2], before + next.coded[at + 3])
-    open.most += next.most
-    if (joins && open.most < RUN.changes) continue
-    yield { ...open, bytes: memory.subarray(0, open.coded.at(-1)) }
-    open = undefined
-  }
-  if (open) yield { ...open, bytes: memory.subarray(0, open.coded.at(-1)) }
-  for (const { entries } of deltas) await entries.finish()
-}
 
 type RunVisitor = (jobs: Jobs, coded: CodedRun, read: () => Promise<Uint8Array>) => Promise<unknown>
 
@@ -105,7 +39,8 @@ function eachRun(source: HeldSource, deltas: readonly DirectedEntries[], coding:
         await breathe()
       }
     }
-    for await (const coded of codedRuns(layout, deltas, !source.scan && !isExposed)) {
+    const spans = codedSpans(layout, deltas)
+    for await (const coded of source.scan || isExposed ? spans : joined(spans)) {
       await sumUpTo(coded.run.index)
       await visit(jobs, coded, () => read(coded.run))
       coding.onBytes?.(Math.floor((layout.bytes * coded.run.index) / layout.blocks.length), layout.bytes)

@@ -16,6 +16,12 @@ export interface Entries {
   finish(): Promise<void>
 }
 
+/** A delta that is applied, or with `isBack` undone. */
+export interface DirectedEntries<T extends Entries = EntryCursor> {
+  entries: T
+  isBack?: boolean
+}
+
 /** Hands out a payload's entries block by block, holding one piece and reading the next ahead. */
 export class EntryCursor implements Entries {
   readonly #pieces: readonly PieceRef[]

@@ -14,9 +14,9 @@ import { nameOf, type SnapshotRecord, type VersionRecord } from '../records/mode
 import { onward, type Path, type WholeRoute } from '../records/route.js'
 import type { PieceStore } from '../store/piece-store.js'
 import { blaming, type CheckedSource, checkChecksum, checked, hasSums } from './checks.js'
-import { type DirectedEntries, eachPatch, withDeltas } from './delta.js'
+import { eachPatch, withDeltas } from './delta.js'
 import { decodeLayout } from './layout-piece.js'
-import { EntryCursor, type PieceReader } from './payload.js'
+import { type DirectedEntries, EntryCursor, type PieceReader } from './payload.js'
 
 export function storedPieces(pieces: PieceStore): PieceReader {
   return async ({ hash }) => {

@@ -22,7 +22,8 @@ import type { PieceRef } from '../records/model-records.js'
 import { LARGE_MODEL_BYTES } from '../records/piece-list.js'
 import type { Reservation } from '../store/reservation.js'
 import { checkUnaltered } from './checks.js'
-import { addSums, RUN } from './delta.js'
+import { RUN } from './coded-runs.js'
+import { addSums } from './delta.js'
 
 type PieceSink = Pick<Reservation, 'add'>
 
