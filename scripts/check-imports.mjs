@@ -4,6 +4,7 @@ import { readdirSync, readFileSync } from 'node:fs'
 import { posix } from 'node:path'
 
 const NODE = [
+  'sinks',
   'model',
   'channels',
   'rounds',
@@ -45,7 +46,7 @@ const LAYERS = [
 const WITHOUT_IO = ['src/framing/', 'src/weights/']
 const IO_MODULE = /^(node:(fs|net|http|https|child_process|dgram)\b|libp2p$|@libp2p\/)/
 
-const SIMULATED = /^src\/(node\/(?!libp2p\/|runtime\/system-env\.)|history\/|weights\/|job-queue\.)/
+const SIMULATED = /^src\/(node\/(?!libp2p\/|sinks\/|runtime\/system-env\.)|history\/|weights\/|job-queue\.)/
 const AMBIENT = new RegExp(
   [
     /\bDate\.now\b|\bnew Date\(\)|\bperformance\.\w|\bprocess\.(hrtime|uptime|nextTick)\b/,

@@ -5,6 +5,7 @@ import { createHostedNode } from '../node/create-node.js'
 import type { HostedNode } from '../node/daemon-api.js'
 import { isNodeName } from '../node/members/names.js'
 import { defaultThreads } from '../node/runtime/thread-pool.js'
+import { Deliveries } from '../node/sinks/deliveries.js'
 import { prepareReadersFolder } from './control/read-only.js'
 import { type ControlOptions, startControl } from './control/server.js'
 import type { Log } from './log/log.js'
@@ -15,8 +16,8 @@ import { Observer } from './observer.js'
 import { startListening } from './setup/ports.js'
 import { FileSeed } from './setup/seeds.js'
 import { type Settings, saveSettings, type TypedSettings } from './setup/settings.js'
-import { Deliveries } from './sinks/deliveries.js'
 import { checkEngines } from './sinks/engines/engines.js'
+import { createReaders } from './sinks/readers.js'
 
 export interface DaemonOptions {
   dir: string
@@ -107,7 +108,10 @@ export async function startDaemon(options: DaemonOptions): Promise<Daemon> {
     stops.push(await keepRecent(node, observer, dir))
     if (taken) log('warn', 'port', `Port ${taken} is taken, so this node listens on ${port}.`, { taken, port })
     if (mirror || settings['on-version'] || settings.reload || settings.engine?.length) {
-      const deliveries = new Deliveries(node, { dir, settings, log })
+      const deliveries = new Deliveries(node, {
+        ...{ dir, mirror, log, channel: settings.channel, models: settings.model, spare: settings['mirror-keep'] },
+        readers: (signal) => createReaders(settings, { node, dir, log, signal }),
+      })
       stops.push(() => deliveries.close())
       await deliveries.start()
     }

@@ -206,7 +206,10 @@ export interface View {
 
 /** An immutable version. After `release()`, every member but `version` and `release` throws `released`. */
 export interface Lease extends Readonly<View>, Disposable {
+  /** The companion files. */
   files(): Promise<Map<string, Uint8Array>>
+  /** A copy of one file by its path in the model's folder: a companion, or one that travels as bytes, such as ONNX. */
+  file(path: string): Promise<Uint8Array>
   release(): void
 }
 
@@ -417,6 +420,14 @@ export interface CutoffOptions {
   onCutoff?: (cutoff: Cutoff) => void
 }
 
+export interface Mirrored {
+  version: Version
+  /** The model's link, which each version moves. */
+  path: string
+  /** The folder of this version, which never changes. */
+  folder: string
+}
+
 export interface WeightSync extends TypedEventTarget<NodeEvents> {
   readonly peer: string
   readonly mesh: string
@@ -424,6 +435,8 @@ export interface WeightSync extends TypedEventTarget<NodeEvents> {
   /** Multiaddrs that end in this node's peer id. */
   readonly addresses: string[]
   model(name: string): Model
+  /** Resolves once the `mirror` has the version that is live, or one after it. It waits for the first. */
+  mirrored(model: string, options?: WaitOptions): Promise<Mirrored>
   /** Returns a ticket, which is a secret. `expires` is in milliseconds from now, default 24 hours. */
   invite(options?: { role?: Role; expires?: number | 'never' }): Promise<string>
   allow(peer: string | { toString(): string }, options?: Role | ({ role?: Role } & CutoffOptions)): Promise<void>
@@ -455,6 +468,8 @@ export interface ServiceOptions {
   name?: string
   /** Serves the versions that this channel names, in place of the heads. */
   channel?: string
+  /** Keeps each model's live version in this folder, as a folder of its own. Acks wait for that. */
+  mirror?: string
   /** Follows only these models. */
   models?: string[]
   /** Bytes. By default three quarters of the machine's memory. */

@@ -1,3 +1,4 @@
+import { resolve } from 'node:path'
 import { TypedEventEmitter } from '@libp2p/interface'
 import { toWeightSyncError, WeightSyncError } from '../errors.js'
 import type { Ack } from '../framing/ack.js'
@@ -14,6 +15,7 @@ import { type Invitation, parseInvitation } from './members/joining.js'
 import { checkChannel, checkNodeName } from './members/names.js'
 import { MAX_THREADS } from './runtime/thread-pool.js'
 import { checkPositive, onAbort } from './runtime/waiting.js'
+import { Deliveries } from './sinks/deliveries.js'
 import { statusOf } from './status.js'
 
 const POSITIVE_OPTIONS = [
@@ -31,6 +33,7 @@ export class MeshNode extends TypedEventEmitter<api.NodeEvents> implements Hoste
   readonly #options: api.ServiceOptions
   readonly #invitation: Invitation | undefined
   #running: (Assembled & { host: Host }) | undefined
+  #deliveries: Deliveries | undefined
   #stopping: Promise<void> | undefined
 
   /** Checks the options, and does no I/O. */
@@ -48,24 +51,36 @@ export class MeshNode extends TypedEventEmitter<api.NodeEvents> implements Hoste
       )
     if (options.name !== undefined) checkNodeName(options.name)
     if (options.channel !== undefined) checkChannel(options.channel)
+    const { mirror } = options
+    if (mirror !== undefined && (typeof mirror !== 'string' || mirror === ''))
+      throw new WeightSyncError('bad_argument', '`mirror` must be the path of a folder.')
     this.#invitation = parseInvitation(options.join)
-    this.#options = { ...options, join: undefined }
+    this.#options = { ...options, join: undefined, mirror: mirror && resolve(mirror) }
   }
 
   /** After a failure the host has been closed. */
   async open(host: Host, signal?: AbortSignal): Promise<void> {
+    const { mirror } = this.#options
     const options = { clock: host.env, joinTimeout: this.#options.joinTimeout, signal }
     this.#running = undefined
     this.#stopping = undefined
     try {
       const joining = await findMesh(host, this.#invitation, options)
-      const node = await assemble(host, this.#options, joining.membership, (type, detail) =>
-        this.safeDispatchEvent(type, { detail }),
+      const node = await assemble(
+        mirror ? { ...host, awaitsDaemon: true } : host,
+        this.#options,
+        joining.membership,
+        (type, detail) => this.safeDispatchEvent(type, { detail }),
       )
       this.#running = { ...node, host }
       const { lost } = host.folder
       if (lost) onAbort(lost, () => this.#abandon(lost.reason))
       await start(host, node, joining, options)
+      if (mirror) {
+        this.#deliveries = new Deliveries(this, this.#options)
+        await this.#deliveries.start()
+        node.daemonAttached()
+      }
       this.#tellLate(node.optionCheck.check('createNode', this.#options))
     } catch (error) {
       await (this.#running ? this.stop() : host.close())
@@ -99,6 +114,12 @@ export class MeshNode extends TypedEventEmitter<api.NodeEvents> implements Hoste
 
   model(name: string): HostedModel {
     return this.#node.handles.get(name)
+  }
+
+  async mirrored(model: string, { signal }: api.WaitOptions = {}): Promise<api.Mirrored> {
+    const deliveries = this.#deliveries
+    if (!deliveries) throw new WeightSyncError('bad_argument', 'This node has no mirror. Create it with `mirror`.')
+    return this.#node.tasks.call(signal, (waiting) => deliveries.mirrored(model, waiting))
   }
 
   async invite(options: { role?: api.Role; expires?: number | 'never' } = {}): Promise<string> {
@@ -200,7 +221,7 @@ export class MeshNode extends TypedEventEmitter<api.NodeEvents> implements Hoste
   }
 
   stop(): Promise<void> {
-    this.#stopping ??= this.#running ? stop(this.#running.host, this.#running) : Promise.resolve()
+    this.#stopping ??= this.#running ? this.#stop(this.#running) : Promise.resolve()
     return this.#stopping
   }
 
@@ -211,6 +232,14 @@ export class MeshNode extends TypedEventEmitter<api.NodeEvents> implements Hoste
   get #node(): Assembled & { host: Host } {
     if (this.#running) return this.#running
     throw new WeightSyncError('stopped', 'The node has not started. Start its libp2p node first.')
+  }
+
+  async #stop(node: Assembled & { host: Host }): Promise<void> {
+    if (this.#deliveries) {
+      node.daemonStopping()
+      await this.#deliveries.close()
+    }
+    return stop(node.host, node)
   }
 
   /** Those who call `createNode` can listen only once it has resolved. */

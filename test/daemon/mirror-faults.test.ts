@@ -1,7 +1,7 @@
 import { readdirSync } from 'node:fs'
 import { join } from 'node:path'
 import { expect, onTestFinished, test, vi } from 'vitest'
-import { Deliveries } from '../../src/daemon/sinks/deliveries.js'
+import { Deliveries } from '../../src/node/sinks/deliveries.js'
 import { dense, digest, MODEL_BYTES } from '../history/samples.js'
 import { nodeOn, noSpace, SimulatedDisk } from '../history/simulated-disk.js'
 import { loadModel, scratch } from '../support/daemon.js'
@@ -19,7 +19,7 @@ vi.mock('node:fs/promises', async (original) => {
 async function mirrored(disk) {
   const node = await nodeOn(disk)
   const mirror = scratch()
-  const deliveries = new Deliveries(node, { dir: scratch(), settings: { mirror }, log() {} })
+  const deliveries = new Deliveries(node, { dir: scratch(), mirror })
   onTestFinished(async () => {
     await deliveries.close().then(() => node.stop())
     Object.assign(faults, { open() {}, rm() {}, statfs() {} })

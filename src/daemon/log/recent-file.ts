@@ -3,9 +3,9 @@ import { readFile } from 'node:fs/promises'
 import { join } from 'node:path'
 import { z } from 'zod'
 import { ERROR_CODES } from '../../errors.js'
+import { saveJson } from '../../history/folder/save-json.js'
 import type { HostedNode } from '../../node/daemon-api.js'
 import type { Observer } from '../observer.js'
-import { saveJson } from '../setup/settings.js'
 
 const FILE = 'recent.json'
 const SAVE_WITHIN_MS = 500

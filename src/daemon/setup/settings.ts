@@ -1,10 +1,11 @@
 // What `run` remembers. A setting is kept as it was typed, so that settings.json can be read and edited.
-import { readFile, rename, writeFile } from 'node:fs/promises'
+import { readFile } from 'node:fs/promises'
 import { join, resolve } from 'node:path'
 import { isDeepStrictEqual } from 'node:util'
 import { multiaddr } from '@multiformats/multiaddr'
 import { decodeText, isRecord } from '../../checkpoints/json-text.js'
 import { printable, quote, toWeightSyncError, WeightSyncError } from '../../errors.js'
+import { saveJson } from '../../history/folder/save-json.js'
 import { checkChannel, checkNodeName } from '../../node/members/names.js'
 import { LOG_LEVELS } from '../log/log.js'
 import { parseEngine } from '../sinks/engines/address.js'
@@ -164,11 +165,4 @@ export async function loadSettings(dir: string): Promise<TypedSettings> {
 export async function saveSettings(dir: string, typed: TypedSettings): Promise<void> {
   if (isDeepStrictEqual(await loadSettings(dir).catch(() => undefined), typed)) return
   await saveJson(dir, 'settings.json', typed)
-}
-
-/** Replaces a small file of the daemon's own in the data folder. */
-export async function saveJson(dir: string, name: string, value: unknown): Promise<void> {
-  const temporary = join(dir, `tmp-${name}`)
-  await writeFile(temporary, `${JSON.stringify(value, null, 2)}\n`, { mode: 0o600, flush: true })
-  await rename(temporary, join(dir, name))
 }

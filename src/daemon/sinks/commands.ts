@@ -1,7 +1,7 @@
 import { quote, WeightSyncError } from '../../errors.js'
+import type { Delivery, Sink, SinkNeeds } from '../../node/sinks/sink.js'
 import { nameVersion } from '../log/node-log.js'
 import { runHook } from './hook.js'
-import type { Delivery, Sink, SinkNeeds } from './sink.js'
 
 /** `--reload`: the version counts as served once the command has exited with 0. */
 export function reloadSink(command: string, needs: SinkNeeds): Sink {

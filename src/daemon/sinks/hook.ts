@@ -1,9 +1,9 @@
 import { spawn } from 'node:child_process'
 import { stripVTControlCharacters } from 'node:util'
 import { quote } from '../../errors.js'
+import type { Delivery, SinkNeeds } from '../../node/sinks/sink.js'
 import { nameVersion } from '../log/node-log.js'
 import { formatDuration } from '../setup/units.js'
-import type { Delivery, SinkNeeds } from './sink.js'
 
 const TIMEOUT_MS = 10 * 60_000
 const KILL_AFTER_MS = 2000

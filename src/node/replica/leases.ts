@@ -1,3 +1,4 @@
+import { fileIn } from '../../checkpoints/tree/file-in.js'
 import { WeightSyncError } from '../../errors.js'
 import { nameOf, type VersionRecord } from '../../history/records/model-records.js'
 import { sha256 } from '../../history/records/record.js'
@@ -23,7 +24,11 @@ export class Leases {
   grant(opened: Opened): Lease {
     if (opened.place === 'disk') opened.release()
     const { weights, ...handle } = this.#handle(opened.version, { weights: opened.tensors(), release: opened.release })
-    Object.assign(handle, { [Symbol.dispose]: handle.release })
+    const file = async (path: string): Promise<Uint8Array> => {
+      const companions = await handle.files()
+      return fileIn(weights(), companions, path)
+    }
+    Object.assign(handle, { file, [Symbol.dispose]: handle.release })
     return Object.defineProperty(handle, 'tensors', { get: weights, enumerable: true }) as Lease
   }
 

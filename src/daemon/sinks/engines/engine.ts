@@ -1,7 +1,7 @@
 import { hasCode, quote, toWeightSyncError, WeightSyncError } from '../../../errors.js'
 import type { OpenVersion } from '../../../node/daemon-api.js'
+import type { Delivery, Sink, SinkNeeds } from '../../../node/sinks/sink.js'
 import { nameVersion, shortId } from '../../log/node-log.js'
-import type { Delivery, Sink, SinkNeeds } from '../sink.js'
 import { architectureOf } from './architecture.js'
 import type { EngineRoutes } from './routes.js'
 

@@ -1,6 +1,6 @@
 import { quote, WeightSyncError } from '../../../errors.js'
+import type { SinkNeeds } from '../../../node/sinks/sink.js'
 import type { Settings } from '../../setup/settings.js'
-import type { SinkNeeds } from '../sink.js'
 import type { EngineAddress } from './address.js'
 import { Engine } from './engine.js'
 import { sglangRoutes } from './sglang.js'

@@ -1,4 +1,4 @@
-import type { Delivery } from '../sink.js'
+import type { Delivery } from '../../../node/sinks/sink.js'
 
 /** The steps of an update, in one engine's own routes. */
 export interface EngineRoutes {

@@ -1,6 +1,9 @@
-import type { Version } from '../../node/api.js'
-import type { HostedNode, OpenVersion } from '../../node/daemon-api.js'
-import type { Log } from '../log/log.js'
+import type { Version, VersionRef } from '../api.js'
+import type { HostedNode, OpenVersion } from '../daemon-api.js'
+
+export const shortId = (id: string): string => id.slice(0, 12)
+
+export const nameVersion = ({ seq, id }: VersionRef): string => `version ${seq} (${shortId(id)})`
 
 /** A version, as it is handed to what serves it. */
 export interface Delivery {
@@ -16,8 +19,13 @@ export interface SinkNeeds {
   node: Pick<HostedNode, 'freeDisk' | 'report'>
   /** The data folder. */
   dir: string
-  log: Log
-  /** Aborts when the daemon stops. */
+  log(
+    level: 'debug' | 'info' | 'warn' | 'error',
+    event: string,
+    message: string,
+    fields?: Record<string, unknown>,
+  ): void
+  /** Aborts when the node stops. */
   signal: AbortSignal
 }
 

@@ -1,20 +1,19 @@
-import type { VersionEvent } from '../../node/api.js'
-import type { HostedNode } from '../../node/daemon-api.js'
-import { sharedController } from '../../node/runtime/waiting.js'
-import type { Log } from '../log/log.js'
-import type { Settings } from '../setup/settings.js'
-import { onVersionSink, reloadSink } from './commands.js'
+import { raceSignal } from 'race-signal'
+import type { Mirrored, ServiceOptions, VersionEvent } from '../api.js'
+import type { HostedNode } from '../daemon-api.js'
+import { sharedController } from '../runtime/waiting.js'
 import { Courier } from './courier.js'
-import { createEngines, type EngineSettings } from './engines/engines.js'
 import { makeMirror } from './mirror/folders.js'
 import { mirrorSink } from './mirror/mirror.js'
 import { MirroredModels } from './mirror/mirrored-models.js'
-import type { Sink } from './sink.js'
+import type { Sink, SinkNeeds } from './sink.js'
 
-export interface DeliveryOptions {
-  dir: string
-  settings: EngineSettings & Pick<Settings, 'channel' | 'mirror-keep' | 'on-version' | 'reload'>
-  log: Log
+export interface DeliveryOptions extends Pick<ServiceOptions, 'dir' | 'mirror' | 'channel' | 'models'> {
+  /** How many replaced folders of the mirror stay past their grace. */
+  spare?: number
+  log?: SinkNeeds['log']
+  /** Gives each model's sinks after the mirror. */
+  readers?(signal: AbortSignal): (model: string) => Sink[]
 }
 
 /** Gives each model a courier, which takes its versions to the mirror, the engines and the commands. */
@@ -29,16 +28,14 @@ export class Deliveries {
   readonly #onDeleted = ({ detail }: CustomEvent<{ model: string }>): void => this.#courier(detail.model).deleted()
 
   constructor(node: HostedNode, options: DeliveryOptions) {
-    const { dir, settings, log } = options
-    const { mirror: root, 'mirror-keep': spare = 1, reload, 'on-version': onVersion } = settings
-    const needs = { node, dir, log, signal: this.#stop.signal }
-    const enginesOf = createEngines(settings, needs)
-    const commands = [reload ? reloadSink(reload, needs) : [], onVersion ? onVersionSink(onVersion, needs) : []].flat()
+    const { dir, mirror: root, spare = 1, log = () => {} } = options
+    const needs = { node, log, signal: this.#stop.signal }
+    const readersOf = options.readers?.(needs.signal)
     this.#node = node
     this.#options = options
     this.#mirrored = new MirroredModels(dir)
     this.#sinksOf = (model) => {
-      const readers = [...enginesOf(model), ...commands]
+      const readers = readersOf?.(model) ?? []
       return root ? [mirrorSink({ root, model, spare, models: this.#mirrored, readers }, needs), ...readers] : readers
     }
   }
@@ -46,7 +43,7 @@ export class Deliveries {
   /** It has attached to every model by the time that it first waits. */
   async start(): Promise<void> {
     const node = this.#node
-    const { mirror, channel, model: followed = [] } = this.#options.settings
+    const { mirror, channel, models: followed = [] } = this.#options
     const mirrored = mirror ? this.#mirrored.load() : []
     node.addEventListener('version', this.#onVersion)
     node.addEventListener('deleted', this.#onDeleted)
@@ -60,6 +57,17 @@ export class Deliveries {
     }
   }
 
+  /** For a node with a mirror. */
+  async mirrored(name: string, signal: AbortSignal): Promise<Mirrored> {
+    for (;;) {
+      await this.#node.model(name).waitFor(1, { signal })
+      const outcome = await raceSignal(this.#courier(name).prepared(), signal)
+      if (outcome instanceof Error) throw outcome
+      if (outcome?.path && outcome.folder)
+        return { version: outcome.version, path: outcome.path, folder: outcome.folder }
+    }
+  }
+
   async close(): Promise<void> {
     this.#node.removeEventListener('version', this.#onVersion)
     this.#node.removeEventListener('deleted', this.#onDeleted)
@@ -69,7 +77,7 @@ export class Deliveries {
 
   #courier(name: string): Courier {
     const [node, { signal }] = [this.#node, this.#stop]
-    const label = this.#options.settings.mirror ? 'mirror' : 'delivery'
+    const label = this.#options.mirror ? 'mirror' : 'delivery'
     const courier =
       this.#couriers.get(name) ??
       new Courier({ node, model: node.model(name), sinks: this.#sinksOf(name), label, signal })

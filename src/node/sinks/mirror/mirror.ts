@@ -1,7 +1,6 @@
 import PQueue from 'p-queue'
 import { hasCode, quote, toWeightSyncError } from '../../../errors.js'
-import { nameVersion } from '../../log/node-log.js'
-import type { Sink, SinkNeeds } from '../sink.js'
+import { nameVersion, type Sink, type SinkNeeds } from '../sink.js'
 import { ModelFolders } from './folders.js'
 import type { MirroredModels } from './mirrored-models.js'
 
@@ -18,7 +17,10 @@ interface MirrorSettings {
   readers: Sink[]
 }
 
-export function mirrorSink({ root, model, spare, models, readers }: MirrorSettings, needs: SinkNeeds): Sink {
+export function mirrorSink(
+  { root, model, spare, models, readers }: MirrorSettings,
+  needs: Omit<SinkNeeds, 'dir'>,
+): Sink {
   const { node, log, signal } = needs
   const folders = new ModelFolders(root, model, () => readers.flatMap((sink) => sink.lastLoaded?.(model)?.folder ?? []))
   const { link: path, replaced } = folders

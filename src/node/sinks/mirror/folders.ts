@@ -7,10 +7,9 @@ import { writeCheckpoint } from '../../../checkpoints/write.js'
 import { intactFiles, type ReuseFile } from '../../../checkpoints/write-safetensors.js'
 import { quote, WeightSyncError } from '../../../errors.js'
 import { escapeName } from '../../../history/folder/paths.js'
-import type { OpenVersion } from '../../../node/daemon-api.js'
 import { scanOf } from '../../../weights/tensors/source.js'
-import { factsOf } from '../../control/weights-body.js'
-import { shortId } from '../../log/node-log.js'
+import type { OpenVersion } from '../../daemon-api.js'
+import { shortId } from '../sink.js'
 import { MirrorLinks } from './links.js'
 import { ReplacedFolders } from './replaced.js'
 
@@ -73,7 +72,8 @@ export class ModelFolders {
     const target = existsSync(folder) ? folder : join(this.#store, 'writing')
     const { reuse, keep } = this.#links.begin(source, target)
     const files = await lease.files()
-    const options = { ...factsOf(version), files, tag, reuse, signal }
+    const { model, metadata, step } = version
+    const options = { model, metadata, step: step === undefined ? undefined : BigInt(step), files, tag, reuse, signal }
     const otherBytes = [...files.values()].reduce((sum, { length }) => sum + length, 2 ** 16)
     let written = 0
     const write = (reuse: ReuseFile): Promise<unknown> =>

@@ -1,7 +1,7 @@
 import { readFile } from 'node:fs/promises'
 import { join } from 'node:path'
 import { parseJson } from '../../../checkpoints/json-text.js'
-import { saveJson } from '../../setup/settings.js'
+import { saveJson } from '../../../history/folder/save-json.js'
 
 const FILE = 'mirrored.json'
 
@@ -10,16 +10,16 @@ const FILE = 'mirrored.json'
  * node that finds an old mirror must leave it to whoever is serving from it.
  */
 export class MirroredModels {
-  readonly #dir: string
+  readonly #dir: string | undefined
   #names = new Set<string>()
   #saved: Promise<void> = Promise.resolve()
 
-  constructor(dir: string) {
+  constructor(dir: string | undefined) {
     this.#dir = dir
   }
 
   async load(): Promise<string[]> {
-    const found = parseJson(await readFile(join(this.#dir, FILE), 'utf8').catch(() => ''))
+    const found = this.#dir && parseJson(await readFile(join(this.#dir, FILE), 'utf8').catch(() => ''))
     this.#names = new Set(Array.isArray(found) ? found.filter((name) => typeof name === 'string') : [])
     return [...this.#names]
   }
@@ -31,7 +31,7 @@ export class MirroredModels {
   }
 
   async #save(name: string, isMirrored: boolean): Promise<void> {
-    if (this.#names.has(name) === isMirrored) return
+    if (!this.#dir || this.#names.has(name) === isMirrored) return
     const names = isMirrored ? [...this.#names, name] : [...this.#names].filter((other) => other !== name)
     await saveJson(this.#dir, FILE, names)
     this.#names = new Set(names)

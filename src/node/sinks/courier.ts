@@ -1,9 +1,8 @@
 import { quote, toWeightSyncError, WeightSyncError } from '../../errors.js'
-import type { Version } from '../../node/api.js'
-import type { AttachedClient, HostedModel } from '../../node/daemon-api.js'
-import { backOff } from '../../node/runtime/back-off.js'
-import { nameVersion } from '../log/node-log.js'
-import type { Delivery, Sink, SinkNeeds } from './sink.js'
+import type { Version } from '../api.js'
+import type { AttachedClient, HostedModel } from '../daemon-api.js'
+import { backOff } from '../runtime/back-off.js'
+import { type Delivery, nameVersion, type Sink, type SinkNeeds } from './sink.js'
 
 const RETRY_MS = { first: 1000, most: 30_000 }
 /** How often a sink is asked what it has, or whether it is back. */
@@ -30,6 +29,8 @@ export class Courier {
   #isDeleted = false
   #failures = 0
   #hasNews = false
+  /** Those who wait for the next attempt. */
+  #asking: ((outcome: Promise<Delivery | Error | undefined>) => void)[] = []
   #running: Promise<void> | undefined
   #retry: NodeJS.Timeout | undefined
   #watch: NodeJS.Timeout | undefined
@@ -44,6 +45,12 @@ export class Courier {
     if (sinks.some(({ isObserver }) => !isObserver)) this.#client ??= model.attach({ isDaemons: true })
     this.#failures = 0
     this.#wake()
+  }
+
+  /** Makes an attempt that begins after this call. Nothing comes of it if no version is live by then. */
+  prepared(): Promise<Delivery | Error | undefined> {
+    this.#wake()
+    return new Promise((resolve) => this.#asking.push(resolve))
   }
 
   deleted(): void {
@@ -74,14 +81,17 @@ export class Courier {
     while (this.#hasNews && !this.#needs.signal.aborted) {
       this.#hasNews = false
       clearTimeout(this.#retry)
-      const delay = await this.#attempt()
+      const { promise, resolve } = Promise.withResolvers<Delivery | Error | undefined>()
+      for (const ask of this.#asking.splice(0)) ask(promise)
+      const delay = await this.#attempt(resolve)
+      resolve(undefined)
       if (delay !== undefined) this.#retry = setTimeout(() => this.#wake(), delay)
     }
     this.#running = undefined
   }
 
   /** Returns when to try again, if it must. */
-  async #attempt(): Promise<number | undefined> {
+  async #attempt(tell: (outcome?: Delivery | Error) => void): Promise<number | undefined> {
     const { node, model, sinks, label, signal } = this.#needs
     let delivery: Delivery
     try {
@@ -93,10 +103,12 @@ export class Courier {
       const { code, message } = toWeightSyncError(error)
       const said = `The ${label} of ${quote(model.name)} is behind: ${message}`
       node.report(new WeightSyncError(code, said), { model: model.name })
+      tell(new WeightSyncError(code, said))
       if (model.version) this.#client?.fails(model.version, said)
       return backOff(this.#failures++, RETRY_MS)
     }
     this.#delivery = delivery
+    tell(delivery)
     const errors = await this.#load(delivery)
     if (signal.aborted || this.#isDeleted) return undefined
     for (const sink of sinks) if (sink.isObserver) await sink.load?.(delivery).catch(() => {})
