@@ -31,6 +31,7 @@ export async function sampleRecords() {
     bytes: 9,
     held: false,
     promotion: 0,
+    after: 0,
     snapshot: 1,
     problem: { ...problem, time: 1 },
   }

@@ -9,6 +9,7 @@ const position = {
   bytes: 0,
   held: false,
   promotion: 0,
+  after: 0,
   snapshot: 0,
   problem: null,
 }

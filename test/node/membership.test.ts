@@ -259,6 +259,7 @@ describe('a version that a member announces', () => {
       bytes: 0,
       held: false,
       promotion: 0,
+      after: 0,
       snapshot: 0,
       problem: null,
     }

@@ -1,6 +1,9 @@
-import { expect, test } from 'vitest'
+import { expect, onTestFinished, test, vi } from 'vitest'
 import { KILL } from '../../scripts/simulate/machine/disk.js'
-import { inWorld } from './story.js'
+import { Presence } from '../../src/node/mesh/presence.js'
+import { PieceServer } from '../../src/node/transfer/piece-server.js'
+import { RecordServer } from '../../src/node/transfer/record-server.js'
+import { inWorld, isolate } from './story.js'
 
 const STABLE = { channel: 'stable' }
 
@@ -65,18 +68,69 @@ test('a deleted model leaves no file of its own, and can be published again', ()
     }
   }))
 
-test('deleted models and their channels do not use up the rules that a mesh can have', () =>
+test('deleted models, their channels and their policies do not use up the rules that a mesh can have', () =>
   inWorld({}, async ({ world, join }) => {
     const { node } = await join('writer', {}, { hasFolder: false })
     const { truth } = world
     const weights = new Map([['w', { dtype: 'F32', shape: [1], data: new Float32Array(1) }]])
     const metadata = { tag: truth.willPublish(weights) }
+    const revived = node.model('revived')
+    await revived.publish(weights, { metadata })
+    await revived.setPolicy({ quorum: 7 })
+    await revived.delete()
+    await revived.publish(weights, { metadata })
     for (let run = 0; run < 1030; run++) {
       const model = node.model(`run-${run}`)
       await model.publish(weights, { metadata })
       await model.promote('stable')
+      await model.setPolicy({ quorum: 3 })
       await model.delete()
     }
     const again = (run) => node.model(`run-${run}`).publish(weights, { metadata })
     expect([await again(5), await again(6)]).toMatchObject([{ seq: 1 }, { seq: 2 }])
+    const quorumOf = async (name) => (await node.model(name).round()).policy.quorum
+    expect(await Promise.all(['revived', 'run-5', 'run-6'].map(quorumOf))).toEqual([7, null, 3])
+  }))
+
+test("a head that was reported before a deletion stands in nobody's way, however high it is", () =>
+  inWorld({ bytes: 40_000, density: 1 }, async ({ world, join, publish, sleep, statusOf }) => {
+    const [owner, other] = [await join('writer'), await join('writer', {}, { latencyMs: 50 })]
+    world.truth.mayBeDeleted.add('m')
+    await publish(owner, { wait: true })
+    const gone = vi.spyOn(PieceServer.prototype, 'answerPiece').mockResolvedValue({ answer: 'gone' })
+    onTestFinished(() => gone.mockRestore())
+    for (let step = 0; step < 3; step++) await publish(owner)
+    await sleep(20)
+    expect(statusOf(other)).toMatchObject({ seq: 1, lag: 3 })
+    // The owner's next report would withdraw its head.
+    const silent = vi.spyOn(Presence.prototype, 'report').mockResolvedValue()
+    onTestFinished(() => silent.mockRestore())
+    const forgotten = vi.spyOn(RecordServer.prototype, 'answerVersions').mockResolvedValue({ versions: [] })
+    onTestFinished(() => forgotten.mockRestore())
+    await other.node.model('m').delete()
+    await sleep(1)
+    expect(statusOf(other)).toBeUndefined()
+    expect(await publish(other)).toMatchObject({ seq: 2 })
+    expect(statusOf(other)).toMatchObject({ lag: 0, ready: true, problem: null })
+  }))
+
+test('a decision holds again when the one that replaced it is void, though the owner has neither', () =>
+  inWorld({}, async ({ world, join, publish, sleep }) => {
+    const [owner, first, second] = [await join('writer'), await join('writer'), await join('writer')]
+    await publish(owner, { wait: true })
+    isolate(world, owner, [first, second])
+    for (const [member, quorum] of [
+      [first, 2],
+      [second, 3],
+    ]) {
+      await member.node.model('m').setPolicy({ quorum })
+      await sleep(1)
+    }
+    for (const member of [first, second]) await member.stop()
+    second.hasOtherRole = true
+    await owner.node.allow(second.peer, 'reader')
+    world.network.mend()
+    await Promise.all([first.start(), second.start()])
+    await sleep(60)
+    for (const { node } of world.members) expect((await node.model('m').round()).policy.quorum).toBe(2)
   }))

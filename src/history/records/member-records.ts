@@ -98,6 +98,8 @@ export const positionSchema = z.strictObject({
   model: nameField,
   /** The stored head, which it can supply. */
   head: versionRefField.nullable(),
+  /** The head's `after`, by which others can tell that it has been deleted. */
+  after: countField,
   /** What it and its attached clients hold live, and the bytes fetched for it. */
   applied: versionRefField.nullable(),
   bytes: countField,

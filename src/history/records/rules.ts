@@ -71,25 +71,32 @@ export function keyOfRule({ type, model, channel = '' }: Pick<Rule, 'type' | 'mo
   return `${type}/${channel}/${model}`
 }
 
-/** There may be `MAX_RULES` policies and channels, but for the channels that a deletion has ended. */
-export function hasRoomFor(rule: Parameters<typeof keyOfRule>[0], rules: ReadonlyMap<string, Rule>): boolean {
-  if (rule.type === 'deletion' || rules.size < MAX_RULES || rules.has(keyOfRule(rule))) return true
-  return [...rules.values()].filter((each) => each.type !== 'deletion' && !isEnded(each, rules)).length < MAX_RULES
+/** There may be so many policies and channels, but for those of a model that has been deleted since. */
+export function hasRoomFor(
+  rule: Parameters<typeof keyOfRule>[0],
+  rules: ReadonlyMap<string, Rule>,
+  most: number,
+): boolean {
+  if (rule.type === 'deletion' || rules.size < most || rules.has(keyOfRule(rule))) return true
+  return [...rules.values()].filter((each) => each.type !== 'deletion' && !isBeforeDeletion(each, rules)).length < most
 }
 
-function isEnded(rule: Rule, rules: ReadonlyMap<string, Rule>): boolean {
-  return (
-    rule.type === 'channel' &&
-    rule.after < (rules.get(keyOfRule({ type: 'deletion', model: rule.model }))?.counter ?? 0)
-  )
+function isBeforeDeletion(rule: Rule, rules: ReadonlyMap<string, Rule>): boolean {
+  const deletion = rules.get(keyOfRule({ type: 'deletion', model: rule.model }))
+  return (rule.type === 'channel' ? rule.after : rule.counter) < (deletion?.counter ?? 0)
 }
 
-/** The deletions before the last `MAX_RULES`, with the channels that they have ended. Every node forgets the same. */
-export function spentRules(rules: ReadonlyMap<string, Rule>): Rule[] {
+/**
+ * The deletions before the last `MAX_RULES`, with the channels and policies that came before them. A policy holds
+ * again once its model is published again, so those that have the model keep it, and hand it on.
+ */
+export function spentRules(rules: ReadonlyMap<string, Rule>, hasModel: (model: string) => boolean): Rule[] {
   const deletions = [...rules.values()].filter(({ type }) => type === 'deletion')
   const spent = deletions.sort((a, b) => b.counter - a.counter || (a.model < b.model ? -1 : 1)).slice(MAX_RULES)
+  const goesToo = (rule: Rule): boolean =>
+    isBeforeDeletion(rule, rules) && !(rule.type === 'policy' && hasModel(rule.model))
   return spent.flatMap((old) => [
     old,
-    ...[...rules.values()].filter((rule) => rule.model === old.model && isEnded(rule, rules)),
+    ...[...rules.values()].filter((rule) => rule.model === old.model && goesToo(rule)),
   ])
 }

@@ -106,12 +106,12 @@ export class Follower extends EventEmitter<{ progress: [done: number, total: num
   }
 
   async #attempt(version: VersionRef): Promise<void> {
-    const { clock, tasks, changes, announcements, replica } = this.#needs
+    const { clock, tasks, changes, announcements, deletions, replica } = this.#needs
     const onBytes = (done: number, total: number): void => {
       this.transfer = { seq: version.seq, done, total }
       this.emit('progress', done, total)
     }
-    const before = replica.settled
+    const [before, deletion] = [replica.settled, deletions.of(replica.model)]
     let isRefused = false
     const onRecords = (records: readonly VersionRecord[]): void => {
       if ((records.at(-1)?.seq ?? 0) >= (this.ahead.at(-1)?.seq ?? 0)) this.#ahead = records.slice(-KEPT_RECORDS)
@@ -126,7 +126,7 @@ export class Follower extends EventEmitter<{ progress: [done: number, total: num
       // The first miss of a member that has just left, or of a route not yet learnt, is no news.
       const isNews =
         !error.details.isDeleted &&
-        version.seq > (this.#needs.deletions.of(replica.model)?.last.seq ?? 0) &&
+        deletions.of(replica.model) === deletion &&
         error.code !== 'pending' &&
         (error.code !== 'unreachable' || this.#failures.has(version.id))
       if (isNews && !(replica.isStranded && version.id === replica.headRef?.id)) replica.setProblem(error)

@@ -29,6 +29,8 @@ export interface Member {
   lostAt: number
   /** The last sign of it on that link, and whether it had stopped answering by then. */
   dropped?: { at: number; isSilent: boolean }
+  /** When this node began the first of the surveys that it has left unanswered. */
+  askedAt?: number
   /** From this node's last run. */
   remembered?: LastSeen
   /** A neighbour of its own has lost it, and had this report of it then. */

@@ -7,7 +7,7 @@ import { Channels } from './channels.js'
 import { Deletions } from './deletions.js'
 import type { Identity } from './identity.js'
 import { NoticeFiles } from './notice-files.js'
-import { Noticeboard } from './noticeboard.js'
+import { type LinkSigns, Noticeboard } from './noticeboard.js'
 
 /** This node. */
 export interface Self extends Runtime {
@@ -27,7 +27,7 @@ export interface Members extends Self {
 }
 
 /** Other members' notices count against `pool`. */
-export function assembleMembers(self: Self, links: { has(peer: string): boolean }, pool: MemoryPool): Members {
+export function assembleMembers(self: Self, links: LinkSigns, pool: MemoryPool): Members {
   const noticeboard = new Noticeboard({ ...self, links, pool })
   const deletions = new Deletions(noticeboard)
   const channels = new Channels(noticeboard, deletions)

@@ -118,7 +118,8 @@ export class NoticeFiles {
   /** Of records that replace one another, loading keeps the right one. */
   async #writeRules(added: (RosterRecord | Rule)[] = []): Promise<void> {
     const { authority, noticeboard, store } = this.#needs
-    const records = new Set([...authority.rosters, ...noticeboard.rules.values(), ...added])
+    const replaced = [...noticeboard.replaced.values()].flat()
+    const records = new Set([...authority.rosters, ...replaced, ...noticeboard.rules.values(), ...added])
     if (store.files.volume.durable) await store.writeSealed('rules', [...records], "Storing the mesh's rules")
   }
 

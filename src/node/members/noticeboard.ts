@@ -12,7 +12,8 @@ import {
   type RosterRecord,
 } from '../../history/records/member-records.js'
 import { checkSignature, idOf, RECORD_FORMAT } from '../../history/records/record.js'
-import { hasRoomFor, isRule, keyOfRule, type Rule, spentRules } from '../../history/records/rules.js'
+import { hasRoomFor, isRule, keyOfRule, MAX_RULES, type Rule, spentRules } from '../../history/records/rules.js'
+import type { Store } from '../../history/store/store.js'
 import type { MemoryPool } from '../../weights/memory/ledger.js'
 import { lastSeenOf } from './absence.js'
 import {
@@ -28,11 +29,19 @@ import {
 import { checkNotice, keyOf, type Notice, NoticeTable, type Novelty } from './notices.js'
 
 const MAX_MEMBERS = 2048
+/** Writers keep to `MAX_RULES`, and the policy of each model that is published again comes back on top. */
+const KEPT_RULES = MAX_RULES + MAX_MODELS
+const KEPT_REPLACED = 3
 /** Counted only while this node runs, so that a mesh which was switched off does not forget itself. */
 const FORGET_AFTER_MS = 7 * 86_400_000
 
 /** A member that runs dials again within this. */
 const MISMATCH_MS = 400_000
+
+export interface LinkSigns {
+  has(peer: string): boolean
+  get(peer: string): { lastHeard: number } | undefined
+}
 
 export interface Arrival {
   /** Milliseconds since its author was last heard of. */
@@ -54,7 +63,8 @@ interface NoticeboardNeeds {
   clock: Clock
   peer: string
   authority: Authority
-  links: { has(peer: string): boolean }
+  links: LinkSigns
+  store: Pick<Store, 'histories'>
   pool: MemoryPool
 }
 
@@ -62,6 +72,8 @@ interface NoticeboardNeeds {
 export class Noticeboard extends EventEmitter<NoticeboardEvents> {
   readonly members = new Map<string, Member>()
   readonly rules = new Map<string, Rule>()
+  /** By key, the last few by other authors, oldest first. The newest holds again if a cut-off voids the one that replaced it. */
+  readonly replaced = new Map<string, Rule[]>()
   readonly #needs: NoticeboardNeeds
   readonly #notices: NoticeTable
 
@@ -95,6 +107,13 @@ export class Noticeboard extends EventEmitter<NoticeboardEvents> {
   isOnline(member: Member): boolean {
     const { peer, links, clock } = this.#needs
     return member.peer === peer || (!hasLeft(member) && (links.has(member.peer) || seemsOnline(member, clock.now())))
+  }
+
+  /** Since when a member that still counts as online has given no sign of life, though a survey has asked for one. */
+  silentSince(member: Member): number | undefined {
+    const { peer, askedAt = -Infinity, reportedAt } = member
+    const heardAt = Math.max(reportedAt, this.#needs.links.get(peer)?.lastHeard ?? -Infinity)
+    return askedAt > heardAt && this.isOnline(member) ? askedAt : undefined
   }
 
   /** Former neighbours that have been silent since their link broke, and that others may still take for online. */
@@ -183,14 +202,18 @@ export class Noticeboard extends EventEmitter<NoticeboardEvents> {
     this.#notices.put(keyOf(notice), notice, notice.author !== this.#needs.peer)
     const at = this.#needs.clock.now() - age
     const member = this.members.get(notice.author)
-    if (isRule(notice)) this.rules.set(keyOf(notice), notice)
+    if (isRule(notice)) this.#setRule(notice)
     else if (notice.type === 'report') this.#takeReport(member as Member, notice, at, via)
     else if (member) Object.assign(member, { card: notice, seenAt: Math.max(at, member.seenAt), mismatch: undefined })
     else this.members.set(notice.author, newMember(notice, at, at + age))
-    for (const rule of notice.type === 'deletion' ? spentRules(this.rules) : []) {
-      this.rules.delete(keyOf(rule))
-      this.#notices.delete(keyOf(rule))
+    const hasModel = (model: string): boolean => this.#needs.store.histories.get(model)?.head !== undefined
+    for (const rule of notice.type === 'deletion' ? spentRules(this.rules, hasModel) : []) {
+      this.#dropRule(keyOf(rule))
       if (rule === notice) return 'old'
+    }
+    for (const { positions } of notice.type === 'deletion' ? this.members.values() : []) {
+      const known = positions.get((notice as Rule).model)
+      if (known) known.position = this.#lessDeleted(known.position)
     }
     this.emit('notice', notice)
     if (isRule(notice)) this.emit('ruled', notice)
@@ -203,7 +226,7 @@ export class Noticeboard extends EventEmitter<NoticeboardEvents> {
     if (known ? counter <= known.counter : member.positions.size >= MAX_MODELS) return
     const hasMoved = known?.position.applied?.id !== position.applied?.id
     const movedAt = hasMoved ? this.#needs.clock.now() : (known?.movedAt ?? member.knownAt)
-    member.positions.set(position.model, { counter, position, movedAt })
+    member.positions.set(position.model, { counter, position: this.#lessDeleted(position), movedAt })
   }
 
   /** All that it has of one model, or of any. */
@@ -247,20 +270,33 @@ export class Noticeboard extends EventEmitter<NoticeboardEvents> {
     if (!(await authority.adopt(roster))) return 'old'
     this.#notices.setRosters(authority.rosters)
     for (const { peer } of this.others()) if (!this.roleOf(peer)) this.#forget(peer)
-    for (const [key, rule] of this.rules) {
+    for (const [key, rule] of [...this.rules]) {
       if (authority.vouchesFor(rule)) continue
-      this.rules.delete(key)
-      this.#notices.delete(key)
+      for (const earlier of this.#dropRule(key)) this.keep(earlier)
       this.emit('ruled', rule)
     }
     this.emit('notice', roster)
     return 'news'
   }
 
+  #setRule(rule: Rule): void {
+    const key = keyOf(rule)
+    const earlier = [this.replaced.get(key) ?? [], this.rules.get(key) ?? []].flat()
+    this.replaced.set(key, earlier.filter(({ author }) => author !== rule.author).slice(-KEPT_REPLACED))
+    this.rules.set(key, rule)
+  }
+
+  /** Gives those that it had replaced. */
+  #dropRule(key: string): Rule[] {
+    const earlier = this.replaced.get(key) ?? []
+    for (const table of [this.rules, this.replaced, this.#notices]) table.delete(key)
+    return earlier
+  }
+
   #mayPost(notice: Exclude<Notice, RosterRecord>): boolean {
     const { authority, peer } = this.#needs
     if (notice.type === 'report') return this.members.has(notice.author)
-    if (isRule(notice)) return authority.vouchesFor(notice) && hasRoomFor(notice, this.rules)
+    if (isRule(notice)) return authority.vouchesFor(notice) && hasRoomFor(notice, this.rules, KEPT_RULES)
     if (notice.author === peer) return true
     if (this.members.size >= MAX_MEMBERS && !this.members.has(notice.author)) {
       throw new WeightSyncError('busy', `The mesh has its limit of ${MAX_MEMBERS} members.`)
@@ -275,6 +311,13 @@ export class Noticeboard extends EventEmitter<NoticeboardEvents> {
       const doubted = this.members.get(lost.peer)
       if (doubted) noteDoubt(doubted, lost.counter, at)
     }
+  }
+
+  /** A member's word of its head may be older than a deletion, or the member may have yet to hear of that. */
+  #lessDeleted(position: Position): Position {
+    return position.after < (this.rule('deletion', position.model)?.counter ?? 0)
+      ? { ...position, head: null }
+      : position
   }
 
   #mismatchOf(member: Member): 'older' | 'newer' | undefined {

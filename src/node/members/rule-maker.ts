@@ -1,6 +1,6 @@
 import { quote, WeightSyncError } from '../../errors.js'
 import type { Body } from '../../history/records/record.js'
-import { hasRoomFor, keyOfRule, MAX_RULES, type Rule } from '../../history/records/rules.js'
+import { hasRoomFor, MAX_RULES, type Rule } from '../../history/records/rules.js'
 import { JobQueue } from '../../job-queue.js'
 import type { Members } from './members.js'
 
@@ -26,13 +26,14 @@ export class RuleMaker {
       // The role may have gone while the call waited, and may go while the rule is stored.
       identity.requireRole('writer', 'decide that')
       const decision = decide()
-      const kept = noticeboard.rules.get(keyOfRule(decision))
-      if (!hasRoomFor(decision, noticeboard.rules)) {
+      if (!hasRoomFor(decision, noticeboard.rules, MAX_RULES)) {
         const message = `A mesh can have ${MAX_RULES} channels and merge policies together.`
         throw new WeightSyncError('too_large', `${message} Use another mesh for ${quote(decision.model)}.`)
       }
-      // The oldest deletions are forgotten, so a new one must not look old.
-      const older = [...noticeboard.rules.values()].filter((rule) => rule === kept || rule.type === 'deletion')
+      // The oldest deletions are forgotten, so a new one must not look old, nor older than its model's policy.
+      const older = [...noticeboard.rules.values()].filter(
+        (rule) => rule.model === decision.model || rule.type === 'deletion',
+      )
       const counter = Math.max(above + 1, ...older.map(({ counter }) => counter + 1), nextCounter())
       const rule = await signer.sign<Rule>({ ...decision, counter, credential: identity.credential })
       await rules.enact(rule)

@@ -39,6 +39,7 @@ export function positionOf(
   return {
     model,
     head: canSupply ? refOf(head) : null,
+    after: head?.after ?? 0,
     applied: clients.slowest,
     bytes: serving.isApart ? 0 : fetchedBytes,
     held: serving.isHeld,

@@ -20,12 +20,10 @@ export class Suppliers {
     this.#needs = needs
   }
 
-  /** The heads that members who are online report, but for those of a deletion that they have yet to hear of. */
+  /** The heads that members who are online report. */
   heads(model: string): VersionRef[] {
     const { noticeboard } = this.#needs
-    const deleted = noticeboard.rule('deletion', model)?.last.seq ?? 0
-    const heads = noticeboard.followers(model).flatMap(({ peer }) => noticeboard.positionOf(peer, model)?.head ?? [])
-    return heads.filter(({ seq }) => seq > deleted)
+    return noticeboard.followers(model).flatMap(({ peer }) => noticeboard.positionOf(peer, model)?.head ?? [])
   }
 
   /** Those in reach whose head is this version or a later one, the best placed first. */
