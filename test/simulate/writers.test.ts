@@ -50,7 +50,7 @@ test('a lone owner publishes at once, after a restart too', () =>
   }))
 
 test.each(['online', 'gone again'])('a writer builds on a head that it cannot fetch, whose holder is %s', (holder) =>
-  inWorld({ bytes: 20_000, density: 1 }, async ({ world, join, publish, sleep, statusOf }) => {
+  inWorld({ bytes: 20_000, density: 1 }, async ({ join, publish, sleep, statusOf }) => {
     const [owner, spare, tight] = [
       await join('writer'),
       await join('writer'),
@@ -64,9 +64,9 @@ test.each(['online', 'gone again'])('a writer builds on a head that it cannot fe
     await sleep(30)
     expect(statusOf(spare).problem.message).toContain('publish a new one')
     if (holder !== 'online') await tight.stop()
-    for (const options of [{ expect: 1 }, { partial: true, newLayout: false }])
-      expect(await publish(spare, options)).toBeUndefined()
-    expect(world.journal.lines.at(-1)).toContain('A partial publish needs version 28')
+    expect(await publish(spare, { expect: 1 })).toBeUndefined()
+    const bias = { dtype: 'F32', shape: [16], data: new Float32Array(16) }
+    await expect(spare.node.model('m').publish({ bias }, { partial: true })).rejects.toThrow('weights of version 28')
     const { seq, id } = await publish(spare)
     await tight.start()
     await sleep(30)

@@ -29,10 +29,10 @@ export interface Proposal {
 }
 
 /**
- * Runs in the publish's turn, and is given the head's weights if there are any. If it gives a version instead, that is
- * the result and nothing is made.
+ * Runs in the publish's turn, and is given the version that it follows, with its weights if there are any. If it gives
+ * a version instead, that is the result and nothing is made.
  */
-export type Propose = (head: Loaded | undefined) => Promise<Proposal | VersionRecord>
+export type Propose = (head: Loaded | undefined, follows?: VersionRecord) => Promise<Proposal | VersionRecord>
 
 export function checkMetadata(metadata: Record<string, string> | undefined): void {
   const isText = (text: unknown): boolean => typeof text === 'string' && !/\p{Cs}/u.test(text)

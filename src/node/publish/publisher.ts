@@ -1,6 +1,6 @@
 import { hasCode, quote, WeightSyncError } from '../../errors.js'
 import type { Payload } from '../../framing/payload.js'
-import { beats, describe, nameOf, type VersionRecord } from '../../history/records/model-records.js'
+import { beats, describe, type VersionRecord } from '../../history/records/model-records.js'
 import { lacksMemory } from '../../weights/memory/ledger.js'
 import { parseCastDType } from '../../weights/tensors/cast.js'
 import { orderTrap } from '../../weights/tensors/fit.js'
@@ -13,6 +13,7 @@ import { withSignals } from '../runtime/waiting.js'
 import type { Acks } from './acks.js'
 import { proposeRollback, proposeWeights } from './call-proposal.js'
 import { nextFiles } from './next-files.js'
+import { lackOf } from './predecessor.js'
 import type { Propose } from './proposal.js'
 import { proposePush } from './push-proposal.js'
 import { type Push, RecentPushes } from './recent-pushes.js'
@@ -24,7 +25,7 @@ const SETTLE_MS = 3000
 /** A member that is alone dials again within this. */
 const HEAR_MS = 30_000
 
-type Options = AckOptions & Pick<PublishOptions, 'expect'> & { signal: AbortSignal }
+type Options = AckOptions & Pick<PublishOptions, 'expect' | 'newLayout'> & { signal: AbortSignal }
 
 interface PublisherNeeds extends Following {
   maker: VersionMaker
@@ -66,23 +67,17 @@ export class Publisher {
     const sums = async () => source.sums?.() ?? new Map()
     const fitTo = proposeWeights({ layout: source.layout, read, patch, sums }, options)
     let names = {}
-    const propose: Propose = async (head) => {
-      if (options.partial && !head) throw this.#needs.replica.lackOfHead()
-      const ahead = options.partial && this.#needs.follower.ahead.at(-1)
-      if (ahead)
-        throw new WeightSyncError(
-          'unavailable',
-          `A partial publish needs ${nameOf(ahead)}, which this node has yet to fetch. Publish all the weights.`,
-        )
+    const propose: Propose = async (head, follows) => {
+      if (options.partial && !head) throw follows ? lackOf(follows, this.#needs) : this.#needs.replica.lackOfHead()
       const { missing, unexpected, ...proposal } = fitTo(head)
       names = { missing, unexpected }
       const next = { layout: proposal.source.layout, given: source.layout, dtype: parseCastDType(options.dtype) }
-      const { replica, stored } = this.#needs
+      const { stored } = this.#needs
       const resumes = options.resumes === undefined ? undefined : await resumedBy(this.#needs, options.resumes)
       return {
         ...proposal,
         facts: () => ({ ...proposal.facts(), ...(resumes && { resumes }) }),
-        ...(await nextFiles(replica.history.head?.files ?? [], stored.reader(options.signal), next, options)),
+        ...(await nextFiles(follows?.files ?? [], stored.reader(options.signal), next, options)),
         base: proposal.source.layout === head?.source.layout ? undefined : await this.#openBase(options),
       }
     }
@@ -95,7 +90,11 @@ export class Publisher {
     const onBytes = (done: number, total: number): void => options.onProgress?.({ phase: 'rebuild', done, total })
     const old = await replica.open(await replica.history.branch.resolve(selector), { signal: options.signal, onBytes })
     const propose: Propose = async (head) => proposeRollback(old, head)
-    return this.#publish(propose, options, { rereadable: true, afterwards: old.release }).finally(old.release)
+    return this.#publish(
+      propose,
+      { ...options, newLayout: true },
+      { rereadable: true, afterwards: old.release },
+    ).finally(old.release)
   }
 
   /** The same bytes make one version at most. A repeat of the push that made the head gives the head. */
@@ -145,14 +144,14 @@ export class Publisher {
     }: { rereadable: boolean; maxLag?: number; isUnread?(): boolean; afterwards?(): void },
   ): Promise<Published> {
     const { identity, replica, follower, maker, acks } = this.#needs
-    const { signal, expect, onProgress } = options
+    const { signal, expect, newLayout, onProgress } = options
     identity.requireRole('writer', 'publish')
     identity.requireFollowed(replica.model)
     await this.catchUp(signal, expect)
     const audience = acks.audienceOf(options, undefined, maxLag)
     const onBytes = onProgress && ((done: number, total: number): void => onProgress({ phase: 'encode', done, total }))
     const make = (): Promise<VersionRecord> =>
-      maker.make(propose, { signal, expect, rereadable, onBytes, ahead: () => follower.ahead })
+      maker.make(propose, { signal, expect, newLayout, rereadable, onBytes, ahead: () => follower.ahead })
     const version = await make().catch(async (error: unknown) => {
       if (!lacksMemory(error) || !(rereadable || isUnread?.())) throw error
       // A copy that is being fetched holds memory only until it has had its turn.

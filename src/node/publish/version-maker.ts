@@ -22,6 +22,7 @@ import { withSignals } from '../runtime/waiting.js'
 import { type Content, encodeDelta, encodeWhole } from './encode.js'
 import { checkExpected, checkSize } from './guards.js'
 import { storeFiles } from './next-files.js'
+import { lackOf, requireLayoutOf, standInFor } from './predecessor.js'
 import type { PreviewSender } from './preview-sender.js'
 import type { Proposal, Propose } from './proposal.js'
 
@@ -32,6 +33,8 @@ export interface MakeOptions extends Pick<Pacing, 'onBytes'> {
   rereadable: boolean
   /** The records up to a higher head, whose weights are not here. The version then follows that, as a whole copy. */
   ahead?(): readonly VersionRecord[]
+  /** Whether the proposal may have any tensors, whatever the version that it follows has. */
+  newLayout?: boolean
 }
 
 interface VersionMakerNeeds extends Holding {
@@ -51,18 +54,25 @@ export class VersionMaker {
     const { promise, resolve, reject } = Promise.withResolvers<VersionRecord>()
     const attempt = async (turn: Turn): Promise<VersionRecord> => {
       const ahead = options.ahead?.() ?? []
-      checkExpected(replica.model, ahead.at(-1) ?? replica.history.head, options.expect)
+      const last = ahead.at(-1) ?? replica.history.head
+      checkExpected(replica.model, last, options.expect)
       // A head that is lost for good can still be followed by a whole copy.
       const head = await turn.openHead(options.signal).catch((error: unknown) => {
         const isLost = replica.isStranded || hasCode(error, 'damaged', 'gone')
         if (!isLost || hasCode(error, 'io_error', 'stopped', 'broken_invariant')) throw error
         return undefined
       })
+      let base: Proposal['base']
       try {
-        const proposal = await propose(head)
-        if (!('source' in proposal)) return proposal
-        return await this.#make(proposal, head, ahead, turn, options, reject).finally(proposal.base?.release)
+        const lacking = options.ahead && (!head || ahead.length > 0) ? last : undefined
+        const fitted = lacking ? await standInFor(lacking, this.#needs, options.signal) : head
+        const proposal = await propose(fitted, last)
+        if (!('source' in proposal)) return lacking ? Promise.reject(lackOf(lacking, this.#needs)) : proposal
+        base = proposal.base
+        if (lacking && !fitted && !options.newLayout) requireLayoutOf(lacking, proposal.source.layout)
+        return await this.#make(proposal, head, ahead, turn, options, reject)
       } finally {
+        base?.release()
         head?.release()
       }
     }
@@ -93,7 +103,8 @@ export class VersionMaker {
       history: { head },
     } = replica
     const { layout } = proposal.source
-    const { follows, after } = this.#nextPlace(ahead.at(-1) ?? head)
+    const last = ahead.at(-1) ?? head
+    const { follows, after } = this.#nextPlace(last)
     const parent = current?.source.layout === layout && ahead.length === 0 ? current : undefined
     const purpose = `Publishing a version of ${quote(model)}`
     const incoming = { model, modelBytes: layout.bytes }
@@ -104,7 +115,7 @@ export class VersionMaker {
     let staging: Staging | undefined
     try {
       checkSize(layout)
-      const files = await storeFiles(proposal.files ?? head?.files ?? [], proposal.keptFiles, {
+      const files = await storeFiles(proposal.files ?? last?.files ?? [], proposal.keptFiles, {
         pieces,
         reservation,
         read: stored.reader(signal),
@@ -124,7 +135,7 @@ export class VersionMaker {
       signal.throwIfAborted()
       invariant(replica.history.head === head, 'the head stays where it is during a turn')
       invariant(!parent || (head && idOf(parent.version) === idOf(head)), 'a delta is made against its parent')
-      const version = await this.#sign(proposal, follows, {
+      const version = await this.#sign(proposal, last, follows, {
         ...content,
         pieces: completion?.pieces ?? named,
         base,
@@ -175,14 +186,12 @@ export class VersionMaker {
 
   async #sign(
     proposal: Proposal,
+    head: VersionRecord | undefined,
     follows: VersionRef | undefined,
     content: Omit<Content, 'blockSums'> & Pick<VersionRecord, 'base' | 'after' | 'files' | 'modelBytes' | 'checksum'>,
   ): Promise<VersionRecord> {
     const { clock, identity, replica } = this.#needs
-    const {
-      model,
-      history: { head },
-    } = replica
+    const { model } = replica
     identity.requireRole('writer', 'publish')
     const inherited = new Set(head && payloadOf(head, []).map(({ hash }) => hash))
     const version = await replica.sign<VersionRecord>({
