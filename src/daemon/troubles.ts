@@ -38,10 +38,15 @@ export function stateOfMember({
   online,
   absence,
   otherRelease,
-}: Pick<MemberStatus, 'online' | 'absence' | 'otherRelease'>): string {
+  silentSince,
+}: Pick<MemberStatus, 'online' | 'absence' | 'otherRelease' | 'silentSince'>): string {
+  if (silentSince) return ABSENCES.silent.state
   if (otherRelease) return `${otherRelease} release`
   return online ? 'online' : absence ? ABSENCES[absence.cause].state : 'never seen'
 }
+
+export const isAnswering = ({ online, silentSince }: Pick<MemberStatus, 'online' | 'silentSince'>): boolean =>
+  online && !silentSince
 
 /** Since when every other member has been away, if there are any. */
 export function aloneSince({ peers, contacting }: NodeStatus): string | undefined {
@@ -104,7 +109,7 @@ function describeLag({ model, seq, target, lag }: MemberLag, channel: string | n
 }
 
 function ofMember(member: MemberStatus, status: NodeStatus, now: number): Trouble[] {
-  const { peer, channel, absence, behind, faults, otherRelease } = member
+  const { peer, channel, absence, behind, faults, otherRelease, silentSince } = member
   if (otherRelease) {
     const [what, older] = otherRelease === 'older' ? ['an older', 'it'] : ['a newer', 'this node']
     const why = `The two cannot talk, and each keeps what it has. Upgrade weightsync on ${older}.`
@@ -116,6 +121,10 @@ function ofMember(member: MemberStatus, status: NodeStatus, now: number): Troubl
     const { since, cause } = absence
     const isFault = cause === 'disconnected' || cause === 'silent'
     return [{ isFault, what: `${peer} is gone.`, since, why: ABSENCES[cause].why, peer }]
+  }
+  if (silentSince) {
+    const why = 'It is busy, paused or cut off, so what it serves now is not known.'
+    return [{ isFault: false, what: `${peer} does not answer.`, since: silentSince, why, peer }]
   }
   const faultOf = new Map(faults.map((fault) => [fault.model, fault]))
   const lagging = behind.flatMap((lag): Trouble[] => {

@@ -90,6 +90,8 @@ export interface MemberStatus {
   online: boolean
   /** Whether this node has a connection of its own to it. */
   connected: boolean
+  /** ISO 8601. It still counts as online, but has answered no survey since then, so all else here may be out of date. */
+  silentSince: string | null
   /** It runs a release that cannot talk to this one. The older of the two must be upgraded. */
   otherRelease: 'older' | 'newer' | null
   /** `null` while it is online, and for a peer that has been allowed and never seen. */

@@ -64,7 +64,7 @@ export function memberStatusOf(member: Member, sources: Sources): MemberStatus {
     return [[model, { ...applied, lag }] as const]
   })
   const online = noticeboard.isOnline(member)
-  const faults = faultsOf(member)
+  const [faults, silentAt] = [faultsOf(member), noticeboard.silentSince(member)]
   return {
     peer,
     name: card.name,
@@ -74,6 +74,7 @@ export function memberStatusOf(member: Member, sources: Sources): MemberStatus {
     ticket: ticketOf(card.credential),
     online,
     connected: links.has(peer),
+    silentSince: silentAt === undefined ? null : new Date(dateOf(clock, silentAt)).toISOString(),
     otherRelease: noticeboard.otherReleaseOf(member),
     absence: online ? null : absenceOf(member, clock),
     addresses: [...card.addresses],
@@ -97,6 +98,7 @@ export function unseenMembers({ standings }: Authority, noticeboard: Noticeboard
       ticket: null,
       online: false,
       connected: false,
+      silentSince: null,
       otherRelease: null,
       absence: null,
       addresses: [],

@@ -1,11 +1,11 @@
 // What a node says of members that are away or behind, over minutes of its time.
 import { expect, test, vi } from 'vitest'
 import { PieceServer } from '../../src/node/transfer/piece-server.js'
-import { inWorld } from './story.js'
+import { inWorld, isolate } from './story.js'
 
 const secondsBetween = (from, to) => (Date.parse(to) - Date.parse(from)) / 1000
 
-test('O7: a member that falls silent is gone since its last word, until it is back', () =>
+test('a member that falls silent is gone since its last word, until it is back', () =>
   inWorld({}, async ({ world, join, publish, sleep }) => {
     const [owner, reader] = [await join('writer'), await join('reader')]
     await publish(owner)
@@ -37,4 +37,23 @@ test('a member is behind since the first version that it missed', () =>
     busy.mockRestore()
     expect(behind).toMatchObject([{ model: 'm', seq: 1, target: 3, lag: 2, isStored: false }])
     expect(Math.abs(secondsBetween(time, behind[0].since))).toBeLessThan(2)
+  }))
+
+test('a survey names each member that does not answer, long before it counts as gone', () =>
+  inWorld({}, async ({ world, join, sleep }) => {
+    const hub = await join('writer')
+    const [asker, far] = [await join('reader', {}, { listens: false }), await join('reader', {}, { listens: false })]
+    await sleep(2)
+    const silent = async ({ node }) => {
+      await sleep(0.1)
+      const { peers } = await node.survey()
+      expect(peers.map(({ online }) => online)).toEqual([true, true])
+      return peers.flatMap(({ peer, silentSince }) => (silentSince ? peer : []))
+    }
+    expect(await silent(asker)).toEqual([])
+    isolate(world, far, [hub])
+    expect([await silent(asker), await silent(hub)]).toEqual([[far.peer], [far.peer]])
+    world.network.mend()
+    await sleep(8)
+    expect([await silent(asker), await silent(hub)]).toEqual([[], []])
   }))

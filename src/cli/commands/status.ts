@@ -96,7 +96,7 @@ function memberLines(members: MemberStatus[], say: (line: string) => string): st
       : absence
         ? `offline (${stateOfMember(member)}, ${relativeTime(absence.since)})`
         : 'offline'
-    return [name ?? '-', peer, role, online || connected ? 'online' : away, versionsOf(member)]
+    return [name ?? '-', peer, role, online ? stateOfMember(member) : connected ? 'online' : away, versionsOf(member)]
   })
   const [heading, ...lines] = table([['NAME', 'MEMBER', 'ROLE', 'STATE', 'VERSIONS'], ...rows])
   return [

@@ -87,15 +87,24 @@ export class RollCall {
     return roll
   }
 
-  /** Renews what is known of all members, as far as they answer soon. With `mayShare`, a recent survey will do. */
+  /**
+   * Renews what is known of the members that are no neighbours, and notes who does not answer soon. With `mayShare`, as
+   * for a status, a recent survey will do, and neighbours alone are reason enough to ask: one may have fallen silent.
+   */
   async survey({ mayShare = false } = {}): Promise<void> {
     const { clock, tasks, changes, noticeboard } = this.#needs
-    const far = noticeboard.far().length
-    if (far > 0 && (!mayShare || clock.now() - this.#survey.at > SURVEY.freshMsPerMember * far)) {
-      const { isWhole, close } = this.open(null)
+    const [asked, at] = [noticeboard.online(), clock.now()]
+    const isOld = asked.length > 0 && at - this.#survey.at > SURVEY.freshMsPerMember * asked.length
+    if (mayShare ? isOld : noticeboard.far().length > 0) {
+      const { isWhole, answered, close } = this.open(null)
       const whole = (signal: AbortSignal): Promise<true> => changes.until(() => isWhole() || undefined, signal)
-      const done = withSignals([tasks.signal], whole, { clock, ms: SURVEY.patienceMs, error: Error }).then(close, close)
-      this.#survey = { at: clock.now(), done }
+      const end = (): void => {
+        close()
+        for (const member of asked)
+          if (!answered.has(member.peer)) member.askedAt = noticeboard.silentSince(member) ?? at
+      }
+      const done = withSignals([tasks.signal], whole, { clock, ms: SURVEY.patienceMs, error: Error }).then(end, end)
+      this.#survey = { at, done }
     }
     await this.#survey.done
   }
@@ -198,6 +207,7 @@ export class RollCall {
     if (!member || member.card.counter < answer.card) return this.#mark(asked, answer.author, 'broken')
     if (answer.question !== asked.ask.id) return
     noticeboard.placeAll(member, answer, roll.model)
+    member.askedAt = undefined
     roll.answered.add(member.peer)
   }
 

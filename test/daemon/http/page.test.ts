@@ -2,7 +2,7 @@ import { existsSync } from 'node:fs'
 import { delimiter, join } from 'node:path'
 import { chromium } from 'playwright-core'
 import { afterAll, beforeAll, describe, expect, onTestFinished, test } from 'vitest'
-import { LOOPBACK, saveModel, scratch, smallModel, startDaemon } from '../../support/daemon.js'
+import { joinDaemon, LOOPBACK, saveModel, scratch, smallModel, startDaemon } from '../../support/daemon.js'
 import { f32, joinNode, nudge, randomModel, startNode } from '../../support/nodes.js'
 import { ENGINE_FAILURE, memberOf, SOON, servingFleet } from './fleet.js'
 import { ODD_NAME, ODD_NAME_SHOWN, serve } from './serve.js'
@@ -165,6 +165,25 @@ describe.skipIf(!executablePath && process.env.REQUIRE_CHROMIUM !== '1')('in Chr
     await owner.stop()
     await second.page.waitForSelector('#node .pill.bad:text-is("cut off")')
     for (const { page } of [first, second]) expect(await page.innerText('.model .pill')).toBe('may be out of date')
+  })
+
+  test('a member that falls silent with its connection open is not shown as live', async () => {
+    const owner = await startDaemon({ flags: [...LOOPBACK, '--http', '0'] })
+    const follower = await joinDaemon(owner, { flags: ['--name', 'gpu-1', '--channel', 'stable'] })
+    await owner.json('publish', 'policy', await saveModel(join(scratch(), 'model.safetensors'), smallModel()))
+    await owner.json('promote', 'policy', 'stable', '--wait')
+    const { page } = await open(owner.ready.http)
+    await page.waitForSelector('#node .pill.good')
+    expect(await page.innerText('.channel')).toMatch(/Live on gpu-1/)
+    follower.child.kill('SIGSTOP')
+    onTestFinished(() => void follower.child.kill('SIGCONT'))
+    await page.waitForSelector('#node .pill.warn')
+    const text = await page.innerText('main')
+    expect(text).toMatch(/gpu-1 …\w+ does not answer/)
+    expect(text).toMatch(/not answering.*last had\s+policy v1.*may be out of date/s)
+    expect(text).toMatch(/Live on no machine that answers.\s+No answer from gpu-1/)
+    follower.child.kill('SIGCONT')
+    await page.waitForSelector('#node .pill.good')
   })
 
   test('the keyboard reaches the last of 30 models, and keeps its place as the page updates', async () => {

@@ -14,12 +14,16 @@ function channelLine(model: string, channel: Channel, status: NodeStatus, names:
   const [{ by, time }, before] = promotions
   const from = before?.version?.seq ?? 0
   const served = serversOf(model, status).filter((server) => server.channel === name)
-  const there = served.flatMap((server) => (server.version?.id === version.id ? server.peer : []))
-  const lacking = served.flatMap(({ peer }) => (there.includes(peer) ? [] : peer))
+  const silent = served.flatMap(({ peer }) =>
+    status.peers.find((each) => each.peer === peer)?.silentSince ? peer : [],
+  )
+  const heard = served.filter(({ peer }) => !silent.includes(peer))
+  const there = heard.flatMap((server) => (server.version?.id === version.id ? server.peer : []))
+  const lacking = heard.flatMap(({ peer }) => (there.includes(peer) ? [] : peer))
   return html`<p class="activity channel">${pill('info', html`<bdi>${name}</bdi>`)} is at <b>v${version.seq}</b>,
 ${from > version.seq ? html`<b>moved back from v${from}</b>` : 'promoted'} by ${peerName(by, names)} ${age(time)}.
-${there.length > 0 ? html`Live on ${peerList(there, names)}.` : 'Live on no machine.'}
-${lacking.length > 0 && html`<b>Not on</b> ${peerList(lacking, names)}.`}</p>`
+${there.length > 0 ? html`Live on ${peerList(there, names)}.` : `Live on no machine${silent.length > 0 ? ' that answers' : ''}.`}
+${lacking.length > 0 && html`<b>Not on</b> ${peerList(lacking, names)}.`}${silent.length > 0 && html` <b>No answer from</b> ${peerList(silent, names)}.`}</p>`
 }
 
 export function channelLines(model: string, channels: Channel[], status: NodeStatus, names: PeerNames): Content {

@@ -2,7 +2,7 @@ import type { MemberStatus, NodeStatus } from '../../../node/api.js'
 import type { PeerNames } from '../../log/peer-names.js'
 import type { Observation } from '../../observer.js'
 import { undoerOf } from '../../serving-members.js'
-import { stateOfMember, type Trouble } from '../../troubles.js'
+import { isAnswering, stateOfMember, type Trouble } from '../../troubles.js'
 import { type Content, type Html, html } from './html.js'
 import { age, byName, named, omitted, pill, sentence, type Tone, table, whole } from './parts.js'
 
@@ -25,7 +25,7 @@ function ownRow(status: NodeStatus): Member {
   const models = Object.entries(status.models)
   const faults = models.flatMap(([model, { problem }]) => (problem ? { ...problem, model } : []))
   const holds = models.flatMap(([model, { onHold }]) => (onHold ? model : []))
-  const present = { online: true, connected: true, otherRelease: null, absence: null }
+  const present = { online: true, connected: true, silentSince: null, otherRelease: null, absence: null }
   const served = models.map(
     ([
       name,
@@ -44,10 +44,15 @@ function ownRow(status: NodeStatus): Member {
 }
 
 function standingsOf(
-  { online, absence, models, behind, holds, faults }: Member,
+  { online, silentSince, absence, models, behind, holds, faults }: Member,
   { status, activity }: Observation,
 ): Standing[] {
-  if (!online) return Object.entries(absence?.models ?? {}).map(([model, { seq }]) => ({ model, seq, tone: 'idle' }))
+  if (!online || silentSince)
+    return Object.entries(online ? models : (absence?.models ?? {})).map(([model, { seq }]) => ({
+      model,
+      seq,
+      tone: 'idle',
+    }))
   const codes = new Map(faults.map(({ model = '', code }) => [model, code]))
   const lags = new Map(behind.map(({ model, lag }) => [model, lag]))
   const lacking = [...new Set([...lags.keys(), ...codes.keys()])]
@@ -81,20 +86,21 @@ function versionsOf(member: Member, seen: Observation, only: string | undefined)
   const more = notable.length - SHOWN.models
   return (
     all.length > 0 && [
-      !member.online && html`<span class="quiet">last had </span>`,
+      !isAnswering(member) && html`<span class="quiet">last had </span>`,
       pills,
       more > 0 && html`${pill('warn', `${whole(more)} more`)} `,
-      isBrief && pill(quiet[0].tone, `${whole(quiet.length)} ${member.online ? 'at their target' : 'models'}`),
+      isBrief && pill(quiet[0].tone, `${whole(quiet.length)} ${isAnswering(member) ? 'at their target' : 'models'}`),
     ]
   )
 }
 
 function stateOf(member: Member, status: NodeStatus, isFault: boolean | undefined): Html {
-  const { peer, online, connected, absence } = member
+  const { peer, online, connected, absence, silentSince } = member
+  const since = absence?.since ?? silentSince
   const own = peer === status.peer && 'this node'
-  const text = own || (online && connected ? 'connected' : stateOfMember(member))
+  const text = own || (isAnswering(member) && connected ? 'connected' : stateOfMember(member))
   const tone = isFault === undefined ? (online ? 'good' : 'idle') : isFault ? 'bad' : 'warn'
-  return html`<span class="state ${tone}">${text}</span>${absence && html` ${age(absence.since)}`}`
+  return html`<span class="state ${tone}">${text}</span>${since && html` ${age(since)}`}`
 }
 
 /** `only` leaves out every other model. */

@@ -2,7 +2,7 @@
 import { formatBytes } from '../../../errors.js'
 import type { ModelStatus, NodeStatus } from '../../../node/api.js'
 import { plural } from '../../explain-readiness.js'
-import { aloneSince } from '../../troubles.js'
+import { aloneSince, isAnswering } from '../../troubles.js'
 import { type Content, type Html, html } from './html.js'
 import { byName, modelLink, pill, whole } from './parts.js'
 
@@ -13,7 +13,8 @@ export function stateOfModel({ ready, lag, problem, onHold, clients }: ModelStat
   if (clients.lacking > 0) return pill('warn', `lacks ${plural(clients.lacking, 'client')}`)
   if (!ready) return pill('warn', 'not ready')
   if (onHold) return pill('info', 'on hold')
-  if (status.shutOut || aloneSince(status)) return pill('warn', 'may be out of date')
+  const isUnheard = status.peers.some(({ silentSince }) => silentSince) && !status.peers.some(isAnswering)
+  if (status.shutOut || aloneSince(status) || isUnheard) return pill('warn', 'may be out of date')
   return pill('good', status.channel === null ? 'up to date' : html`on <bdi>${status.channel}</bdi>`)
 }
 

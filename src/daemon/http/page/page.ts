@@ -2,7 +2,7 @@
 import { formatBytes, quote } from '../../../errors.js'
 import type { NodeStatus, Problem } from '../../../node/api.js'
 import { type PeerNames, shortPeer } from '../../log/peer-names.js'
-import { aloneSince, describeAlike, type Trouble, troublesOf } from '../../troubles.js'
+import { aloneSince, describeAlike, isAnswering, type Trouble, troublesOf } from '../../troubles.js'
 import type { Overview } from '../overview.js'
 import { type Content, type Html, html } from './html.js'
 import { membersSection } from './members-section.js'
@@ -43,7 +43,7 @@ const tile = (label: string, value: Content, detail: Content): Html =>
   html`<div class="card tile"><dt>${label}</dt><dd><b>${value}</b>${detail}</dd></div>`
 
 function tiles({ peers, traffic, disk, memory }: NodeStatus): Html {
-  const online = peers.filter((peer) => peer.online).length + 1
+  const online = peers.filter(isAnswering).length + 1
   const use = (label: string, { used, budget }: NodeStatus['memory']): Html =>
     tile(
       label,
