@@ -2,7 +2,7 @@
 
 import { isDeepStrictEqual } from 'node:util'
 import { withManifest } from '../../src/checkpoints/tree/manifest.js'
-import type { ModelStatus, Published } from '../../src/node/api.js'
+import type { MemberStatus, ModelStatus, Published, Version, VersionRef } from '../../src/node/api.js'
 import { DEFAULT_POLICY } from '../../src/node/rounds/rules.js'
 import { NO_COPY, suppliersOf } from './copies.js'
 import { CHANNEL } from './fleet.js'
@@ -48,6 +48,7 @@ export class Aftermath {
     await this.#keepRevokedOut()
     await this.#require('something is still held', () => this.#members.flatMap((member) => leaksOf(member)), 'bounded')
     await this.#admitNewcomer()
+    if (this.#world.random.chance(0.3)) await this.#loseOneInSilence()
     await Promise.all(this.#world.members.map((member) => member.stop()))
   }
 
@@ -131,14 +132,9 @@ export class Aftermath {
       // With nothing older to go back to, a node keeps a former writer's work, which the others refuse.
       const keepers = holders.filter(({ status }) => status?.id)
       const isDisowned = ({ member, status }: (typeof holders)[number]): boolean =>
-        status?.problem?.code === 'revoked' || (member.hasOtherRole && keepers.length === 1)
-      const areTold = holders.every((each) => keepers.includes(each) || each.status?.problem?.code === 'revoked')
-      if (
-        keepers.length > 0 &&
-        keepers.every(isDisowned) &&
-        (areTold || keepers.every(({ status }) => status?.problem))
-      )
-        continue
+        status?.problem?.code === 'revoked' &&
+        this.#world.isFormerWriter(member.node?.model(name).head?.version.author ?? '')
+      if (keepers.length > 0 && keepers.every(isDisowned)) continue
       const [best] = holders
         .flatMap(({ status }) => (status?.id ? status : []))
         .sort((a, b) => b.seq - a.seq || (String(a.id) < String(b.id) ? -1 : 1))
@@ -220,29 +216,36 @@ export class Aftermath {
       const { head, problem } = node?.status().models[name] ?? {}
       return head && problem?.code === 'damaged' ? head.seq : []
     })
-    for (let seq = 0; seq <= Math.max(0, ...lost); ) {
-      const owed = this.#owedBy(writer, name)
-      const options = { files: WHOLE_FOLDER, wait: owed.length > 0 }
-      const publish = (more = {}): Promise<Published | undefined> =>
-        this.#users.publish(writer, trainer, { ...options, ...more })
-      let published = await publish()
-      if (!published && writer.lastError === 'over_budget' && (await this.#clearChannels())) published = await publish()
-      if (!published && writer.lastError === 'unreachable' && this.#members.length === 1)
-        published = await publish({ expect: 0 })
+    const superseded = (): VersionRef | undefined => writer.node?.status().models[name]?.superseded[0]
+    const winnerAt = async (seq: number): Promise<Version | undefined> =>
+      (await writer.node?.model(name).log())?.find((version) => version.seq === seq)
+    while (!journal.failure) {
+      const before = superseded()
+      const published = await this.#publishToAll(writer, trainer)
+      if (published && published.seq <= Math.max(0, ...lost)) continue
+      if (published) await this.#require('members differ after a last publish', () => this.#behind())
+      const [loser, isMoved] = [superseded(), published || writer.lastError === 'head_moved']
+      // A merge that was made at the same moment may win, if the writer says so. It then publishes again.
+      if (isMoved && loser && loser.id !== before?.id && (await winnerAt(loser.seq))?.merge) continue
       journal.check(published, 'convergent', `${writer.name} cannot publish ${name} after the faults have stopped`)
-      const missed = owed.filter(({ peer }) => !published?.acks.some((ack) => ack.peer === peer))
-      journal.check(missed.length === 0, 'no silent drop', `a wait has passed over ${missed.map(({ peer }) => peer)}`)
-      seq = published?.seq ?? Infinity
+      const isKept = published && (await winnerAt(published.seq))?.id === published.id
+      return journal.check(isKept, 'convergent', `the last version of ${name} is ignored`)
     }
-    const { head } = writer.node?.model(name) ?? {}
-    await this.#require('members differ after a last publish', () => this.#behind())
-    // Only a merge that was made at the same moment may have won against it.
-    const [winner] = (await writer.node?.model(name).log({ limit: 1 })) ?? []
-    journal.check(
-      winner?.merge || winner?.id === head?.version.id,
-      'convergent',
-      `the last version of ${name} is ignored`,
-    )
+  }
+
+  async #publishToAll(writer: Member, trainer: Trainer): Promise<Published | undefined> {
+    const { journal, random } = this.#world
+    const owed = this.#owedBy(writer, trainer.plan.name)
+    const waiting = owed.length > 0 && (random.chance(0.25) ? { maxLag: random.int(0, 2) } : { wait: true })
+    const publish = (more = {}): Promise<Published | undefined> =>
+      this.#users.publish(writer, trainer, { files: WHOLE_FOLDER, ...waiting, ...more })
+    let published = await publish()
+    if (!published && writer.lastError === 'over_budget' && (await this.#clearChannels())) published = await publish()
+    if (!published && writer.lastError === 'unreachable' && this.#members.length === 1)
+      published = await publish({ expect: 0 })
+    const missed = owed.filter(({ peer }) => published?.acks.every((ack) => ack.peer !== peer))
+    journal.check(missed.length === 0, 'no silent drop', `a wait has passed over ${missed.map(({ peer }) => peer)}`)
+    return published
   }
 
   /** Those who serve the head and are linked to the writer, if only through others. None, if a wait may rightly fail. */
@@ -273,7 +276,7 @@ export class Aftermath {
     await this.#require('a revocation is undone', () => this.#members.flatMap(knows))
     for (const member of revoked)
       for (const trainer of this.#users.trainers)
-        await this.#users.publish(member, trainer, {}, (tag) => truth.forbidden.add(tag))
+        await this.#users.publish(member, trainer, {}, { onTag: (tag) => truth.forbidden.add(tag) })
     await timeline.sleep(3000)
     for (const member of revoked) await member.stop()
   }
@@ -332,6 +335,23 @@ export class Aftermath {
     for (const writer of stopped) writer.isGone = false
     await this.#bringBack()
     await this.#requireNewcomer()
+  }
+
+  /** A survey finds no member silent that is there, and does not show one as there that has lost its power. */
+  async #loseOneInSilence(): Promise<void> {
+    const { random, timeline, journal } = this.#world
+    const asker = random.pick(this.#members) as Member
+    const lost = random.pick(this.#members.filter((member) => member !== asker))
+    const survey = async (): Promise<MemberStatus[]> => (await asker.node?.survey())?.peers ?? []
+    await this.#require('a member is taken for silent', async () =>
+      (await survey()).flatMap(({ peer, silentSince }) => (silentSince ? peer : [])),
+    )
+    lost?.crash('losePower')
+    await timeline.sleep(1000)
+    const shown = (await survey()).find(
+      ({ peer, online, silentSince }) => peer === lost?.peer && online && !silentSince,
+    )
+    journal.check(!shown, 'no silent drop', `${asker.name} shows ${lost?.name} as there, though it has lost its power`)
   }
 
   async #requireNewcomer(): Promise<void> {

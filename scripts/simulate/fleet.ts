@@ -33,7 +33,7 @@ export class Operator {
       truth.promoted.set(entry.id, entry.author)
       const { acks } = await model.promote(CHANNEL, { at: entry, wait, timeout: 8000 })
       const served = (peer: string): boolean =>
-        members.some((each) => each.peer === peer && each.hasServed(model.name, ({ id }) => id === entry.id))
+        members.some((each) => each.peer === peer && each.servedOf(model.name).some(({ id }) => id === entry.id))
       for (const { peer } of acks)
         journal.check(served(peer), 'exact', `${peer} has acked ${shortName(entry)}, which it or its sink never had`)
     })

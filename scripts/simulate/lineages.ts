@@ -31,6 +31,10 @@ export class Lineages {
     return this.#published.filter(({ version }) => version.model === model).at(this.#random.oneOf(-1, -1, -1, -2))
   }
 
+  any(model: string): { version: Published; weights: Weights } | undefined {
+    return this.#random.pick(this.#published.filter(({ version }) => version.model === model).slice(-6))
+  }
+
   /** A trainer that begins, or `isStartingOver`, mostly does so from a recent version. It names that at each step. */
   optionsFor(trainer: Trainer, isStartingOver = false): Pick<PublishOptions, 'base'> {
     const { name } = trainer.plan

@@ -21,8 +21,8 @@ export class Member {
   readonly calls = new Set<{ label: string }>()
   /** For each model, the last version that it has acked and must still have. */
   readonly acked = new Map<string, Version>()
-  /** Each version that was ever live here, by model and id. */
-  readonly applied = new Map<string, Version[]>()
+  /** The ids of the versions at which a client has been stuck. */
+  readonly clientsAt = new Set<string>()
   /** What ends the leases, reads and clients that the work has left open. */
   readonly open = new Set<() => void>()
   /** Files that have had a bit flipped. */
@@ -50,6 +50,7 @@ export class Member {
   revoked: 'sure' | 'perhaps' | undefined
   /** The owner has changed its role, or has tried to. */
   hasOtherRole = false
+  readonly #served = new Map<string, Version[]>()
   readonly #journal: Journal
   readonly #truth: Truth
   readonly #isCutOff: (author: string) => boolean
@@ -173,10 +174,11 @@ export class Member {
     if (this.plan.hasFolder && !this.plan.options.channel) this.acked.set(version.model, version)
   }
 
-  /** Whether it has served such a version, and its sinks, if it has any, have held one. */
-  hasServed(model: string, isSuch: (version: Version) => boolean): boolean {
-    if (!this.plan.sinks) return this.applied.get(model)?.some(isSuch) === true
-    return this.sinks.some((sink) => sink.model.name === model && sink.held.some(isSuch))
+  /** In order, each version that its sinks have held, or if it has none, that was live. */
+  servedOf(model: string): Version[] {
+    const served = this.#served.get(model) ?? []
+    this.#served.set(model, served)
+    return served
   }
 
   checkBudgets(): void {
@@ -235,7 +237,7 @@ export class Member {
         ((this.heldAt.get(version.model) ?? version.id) === version.id || this.#truth.mayBeDeleted.has(version.model))
       this.#journal.check(mayServe, 'exact', `${this.name} serves ${shortName(version)}, which is not its target`)
       this.acks(version)
-      this.applied.set(version.model, [...(this.applied.get(version.model) ?? []), version])
+      if (!this.plan.sinks) this.servedOf(version.model).push(version)
       node
         .model(version.model)
         .readSource(async (live) => this.#truth.check(this, await viewOf(live)))

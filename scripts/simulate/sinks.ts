@@ -1,5 +1,4 @@
 // A daemon's mirror, engine or client: a copy of a model that follows by patches, lags, fails and hangs.
-import type { Version } from '../../src/node/api.js'
 import type { AttachedClient, HostedModel, OpenVersion } from '../../src/node/daemon-api.js'
 import type { SimulatedEnv } from './machine/env.js'
 import type { Member } from './member.js'
@@ -9,8 +8,6 @@ import { viewOf } from './view.js'
 const RETRY_MS = 1500
 
 export class Sink {
-  /** Each version that it has had. */
-  readonly held: Version[] = []
   readonly model: HostedModel
   readonly #member: Member
   readonly #truth: Truth
@@ -38,15 +35,17 @@ export class Sink {
   async #follow(): Promise<void> {
     if (this.#isBusy) return
     this.#isBusy = true
+    let isLoaded = false
     do {
       await this.#env.wait((this.#member.plan.sinkMs ?? 0) * this.#env.random() ** 3)
       while (this.#member.sinkFault === 'hangs' && !this.#isClosed) await this.#env.wait(RETRY_MS)
       const { version } = this.model
       if (this.#isClosed || !version) break
-      if (this.#member.sinkFault !== 'fails' && (await this.#load())) continue
+      isLoaded = this.#member.sinkFault !== 'fails' && (await this.#load())
+      if (isLoaded) continue
       this.#client.fails(version, 'The sink cannot load it.')
       await this.#env.wait(RETRY_MS)
-    } while (this.model.version?.id !== this.#copy?.id || this.#member.sinkFault)
+    } while (!isLoaded || this.model.version?.id !== this.#copy?.id || this.#member.sinkFault)
     this.#isBusy = false
   }
 
@@ -65,7 +64,7 @@ export class Sink {
       }
     })
     if (!version || this.#isClosed) return false
-    this.held.push(version)
+    this.#member.servedOf(version.model).push(version)
     this.#client.holds(version)
     return true
   }

@@ -39,6 +39,10 @@ export class Truth {
   /** The authors of the versions that anybody has tried to promote, by id, and the models that anybody has tried to delete. */
   readonly promoted = new Map<string, string>()
   readonly mayBeDeleted = new Set<string>()
+  /** The versions that have been live, published or in a log, by id. */
+  readonly seen = new Map<string, Version>()
+  /** By tag, the `seq` that its publish said it resumes. */
+  readonly resumed = new Map<string, number>()
   readonly #journal: Journal
   readonly #byTag = new Map<string, Weights>()
   readonly #byVersion = new Map<string, Weights>()
@@ -47,7 +51,6 @@ export class Truth {
   readonly #momenta = new Map<string, Momentum | undefined>()
   /** Merges, and rollbacks to them. Their tag is only an ancestor's. */
   readonly #untagged = new Set<string>()
-  readonly #seen = new Map<string, Version>()
 
   constructor(journal: Journal) {
     this.#journal = journal
@@ -73,15 +76,24 @@ export class Truth {
 
   /** Newest first. */
   noteLog(versions: readonly Version[]): void {
-    for (const { id, merge, restores } of versions.toReversed())
+    for (const version of versions.toReversed()) {
+      const { id, merge, restores, resumes, metadata } = version
+      this.seen.set(id, version)
       if (merge || this.#untagged.has(restores?.id ?? '')) this.#untagged.add(id)
+      const given = merge || restores ? undefined : this.resumed.get(metadata.tag)
+      this.#journal.check(
+        resumes?.seq === given,
+        'exact',
+        `${shortName(version)} resumes ${resumes?.seq}, not ${given}`,
+      )
+    }
   }
 
   /** Whether `version` is known not to descend from `ancestor`. */
   isApart(version: string, ancestor: Pick<Version, 'seq' | 'id'>): boolean {
     let id: string | null = version
-    for (let at = this.#seen.get(id); at && at.seq > ancestor.seq; at = this.#seen.get(id ?? '')) id = at.parent
-    return this.#seen.has(id ?? '') && id !== ancestor.id
+    for (let at = this.seen.get(id); at && at.seq > ancestor.seq; at = this.seen.get(id ?? '')) id = at.parent
+    return this.seen.has(id ?? '') && id !== ancestor.id
   }
 
   check(
@@ -90,7 +102,6 @@ export class Truth {
     promise: 'exact' | 'whole versions' = 'exact',
   ): void {
     const about = `${holder.name} holds ${shortName(version)}`
-    this.#seen.set(version.id, version)
     this.noteLog([version])
     this.#journal.check(this.writers.has(version.author), 'authentic', `${about}, which no writer signed`)
     this.#journal.check(
@@ -118,7 +129,7 @@ export class Truth {
     const parts = merge?.contributors.map(({ learner, samples }) => this.#contributions.get(`${learner}/${samples}`))
     const before = this.#byVersion.get(parent ?? '')
     if (!merge || !parts?.every((part) => part !== undefined)) return undefined
-    const { restores: back, changedElements } = this.#seen.get(parent ?? '') ?? {}
+    const { restores: back, changedElements } = this.seen.get(parent ?? '') ?? {}
     const isUndone = ({ from }: Part): boolean => !!back && from.id !== parent && from.seq > back.seq
     this.#journal.check(!changedElements || !parts.some(isUndone), 'exact', 'work that was rolled back has been merged')
     if (!before) return copyOf(found)

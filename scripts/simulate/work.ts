@@ -1,9 +1,10 @@
 // What users do. Each new behaviour of the node belongs here.
 import { withManifest } from '../../src/checkpoints/tree/manifest.js'
 import type { WeightSyncError } from '../../src/errors.js'
-import type { Published, PublishOptions, Version } from '../../src/node/api.js'
+import type { Published, PublishOptions, VersionSelector } from '../../src/node/api.js'
 import type { HostedModel } from '../../src/node/daemon-api.js'
 import { encodeCheckpoint } from '../../src/spfc.js'
+import { watchAcks } from './acks.js'
 import { Operator } from './fleet.js'
 import { Lineages } from './lineages.js'
 import type { Member } from './member.js'
@@ -11,6 +12,7 @@ import { policyFor } from './merges.js'
 import { drawMember, type Plan, type Work } from './plan.js'
 import { reviewRevocations } from './revocations.js'
 import { stepFrom, Trainer } from './trainer.js'
+import { askStaleness } from './training-lines.js'
 import { SECOND_FILE, shortName, type Weights } from './truth.js'
 import { uploadOf } from './uploads.js'
 import { viewOf } from './view.js'
@@ -54,6 +56,8 @@ export class Users {
           return model.rollback(seq)
         })
       }),
+    resume: () => this.#on('writer', (...where) => this.#resume(...where)),
+    staleness: () => this.#on('any', (member, model) => this.#askStaleness(member, model)),
     pin: () =>
       this.#on('any', (member, model) => {
         const seq = this.#recent(model)
@@ -66,6 +70,7 @@ export class Users {
       this.#on('any', async (member) =>
         member.call('collects', async () => member.node?.gc({ target: this.#world.random.oneOf(undefined, 0) })),
       ),
+    survey: () => this.#on('any', (member) => member.call('surveys', async () => member.node?.survey())),
     round: () => this.#rounds(),
     join: () => this.#join(),
     role: () => this.changeRole(),
@@ -96,19 +101,22 @@ export class Users {
     member: Member,
     trainer: Trainer,
     options: PublishOptions = {},
-    onTag?: (tag: string) => void,
+    { weights = trainer.step(), onTag }: { weights?: Weights; onTag?(tag: string): void } = {},
   ): Promise<Published | undefined> {
-    const weights = trainer.step()
-    const tag = this.#world.truth.willPublish(weights)
+    const { truth } = this.#world
+    const { resumes } = options
+    const tag = truth.willPublish(weights)
+    if (resumes !== undefined) truth.resumed.set(tag, typeof resumes === 'object' ? resumes.seq : Number(resumes))
     const model = member.node?.model(trainer.plan.name)
     if (!model) return undefined
     onTag?.(tag)
+    const checkAcks = watchAcks(this.#world, member, model.name, options)
     const published = await member.call(`publishes ${tag} to ${model.name}`, () =>
       model.publish(weights, { newLayout: true, ...options, metadata: trainer.metadata(tag) }),
     )
     if (!published) return undefined
     this.#lineages.note(published, weights)
-    this.#checkAcks(member, published, options)
+    checkAcks(published)
     return published
   }
 
@@ -142,19 +150,27 @@ export class Users {
   }
 
   #waiting(): PublishOptions {
-    return this.#world.random.chance(0.3) ? { wait: true, timeout: 8000 } : {}
+    const { random } = this.#world
+    return random.chance(0.4)
+      ? { ...random.oneOf({ wait: true }, { wait: true }, { maxLag: random.int(0, 3) }), timeout: 8000 }
+      : {}
   }
 
-  #checkAcks(author: Member, published: Published, { wait }: PublishOptions): void {
-    const { members, journal, truth } = this.#world
-    const isSuch = ({ seq, id }: Version): boolean => seq >= published.seq && !truth.isApart(id, published)
-    const isServedHere = !author.plan.options.channel && !author.wasEverHeld && (wait || !author.plan.sinks)
-    for (const peer of [...(isServedHere ? [author.peer] : []), ...published.acks.map((ack) => ack.peer)])
-      journal.check(
-        members.some((member) => member.peer === peer && member.hasServed(published.model, isSuch)),
-        'exact',
-        `${peer} has acked ${shortName(published)}, which it or its sink never had`,
-      )
+  /** A trainer goes back to a checkpoint, or starts over, and somebody then asks about the samples that it has queued. */
+  async #resume(member: Member, model: HostedModel, trainer: Trainer): Promise<void> {
+    const { random } = this.#world
+    const saved = this.#lineages.any(model.name)
+    const resumes = saved && random.chance(0.85) ? random.oneOf<VersionSelector>(saved.version, saved.version.seq) : 0
+    const weights = saved && random.chance(0.5) ? saved.weights : undefined
+    await this.publish(member, trainer, { ...this.#waiting(), resumes }, { weights })
+    if (!this.isOver) await this.#kinds.staleness()
+  }
+
+  #askStaleness(member: Member, model: HostedModel): Promise<unknown> {
+    const { truth, random } = this.#world
+    const versions = [...truth.seen.values()].filter((version) => version.model === model.name)
+    const asked = [1, 2, 3].flatMap(() => random.pick(versions.slice(-12)) ?? [])
+    return Promise.all(asked.map((version) => askStaleness(this.#world, member, model, version)))
   }
 
   /** Patches on a version that may no longer be the head, and now and then with sums that are wrong. */
@@ -167,6 +183,7 @@ export class Users {
     if (isWrong) truth.refused.add(tag)
     const options = { ...this.#waiting(), since, metadata: trainer.metadata(tag) }
     const source = uploadOf(base.weights, weights, isWrong, random.fork())
+    const checkAcks = watchAcks(this.#world, member, model.name, options)
     const published = await member.call(`uploads ${tag} on ${shortName(base.version)}`, () =>
       model.publishFrom(source, options).catch((error: WeightSyncError) => {
         const isBlamed = error.code === 'checksum_mismatch' && !isWrong && member.flipped.size === 0
@@ -177,7 +194,7 @@ export class Users {
     if (!published) return
     journal.check(!isWrong, 'exact', `${member.name} has taken the wrong sums of ${tag}`)
     this.#lineages.note(published, weights)
-    this.#checkAcks(member, published, options)
+    checkAcks(published)
     if (random.chance(0.5) && !this.isOver) await this.#upload(member, model, trainer)
   }
 
@@ -217,11 +234,12 @@ export class Users {
   async #burst(member: Member, _: HostedModel, trainer: Trainer): Promise<void> {
     const { random } = this.#world
     const isSmall = trainer.plan.bytes < 8192 && trainer.plan.metadataBytes === 0
+    const pace = random.chance(0.3) ? { maxLag: random.int(1, 3), timeout: 8000 } : {}
     if (random.chance(0.6))
       await Promise.all(Array.from({ length: random.int(2, 7) }, () => this.publish(member, trainer)))
     else
       for (let left = isSmall && random.chance(0.1) ? 105 : random.int(3, 9); left > 0; left--)
-        if (!(await this.publish(member, trainer))) break
+        if (!(await this.publish(member, trainer, pace))) break
   }
 
   /** A folder with a config, and with a second file of weights that joins the model with no new layout asked for. */
@@ -249,8 +267,10 @@ export class Users {
       typeof sender.call<Awaited<ReturnType<NonNullable<Member['node']>['push']>> | undefined>
     > => sender.call(`pushes ${tag} to ${name} at ${receiver.name}`, async () => sender.node?.push(address, payload))
     const first = (await push())?.version
-    await timeline.sleep(random.scale(10, 3000))
-    const second = random.chance(0.5) ? (await push())?.version : undefined
+    // The pause is a call, so that the aftermath waits for the repeat. A sender that was killed in it is not waited for.
+    const { node } = sender
+    await sender.call('waits to push again', () => timeline.sleep(random.scale(10, 3000)))
+    const second = random.chance(0.5) && !(this.isOver && sender.node !== node) ? (await push())?.version : undefined
     // A store that is short of room, or damaged, may have lost the record of the first.
     if (!first || !second || first.id === second.id || receiver.plan.options.maxDisk || receiver.flipped.size > 0)
       return
@@ -315,6 +335,7 @@ export class Users {
     if (!version) return
     const client = model.attach()
     client.holds(version)
+    member.clientsAt.add(version.id)
     await member.call(`serves a client of ${model.name}`, () => this.#holdOn(member))
     const { ready, id } = node?.status().models[model.name] ?? {}
     this.#world.journal.check(

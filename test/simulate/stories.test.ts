@@ -1,5 +1,7 @@
 // Behaviour that takes minutes of a node's time, or faults at exact moments.
+
 import { afterEach, expect, test, vi } from 'vitest'
+import { Aftermath } from '../../scripts/simulate/aftermath.js'
 import { Replica } from '../../src/node/replica/replica.js'
 import { PieceServer } from '../../src/node/transfer/piece-server.js'
 import { inWorld } from './story.js'
@@ -51,4 +53,16 @@ test('a broken invariant stops its model, which then signs nothing', () =>
     await expect(model.publish(tensors)).rejects.toMatchObject({ code: 'broken_invariant' })
     expect(statusOf(owner)).toMatchObject({ seq: 2, ready: false, problem: { code: 'broken_invariant' } })
     expect(await owner.node.model('other').publish(tensors)).toMatchObject({ seq: 1 })
+  }))
+
+test('the last checks wait for a push that is yet to be repeated', () =>
+  inWorld({}, async ({ world, users, join, sleep }) => {
+    await join('writer')
+    await join('writer')
+    for (let push = 0; push < 16; push++) users.begin('push')
+    await sleep(0.2)
+    world.journal.note('the faults stop')
+    await new Aftermath(world, users).check()
+    const after = world.journal.lines.join('\n').split('the faults stop')[1]
+    expect(after.split(' publishes ').map((part) => part.includes(' pushes '))).toEqual([true, false])
   }))

@@ -11,6 +11,7 @@ export async function inWorld(model, story) {
   await world.run(() =>
     story({
       world,
+      users,
       join: (role, options = {}, rest = {}) => world.join(plainMember(role, { options, ...rest })),
       publish: (member, options = {}) => users.publish(member, users.trainers[0], options),
       sleep: (seconds) => world.timeline.sleep(1000 * seconds),
