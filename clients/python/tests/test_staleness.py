@@ -22,6 +22,8 @@ def test_a_resumed_run_abandons_versions_and_a_rollback_brings_them_back(mesh, r
     assert (resumed.seq, resumed.resumes, versions[3].resumes) == (5, versions[1], None)
     assert [remote.staleness(name, each) for each in [*versions, resumed]] == [2, 1, None, None, 0]
     assert mesh.staleness(name, weightsync.VersionRef(4, "ab" * 32)) is None
+    with pytest.raises(weightsync.BadArgumentError, match="must be a full id"):
+        mesh.staleness(name, weightsync.VersionRef(4, "stable"))
 
     assert mesh.pin(name, 3, "a/b") == versions[2]
     back = mesh.rollback(name, "a/b", expect=resumed, wait=True)

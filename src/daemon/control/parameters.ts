@@ -14,6 +14,7 @@ const list = z.union([z.string().transform((item) => [item]), z.array(z.string()
 const timeout = z.number().min(0).max(MAX_TIMER_MS)
 const role = z.enum(['reader', 'learner', 'writer']).optional()
 const version = z.union([z.string().min(1), z.int().min(0)], { error: 'it must be a seq, an id or a pin' })
+const fullId = z.string().regex(/^[0-9a-f]{64}$/, { error: 'it must be the full id of a version' })
 const dtype = z
   .string()
   .toUpperCase()
@@ -35,10 +36,7 @@ const upload = {
   dtype,
   keepDtype: list.optional(),
   partial: flag,
-  since: z
-    .string()
-    .regex(/^[0-9a-f]{64}$/, { error: 'it must be the full id of a version' })
-    .optional(),
+  since: fullId.optional(),
   parts: z
     .never({
       error: 'list all tensors first, in safetensors or a patch stream. If this is the Python client, upgrade it',
@@ -53,7 +51,12 @@ export const QUERIES = {
   wait: z.strictObject({ version, timeout: waiting.timeout }),
   log: z.strictObject({ limit: number.pipe(z.int().min(1)).optional() }),
   lag: z.strictObject({ seq: number.pipe(z.int().min(0)).default(0), id: z.string().default('') }),
-  staleness: z.strictObject({ version, seq: number.pipe(z.int().min(1)).optional() }),
+  staleness: z
+    .strictObject({ version, seq: number.pipe(z.int().min(1)).optional() })
+    .refine((given) => !given.seq || fullId.safeParse(given.version).success, {
+      path: ['version'],
+      error: 'with `seq`, it must be a full id',
+    }),
   layout: z.strictObject({ at: version.optional() }),
   weights: z.strictObject({ ...download, files: flag }),
   patches: z.strictObject({ ...download, whole: list.pipe(z.array(number.pipe(z.int().min(0)))).optional() }),
