@@ -197,7 +197,8 @@ def test_tensors_that_are_permuted_or_split_on_loading(remote, mirrored, name, t
         loading.WeightConverter("k_proj.weight", "k_proj.weight", [loading.Interleave()]),
         loading.WeightConverter("both.weight", ["gate_proj.weight", "up_proj.weight"], [loading.Chunk(dim=0)]),
     ]
-    transformers.conversion_mapping.register_checkpoint_conversion_mapping("Rearranged", mapping, overwrite=True)
+    conversions = pytest.importorskip("transformers.conversion_mapping")
+    conversions.register_checkpoint_conversion_mapping("Rearranged", mapping, overwrite=True)
     config = transformers.LlamaConfig(
         vocab_size=32, hidden_size=16, intermediate_size=24, num_hidden_layers=2, num_attention_heads=2
     )

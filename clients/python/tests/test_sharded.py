@@ -18,7 +18,7 @@ peft = pytest.importorskip("peft")
 
 import torch.distributed as dist  # noqa: E402
 from torch.distributed.device_mesh import DeviceMesh, init_device_mesh  # noqa: E402
-from torch.distributed.fsdp import FullyShardedDataParallel, fully_shard  # noqa: E402
+from torch.distributed.fsdp import fully_shard  # noqa: E402
 from torch.distributed.tensor import DTensor, Partial, Replicate, Shard, distribute_tensor  # noqa: E402
 from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, parallelize_module  # noqa: E402
 from torch.distributed.tensor.placement_types import _StridedShard  # noqa: E402
@@ -752,23 +752,6 @@ def test_of_a_peft_model_only_the_adapter_goes_either_way(four, mesh, name):
     other = adapted(1)
     mesh.publish(name, other, wait=True)
     assert four.same(gathered_adapter) == bits(peft.get_peft_model_state_dict(other))
-
-
-def publish_flat_shards(folder, keeps_names):
-    """Returns what each way to give them raises."""
-    model = torch.nn.Sequential(torch.nn.Linear(4, 4), torch.nn.Linear(4, 4))
-    model = FullyShardedDataParallel(model, device_id=torch.device("cpu"), use_orig_params=keeps_names)
-    errors = []
-    for weights in (model, model.module, model.named_parameters(), dict(model.named_parameters())):
-        with pytest.raises(weightsync.BadTensorError) as refusal:
-            weightsync.connect(folder).publish("flat", weights)
-        errors.append("FSDP1" in str(refusal.value))
-    return errors
-
-
-@pytest.mark.parametrize("keeps_names", [False, True])
-def test_the_flat_shards_of_fsdp1_are_refused(two, owner, keeps_names):
-    assert two.same(publish_flat_shards, owner.folder, keeps_names) == [True] * 4
 
 
 def follow_into_a_copy():

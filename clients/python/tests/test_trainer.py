@@ -75,18 +75,6 @@ def test_a_step_that_fails_is_a_warning_and_training_goes_on(owner, mesh, name, 
     assert steps(owner, name) == [0, 1, 3, 4, 5]
 
 
-def test_shards_that_are_no_dtensors_are_refused(mesh, name, tmp_path):
-    arguments = transformers.TrainingArguments(tmp_path, use_cpu=True)
-    by_fsdp1, by_deepspeed = load(), load()
-    by_fsdp1._is_fsdp_managed_module = True
-    next(by_deepspeed.parameters()).ds_id = 0
-    for model in (by_fsdp1, by_deepspeed):
-        with pytest.raises(weightsync.BadArgumentError, match="FSDP1 or ZeRO-3"):
-            WeightSyncCallback(name, mesh=mesh).on_train_begin(
-                arguments, transformers.TrainerState(), None, model=model
-            )
-
-
 def test_wrong_arguments_fail_before_training():
     for options in ({"every": 0}, {"step": 3}):
         with pytest.raises(weightsync.BadArgumentError):

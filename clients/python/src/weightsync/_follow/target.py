@@ -22,6 +22,7 @@ from .._tensors.names import SCALE, layer_of, matches
 from .._tensors.numpy import numpy_dtype
 from .._tensors.region import Region
 from .._tensors.slot import Slot
+from .._tensors.trees import Shadow, flat, writable
 from .._tensors.weights import Weights, slot_of, submodules, synchronize, uses_fsdp
 from .tripwire import Tripwire
 from .writer import Job, Writer, is_lossy
@@ -111,6 +112,7 @@ class Target:
     """
 
     def __init__(self, weights: Weights, options: FitOptions) -> None:
+        weights = writable(weights)
         self._binder = Binder(weights, options.subfolder, options.adapter)
         self._agreement = Agreement(options.may_differ)
         own = self._own_tensors()
@@ -126,6 +128,8 @@ class Target:
         self._layout: Layout = {}
         self._placed: list[Placed] = []
         self._written: Collection[str] = ()
+        self._written_as: list[str] = []
+        """The caller's names for those."""
         self._tripwire: Tripwire | None = None
         self._devices: set[Hashable] = set()
         self._warned: tuple[list[str], list[str]] = ([], [])
@@ -223,6 +227,7 @@ class Target:
             self._placed = self._place(self.adopting, self._layout, update.offered.version)
             self._tripwire = Tripwire(self.adopting, [self.adopting])
         self._written, self.unwritten, self.unused = update.firsts, list(update.binding.unbound), update.unused
+        self._written_as = [update.binding.sources[name][0] for name in update.firsts]
         return [(need, found[need.name]) for need in update.needs]
 
     def settle(self) -> None:
@@ -230,6 +235,8 @@ class Target:
         assert self._tripwire
         if self._derived:
             self._derived.refresh(self._unsettled)
+        if isinstance(self._weights, Shadow):
+            self._weights.install(self._written_as)
         self._unsettled = []
         self.synchronize()
         self._tripwire.arm()
@@ -277,7 +284,8 @@ class Target:
         binder = self._binder if weights is self._weights else Binder(weights, None, None)
         if isinstance(weights, Mapping) and (self.adopting is not None or (self._partial and self._subfolder is None)):
             # Which of its tensors are written, a partial dict says by their very names.
-            routes = {name: Route((name,)) for name in shapes if name in weights}
+            own = flat(weights)
+            routes = {name: Route((name,)) for name in shapes if name in own}
             return [Placed(binder.flat, None, shapes, Match(routes))]
         return binder.place(shapes, version.files)
 

@@ -7,7 +7,9 @@ from typing import Any
 
 import numpy as np
 
+from .._tensors.partitioned import parameter_of
 from .._tensors.quantized import dequantized
+from .._tensors.slot import is_dtensor, shard_of
 from .._tensors.weights import slot_of
 from .settings import Difference
 
@@ -22,7 +24,7 @@ _CAST, _QUANTISED = 0.01, 0.75
 
 def stored(module: Any, key: str) -> Any:
     """Accelerate keeps a parameter that it has offloaded in host memory, or reads it from disk."""
-    tensor, offloaded = module._parameters[key], getattr(vars(module).get("_hf_hook"), "weights_map", None)
+    tensor, offloaded = parameter_of(module, key), getattr(vars(module).get("_hf_hook"), "weights_map", None)
     return offloaded[key] if tensor.is_meta and offloaded is not None else tensor
 
 
@@ -31,7 +33,9 @@ def sample(module: Any, key: str) -> str | None:
     tensor = stored(module, key)
     values = dequantized(module, tensor)
     is_packed = tensor.element_size() < 2 or not tensor.is_floating_point()
-    if tensor.is_meta or not tensor.numel() or (values is None and is_packed):
+    # To be flattened with others, 4-bit weights pass for floats.
+    is_packed |= is_dtensor(tensor) and "quant_state" in vars(module)
+    if shard_of(tensor).is_meta or not tensor.numel() or (values is None and is_packed):
         return None
     slot = slot_of(key, tensor if values is None else values)
     size, found = math.prod(slot.shape), np.full((_RUNS, _RUN), np.nan, "<f4")

@@ -18,8 +18,9 @@ import torch
 from .._errors import BadArgumentError, BadTensorError, listed, quote
 from .._tensors.modules import check_in_place, class_of, state_of
 from .._tensors.names import without_marks
+from .._tensors.partitioned import flat_shards
 from .._tensors.quantized import flattened, staged
-from .._tensors.slot import is_dtensor
+from .._tensors.slot import is_dtensor, shard_of
 from .._tensors.torch import check_whole
 from .._tensors.weights import address_of
 from .fingerprint import MOST_TENSORS, Held, sample, stored, unlike
@@ -46,7 +47,7 @@ def active_adapters(model: Any) -> list[str]:
 
 def _marks(held: dict[str, Held]) -> list[tuple[int, int]]:
     """They change when torch writes to the base or replaces it."""
-    tensors = (module._parameters[key] for module, key in held.values())
+    tensors = (module._parameters[key] for module, key in held.values() if key in module._parameters)
     return [(id(each), 0 if each.is_inference() else each._version) for each in tensors if not each.is_meta]
 
 
@@ -86,8 +87,9 @@ class AdapterPart(Part):
         if self._config.is_prompt_learning:
             return []
         covered = {address_of(tensor) for tensor in sent.values()}
-        trained = [(name, each) for name, each in self._model.named_parameters() if each.requires_grad]
-        return [name for name, each in trained if address_of(each) not in covered and self._is_base(name)]
+        named = ((f"{path}.{key}", each, key) for path, each in self._model.named_modules() for key in each._parameters)
+        trained = [one for one in named if getattr(one[1]._parameters[one[2]], "requires_grad", False)]
+        return [name for name, *held in trained if self._is_base(name) and address_of(stored(*held)) not in covered]
 
     def _is_base(self, name: str) -> bool:
         """No adapter's, nor replaced by one."""
@@ -150,8 +152,9 @@ class AdapterPart(Part):
         return {
             _WRAPPED.sub("", without_marks(name)): (module, key)
             for path, module in modules
-            for key, tensor in module._parameters.items()
+            for key, tensor in dict(module._parameters.items(), **flat_shards(module)).items()
             if tensor is not None and self._is_base(name := f"{path}.{key}") and id(module) not in merged
+            if key != "_flat_param"
             if id(tensor) not in travelling and (used or not tensor.requires_grad)
         }
 
@@ -159,7 +162,7 @@ class AdapterPart(Part):
         if writing and any(map(self._is_merged, self._model.modules())):
             raise BadTensorError("The adapter is merged, so a write would change nothing. Call unmerge_adapter().")
         state = self._state(embeddings)
-        if any(each.is_meta for each in state.values()):
+        if any(shard_of(each).is_meta for each in state.values()):
             held = self._offloaded(writing)
             state = {name: held.get(id(each), each) for name, each in state.items()}
         return {key: part for name, each in state.items() for key, part in flattened(name, each).items()}

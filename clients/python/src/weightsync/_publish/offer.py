@@ -21,6 +21,7 @@ from .._libraries.settings import Check
 from .._patches.sums import source_of, sums_of
 from .._tensors.names import MAIN, file_of, folder_of, is_variant, is_wrapped
 from .._tensors.slot import Slot
+from .._tensors.trees import flat
 from .._tensors.weights import Weights, is_mapping, is_pipeline, submodules
 
 _MANIFEST = "weightsync-tree.json"
@@ -240,7 +241,7 @@ def offer_of(weights: Weights, head: Head | None, subfolder: str | None, adapter
 
         to_saved_form(offer.modules, binding.tensors)
     if isinstance(weights, Mapping):
-        if skipped := [name for name, value in weights.items() if not hasattr(value, "shape")]:
+        if skipped := [name for name, value in flat(weights).items() if not hasattr(value, "shape")]:
             warn(f"Left out extra state that is no tensor: {listed(map(quote, skipped))}.")
         warn_of_wrappers(offer.slots)
     return offer

@@ -1,4 +1,4 @@
-"""DTensors: a rank's shard, and where it lies in the whole."""
+"""DTensors, and the stand-ins that pass for them: a rank's shard, and where it lies in the whole."""
 
 import math
 from collections.abc import Hashable, Sequence
@@ -9,6 +9,7 @@ import torch
 
 from .._errors import BadTensorError, quote
 from .change import Change
+from .partitioned import Span
 from .quantized import flattened
 from .region import Region, chunk, clip, joined, length_of
 from .slot import Bits, Slot
@@ -54,7 +55,10 @@ class ShardSlot(Slot):
 
     @staticmethod
     def of(name: str, tensor: Any) -> "ShardSlot":
-        region, local = _region_of(name, tensor), tensor._local_tensor
+        local = tensor._local_tensor
+        if isinstance(span := tensor.placements, Span):
+            return ShardSlot._flat(name, tuple(tensor.shape), span.start, local, span.parameter)
+        region = _region_of(name, tensor)
         if type(local).__name__ == "AsyncCollectiveTensor":
             local = local.wait()
         local = flattened(name, local).get(name, local)
@@ -68,9 +72,20 @@ class ShardSlot(Slot):
         place = (local.untyped_storage()._cdata, local.storage_offset(), local.stride())
         return ShardSlot(name, tuple(tensor.shape), region, local.detach(), place)
 
+    @staticmethod
+    def _flat(name: str, shape: tuple[int, ...], start: int, local: torch.Tensor, place: Hashable) -> "ShardSlot":
+        """A range of the elements is a region of the whole as a vector."""
+        region = Region((math.prod(shape),), (joined(((start, start + len(local)),)),))
+        return ShardSlot(name, shape, region, local, place)
+
     def view(self, shape: tuple[int, ...], strides: tuple[int, ...], offset: int) -> "ShardSlot":
         """As `as_strided` of the whole, where that only selects, narrows and transposes."""
-        whole = self.region.shape
+        whole, place = self.region.shape, (self.memory, strides, offset)
+        if len(whole) < len(self.shape):
+            if not torch.empty_strided(shape, strides, device="meta").is_contiguous():
+                raise not_in_place(self.name)
+            low, high = self.region.before(offset), self.region.before(offset + math.prod(shape))
+            return self._flat(self.name, shape, self.region.extent[0] + low - offset, self._tensor[low:high], place)
         steps = [math.prod(whole[axis + 1 :]) for axis in range(len(whole))]
         origin = [offset // step % size for step, size in zip(steps, whole, strict=True)]
         along = {step: axis for axis, step in enumerate(steps) if whole[axis] > 1}
@@ -81,7 +96,6 @@ class ShardSlot(Slot):
         clipped = [
             clip(runs, low, low + extents.get(at, 1)) for at, (runs, low) in enumerate(zip(self.region.axes, origin))
         ]
-        place = (self.memory, strides, offset)
         if not all(runs for runs, _ in clipped):
             nothing = Region(shape or (1,), ((),) * len(shape or (1,)))
             return ShardSlot(self.name, shape, nothing, self._tensor.new_empty(0), place)

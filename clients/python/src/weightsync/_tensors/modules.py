@@ -1,5 +1,6 @@
 """torch modules, seen through their wrappers."""
 
+import re
 import sys
 from collections.abc import Callable, Iterable, Mapping
 from typing import Any
@@ -9,16 +10,22 @@ from torch.utils._pytree import tree_leaves
 
 from .._errors import BadTensorError, quote
 from .names import without_marks
+from .partitioned import Span, flat_shards, is_flattened, is_partitioned, shard_or_whole
 from .quantized import flattened, is_bitsandbytes, is_staged, layer_state
 from .slot import shard_of
-from .torch import check_plain, check_whole, not_whole
+from .torch import check_plain, check_whole
 
-_PARALLEL = (torch.nn.parallel.DistributedDataParallel, torch.nn.DataParallel)
+_PARALLEL = {"DistributedDataParallel", "DataParallel", "DeepSpeedEngine"}
+_INNER = ("_orig_mod", "_checkpoint_wrapped_module", "_fsdp_wrapped_module")
+
+
+def _is_parallel(module: Any) -> bool:
+    return "module" in module._modules and any(each.__name__ in _PARALLEL for each in type(module).__mro__)
 
 
 def unwrap(module: Any) -> Any:
     while True:
-        inner = ["module"] if isinstance(module, _PARALLEL) else ["_orig_mod", "_checkpoint_wrapped_module"]
+        inner = ["module"] if _is_parallel(module) else _INNER
         name = next((name for name in inner if name in module._modules), None)
         if name is None:
             return module
@@ -38,6 +45,11 @@ def check_in_place(modules: Iterable[Any], state: Mapping[str, Any]) -> None:
     if not own.issuperset(map(id, state.values())):
         own.update(id(part) for each in held for part in flattened("", each).values())
     for name, whole in state.items():
+        if isinstance(getattr(whole, "placements", None), Span):
+            raise BadTensorError(
+                f"Tensor {quote(name)} is sharded by FSDP1 or ZeRO-3, which keep copies that a write would miss. "
+                "Load the weights before sharding the module, or use FSDP2."
+            )
         if id(whole) in own or is_staged(whole) or (tensor := shard_of(whole)).numel() == 0:
             continue
         check_plain(name, tensor)
@@ -64,24 +76,27 @@ def plain_tensors(name: str, value: object) -> dict[str, Any]:
 
 def state_of(modules: list[tuple[str, Any]], of_layer: Callable[[Any], Mapping[str, Any]]) -> dict[str, Any]:
     """The state dict of the first of `named_modules()`, with `of_layer` for the layers of bitsandbytes."""
-    if any(type(each).__name__ == "FullyShardedDataParallel" and each.world_size > 1 for _, each in modules):
-        raise not_whole("The module is")
-    if "bitsandbytes" not in sys.modules or not any(is_bitsandbytes(each) for _, each in modules):
-        return dict(modules[0][1].state_dict(keep_vars=True))
+    layers = [each for _, each in modules]
+    is_quantised = "bitsandbytes" in sys.modules and any(map(is_bitsandbytes, layers))
+    # FSDP1's hooks would gather the model.
+    if not is_quantised and not is_flattened(layers):
+        return {name: shard_or_whole(name, each) for name, each in layers[0].state_dict(keep_vars=True).items()}
     state: dict[str, Any] = {}
     for path, each in modules:
-        prefix = path and f"{path}."
-        if is_bitsandbytes(each):
-            state |= {prefix + name: tensor for name, tensor in of_layer(each).items()}
-        else:
-            each._save_to_state_dict(state, prefix, True)
+        own = dict(of_layer(each)) if is_bitsandbytes(each) else {}
+        if not own:
+            each._save_to_state_dict(own, "", True)
+        own = {key: shard_or_whole(key, tensor) for key, tensor in own.items() if key != "_flat_param"}
+        # As the wrappers' own hooks would have them.
+        prefix = re.sub(r"(?<![^.])_(fsdp|checkpoint)_wrapped_module\.", "", path and f"{path}.")
+        state |= {prefix + key: tensor for key, tensor in (own | flat_shards(each)).items()}
     return state
 
 
 def module_tensors(module: Any, writing: bool) -> dict[str, Any]:
     """Parameters and persistent buffers, named as if nothing were wrapped, without extra state that is no tensor."""
     modules = list(module.named_modules(remove_duplicate=False))
-    parallel = [without_marks(f"{path}.").lstrip(".") for path, each in modules if isinstance(each, _PARALLEL)]
+    parallel = [without_marks(f"{path}.").lstrip(".") for path, each in modules if _is_parallel(each)]
 
     def bare(name: str) -> str:
         name = without_marks(name)
@@ -90,6 +105,8 @@ def module_tensors(module: Any, writing: bool) -> dict[str, Any]:
                 name = path + name.removeprefix(f"{path}module.")
         return name
 
+    if any("quant_state" in vars(each) for _, each in modules) and is_partitioned([each for _, each in modules]):
+        raise BadTensorError("FSDP1 and ZeRO-3 keep 4-bit weights apart from their scales. Publish the adapter alone.")
     state: dict[str, Any] = {}
     for name, value in state_of(modules, lambda layer: layer_state(layer, writing)).items():
         state |= plain_tensors(bare(name), value)

@@ -83,7 +83,7 @@ def is_dtensor(value: object) -> bool:
 
 def shard_of(value: Any) -> Any:
     """The first plain tensor in a wrapper: of a DTensor, what this rank has."""
-    while hasattr(value, "__tensor_flatten__"):
+    while is_dtensor(value) or hasattr(value, "__tensor_flatten__"):
         value = value._local_tensor if is_dtensor(value) else getattr(value, value.__tensor_flatten__()[0][0])
     return value
 

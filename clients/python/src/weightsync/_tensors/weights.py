@@ -14,6 +14,7 @@ from .._errors import BadArgumentError, BadTensorError, quote
 from .change import Array
 from .numpy import NumpySlot, to_numpy
 from .slot import Slot, is_dtensor, shard_of
+from .trees import flat, from_jax, is_jax
 
 
 class Module(Protocol):
@@ -26,7 +27,7 @@ class Pipeline(Protocol):
 
 
 Weights = Module | Pipeline | Mapping[str, Any]
-"""A `torch.nn.Module`, a Diffusers pipeline, or a mapping of names to torch tensors or NumPy arrays."""
+"""A `torch.nn.Module`, a Diffusers pipeline, or a dict of torch, NumPy or JAX arrays, which may be nested."""
 Pairs = Iterable[tuple[str, Any]]
 Framework = Literal["torch", "numpy"]
 
@@ -72,8 +73,9 @@ def is_sharded(weights: Any) -> bool:
     distributed = sys.modules.get("torch.distributed")
     if not distributed or not distributed.is_available() or not distributed.is_initialized():
         return False
-    holders = [each for each in holders_of(weights) if isinstance(each, Mapping)]
-    return uses_fsdp(weights) or any(is_dtensor(each) for held in holders for each in held.values())
+    if uses_fsdp(weights) or any(is_dtensor(each) for held in holders_of(weights) for each in held.values()):
+        return True
+    return bool(_torch("partitioned").is_partitioned(submodules(weights)))
 
 
 def tensors_of(weights: Weights, writing: bool) -> dict[str, Any]:
@@ -85,17 +87,17 @@ def tensors_of(weights: Weights, writing: bool) -> dict[str, Any]:
     if not isinstance(weights, Mapping):
         raise BadArgumentError(f"Give a torch module or a dict of tensors, not a {type(weights).__name__}.")
     tensors: dict[str, Any] = {}
-    for name, value in weights.items():
+    for name, value in flat(weights).items():
         if not isinstance(name, str) or name == "__metadata__":
             raise BadTensorError(f"{quote(name)} cannot name a tensor. Use text, other than '__metadata__'.")
-        if isinstance(value, np.ndarray):
+        if isinstance(value, np.ndarray) or is_jax(value):
             tensors[name] = value
         elif _is_torch(value) or (name.endswith("_extra_state") and sys.modules.get("torch")):
             tensors |= _torch("modules").plain_tensors(name, value)
         elif isinstance(value, np.generic) and not writing:
             tensors[name] = np.asarray(value)
         elif not (name.endswith("_extra_state") or ("." in name and (value is None or isinstance(value, io.BytesIO)))):
-            raise BadTensorError(f"{quote(name)} is a {type(value).__name__}. Give a torch tensor or a NumPy array.")
+            raise BadTensorError(f"{quote(name)} is a {type(value).__name__}. Give a torch, NumPy or JAX array.")
     return tensors
 
 
@@ -121,6 +123,11 @@ def as_given(weights: Any) -> Any:
 def slot_of(name: str, tensor: Any) -> Slot:
     if isinstance(tensor, np.ndarray):
         return NumpySlot(name, tensor)
+    if is_jax(tensor):
+        # Those that share memory are equal for now, and not tied.
+        unshared: Slot = NumpySlot(name, from_jax(name, tensor))
+        unshared.memory = name
+        return unshared
     if is_dtensor(tensor):
         from .dtensor import ShardSlot
 
@@ -132,7 +139,7 @@ def slot_of(name: str, tensor: Any) -> Slot:
 def holders_of(weights: Any) -> list[Mapping[str, Any]]:
     """The dicts in which the tensors are kept."""
     held = [holder for each in submodules(weights) for holder in (each._parameters, each._buffers)]
-    return [weights] if is_mapping(weights) else held
+    return [flat(weights)] if isinstance(weights, Mapping) and is_mapping(weights) else held
 
 
 def address_of(value: Any) -> int:
