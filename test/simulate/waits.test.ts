@@ -2,7 +2,7 @@
 import { expect, onTestFinished, test, vi } from 'vitest'
 import { costOfVersion, stepsAroundLeavers, totalOf } from '../../scripts/simulate/crowd.js'
 import { NoticeSync } from '../../src/node/mesh/notice-sync.js'
-import { inWorld } from './story.js'
+import { inWorld, isolate } from './story.js'
 
 const FAR = { listens: false, latencyMs: 10 }
 const WAIT = { wait: true, timeout: 60_000 }
@@ -207,3 +207,29 @@ test('members that have left do not slow a waited step', async () => {
   const { beforeMs, afterMs } = await stepsAroundLeavers(50, true)
   expect(afterMs).toBeLessThan(1.05 * beforeMs)
 })
+
+test.each(['writer', 'follower'])(
+  'a client of the %s that holds a deleted version is not taken to have its successor',
+  (place) =>
+    inWorld({}, async ({ world, join, publish, sleep }) => {
+      const [owner, other] = [await join('writer'), await join('writer')]
+      world.truth.mayBeDeleted.add('m')
+      await publish(owner, { wait: true })
+      isolate(world, owner, [other])
+      await other.node.model('m').delete()
+      for (let step = 0; step < 3; step++) await publish(owner)
+      const model = owner.node.model('m')
+      const [stuck, lagging] = [model.attach(), model.attach()]
+      stuck.holds(model.version)
+      world.network.mend()
+      await sleep(10)
+      const writer = place === 'writer' ? owner : other
+      const waiting = publish(writer, WAIT)
+      await sleep(1)
+      lagging.holds(model.version)
+      expect(await publish(writer)).toMatchObject({ seq: 3 })
+      expect(await Promise.race([waiting, sleep(5)])).toBeUndefined()
+      stuck.holds(model.version)
+      expect(await waiting).toMatchObject({ seq: 2 })
+    }),
+)

@@ -94,13 +94,16 @@ export class Acks {
     const isWhole = (): boolean =>
       isClosed || roll.isWhole() || (!channel && links.all().every(({ leafAt }) => leafAt === ref.id))
     const unheard = (): string[] => names?.filter((name) => !ackers.some((member) => isCalled(member, name))) ?? []
+    const isOnward = async (applied: VersionRef | null | undefined): Promise<boolean> =>
+      applied?.id === ref.id || (!!applied && applied.seq >= ref.seq && (await history.branch.includes(applied)))
+    let isOwnOnward = false
     const ownClientsHaveIt = (): boolean =>
       !audience.hasOwn ||
       channel !== this.#needs.channel ||
       serving.isHeld ||
       (channel
         ? clients.slowest?.id === ref.id && (target.reached ?? 0) >= promotion
-        : (clients.slowest?.seq ?? 0) >= ref.seq || near.has(clients.slowest?.id ?? ''))
+        : isOwnOnward || near.has(clients.slowest?.id ?? ''))
     const failure = (code: ErrorCode, when = ''): WeightSyncError => {
       const [members, lacking] = [this.#members(audience), unheard()]
       const isLacking = (member: Member): boolean =>
@@ -145,12 +148,11 @@ export class Acks {
     }
     const check = async (): Promise<FollowerAck[] | undefined> => {
       await this.#requireStillWanted(version, channel, leaps)
+      isOwnOnward = await isOnward(clients.slowest)
       const members = this.#members(audience)
       for (const member of members.filter(({ peer }) => !acks.has(peer))) {
         const { applied, bytes = 0, promotion: reached = 0 } = noticeboard.positionOf(member.peer, model) ?? {}
-        const hasIt = channel
-          ? applied?.id === ref.id && reached >= promotion
-          : applied?.id === ref.id || (applied && applied.seq >= ref.seq && (await history.branch.includes(applied)))
+        const hasIt = channel ? applied?.id === ref.id && reached >= promotion : await isOnward(applied)
         // Word of an earlier version may be older than this call, so only an answer counts.
         const earlier =
           !hasIt && applied && near.has(applied.id) && roll.answered.has(member.peer) ? applied : undefined

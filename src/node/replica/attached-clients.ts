@@ -1,4 +1,5 @@
 import { EventEmitter } from 'node:events'
+import { LRUCache } from 'lru-cache'
 import { WeightSyncError } from '../../errors.js'
 import { refOf } from '../../history/records/model-records.js'
 import { idOf } from '../../history/records/record.js'
@@ -23,12 +24,16 @@ interface AttachedClientsNeeds extends HoldingNeeds {
 export class AttachedClients extends EventEmitter<{ changed: [] }> {
   readonly #needs: AttachedClientsNeeds
   readonly #clients = new Set<Client>()
+  /** The ids of the versions that have been live since the node last changed branch. */
+  readonly #onward = new LRUCache<string, true>({ max: 256 })
   #frozen: VersionRef | null | undefined
 
   constructor(needs: AttachedClientsNeeds) {
     super()
     this.#needs = needs
     needs.serving.on('applied', (applied) => {
+      if (applied.forked || !applied.before) this.#onward.clear()
+      this.#onward.set(idOf(applied.live.version), true)
       // The node is back at that version, but the client may be loading the one in between.
       for (const client of this.#clients) if (client.loaded?.id === idOf(applied.live.version)) client.loaded = null
       if (this.#frozen?.id === idOf(applied.live.version)) this.#frozen = null
@@ -99,7 +104,9 @@ export class AttachedClients extends EventEmitter<{ changed: [] }> {
     const loaded = [...this.#clients].map((client) => client.loaded)
     if (!live || loaded.includes(null)) return null
     const others = (loaded as VersionRef[]).filter(({ id }) => id !== idOf(live.version))
-    return others.sort((a, b) => a.seq - b.seq)[0] ?? refOf(live.version)
+    // One that is still on a branch that was left is furthest behind, however high its `seq` is.
+    const rank = ({ id }: VersionRef): number => Number(this.#onward.has(id))
+    return others.sort((a, b) => rank(a) - rank(b) || a.seq - b.seq)[0] ?? refOf(live.version)
   }
 
   /** Once every client has the live version, none will ask for its patches. */
