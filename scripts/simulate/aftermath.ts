@@ -139,8 +139,9 @@ export class Aftermath {
         .flatMap(({ status }) => (status?.id ? status : []))
         .sort((a, b) => b.seq - a.seq || (String(a.id) < String(b.id) ? -1 : 1))
       for (const { member, status } of holders) {
-        const { id, seq = 0, head, ready, lag, problem } = status ?? {}
-        if (best ? id === best.id && ready && lag === 0 && !problem : !problem) continue
+        const { id, seq = 0, head, ready, lag, problem, transfer } = status ?? {}
+        // A fetch that is under way may yet bring a version that nobody reports any more.
+        if (!problem && !transfer && (!best || (id === best.id && ready && lag === 0))) continue
         if (problem?.code === 'over_budget' && member.plan.isStarved) continue
         if (problem?.code === 'over_budget' && member.plan.options.maxDisk) await this.#clearChannels()
         // Its own head may be the best, and be lost.
@@ -250,16 +251,20 @@ export class Aftermath {
 
   /** Those who serve the head and are linked to the writer, if only through others. None, if a wait may rightly fail. */
   #owedBy(writer: Member, model: string): Member[] {
-    const linked = new Set([writer])
-    for (const { node, plan } of linked) {
-      const { peers = [], models = {} } = node?.status() ?? {}
+    const statuses = new Map(this.#members.map((member) => [member, member.node?.status()]))
+    // Also one that is not linked yet, since it may be by the time that the wait asks.
+    for (const [{ plan }, status] of statuses) {
+      const { peers = [], models = {} } = status ?? {}
       const mayLackRoom = plan.isStarved || (plan.options.maxDisk && this.#world.truth.promoted.size > 0)
       // One that has died with no goodbye is waited for while it seems to be there.
       const isMisled = peers.some(({ peer, online }) => online && !this.#members.some((each) => each.peer === peer))
       if (isMisled || mayLackRoom || (models[model]?.problem && models[model].problem.code !== 'not_found')) return []
-      for (const other of this.#members)
-        if (peers.some(({ peer, connected }) => connected && peer === other.peer)) linked.add(other)
     }
+    const linked = new Set([writer])
+    for (const member of linked)
+      for (const other of this.#members)
+        if (statuses.get(member)?.peers.some(({ peer, connected }) => connected && peer === other.peer))
+          linked.add(other)
     return [...linked].filter((member) => member !== writer && member.follows(model) && !member.plan.options.channel)
   }
 

@@ -57,3 +57,14 @@ test('a survey names each member that does not answer, long before it counts as 
     await sleep(8)
     expect([await silent(asker), await silent(hub)]).toEqual([[], []])
   }))
+
+test('a fetch shows before its first byte has come', () =>
+  inWorld({ bytes: 100_000, density: 1 }, async ({ join, publish, sleep, statusOf }) => {
+    const [owner, reader] = [await join('writer'), await join('reader')]
+    await publish(owner, { wait: true })
+    const stalled = vi.spyOn(PieceServer.prototype, 'answerPiece').mockReturnValue(new Promise(() => {}))
+    await publish(owner)
+    await sleep(2)
+    stalled.mockRestore()
+    expect(statusOf(reader).transfer).toMatchObject({ seq: 2, done: 0 })
+  }))

@@ -1,6 +1,13 @@
 import { EventEmitter } from 'node:events'
 import { type ErrorCode, toWeightSyncError, WeightSyncError } from '../../errors.js'
-import { beats, nameOf, refOf, type VersionRecord, type VersionRef } from '../../history/records/model-records.js'
+import {
+  beats,
+  nameOf,
+  refOf,
+  sizeOf,
+  type VersionRecord,
+  type VersionRef,
+} from '../../history/records/model-records.js'
 import type { ModelStatus } from '../api.js'
 import { backOff } from '../runtime/back-off.js'
 import type { BackgroundJob } from '../runtime/tasks.js'
@@ -114,7 +121,10 @@ export class Follower extends EventEmitter<{ progress: [done: number, total: num
     const [before, deletion] = [replica.settled, deletions.of(replica.model)]
     let isRefused = false
     const onRecords = (records: readonly VersionRecord[]): void => {
-      if ((records.at(-1)?.seq ?? 0) >= (this.ahead.at(-1)?.seq ?? 0)) this.#ahead = records.slice(-KEPT_RECORDS)
+      const last = records.at(-1)
+      // The first byte may be long in coming.
+      this.transfer ??= last ? { seq: version.seq, done: 0, total: sizeOf(last.pieces) } : null
+      if ((last?.seq ?? 0) >= (this.ahead.at(-1)?.seq ?? 0)) this.#ahead = records.slice(-KEPT_RECORDS)
     }
     this.attempt = {}
     try {
