@@ -10,7 +10,7 @@ pytest.importorskip("transformers")
 
 from test_fp8 import bits, build, stored  # noqa: E402
 from torch.distributed.device_mesh import init_device_mesh  # noqa: E402
-from torch.distributed.fsdp import fully_shard  # noqa: E402
+from torch.distributed.fsdp import FullyShardedDataParallel, fully_shard  # noqa: E402
 from torch.distributed.tensor import Shard, distribute_tensor  # noqa: E402
 
 from weightsync._tensors import torch as slots  # noqa: E402
@@ -71,6 +71,26 @@ def test_shards_are_quantised_as_the_whole_would_be_or_refused_by_name(ranks, me
     )
     code, message = ranks.same(publish_matrix, name, (128, 512), 0, quantize="fp8")
     assert (code, "'up.weight', which is [128, 512], cut through" in message) == ("bad_tensor", True)
+
+
+def layers(width):
+    torch.manual_seed(0)
+    return torch.nn.Sequential(*(torch.nn.Linear(128, each, bias=False) for each in (128, 256, width)))
+
+
+def publish_flat(name, width, use_orig_params):
+    model = FullyShardedDataParallel(layers(width), device_id=torch.device("cpu"), use_orig_params=use_orig_params)
+    try:
+        return my.mesh.publish(name, model, quantize="fp8").checksum
+    except weightsync.BadTensorError as error:
+        return str(error)
+
+
+@pytest.mark.parametrize("use_orig_params", [False, True])
+def test_flat_shards_must_end_with_a_row_of_blocks(ranks, mesh, name, use_orig_params):
+    assert "'1.weight', which is [256, 128]" in ranks.same(publish_flat, name, 256, use_orig_params)
+    whole = mesh.publish(f"{name}-whole", layers(128), quantize="fp8")
+    assert ranks.same(publish_flat, name, 128, use_orig_params) == whole.checksum
 
 
 def follow(name):

@@ -12,13 +12,14 @@ from ..._libraries.part import Shapes
 from ..._libraries.settings import parsed
 from ..._libraries.transformers import TransformersPart
 from ..._tensors.modules import class_of
-from ..._tensors.names import MAIN, file_of, matches
+from ..._tensors.names import MAIN, file_of, layer_of, matches, without_marks
 from ..offer import Offer
 
 _NEVER = re.compile(
     r"(^|\.)(\w*(embed|norm)\w*|\w*head|wte|wpe|shared|score|classifier|cls|router|(shared_expert_)?gate)\.|^output\."
 )
 _WEIGHT = re.compile(r"\.weight$|\.experts\.\w+_proj$")
+_PARALLEL = re.compile(r"(?<![^.])module\.")
 _FUSED = re.compile(r"\b(([qkv]_proj|q_a_proj|kv_a_proj_with_mqa|in_proj_(qkv|z))|(gate|up)_proj)\.weight$")
 """vLLM joins these with their like, and wants all of them in one precision."""
 
@@ -49,16 +50,29 @@ def described(config: bytes) -> tuple[Offer, Shapes]:
     return Offer({}, sources=sources, modules=[*model.modules()]), shapes
 
 
+def _unwrapped(path: str) -> str:
+    return _PARALLEL.sub("", without_marks(path))
+
+
 def linear_weights(model: Offer) -> set[str]:
     """Those that Transformers would replace: of plain linear layers, and of the module that holds a layer's experts."""
-    experts = [each for module in model.modules if (each := module._modules.get("experts"))]
-    linear = [each.weight for each in model.modules if class_of(each) is torch.nn.Linear]
-    linear += [tensor for each in experts for tensor in each._parameters.values()]
-    heads = [each.get_output_embeddings() for each in model.modules if hasattr(each, "get_output_embeddings")]
-    others = [*heads, *(each for each in model.modules if isinstance(each, torch.nn.Embedding))]
-    wanted = set(map(id, linear)) - {id(getattr(each, "weight", None)) for each in others}
+    heads = {each.get_output_embeddings() for each in model.modules if hasattr(each, "get_output_embeddings")}
+    tied = {
+        id(each.weight) for each in model.modules if isinstance(each, torch.nn.Embedding) and hasattr(each, "weight")
+    }
+
+    def is_linear(each: torch.nn.Module) -> bool:
+        return class_of(each) is torch.nn.Linear and each not in heads and id(getattr(each, "weight", None)) not in tied
+
+    # By name, since under FSDP1 and ZeRO-3 the tensors are stand-ins.
+    paths = [(_unwrapped(f"{path}."), each) for path, each in model.modules[0].named_modules(remove_duplicate=False)]
+    wanted = {path for path, each in paths if is_linear(each) or path.endswith(".experts.")}
     wide = model.kept_wide("F16")
-    names = (name for name, (_, tensor) in model.sources.items() if id(tensor) in wanted and is_linear_by_name(name))
+    names = (
+        name
+        for name, (ours, _) in model.sources.items()
+        if _unwrapped(layer_of(ours)) in wanted and is_linear_by_name(name)
+    )
     return {name for name in names if not any(matches(name, pattern) for pattern in wide)}
 
 
