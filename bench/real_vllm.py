@@ -1,50 +1,29 @@
-"""Serves a tiny Llama in real vLLM on the CPU, and compares each update's log-probabilities with a fresh engine's.
+"""Serves a model in real vLLM on the CPU, and compares its log-probabilities after updates with a fresh engine's.
 
-    python bench/real_vllm.py
+    python bench/real_vllm.py [--plain] [--workers 2]                  # a tiny Llama, through updates and failures
+    python bench/real_vllm.py [--plain] --steps .cache/steps/bf16-3e-6   # the pause, with the steps of make_steps.py
 
+On a CPU vLLM repacks its weights, and so takes no patches. `--plain` has it keep them as it does on a GPU.
 It needs vLLM's CPU build, peft and this project's Python client in one environment, and `npm run build`.
 """
 
-import json
-import os
-import signal
-import socket
+import argparse
 import subprocess
-import sys
 import tempfile
-import time
-import urllib.request
-from collections.abc import Callable, Iterator
-from concurrent.futures import ThreadPoolExecutor
-from contextlib import contextmanager, suppress
+from collections.abc import Iterator
+from importlib.metadata import version
 from pathlib import Path
 from typing import Any
 
 import peft
 import torch
 import transformers
+from vllm_parts.pause import compare_pauses
+from vllm_parts.server import COMMAND, PATIENCE, PLAIN, PLUGIN, Server, until
 
 import weightsync
 
-COMMAND = ["node", str(Path(__file__).resolve().parents[1] / "dist/src/cli/main.js")]
-PROMPT = [1, 5, 9, 2, 7, 3, 11, 4] * 5
-PATIENCE = 600
-ENVIRONMENT = {
-    "VLLM_SERVER_DEV_MODE": "1",
-    "VLLM_ALLOW_RUNTIME_LORA_UPDATING": "1",
-    "VLLM_NO_USAGE_STATS": "1",
-    "DO_NOT_TRACK": "1",
-    "HF_HUB_OFFLINE": "1",
-    "VLLM_HOST_IP": "127.0.0.1",
-    "GLOO_SOCKET_IFNAME": "lo",
-    "VLLM_CPU_OMP_THREADS_BIND": "nobind",
-    "OMP_NUM_THREADS": "1",
-}
-FLAGS = (
-    "--host 127.0.0.1 --served-model-name policy --dtype bfloat16 --max-model-len 128 --enforce-eager "
-    "--skip-tokenizer-init --kv-cache-memory-bytes 100000000 --gpu-memory-utilization 0.1 --enable-lora"
-)
-WAYS = {"vllm": [], "vllm-plugin": ["--weight-transfer-config", '{"backend": "weightsync"}']}
+WAYS = {"vllm": [], "vllm-plugin": PLUGIN}
 
 
 def llama(seed: int) -> Any:
@@ -56,70 +35,10 @@ def llama(seed: int) -> Any:
     return transformers.LlamaForCausalLM(config).bfloat16()
 
 
-def until(what: str, is_so: Callable[[], object]) -> None:
-    deadline = time.monotonic() + PATIENCE
-    while not is_so():
-        assert time.monotonic() < deadline, f"Gave up waiting until {what}."
-        time.sleep(0.2)
-
-
-class Server:
-    def __init__(self, flags: list[str], log: Path) -> None:
-        with socket.socket() as probe:
-            probe.bind(("127.0.0.1", 0))
-            self.port = probe.getsockname()[1]
-        self.url = f"http://127.0.0.1:{self.port}"
-        self._flags, self._log = flags, log
-
-    def post(self, path: str, body: object) -> bytes:
-        request = urllib.request.Request(
-            self.url + path, json.dumps(body).encode(), {"Content-Type": "application/json"}
-        )
-        with urllib.request.build_opener(urllib.request.ProxyHandler({})).open(request, timeout=PATIENCE) as reply:
-            return bytes(reply.read())
-
-    def logprobs(self, model: str = "policy") -> list[float]:
-        body = {"model": model, "prompt": PROMPT, "max_tokens": 8, "temperature": 0, "logprobs": 1, "ignore_eos": True}
-        reply = json.loads(self.post("/v1/completions", body | {"return_tokens_as_token_ids": True}))
-        return list(reply["choices"][0]["logprobs"]["token_logprobs"])
-
-    @contextmanager
-    def running(self, checkpoint: Path) -> Iterator[None]:
-        command = [
-            sys.executable,
-            "-m",
-            "vllm.entrypoints.cli.main",
-            "serve",
-            str(checkpoint),
-            "--port",
-            str(self.port),
-        ]
-        with self._log.open("a") as log:
-            process = subprocess.Popen(
-                [*command, *FLAGS.split(), *self._flags],
-                env=os.environ | ENVIRONMENT,
-                stdout=log,
-                stderr=log,
-                start_new_session=True,
-            )
-
-        def is_up() -> bool:
-            assert process.poll() is None, "vLLM did not start."
-            with suppress(OSError):
-                self.post("/reset_prefix_cache", {})
-                return True
-            return False
-
-        try:
-            until("vLLM answers", is_up)
-            yield
-        except Exception:
-            print(self._log.read_text()[-6000:], file=sys.stderr)
-            raise
-        finally:
-            with suppress(ProcessLookupError):
-                os.killpg(process.pid, signal.SIGKILL)
-            process.wait()
+def report_requests(what: str, answers: list[object], may_refuse: bool = False) -> None:
+    refused = [each for each in answers if isinstance(each, OSError)]
+    print(f"{what}: {len(refused)} of {len(answers)} requests refused", flush=True)
+    assert answers and (may_refuse or not refused), refused[:1]
 
 
 def check_adapters(server: Server, trainer: weightsync.Mesh, base: Any, root: Path) -> None:
@@ -137,11 +56,18 @@ def check_adapters(server: Server, trainer: weightsync.Mesh, base: Any, root: Pa
         assert logprobs == server.logprobs(f"fresh-{step}") and logprobs not in seen
         seen.append(logprobs)
         print(f"vllm: adapter {step} equals the same adapter loaded afresh", flush=True)
+    with server.busy("adapter") as answers:
+        for at in (1, 2) * 10:
+            trainer.promote("adapter", "stable", at=at, wait_for="server")
+    assert server.logprobs("adapter") == seen[-1]
+    report_requests("vllm: 20 updates of an adapter", answers, version("vllm").startswith("0.32."))
 
 
-def run_way(way: str, first: str, other: str, models: dict[str, Any], root: Path) -> Iterator[tuple[str, str, Any]]:
+def run_way(
+    way: str, flags: list[str], first: str, other: str, models: dict[str, Any], root: Path
+) -> Iterator[tuple[str, str, Any]]:
     """Yields each step, the checkpoint that is to be served after it, and the log-probabilities."""
-    server = Server(WAYS[way], root / f"{way}.log")
+    server = Server(WAYS[way] + flags, root / f"{way}.log")
     place = {"mirror": root / "mirror"} if way == "vllm" else {"readers": root / "readers"}
     settings = {"name": "server", "channel": "stable", "model": ["policy", "adapter"] if way == "vllm" else "policy"}
     with (
@@ -175,6 +101,18 @@ def run_way(way: str, first: str, other: str, models: dict[str, Any], root: Path
             subprocess.run(rollback, check=True, stdout=subprocess.DEVNULL)
             promote()
             yield "rollback", first, server.logprobs()
+            with server.busy() as answers:
+                for at in (1, 3) * 5:
+                    promote(at)
+            report_requests(f"{way}: 10 updates", answers)
+            yield "updates under load", first, server.logprobs()
+
+            models[first].config.rms_norm_eps *= 2
+            trainer.publish("policy", models[first])
+            models[first].config.rms_norm_eps /= 2
+            trainer.promote("policy", "stable")
+            until("another config is refused", lambda: "rms_norm_eps" in problem())
+            promote(at=3)
         until("the node is not ready", lambda: not status()["ready"])
         with server.running(root / "c"):
             until("the node is ready", lambda: status()["ready"])
@@ -182,9 +120,10 @@ def run_way(way: str, first: str, other: str, models: dict[str, Any], root: Path
 
             broken = models["c"].state_dict() | {"model.layers.1.self_attn.unknown.weight": torch.zeros(4)}
             order = sorted(broken, key=lambda name: name.replace("unknown", "p"))
+            trainer.publish("policy", models[first])
             trainer.publish("policy", {name: broken[name] for name in order}, new_layout=True)
             trainer.promote("policy", "stable")
-            until("another layout is refused", lambda: "Restart the engine" in problem())
+            until("another layout is refused", lambda: "names or shapes" in problem())
             yield "another layout", first, server.logprobs()
             # Without its label, the engine is handed that version, and stops in the middle of a fused layer.
             server.post("/update_weight_version", {"new_version": "default"})
@@ -194,32 +133,45 @@ def run_way(way: str, first: str, other: str, models: dict[str, Any], root: Path
             yield "a reload that fails halfway", first, server.logprobs()
             if way == "vllm":
                 check_adapters(server, trainer, llama(0), root)
+    if way == "vllm-plugin":
+        log = server.log.read_text()
+        assert "a patch failed" not in log and ("will reload whole" in log) != (PLAIN[1] in flags), log[-6000:]
 
 
-def main() -> None:
+def check_updates(flags: list[str], root: Path) -> None:
     models = {"a": llama(0), "b": llama(0), "c": llama(1)}
-    # Only a part of each fused layer differs.
+    # Only a part of each fused layer differs, and but for the norms in few elements.
     for name, parameter in models["b"].named_parameters():
-        parameter.data *= 1.5 if "q_proj" in name or "up_proj" in name else 1
+        if any(part in name for part in ("q_proj", "up_proj", "down_proj", "embed", "lm_head", "norm")):
+            parameter.data.view(-1)[:: 1 if "norm" in name else 37] *= 1.5
     results = []
-    with tempfile.TemporaryDirectory() as folder:
-        root = Path(folder)
-        for name, model in models.items():
-            model.save_pretrained(root / name)
+    for name, model in models.items():
+        model.save_pretrained(root / name)
 
-        def record(way: str, first: str, other: str) -> None:
-            for step, checkpoint, logprobs in run_way(way, first, other, models, root):
-                print(f"{way}: {step}: {checkpoint} {sum(logprobs):.6f}", flush=True)
-                results.append((way, step, checkpoint, logprobs))
-
-        # Each way's first engine is the fresh one for a checkpoint.
-        with ThreadPoolExecutor() as pool:
-            list(pool.map(record, WAYS, "ab", "ba"))
+    # Each way's first engine is the fresh one for a checkpoint.
+    for way, first, other in zip(reversed(WAYS), "ab", "ba"):
+        for step, checkpoint, logprobs in run_way(way, flags, first, other, models, root):
+            print(f"{way}: {step}: {checkpoint} {sum(logprobs):.6f}", flush=True)
+            results.append((way, step, checkpoint, logprobs))
     fresh = {checkpoint: logprobs for _, step, checkpoint, logprobs in results if step == "fresh"}
     assert fresh["a"] != fresh["b"]
     wrong = [f"{way}: {step}" for way, step, checkpoint, logprobs in results if logprobs != fresh[checkpoint]]
     assert not wrong, f"These differ from a fresh engine: {wrong}"
     print(f"All {len(results) - len(fresh)} steps equal a fresh engine.")
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser()
+    parser.add_argument("--plain", action="store_true")
+    parser.add_argument("--workers", default="1")
+    parser.add_argument("--steps", type=Path)
+    given = parser.parse_args()
+    with tempfile.TemporaryDirectory() as folder:
+        if given.steps:
+            compare_pauses(given.steps, Path(folder), given.plain)
+        else:
+            flags = ["--enable-lora", "--tensor-parallel-size", given.workers, *PLAIN * given.plain]
+            check_updates(flags, Path(folder))
 
 
 if __name__ == "__main__":

@@ -1,7 +1,7 @@
 import { once } from 'node:events'
-import { existsSync } from 'node:fs'
+import { existsSync, mkdirSync, writeFileSync } from 'node:fs'
 import { join } from 'node:path'
-import { describe, expect, onTestFinished, test } from 'vitest'
+import { describe, expect, onTestFinished, test, vi } from 'vitest'
 import { startDaemon } from '../../src/daemon/daemon.js'
 import { parseSettings } from '../../src/daemon/setup/settings.js'
 import { parseEngine } from '../../src/daemon/sinks/engines/address.js'
@@ -11,12 +11,30 @@ import { mockEngine } from '../support/mock-engine.js'
 
 const WAIT = { wait: true, timeout: 30_000 }
 const filesOf = (files) =>
-  new Map(Object.entries(files).map(([name, value]) => [name, Buffer.from(JSON.stringify(value))]))
+  new Map(
+    Object.entries(files).map(([name, it]) => [name, Buffer.from(typeof it === 'string' ? it : JSON.stringify(it))]),
+  )
+
+function checkpoint(files, folder = scratch()) {
+  mkdirSync(folder, { recursive: true })
+  for (const [name, bytes] of filesOf(files)) writeFileSync(join(folder, name), bytes)
+  return folder
+}
+
+const BASE = {
+  'config.json': { rope_theta: 1, eos_token_id: 2, use_cache: true },
+  'generation_config.json': { temperature: 0.6 },
+  'tokenizer.json': { model: { vocab: { a: 0, b: 1 }, merges: [] } },
+  'chat_template.jinja': '{{ messages }}',
+}
+const withFiles = (changed = {}) => ({ files: filesOf({ ...BASE, ...changed }) })
+const adapterOn = (base) => ({ files: filesOf({ 'adapter_config.json': { base_model_name_or_path: base } }) })
 
 /** A daemon in this process, with its engine. */
-async function serving(kind) {
+async function serving(kind, origin = checkpoint(BASE)) {
   const [dir, mirror] = [scratch(), scratch()]
-  const engine = await mockEngine(kind, async (given, model, id) => {
+  const name = kind === 'sglang' ? join(mirror, 'm') : 'policy'
+  const engine = await mockEngine(kind, origin, name, async (given, model, id) => {
     expect(given).toBe(dir)
     const lease = await daemon.node.model(model).checkout(id)
     const step = lease.tensors.get('layer.bias').data[1]
@@ -72,6 +90,35 @@ describe.each(['vllm', 'vllm-plugin', 'sglang'])('%s', (kind) => {
     await restart()
     await ready()
     expect([engine.paused, engine.calls.filter((path) => /update|rpc/.test(path))]).toEqual([false, []])
+    expect(engine.refusals).toEqual([])
+  })
+
+  test('is not acked with what it reads only when it starts, until it has started with that', async () => {
+    const { engine, publish, problem, ready, restart } = await serving(kind)
+    await publish(1, { ...WAIT, ...withFiles() })
+    await publish(2, { ...WAIT, ...withFiles({ 'config.json': { use_cache: false, eos_token_id: 2, rope_theta: 1 } }) })
+    const last = { 'config.json': { rope_theta: 2, eos_token_id: 2 } }
+    for (const [named, changed] of [
+      ['tokenizer', { 'tokenizer.json': { model: { vocab: { a: 1, b: 0 }, merges: [] } } }],
+      ['chat template', { 'chat_template.jinja': '{{ messages[-1] }}' }],
+      ['generation_config.json .temperature.', { 'generation_config.json': { temperature: 1 } }],
+      ['eos_token_id', { 'config.json': { rope_theta: 1, eos_token_id: 3 } }],
+      ['config.json .rope_theta.', last],
+    ]) {
+      await publish(3, withFiles(changed))
+      await problem(new RegExp(`started with another ${named},.*Restart the engine`))
+    }
+    await restart()
+    await problem(/Restart the engine/)
+    expect(engine).toMatchObject({ step: 2, paused: false })
+
+    engine.restart()
+    await restart()
+    await problem(/another config.json .rope_theta./)
+    expect(engine.step).toBe('initial')
+    engine.restart(checkpoint({ ...BASE, ...last }))
+    await ready()
+    expect(engine.step).toBe(3)
   })
 })
 
@@ -85,22 +132,134 @@ test('an engine with nothing to go back to stays paused, says so, and takes a ne
   expect(engine).toMatchObject({ step: 2, paused: false })
 })
 
-test('another config needs a restart, and a second whole model is refused', async () => {
-  const { engine, publish, problem, ready } = await serving('vllm')
-  await publish(1, { ...WAIT, files: filesOf({ 'config.json': { rope_theta: 1, use_cache: true } }) })
-  await publish(2, { ...WAIT, files: filesOf({ 'config.json': { use_cache: false, rope_theta: 1 } }) })
-  await publish(3, { files: filesOf({ 'config.json': { rope_theta: 2 } }) })
-  await problem(/Restart the engine/)
+test('a second whole model is refused, and so is another layout', async () => {
+  const { engine, publish, problem, model } = await serving('vllm')
+  await publish(1, WAIT)
   await publish(9, {}, 'other')
   await problem(/serves "m" already/, 'other')
-  expect(engine).toMatchObject({ step: 2, paused: false })
+  await model().publish(new Map([...smallModel(2)].slice(1)), { newLayout: true })
+  await problem(/names or shapes differ/)
+  expect(engine).toMatchObject({ step: 1, paused: false })
+})
+
+test('a config with Infinity is compared as any other', async () => {
+  const config = (theta) => ({ 'config.json': `{"limit": [0, Infinity], "rope_theta": ${theta}}` })
+  const { publish, problem } = await serving('vllm', checkpoint(config(1)))
+  await publish(1, { files: filesOf(config(2)) })
+  await problem(/another config.json .rope_theta./)
+  await publish(2, { ...WAIT, files: filesOf(config(1)) })
+})
+
+test('an engine that started on the mirror does not pass for having what the mirror has now', async () => {
+  const { engine, publish, problem, ready, mirror } = await serving('vllm')
+  await publish(1, { ...WAIT, ...withFiles() })
+  engine.restart(join(mirror, 'm'))
+  await engine.until(() => engine.step === 1)
+  await publish(2, withFiles({ 'chat_template.jinja': 'second' }))
+  await problem(/another chat template/)
+
+  // The link moves while it is starting.
+  engine.isUp = false
+  engine.restart()
+  await publish(3, withFiles({ 'chat_template.jinja': 'third' }))
+  await problem(/version 3 .*does not answer/)
+  engine.isUp = true
+  await problem(/has changed since it started/)
   engine.restart()
   await ready()
   expect(engine.step).toBe(3)
 })
 
-test.each(['vllm', 'sglang'])('%s takes an adapter by its own route, until that is deleted', async (kind) => {
+test('a model of the Hub is found in its cache, and an origin that cannot be read is not trusted', async () => {
+  const home = scratch()
+  vi.stubEnv('HF_HUB_CACHE', home)
+  onTestFinished(() => void vi.unstubAllEnvs())
+  const { publish, problem } = await serving('vllm', 'org/base')
+  await publish(1, withFiles())
+  await problem(/started on "org.base", where the daemon finds no config/)
+  checkpoint({ main: 'abc' }, join(home, 'models--org--base', 'refs'))
+  checkpoint(BASE, join(home, 'models--org--base', 'snapshots', 'abc'))
+  await publish(2, WAIT)
+})
+
+test('the plugin stages while the engine serves, which a failure there does not disturb', async () => {
+  const { engine, publish, problem } = await serving('vllm-plugin')
+  await publish(1, WAIT)
+  expect(engine.staged.wasServing).toBe(true)
+  Object.assign(engine, { calls: [], stageError: 'There is no daemon.' })
+  await publish(2)
+  await problem(/could not fetch it. There is no daemon/)
+  engine.lacksPlugin = true
+  await publish(3)
+  await problem(/--weight-transfer-config/)
+  expect([engine.step, engine.calls.includes('/pause')]).toEqual([1, false])
+})
+
+test('SGLang gets its admin key for updates, and its API key for questions', async () => {
+  vi.stubEnv('SGLANG_API_KEY', 'user')
+  onTestFinished(() => void vi.unstubAllEnvs())
+  const { engine, publish, problem } = await serving('sglang')
+  engine.keys = { GET: 'user', POST: 'admin' }
+  await publish(1)
+  await problem(/its key in SGLANG_ADMIN_API_KEY/)
+  vi.stubEnv('SGLANG_ADMIN_API_KEY', 'admin')
+  await publish(2, WAIT)
+  expect(engine.step).toBe(2)
+})
+
+test('SGLang keeps its name, and is not reloaded if it would lose it', async () => {
+  const { engine, publish, problem, mirror } = await serving('sglang')
+  await publish(1, WAIT)
+  await publish(2, WAIT)
+  expect(engine.name).toBe(join(mirror, 'm'))
+  engine.restart(undefined, 'policy')
+  await problem(/would rename "policy". Start SGLang with --served-model-name/)
+  expect(engine).toMatchObject({ name: 'policy', step: 'initial', paused: false })
+})
+
+test('an adapter is refused unless it names the base, in any of the ways that people do', async () => {
+  const { engine, publish, problem } = await serving('vllm', 'org/Base-1B')
+  for (const base of ['org/Base-7B', 'other/Base-1B', '/runs/Base-1B/checkpoint-5']) {
+    await publish(1, adapterOn(base))
+    await problem(new RegExp(`trained on "${base}", and the engine started on "org/Base-1B"`))
+  }
+  expect(engine.adapters.size).toBe(0)
+  for (const base of ['org/base-1b', '/data/Base-1B/', '/hub/models--org--Base-1B/snapshots/abc', 'policy', null])
+    await publish(2, { ...WAIT, ...adapterOn(base) })
+  await publish(3, { files: filesOf({ 'adapter_config.json': {}, 'chat_template.jinja': 'its own' }) })
+  await problem(/finds no config or tokenizer/)
+})
+
+test('vLLM has an adapter under its name throughout an update, and one that fails', async () => {
+  const { engine, publish, problem } = await serving('vllm')
+  await publish(1, { ...WAIT, ...adapterOn(null) })
+  await publish(2, WAIT)
+  engine.bad.add(3)
+  await publish(3)
+  await problem(/rank is too large/)
+  expect([engine.adapters.get('m').step, engine.paused, engine.refusals]).toEqual([2, false, []])
+})
+
+test('SGLang gets a new adapter even if a request has it load the old one again', async () => {
+  const { engine, publish, status } = await serving('sglang')
+  await publish(1, { ...WAIT, ...adapterOn(null) })
+  const old = engine.adapters.get('m')
+  engine.duringUnload = () => {
+    engine.adapters.set('m', old)
+    engine.duringUnload = () => {}
+  }
+  const loaded = engine.until(() => engine.adapters.get('m')?.step === 2).then(() => status().problem)
+  await publish(2, WAIT)
+  expect(await loaded).toBeFalsy()
+})
+
+test.each([
+  ['vllm', '0.36.0'],
+  ['vllm', '0.32.0'],
+  ['sglang', '1.0.1'],
+])('%s %s takes an adapter by its own route, until that is deleted', async (kind, release) => {
   const { engine, publish, problem, model, mirror } = await serving(kind)
+  engine.release = release
   await publish(1, { ...WAIT, files: filesOf({ 'adapter_config.json': {} }) })
   await publish(2, WAIT)
   engine.bad.add(3).add(4)

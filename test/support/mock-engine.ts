@@ -1,7 +1,9 @@
-// Stand-ins for vLLM 0.32 and SGLang 0.5.23. Routes, fields and replies follow their request schemas, but unknown
+// Stand-ins for vLLM 0.36 and SGLang 1.0.1. Routes, fields and replies follow their request schemas, but unknown
 // fields are refused, where the engines would ignore a misspelt one.
 import { EventEmitter, once } from 'node:events'
+import { readdirSync, readFileSync } from 'node:fs'
 import { createServer } from 'node:http'
+import { join } from 'node:path'
 import { text } from 'node:stream/consumers'
 import { onTestFinished } from 'vitest'
 import { z } from 'zod'
@@ -10,7 +12,6 @@ import { loadModel } from './daemon.js'
 const { strictObject: fields, string, boolean } = z
 const none = fields({})
 const flag = z.enum(['true', 'false']).optional()
-const dict = z.record(string(), z.unknown())
 
 /** Which `smallModel` a folder has. */
 const stepIn = async (folder) => (await loadModel(folder)).get('layer.bias').data[1]
@@ -21,14 +22,39 @@ class MockEngine extends EventEmitter {
   bad = new Set()
   isUp = true
   calls = []
+  release = '0.36.0'
+  /** The key that each method needs. */
+  keys = {}
+  /** The errors that a request could have got, between one call and the next. */
+  refusals = []
+  /** Runs while an adapter is unloaded and its lock is held. */
+  duringUnload = () => {}
+  #lock = Promise.resolve()
 
-  constructor() {
+  constructor(origin, name) {
     super()
-    this.restart()
+    this.restart(origin, name)
   }
 
-  restart() {
+  restart(origin = this.origin, name = this.name) {
     Object.assign(this, { step: 'initial', label: 'default', paused: false, cached: true, adapters: new Map() })
+    Object.assign(this, { origin, name, startedAt: Date.now(), isRejecting: false, everLoaded: new Map() })
+  }
+
+  /** Calls on adapters take turns. */
+  inTurn(work) {
+    const done = this.#lock.then(work)
+    this.#lock = done.catch(() => {})
+    return done
+  }
+
+  async loadAdapter(name, root, inPlace = false) {
+    const step = await stepIn(root)
+    if (this.adapters.has(name) && !inPlace) throw new Error('The lora adapter has already been loaded')
+    if (this.adapters.has(name) && !this.paused) throw new Error('The adapter was replaced under running requests.')
+    if (this.bad.has(step)) throw new Error('The rank is too large')
+    this.adapters.set(name, { root, step })
+    this.everLoaded.set(name, root)
   }
 
   async until(isSo) {
@@ -48,25 +74,22 @@ class MockEngine extends EventEmitter {
         none,
         () => ({
           data: [
-            { id: 'base', root: 'base', parent: null },
+            { id: this.name, root: prefix ? this.origin : this.name, parent: null },
             ...[...this.adapters].map(([id, { root }]) => ({ id, root, parent: 'base' })),
           ],
         }),
       ],
       [`POST ${prefix}/load_lora_adapter`]: [
         fields({ lora_name: string(), lora_path: string(), ...more }),
-        async ({ lora_name, lora_path }) => {
-          const step = await stepIn(lora_path)
-          if (this.adapters.has(lora_name)) throw new Error('The lora adapter has already been loaded')
-          if (this.bad.has(step)) throw new Error('The rank is too large')
-          this.adapters.set(lora_name, { root: lora_path, step })
-        },
+        (body) => this.inTurn(() => this.loadAdapter(body.lora_name, body.lora_path, body.load_inplace)),
       ],
       [`POST ${prefix}/unload_lora_adapter`]: [
         fields({ lora_name: string() }),
-        ({ lora_name }) => {
-          if (!this.adapters.delete(lora_name)) throw new Error('The lora adapter cannot be found')
-        },
+        ({ lora_name }) =>
+          this.inTurn(() => {
+            if (!this.adapters.delete(lora_name)) throw new Error('The lora adapter cannot be found')
+            return this.duringUnload()
+          }),
       ],
     }
   }
@@ -77,35 +100,52 @@ function vllm(engine, stepOfId) {
   const requireUpdating = (is) => {
     if (Boolean(engine.isUpdating) !== is) throw new Error('The weight update calls are out of order')
   }
+  const workerMethods = {
+    async reload_weights({ weights_path }) {
+      // As the real one, it fails once more after a reload that broke off.
+      if (engine.step === 'mix') {
+        set({ step: 'another mix' })
+        throw new Error("'Parameter' object has no attribute 'weight_loader'")
+      }
+      engine.take(await stepIn(weights_path))
+    },
+    weightsync_files({ names }) {
+      const found = readdirSync(engine.origin).filter((name) => names.split(' ').includes(name))
+      return Object.fromEntries(found.map((name) => [name, readFileSync(join(engine.origin, name), 'base64')]))
+    },
+    async weightsync_stage({ attempt, dir, model, version }) {
+      if (engine.staged?.attempt === attempt) return { done: true, error: engine.stageError ?? null }
+      set({ staged: { attempt, version, step: await stepOfId(dir, model, version), wasServing: !engine.paused } })
+      return { done: false, error: null }
+    },
+  }
   return {
+    'GET /version': [none, () => ({ version: engine.release })],
+    'GET /metrics': [none, () => `# HELP\nprocess_start_time_seconds ${engine.startedAt / 1000}\n`],
     ...engine.adapterRoutes('/v1', { load_inplace: boolean().optional() }),
     'GET /weight_info': [none, () => ({ weight_version: engine.label })],
     'POST /update_weight_version': [fields({ new_version: string() }), (body) => set({ label: body.new_version })],
     'POST /pause': [
       none,
-      (_, query) => set({ paused: true, cached: query.clear_cache === 'false' }),
+      (_, query) => set({ paused: true, cached: query.clear_cache === 'false', isRejecting: query.mode !== 'keep' }),
       fields({ mode: z.enum(['abort', 'wait', 'keep']), clear_cache: flag }),
     ],
-    'POST /resume': [none, () => set({ paused: false })],
+    'POST /resume': [none, () => set({ paused: false, isRejecting: false })],
     'POST /collective_rpc': [
-      fields({ method: z.literal('reload_weights'), kwargs: fields({ weights_path: string() }) }),
-      async ({ kwargs }) => {
-        // As the real one, it fails once more after a reload that broke off.
-        if (engine.step === 'mix') {
-          set({ step: 'another mix' })
-          throw new Error("'Parameter' object has no attribute 'weight_loader'")
-        }
-        engine.take(await stepIn(kwargs.weights_path))
+      fields({ method: string(), kwargs: z.record(string(), string()) }),
+      async ({ method, kwargs }) => {
+        if (engine.lacksPlugin) throw new Error(`'CPUWorker' object has no attribute '${method}'`)
+        return { results: [await workerMethods[method](kwargs)] }
       },
     ],
-    'POST /init_weight_transfer_engine': [fields({ init_info: dict }), (body) => set({ initInfo: body.init_info })],
     'POST /start_weight_update': [none, () => requireUpdating(false) ?? set({ isUpdating: true })],
     'POST /update_weights': [
-      fields({ update_info: fields({ model: string(), version: string() }) }),
-      async ({ update_info: { model, version } }) => {
+      fields({ update_info: fields({ version: string() }) }),
+      ({ update_info: { version } }) => {
         requireUpdating(true)
         set({ isUpdating: false })
-        engine.take(await stepOfId(engine.initInfo.dir, model, version))
+        if (engine.staged.version !== version) throw new Error('That version has not been staged.')
+        engine.take(engine.staged.step)
         set({ isUpdating: true })
       },
     ],
@@ -120,6 +160,7 @@ function sglang(engine) {
   const set = (changes) => void Object.assign(engine, changes)
   return {
     ...engine.adapterRoutes('', { pinned: boolean().optional() }),
+    'GET /server_info': [none, () => ({ model_path: engine.origin })],
     'GET /model_info': [none, () => ({ weight_version: engine.label })],
     'POST /pause_generation': [fields({ mode: z.enum(['abort', 'retract', 'in_place']) }), () => set({ paused: true })],
     'POST /continue_generation': [fields({ torch_empty_cache: boolean().optional() }), () => set({ paused: false })],
@@ -127,7 +168,7 @@ function sglang(engine) {
       fields({ model_path: string(), weight_version: string().optional(), flush_cache: boolean().default(true) }),
       async (body) => {
         engine.take(await stepIn(body.model_path))
-        set({ label: body.weight_version ?? engine.label, cached: !body.flush_cache })
+        set({ label: body.weight_version ?? engine.label, cached: !body.flush_cache, name: body.model_path })
         return { success: true, message: 'Succeeded to update model weights.' }
       },
     ],
@@ -135,15 +176,18 @@ function sglang(engine) {
 }
 
 /** `stepOfId` stands in for the plugin. */
-export async function mockEngine(kind: string, stepOfId?) {
-  const engine = new MockEngine()
+export async function mockEngine(kind: string, origin: string, name: string, stepOfId?) {
+  const engine = new MockEngine(origin, name)
   const routes = kind === 'sglang' ? sglang(engine) : vllm(engine, stepOfId)
   const server = createServer(async (request, response) => {
     if (!engine.isUp) return request.destroy()
     const { pathname, searchParams } = new URL(request.url, engine.url)
     const [schema, handle, querySchema = none] = routes[`${request.method} ${pathname}`] ?? []
-    const send = (status, body) => response.writeHead(status).end(JSON.stringify(body ?? {}))
+    const send = (status, body) =>
+      response.writeHead(status).end(typeof body === 'string' ? body : JSON.stringify(body ?? {}))
     if (!handle) return send(404, { detail: 'Not Found' })
+    const key = engine.keys[request.method]
+    if (key && request.headers.authorization !== `Bearer ${key}`) return send(401, { error: 'Unauthorized' })
     try {
       const body = schema.parse(JSON.parse((await text(request)) || '{}'))
       send(200, await handle(body, querySchema.parse(Object.fromEntries(searchParams))))
@@ -151,6 +195,8 @@ export async function mockEngine(kind: string, stepOfId?) {
       if (kind === 'sglang') send(400, { success: false, message })
       else send(500, { error: { message, type: 'InternalServerError', code: 500 } })
     }
+    if (engine.isRejecting) engine.refusals.push(503)
+    if ([...engine.everLoaded.keys()].some((name) => !engine.adapters.has(name))) engine.refusals.push(404)
     engine.calls.push(pathname)
     engine.emit('call')
   })

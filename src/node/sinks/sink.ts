@@ -11,8 +11,6 @@ export interface Delivery {
   /** The model's link in the mirror, and the folder behind it, which never changes. */
   path?: string
   folder?: string
-  /** Equal for versions that an engine can swap without a restart. Only there for an engine. */
-  architecture?: string
 }
 
 export interface SinkNeeds {

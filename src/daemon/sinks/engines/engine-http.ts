@@ -5,13 +5,16 @@ import { WeightSyncError } from '../../../errors.js'
 import { formatDuration } from '../../setup/units.js'
 
 const PATIENCE_MS = { GET: 10_000, POST: 10 * 60_000 }
-const MAX_REPLY_CHARACTERS = 4 * 1024 * 1024
+/** Each of the plugin's workers sends the tokenizer. */
+const MAX_REPLY_CHARACTERS = 256 * 1024 * 1024
 const SHOWN_CHARACTERS = 600
+
+type Method = keyof typeof PATIENCE_MS
 
 export interface EngineHttpOptions {
   url: string
-  /** The variable that holds its API key, if it has one. */
-  keyVariable: string
+  /** The variables that may hold its key. The first that is set counts. */
+  keyVariables: Record<Method, string[]>
   signal: AbortSignal
 }
 
@@ -31,30 +34,47 @@ export class EngineHttp {
 
   /** Fails with `unreachable` if there is no reply. `ifMissing` is the remedy for a server that lacks the route. */
   async call(route: string, body?: object, ifMissing = ''): Promise<Record<string, unknown>> {
+    const reply = parseJson(await this.text(route, body, ifMissing))
+    return isRecord(reply) ? reply : {}
+  }
+
+  async text(route: string, body?: object, ifMissing = ''): Promise<string> {
     const { status, text } = await this.#exchange(route, body).catch((cause) => {
       const message = `It does not answer (${cause.code ?? cause.message}). Check that it runs at that address.`
       throw new WeightSyncError('unreachable', message, { cause })
     })
-    const reply = parseJson(text)
-    if (status === 200) return isRecord(reply) ? reply : {}
-    const cause = causeIn(reply, text).replace(/\s+/g, ' ').trim().slice(0, SHOWN_CHARACTERS).replace(/\.$/, '')
-    const remedy = status === 401 ? `Give the daemon its key in ${this.#options.keyVariable}.` : ''
+    if (status === 200) return text
+    const cause = causeIn(parseJson(text), text)
+      .replace(/\s+/g, ' ')
+      .trim()
+      .slice(0, SHOWN_CHARACTERS)
+      .replace(/\.$/, '')
+    const [variable] = this.#options.keyVariables[route.split(' ')[0] as Method]
+    const remedy = status === 401 || status === 403 ? `Give the daemon its key in ${variable}.` : ''
     const lacksRoute = status === 404 && cause === 'Not Found'
     const message = `${route.split('?')[0]} gave ${status}: ${cause}. ${lacksRoute ? ifMissing : remedy}`
     throw new WeightSyncError('not_serving', message.trim())
   }
 
-  /** The paths of the adapters that it has, by name, from the list of models that vLLM and SGLang both keep. */
+  /** The paths of the adapters that it has, by name. */
   async adapters(): Promise<Map<unknown, unknown>> {
-    const { data } = await this.call('GET /v1/models')
-    const cards = Array.isArray(data) ? data.filter(isRecord) : []
-    return new Map(cards.filter(({ parent }) => parent).map(({ id, root }) => [id, root]))
+    return new Map((await this.#models()).filter(({ parent }) => parent).map(({ id, root }) => [id, root]))
+  }
+
+  async base(): Promise<{ place: string; names: string[] }> {
+    const cards = (await this.#models()).filter(({ parent }) => !parent)
+    return { place: String(cards[0]?.root), names: cards.map(({ id }) => String(id)) }
+  }
+
+  /** The list that vLLM and SGLang both keep. */
+  async #models(): Promise<Record<string, unknown>[]> {
+    return [(await this.call('GET /v1/models')).data].flat().filter(isRecord)
   }
 
   async #exchange(route: string, body: object | undefined): Promise<{ status?: number; text: string }> {
-    const { url, keyVariable, signal } = this.#options
-    const [method, path] = route.split(' ') as ['GET' | 'POST', string]
-    const key = process.env[keyVariable]
+    const { url, keyVariables, signal } = this.#options
+    const [method, path] = route.split(' ') as [Method, string]
+    const key = keyVariables[method].map((name) => process.env[name]).find(Boolean)
     const request = (url.startsWith('https:') ? secureRequest : plainRequest)(url + path, {
       method,
       signal,
@@ -73,7 +93,7 @@ export class EngineHttp {
       let text = ''
       for await (const chunk of response.setEncoding('utf8')) {
         text += chunk
-        if (text.length > MAX_REPLY_CHARACTERS) throw new Error('a reply of more than 4 MiB')
+        if (text.length > MAX_REPLY_CHARACTERS) throw new Error('a reply of more than 256 MiB')
       }
       return { status: response.statusCode, text }
     } finally {

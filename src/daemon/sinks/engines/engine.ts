@@ -2,16 +2,13 @@ import { hasCode, quote, toWeightSyncError, WeightSyncError } from '../../../err
 import type { OpenVersion } from '../../../node/daemon-api.js'
 import type { Delivery, Sink, SinkNeeds } from '../../../node/sinks/sink.js'
 import { nameVersion, shortId } from '../../log/node-log.js'
-import { architectureOf } from './architecture.js'
+import { CHANGED, checkBase, checkStart, type Demands, demandsOf, RESTART, refusal } from './origin.js'
 import type { EngineRoutes } from './routes.js'
 
 /** An engine keeps its label while the daemon restarts, so all that the next daemon must know is in it. */
-const LABEL = /^weightsync:(?<state>loading|\d+-\w+):(?<architecture>\w*)$/
+const LABEL = /^weightsync:(?<state>loading|\d+-\w+):(?<layout>\w*)-(?<digest>\w*)$/
 
-const labelOf = ({ version, architecture }: Delivery): string =>
-  `weightsync:${version.seq}-${shortId(version.id)}:${architecture}`
 const isAdapter = ({ version }: Delivery): boolean => version.files.includes('adapter_config.json')
-const refusal = (message: string): WeightSyncError => new WeightSyncError('not_serving', message)
 
 /** One inference server, with one whole model and any number of adapters. It does one thing at a time. */
 export class Engine implements Sink {
@@ -21,6 +18,9 @@ export class Engine implements Sink {
   /** The last of each model that loaded, to go back to. */
   readonly #good = new Map<string, Delivery>()
   readonly #serving = new Set<string>()
+  readonly #demands = new WeakMap<Delivery, Demands>()
+  /** Of each model's newest delivery. */
+  readonly #newest = new Map<string, Demands>()
   /** Whether its weights may be a mix. It stays paused for as long. */
   #isDamaged = false
   #queue: Promise<unknown> = Promise.resolve()
@@ -40,7 +40,9 @@ export class Engine implements Sink {
   }
 
   async prepare(lease: OpenVersion, delivery: Delivery): Promise<void> {
-    delivery.architecture ??= await architectureOf(lease)
+    const demands = await demandsOf(lease, this.#newest.get(delivery.version.model))
+    this.#demands.set(delivery, demands)
+    this.#newest.set(delivery.version.model, demands)
   }
 
   async load(delivery: Delivery): Promise<void> {
@@ -77,6 +79,7 @@ export class Engine implements Sink {
     return this.#inTurn(async () => {
       const good = this.#good.get(model)
       this.#good.delete(model)
+      this.#newest.delete(model)
       this.#serving.delete(model)
       if (good && isAdapter(good) && (await this.#has(good))) await this.#routes.unloadAdapter(model)
     }).catch((error) => {
@@ -89,6 +92,19 @@ export class Engine implements Sink {
     return this.#serving.has(model) ? this.#good.get(model) : undefined
   }
 
+  #demandsOf(delivery: Delivery): Demands {
+    return this.#demands.get(delivery) as Demands
+  }
+
+  #labelOf(delivery: Delivery): string {
+    const { layout, digest } = this.#demandsOf(delivery)
+    return `weightsync:${delivery.version.seq}-${shortId(delivery.version.id)}:${layout}-${digest}`
+  }
+
+  #whole(): Delivery | undefined {
+    return [...this.#good.values()].find((good) => !isAdapter(good))
+  }
+
   #inTurn(work: () => Promise<void>): Promise<void> {
     const done = this.#queue.then(work)
     this.#queue = done.catch(() => {})
@@ -96,42 +112,57 @@ export class Engine implements Sink {
   }
 
   async #has(delivery: Delivery): Promise<boolean> {
-    if (!isAdapter(delivery)) return (await this.#routes.label()) === labelOf(delivery)
+    if (!isAdapter(delivery)) return (await this.#routes.label()) === this.#labelOf(delivery)
     return !this.#isDamaged && (await this.#routes.adapters()).get(delivery.version.model) === delivery.folder
+  }
+
+  /** Fails unless the engine was started with what the version needs. */
+  async #checkStart(delivery: Delivery, label: string): Promise<void> {
+    const { state, layout, digest } = LABEL.exec(label)?.groups ?? {}
+    const [demands, whole] = [this.#demandsOf(delivery), this.#whole()]
+    const facts = digest && whole && this.#demandsOf(whole).digest === digest ? this.#demandsOf(whole).facts : undefined
+    const isWhole = !isAdapter(delivery)
+    if (isWhole && layout && layout !== demands.layout)
+      throw refusal(`Its tensors' names or shapes differ from those that are loaded. ${RESTART}`)
+    if (!demands.digest || demands.digest === digest) return
+    const link = (isWhole ? delivery : whole)?.path
+    await checkStart(this.#routes, demands, { isLabelled: state !== undefined, facts, link })
+    if (isWhole && digest && !facts) throw refusal(CHANGED)
   }
 
   async #loadWhole(delivery: Delivery): Promise<void> {
     const { model } = delivery.version
-    const other = [...this.#good].find(([name, good]) => name !== model && !isAdapter(good))
-    if (other)
-      throw refusal(`It serves ${quote(other[0])} already. Say which model each engine gets: --engine KIND=URL#MODEL.`)
+    const good = this.#whole()
+    if (good && good.version.model !== model) {
+      const remedy = 'Say which model each engine gets: --engine KIND=URL#MODEL.'
+      throw refusal(`It serves ${quote(good.version.model)} already. ${remedy}`)
+    }
     const label = await this.#routes.label()
-    const { state, architecture } = LABEL.exec(label)?.groups ?? {}
-    const good = this.#good.get(model)
-    if (good && label !== labelOf(good)) this.#serving.delete(model)
+    const { state, layout = '', digest = '' } = LABEL.exec(label)?.groups ?? {}
+    if (good && label !== this.#labelOf(good)) this.#serving.delete(model)
     this.#isDamaged ||= state === 'loading'
     // A daemon that was killed may have left it paused.
-    if (label === labelOf(delivery) && !this.#isDamaged) return this.#routes.resume()
-    if (architecture && architecture !== delivery.architecture) {
-      const remedy = 'Restart the engine on this version, or go back to the one before.'
-      throw refusal(`Its config.json or its tensors' names or shapes differ from those that are loaded. ${remedy}`)
-    }
-    const during = `weightsync:loading:${architecture ?? ''}`
+    if (label === this.#labelOf(delivery) && !this.#isDamaged) return this.#routes.resume()
+    await this.#checkStart(delivery, label)
+    const during = `weightsync:loading:${layout}-${digest}`
     const reload = async (next: Delivery): Promise<void> => {
       const wasDamaged = this.#isDamaged
       this.#isDamaged = true
-      await this.#routes.reload(next, { during, done: labelOf(next) }, wasDamaged)
+      await this.#routes.reload(next, { during, done: this.#labelOf(next) }, wasDamaged)
       this.#isDamaged = false
       await this.#routes.resume()
     }
-    await this.#routes.prepare?.()
+    await this.#routes.prepare?.(delivery)
     this.#serving.delete(model)
     await this.#routes.pause()
     await reload(delivery).catch((error) =>
       this.#goBack(
         delivery,
         error,
-        reload,
+        async (back) => {
+          await this.#routes.prepare?.(back)
+          await reload(back)
+        },
         'It stays paused, since its weights may be a mix. If this lasts, restart it.',
       ),
     )
@@ -140,13 +171,14 @@ export class Engine implements Sink {
   async #loadAdapter(delivery: Delivery): Promise<void> {
     const { model } = delivery.version
     if (!delivery.folder) throw refusal('An adapter is loaded from a folder. Give the daemon --mirror DIR.')
-    if (this.#isDamaged) throw refusal('It is paused, since its base model failed to load.')
-    const load = async ({ folder }: Delivery): Promise<void> => {
-      const loaded = (await this.#routes.adapters()).get(model)
-      if (loaded === folder) return
-      if (loaded !== undefined) await this.#routes.unloadAdapter(model)
-      await this.#routes.loadAdapter(model, folder as string)
-    }
+    const label = await this.#routes.label()
+    if (LABEL.exec(label)?.groups?.state === 'loading' || this.#isDamaged)
+      throw refusal('It is paused, since its base model failed to load.')
+    await checkBase(this.#routes, this.#demandsOf(delivery), this.#whole()?.version.model)
+    const served = this.#served(model)
+    if (!served || this.#demandsOf(served).digest !== this.#demandsOf(delivery).digest)
+      await this.#checkStart(delivery, label)
+    const load = ({ folder }: Delivery): Promise<void> => this.#routes.setAdapter(model, folder as string)
     this.#serving.delete(model)
     await load(delivery).catch((error) => this.#goBack(delivery, error, load, 'The adapter is not served.'))
   }

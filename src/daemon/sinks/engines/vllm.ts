@@ -1,13 +1,15 @@
 import { EngineHttp } from './engine-http.js'
-import type { EngineRoutes } from './routes.js'
+import { type EngineRoutes, swapAdapter } from './routes.js'
+import { pluginRoutes } from './vllm-plugin.js'
 
 const NEEDS_DEV_MODE = 'Start vLLM 0.32 or later with VLLM_SERVER_DEV_MODE=1.'
+const KEYS = { GET: ['VLLM_API_KEY'], POST: ['VLLM_API_KEY'] }
 const CLEARING_RELOADS = 3
 const NEEDS_LORA = 'Start vLLM with --enable-lora and VLLM_ALLOW_RUNTIME_LORA_UPDATING=1.'
 
 /** With `pluginDir`, the weights go through the Python client's plugin, which finds the daemon by that folder. */
 export function vllmRoutes(url: string, signal: AbortSignal, pluginDir?: string): EngineRoutes {
-  const http = new EngineHttp({ url, keyVariable: 'VLLM_API_KEY', signal })
+  const http = new EngineHttp({ url, keyVariables: KEYS, signal })
   const post = async (path: string, body?: object): Promise<void> =>
     void (await http.call(`POST ${path}`, body, NEEDS_DEV_MODE))
 
@@ -29,29 +31,34 @@ export function vllmRoutes(url: string, signal: AbortSignal, pluginDir?: string)
     await post('/update_weight_version', { new_version: labels.done })
   }
 
-  const throughPlugin: EngineRoutes['reload'] = async ({ version }, labels, isDamaged) => {
-    await post('/update_weight_version', { new_version: labels.during })
-    // A daemon that was killed may have left an update open. If none is, this is refused.
-    if (isDamaged) await post('/finish_weight_update', {}).catch(() => {})
-    await post('/start_weight_update')
-    await post('/update_weights', { update_info: { model: version.model, version: version.id } })
-    await post('/finish_weight_update', { weight_version: labels.done })
-  }
-
-  return {
+  const routes: EngineRoutes = {
     label: async () => String((await http.call('GET /weight_info', undefined, NEEDS_DEV_MODE)).weight_version),
-    prepare:
-      pluginDir === undefined
-        ? undefined
-        : () => post('/init_weight_transfer_engine', { init_info: { dir: pluginDir } }),
-    // Running requests finish first, and then the prefix, encoder and multimodal caches are cleared.
-    pause: () => post('/pause?mode=wait&clear_cache=true'),
+    origin: () => http.base(),
+    startedBefore: async (date) =>
+      1000 * Number(/^process_start_time_seconds (.*)/m.exec(await http.text('GET /metrics'))?.[1]) < date,
+    // The other modes refuse new requests. With this one, clearing the caches puts running requests back in the queue.
+    pause: () => post('/pause?mode=keep&clear_cache=true'),
     resume: () => post('/resume'),
-    reload: pluginDir === undefined ? fromFolder : throughPlugin,
+    reload: fromFolder,
     adapters: () => http.adapters(),
-    // Not `load_inplace`, which stays on the adapter, so that vLLM reads it from disk again for every batch.
-    loadAdapter: async (name, folder) =>
-      void (await http.call('POST /v1/load_lora_adapter', { lora_name: name, lora_path: folder }, NEEDS_LORA)),
+    async setAdapter(name, folder) {
+      const load = (more?: object): Promise<unknown> =>
+        http.call('POST /v1/load_lora_adapter', { lora_name: name, lora_path: folder, ...more }, NEEDS_LORA)
+      // There `load_inplace` stays on each request, and one that came before would bring the old weights back.
+      if (/^0\.32\./.test(String((await http.call('GET /version')).version)))
+        return swapAdapter(routes, name, folder, load)
+      const loaded = (await http.adapters()).get(name)
+      try {
+        // Running requests go on under the new weights, and must not keep what they computed with the old.
+        if (loaded !== folder && loaded !== undefined) await routes.pause()
+        if (loaded !== folder) await load({ load_inplace: true })
+      } finally {
+        // Even if it had the adapter, since a daemon that was killed may have left it paused.
+        await routes.resume()
+      }
+    },
     unloadAdapter: async (name) => void (await http.call('POST /v1/unload_lora_adapter', { lora_name: name })),
+    ...(pluginDir !== undefined && pluginRoutes(http, pluginDir, signal)),
   }
+  return routes
 }
