@@ -24,7 +24,7 @@ import { checkVariables, variableOf } from './variables.js'
 const MAX_TICKET_FILE_BYTES = 64 * 1024
 const FLAG_SETTINGS = SETTING_NAMES.filter((name) => name !== 'port')
 const FLAGS = [...FLAG_SETTINGS, 'no-listen', 'no-mdns', 'join', 'join-file', 'join-timeout', 'forget', 'dir', 'json']
-const LISTS = ['listen', 'announce', 'model', 'seed', 'engine', 'forget']
+const LISTS = ['listen', 'announce', 'via', 'model', 'seed', 'engine', 'forget']
 
 /** As commander names them. */
 export type RunFlags = Record<string, string | string[] | boolean | undefined>

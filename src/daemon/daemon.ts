@@ -81,6 +81,7 @@ export async function startDaemon(options: DaemonOptions): Promise<Daemon> {
         joinTimeout,
         signal,
         announce: settings.announce?.length ? settings.announce : undefined,
+        via: settings.via,
         mdns: settings.mdns,
         models: settings.model?.length ? settings.model : undefined,
         name: settings.name ?? [hostname().slice(0, 64)].find(isNodeName),
@@ -103,6 +104,7 @@ export async function startDaemon(options: DaemonOptions): Promise<Daemon> {
       () => problems.flush(),
       () => node.stop(),
     )
+    for (const problem of node.status().problems.reverse()) problems.add(problem)
     logNodeEvents(node, log, problems)
     const observer = new Observer(node)
     stops.push(await keepRecent(node, observer, dir))

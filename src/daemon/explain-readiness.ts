@@ -68,7 +68,7 @@ export function whyNotReady(status: NodeStatus): string[] {
   const required = all.filter(([, model]) => model.required)
   const unready = (required.length > 0 ? required : all).filter(([, model]) => !model.ready)
   const reasons = [...explainAbsent(status), ...unready.map(([name]) => explainModel(name, status))]
-  return reasons.length > 0 ? reasons : ['This node holds no model yet.']
+  return [reasons.length > 0 ? reasons : 'This node holds no model yet.', status.alone?.message ?? []].flat()
 }
 
 /** Why a model that is ready may not be at its head. */

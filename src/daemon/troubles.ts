@@ -88,8 +88,12 @@ function ofNode(status: NodeStatus): Trouble[] {
     const what = shutOut.code === 'revoked' ? 'This node has been revoked.' : 'The mesh turns this node away.'
     return [{ isFault: true, what, since: shutOut.time, why: `${stale} ${stateProblem(shutOut)}` }]
   }
-  if (alone === undefined) return []
-  const why = 'It hears of no new versions, and nobody gets its own.'
+  const cause = status.alone && stateProblem(status.alone)
+  const why = `It hears of no new versions, and nobody gets its own.${cause ? ` ${cause}` : ''}`
+  if (alone === undefined) {
+    const { code, time: since = null } = status.alone ?? {}
+    return cause ? [{ isFault: code !== 'unreachable', what: 'This node has found no other member.', since, why }] : []
+  }
   return [{ isFault: true, what: 'This node is cut off: no other member is online.', since: alone, why }]
 }
 

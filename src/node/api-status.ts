@@ -118,6 +118,8 @@ export interface NodeStatus {
   ready: boolean
   /** Whether it has yet to hear from a member, or to try in vain. */
   contacting: boolean
+  /** Why it has no neighbour, if it has looked at its `via` in vain or has nowhere to look. */
+  alone: Problem | null
   /** Why the mesh turns this node away, as after `revoke`. It stays ready with what it has. */
   shutOut: Problem | null
   /** The models that it follows by name. `null` for all. */

@@ -462,6 +462,8 @@ export interface ServiceOptions {
   dir?: string
   /** A ticket; or a member's address, for a peer that the owner has allowed. Without it, a new node founds a mesh. */
   join?: string
+  /** Each is a HOST:PORT at which to look for members. With any, a node that finds none starts, and keeps looking. */
+  via?: string[]
   /** Milliseconds for a first join to reach a member, default 30 s. */
   joinTimeout?: number
   /** What other members call this node. */

@@ -73,7 +73,7 @@ export async function assemble(
   const { env, workers, transport, ephemeral, seeds } = host
   const { files } = host.folder
   const { peer, credential, contacts } = membership
-  const { maxUploads, maxUploadRate, maxFrameBytes, name, channel } = options
+  const { maxUploads, maxUploadRate, maxFrameBytes, name, channel, via = [] } = options
   const clock = env
   const isInMemory = !files.volume.durable
 
@@ -116,7 +116,7 @@ export async function assemble(
       .map((services) => positionOf(services, authority))
       .filter(({ head, problem }) => head || problem)
       .slice(0, MAX_MODELS)
-  const mesh = assembleMesh({ ...members, links, transport, inTransit, contacts, ephemeral, positions })
+  const mesh = assembleMesh({ ...members, links, transport, inTransit, contacts, via, ephemeral, positions })
   const { noticeboard, presence, greeter, sync, neighbours, rollCall } = mesh
 
   const suppliers = new Suppliers(mesh)

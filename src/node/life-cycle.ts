@@ -3,22 +3,26 @@ import { isDeepStrictEqual } from 'node:util'
 import { peerIdFromPrivateKey } from '@libp2p/peer-id'
 import { WeightSyncError } from '../errors.js'
 import type { Membership } from '../history/folder/data-folder.js'
+import type { RosterRecord } from '../history/records/member-records.js'
 import type { Assembled } from './assemble.js'
 import type { Host } from './host.js'
 import { type Invitation, type JoinOptions, keepTrying, resolveMembership } from './members/joining.js'
 import { askForMesh } from './mesh/greeting.js'
-import { briefly } from './runtime/waiting.js'
+import { briefly, withSignals } from './runtime/waiting.js'
 
 /** Followers make the same snapshots, but joiners accept those only with a writer's signature. */
 const LAST_SNAPSHOT_MS = 2000
+const FIRST_LOOK_MS = 5000
 
 export interface Joining {
   membership: Membership
   /** The node has yet to be admitted. */
   first: boolean
+  /** From its ticket. */
+  roster?: RosterRecord
 }
 
-export function findMesh(
+export async function findMesh(
   { env, transport, folder: { files }, privateKey }: Host,
   invitation: Invitation | undefined,
   options: JoinOptions,
@@ -30,23 +34,24 @@ export function findMesh(
     )
   }
   const peer = peerIdFromPrivateKey(privateKey).toString()
-  return resolveMembership(
+  const found = await resolveMembership(
     { peer, files, askForMesh: (address, signal) => askForMesh(env, transport, address, signal) },
     invitation,
     options,
   )
+  return { ...found, roster: invitation && 'roster' in invitation ? invitation.roster : undefined }
 }
 
 export async function start(
   host: Host,
   node: Assembled,
-  { membership, first }: Joining,
+  { membership, first, roster }: Joining,
   options: JoinOptions,
 ): Promise<void> {
   const { files } = host.folder
   const stored = await files.readSealed('membership')
   if (!stored && !first) await files.writeSealed('members', [])
-  await node.rules.load()
+  await node.rules.load(options.via.length > 0)
   await node.models.load()
   options.signal?.throwIfAborted()
   for (const path of files.repaired) {
@@ -56,23 +61,34 @@ export async function start(
   // Stored before anything is fetched, so that a folder with weights always says whose they are. If it is unchanged
   // nothing is written, so that a node can start on a full disk.
   if (!isDeepStrictEqual(stored, membership)) await files.writeSealed('membership', membership)
+  if (roster) await node.noticeboard.post(roster)
   await host.transport.listen(node.listener)
   await node.presence.report()
   if (first) await joinFirst(host, node, options)
-  node.neighbours.start()
+  else node.neighbours.start()
+}
+
+/** A node that finds nobody starts all the same. One that is turned away, or finds only another mesh, does not. */
+async function lookFirst({ clock, changes, neighbours }: Assembled, options: JoinOptions): Promise<void> {
+  neighbours.start()
+  const deadline = { clock, ms: Math.min(FIRST_LOOK_MS, options.joinTimeout ?? Infinity), error: Error }
+  const settled = (signal: AbortSignal): Promise<true> => changes.until(() => neighbours.settled || undefined, signal)
+  await withSignals([options.signal], settled, deadline).catch(() => options.signal?.throwIfAborted())
+  const { shutOut, search } = neighbours
+  const refusal = shutOut ?? (search.alone?.code === 'wrong_mesh' ? search.alone : null)
+  if (refusal) throw new WeightSyncError(refusal.code, refusal.message)
 }
 
 /** After a failure the folder is free for another ticket, unless some member has admitted the node meanwhile. */
-async function joinFirst(
-  { folder: { files } }: Host,
-  { tasks, noticeboard, neighbours }: Assembled,
-  options: JoinOptions,
-): Promise<void> {
+async function joinFirst({ folder: { files } }: Host, node: Assembled, options: JoinOptions): Promise<void> {
+  const { tasks, noticeboard, neighbours, via } = node
   try {
+    if (via.length > 0 || neighbours.contacts.length === 0) return await lookFirst(node, options)
     await keepTrying(
       neighbours.contacts.map((peer) => () => neighbours.connect(peer)),
       options,
     )
+    neighbours.start()
   } catch (error) {
     await tasks.stop()
     if (noticeboard.others().length === 0)

@@ -10,7 +10,7 @@ import { type Assembled, assemble } from './assemble.js'
 import type { HostedModel, HostedNode, UploadRoom } from './daemon-api.js'
 import type { Host } from './host.js'
 import { findMesh, start, stop } from './life-cycle.js'
-import { peerOfAddress } from './members/addresses.js'
+import { parseVia, peerOfAddress } from './members/addresses.js'
 import { type Invitation, parseInvitation } from './members/joining.js'
 import { checkChannel, checkNodeName } from './members/names.js'
 import { MAX_THREADS } from './runtime/thread-pool.js'
@@ -54,14 +54,16 @@ export class MeshNode extends TypedEventEmitter<api.NodeEvents> implements Hoste
     const { mirror } = options
     if (mirror !== undefined && (typeof mirror !== 'string' || mirror === ''))
       throw new WeightSyncError('bad_argument', '`mirror` must be the path of a folder.')
+    const via = [options.via ?? []].flat()
+    via.forEach(parseVia)
     this.#invitation = parseInvitation(options.join)
-    this.#options = { ...options, join: undefined, mirror: mirror && resolve(mirror) }
+    this.#options = { ...options, via, join: undefined, mirror: mirror && resolve(mirror) }
   }
 
   /** After a failure the host has been closed. */
   async open(host: Host, signal?: AbortSignal): Promise<void> {
-    const { mirror } = this.#options
-    const options = { clock: host.env, joinTimeout: this.#options.joinTimeout, signal }
+    const { mirror, via = [], joinTimeout } = this.#options
+    const options = { clock: host.env, via, joinTimeout, signal }
     this.#running = undefined
     this.#stopping = undefined
     try {
@@ -81,7 +83,7 @@ export class MeshNode extends TypedEventEmitter<api.NodeEvents> implements Hoste
         await this.#deliveries.start()
         node.daemonAttached()
       }
-      this.#tellLate(node.optionCheck.check('createNode', this.#options))
+      this.#tellLate([node.neighbours.search.alone ?? [], node.optionCheck.check('createNode', this.#options)].flat())
     } catch (error) {
       await (this.#running ? this.stop() : host.close())
       throw signal?.aborted ? signal.reason : toWeightSyncError(error)

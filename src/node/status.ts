@@ -36,6 +36,7 @@ export function statusOf(sources: Assembled & { addresses: string[] }): NodeStat
     addresses,
     ready: counted.length > 0 && counted.every(([, { ready }]) => ready) && (identity.models?.every(isHeld) ?? true),
     contacting: !sources.neighbours.settled,
+    alone: sources.neighbours.search.alone,
     shutOut: sources.neighbours.shutOut,
     follows: identity.models && [...identity.models],
     models: Object.fromEntries(models),

@@ -6,6 +6,7 @@ import type { Ack } from '../framing/ack.js'
 import { openDataFolder, readDataFolder, readKey, readOrMakeKey } from '../history/folder/data-folder.js'
 import { UNMETERED } from '../streams/bounded-stream.js'
 import type { ProgressOptions } from './api.js'
+import { foundMesh } from './members/founding.js'
 import { systemEnv } from './runtime/system-env.js'
 
 async function folderKey(dir: string): Promise<PrivateKey> {
@@ -18,6 +19,13 @@ async function folderKey(dir: string): Promise<PrivateKey> {
 /** Makes the key if there is none yet. */
 export async function folderPeer(dir: string): Promise<string> {
   return peerIdFromPrivateKey(await folderKey(dir)).toString()
+}
+
+export async function foundInFolder(dir: string, expires: number | 'never'): ReturnType<typeof foundMesh> {
+  const { files, close } = await openDataFolder(dir, systemEnv)
+  return readOrMakeKey(files, systemEnv.randomBytes)
+    .then((key) => foundMesh(files, key, systemEnv, expires))
+    .finally(close)
 }
 
 export async function pushFromFolder(

@@ -21,6 +21,8 @@ export interface Sequence {
 
 /** Carries packets as TCP does: late if they are lost, and held for as long as a partition lasts. */
 export class Network {
+  /** What its resolver knows. */
+  readonly names = new Map<string, () => string[]>()
   loss = 0
   /** The most that a packet is late by, which reorders streams against one another. */
   jitterMs = 1

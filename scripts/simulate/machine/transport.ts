@@ -50,6 +50,13 @@ export class SimulatedTransport implements Transport, Endpoint {
     this.listener = listener
   }
 
+  async resolve(host: string): Promise<string[]> {
+    await this.env.wait(2 * this.port.latencyMs)
+    const ips = /^[\d.]+$/.test(host) ? [host] : this.#needs.network.names.get(host)?.()
+    if (ips?.length) return ips
+    throw Object.assign(new Error(`No address has the name ${host}.`), { code: 'ENOTFOUND' })
+  }
+
   async dial(peer: string, addresses: readonly string[], signal: AbortSignal): Promise<Socket> {
     const { network, find } = this.#needs
     const open = [...this.sockets].find((socket) => socket.peer === peer)
@@ -65,9 +72,14 @@ export class SimulatedTransport implements Transport, Endpoint {
       await wait(Math.min(waited + 1000, DIAL_MS - waited))
     await wait(6 * (this.port.latencyMs + (port?.latencyMs ?? 0)))
     const other = find(ip)?.transport
-    if (waited < DIAL_MS && isInReach() && other?.listener && other.peer === peer)
+    if (waited < DIAL_MS && isInReach() && other?.listener && other !== this && other.#answersAs(peer))
       return new Socket(network, this, other)
     throw new WeightSyncError('unreachable', `Cannot reach ${peer} at ${ip}.`)
+  }
+
+  /** A dial to no peer in particular finds one that listens. */
+  #answersAs(peer: string): boolean {
+    return this.#needs.listens && (peer || this.peer) === this.peer
   }
 
   connections(): Connection[] {

@@ -4,6 +4,7 @@ import { define, oneOf, option, repeated } from './define.js'
 
 const role = oneOf('reader', 'learner', 'writer')
 const ROLES = 'reader (follows), learner (also contributes) or writer (also publishes); default reader'
+const lifetime = (text: string): number | 'never' => (text.toLowerCase() === 'never' ? 'never' : parseDuration(text))
 
 export function defineMeshCommands(program: Command): void {
   program.commandsGroup('The mesh:')
@@ -17,6 +18,7 @@ export function defineMeshCommands(program: Command): void {
       option('--join <TICKET>', "join a mesh by a ticket, or by a member's address once this peer is allowed"),
       option('--join-file <FILE>', 'read the ticket from a file, which keeps it out of "ps"').conflicts('join'),
       option('--join-timeout <TIME>', 'how long a first join tries to reach a member (default: 30s)'),
+      option('--via <HOST:PORT>', 'look for members at all addresses of this name; repeatable', repeated),
       option('--listen <ADDRESS>', 'a multiaddr or IP:PORT; repeatable (default: port 7447 everywhere)', repeated),
       option('--no-listen', 'only dial out'),
       option('--announce <ADDRESS>', 'the address by which others reach this node; repeatable', repeated),
@@ -47,11 +49,22 @@ export function defineMeshCommands(program: Command): void {
     examples: [
       ['run', 'found a mesh, or start again as before'],
       ['run --join-file ticket.txt --mirror /srv/models --http 9447', 'follow a mesh, and keep its models as files'],
+      ['run --join-file reader.ticket --via weights.example:7447', 'join whoever is there, now or later'],
       ['run --join-file ticket.txt --seed policy=/srv/hub/base', 'fetch only what that checkpoint lacks'],
       ['run --model policy --mirror /srv/models --engine vllm=http://127.0.0.1:8000', 'keep a vLLM server current'],
       ['run --forget mirror', 'stop mirroring'],
     ],
     load: async () => (await import('../commands/run.js')).run,
+  })
+  define(program, {
+    syntax: 'init <DIR>',
+    summary: 'make a mesh and its tickets, with no daemon',
+    detail:
+      "It writes DIR/owner, the owner's data folder, and a ticket for each role. The tickets name no address, so use " +
+      'them with "run --via". Their holders form the mesh whether or not the owner runs.',
+    options: [option('--expires <TIME>', 'how long the tickets admit, such as 7d (default: never)', lifetime)],
+    examples: [['init mesh'], ['init mesh --expires 30d']],
+    load: async () => (await import('../commands/init.js')).init,
   })
   define(program, {
     syntax: 'status',
@@ -65,9 +78,7 @@ export function defineMeshCommands(program: Command): void {
     detail: "Only the mesh's owner can. A ticket is a secret, and admits any number of nodes until it expires.",
     options: [
       option('--role <ROLE>', ROLES, role),
-      option('--expires <TIME>', 'such as 30m or 7d, or never (default: 24h)', (text) =>
-        text.toLowerCase() === 'never' ? 'never' : parseDuration(text),
-      ),
+      option('--expires <TIME>', 'such as 30m or 7d, or never (default: 24h)', lifetime),
     ],
     examples: [['invite > ticket.txt'], ['invite --role learner --expires 7d']],
     load: async () => (await import('../commands/members.js')).invite,

@@ -6,6 +6,7 @@ import { multiaddr } from '@multiformats/multiaddr'
 import { decodeText, isRecord } from '../../checkpoints/json-text.js'
 import { printable, quote, toWeightSyncError, WeightSyncError } from '../../errors.js'
 import { saveJson } from '../../history/folder/save-json.js'
+import { parseVia, splitHostPort } from '../../node/members/addresses.js'
 import { checkChannel, checkNodeName } from '../../node/members/names.js'
 import { LOG_LEVELS } from '../log/log.js'
 import { parseEngine } from '../sinks/engines/address.js'
@@ -22,11 +23,6 @@ function positive(parse: (text: string) => number): (text: string) => number {
 function parseText(text: string): string {
   if (text.trim() !== '') return text
   throw new WeightSyncError('bad_argument', 'It is empty.')
-}
-
-function splitHostPort(text: string): { host?: string; port: number } | undefined {
-  const [, bracketed, plain, port] = /^(?:(?:\[([\w:.%]+)\]|([\w.-]*)):)?(\d{1,5})$/.exec(text.trim()) ?? []
-  return Number(port) <= 65_535 ? { host: bracketed || plain || undefined, port: Number(port) } : undefined
 }
 
 /** A TCP multiaddr, or HOST:PORT. */
@@ -91,6 +87,7 @@ const PARSERS = {
   /** Not a flag: the port that the node got when it was free to choose. */
   port: one((text) => parseHttp(text).port),
   announce: each(parseAddress),
+  via: each((text) => parseVia(text) && text.trim()),
   mdns: one(parseSwitch),
   model: each(parseText),
   name: one(checkNodeName),

@@ -1,3 +1,4 @@
+import { lookup } from 'node:dns/promises'
 import type { Connection as Libp2pConnection, Stream } from '@libp2p/interface'
 import { peerIdFromString } from '@libp2p/peer-id'
 import { WeightSyncError } from '../../errors.js'
@@ -48,9 +49,13 @@ export class Libp2pTransport implements Transport {
     })
   }
 
+  async resolve(host: string): Promise<string[]> {
+    return (await lookup(host, { all: true })).map(({ address }) => address)
+  }
+
   async dial(peer: string, addresses: readonly string[], signal: AbortSignal): Promise<Connection> {
     const { peerStore, connectionManager } = this.#components
-    const discovered = await peerStore.get(peerIdFromString(peer)).catch(() => undefined)
+    const discovered = peer ? await peerStore.get(peerIdFromString(peer)).catch(() => undefined) : undefined
     const all = [...addresses, ...(discovered?.addresses.map(({ multiaddr }) => multiaddr.toString()) ?? [])]
     return this.#wrap(await dialAny(connectionManager, peer, all, signal))
   }

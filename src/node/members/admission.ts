@@ -17,7 +17,7 @@ export function strangerError(peer: string, revoked: boolean): WeightSyncError {
 
 /**
  * Puts the peer's card in the noticeboard, or throws. A ticket's date binds those whom no member knows yet: `known` says
- * that this node chose to dial the peer as a member.
+ * that this node chose to dial that very peer, which an address alone does not.
  */
 export async function admit(
   { clock, authority, noticeboard }: Members,

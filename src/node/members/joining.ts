@@ -19,6 +19,7 @@ const MAX_CONTACTS = 64
 
 export interface JoinOptions {
   clock: Clock
+  via: string[]
   joinTimeout?: number
   signal?: AbortSignal
 }
@@ -107,6 +108,12 @@ export async function resolveMembership(
       `The data folder belongs to peer ${stored.peer}, but this node's key is that of ${peer}. Use the key that it was made with.`,
     )
   }
+  if (!invitation && !stored && options.via.length > 0) {
+    throw new WeightSyncError(
+      'bad_argument',
+      '--via (via) is for joining a mesh, but this node has no ticket, and is no member yet. Give it one with --join-file (join). `weightsync init` makes a new mesh and its tickets.',
+    )
+  }
   if (!invitation) return { membership: stored ?? { peer, mesh: peer, credential: null, contacts: [] }, first: false }
   if ('address' in invitation) {
     const { address } = invitation
@@ -121,15 +128,7 @@ export async function resolveMembership(
       first: true,
     }
   }
-  if (!stored) {
-    if (invitation.addresses.length === 0) {
-      throw new WeightSyncError(
-        'bad_ticket',
-        'The ticket holds no address. Start the owner with one to listen on, and invite again.',
-      )
-    }
-    return { membership: await fromTicket(invitation, peer, options.clock.date()), first: true }
-  }
+  if (!stored) return { membership: await fromTicket(invitation, peer, options.clock.date()), first: true }
   if (stored.mesh !== invitation.grant.mesh) {
     throw new WeightSyncError(
       'wrong_mesh',

@@ -11,7 +11,7 @@ import type { Noticeboard } from './noticeboard.js'
 const RETRY_MS = { first: 1000, most: 60_000 }
 const REMEMBERED_MODELS = 32
 
-/** The file `members`. */
+/** The file `members`. It is empty only if the mesh has never had another, and `null` if all have been forgotten. */
 type StoredMembers = { card: CardRecord; absentMs: number; last?: LastSeen }[]
 
 type FileName = 'rules' | 'members'
@@ -35,13 +35,13 @@ export class NoticeFiles {
     this.#saving = needs.tasks.job(() => this.#saveOrRetry())
   }
 
-  /** From then on, whatever the noticeboard hears is saved. */
-  async load(): Promise<void> {
+  /** From then on, whatever the noticeboard hears is saved. One that `looksForOthers` does not take itself for alone. */
+  async load(looksForOthers: boolean): Promise<void> {
     const { store, noticeboard, problems, peer } = this.#needs
     const { rosters, rules } = await readRules(store.files)
     for (const roster of rosters) await noticeboard.post(roster)
     const members = await store.files.readSealed<StoredMembers>('members').catch((error) => void problems.report(error))
-    this.beganAlone = members?.length === 0
+    this.beganAlone = members?.length === 0 && !looksForOthers
     try {
       for (const rule of rules) noticeboard.keep(rule)
       for (const { card, absentMs, last } of members ?? []) {
@@ -139,6 +139,6 @@ export class NoticeFiles {
         absentMs: Math.round(noticeboard.absenceOf(member)),
         last: lastOf(member),
       }))
-    await store.writeSealed('members', members, "Storing the members' addresses")
+    await store.writeSealed('members', members.length > 0 ? members : null, "Storing the members' addresses")
   }
 }

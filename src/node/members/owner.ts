@@ -13,13 +13,11 @@ import { isRule, type Rule } from '../../history/records/rules.js'
 import { JobQueue } from '../../job-queue.js'
 import type { Cutoff } from '../api.js'
 import type { BackgroundJob } from '../runtime/tasks.js'
-import { checkPositive } from '../runtime/waiting.js'
 import { parsePeer } from './addresses.js'
 import { Cutoffs, type CutoffsNeeds, isBy } from './cutoffs.js'
 import { looksLikeTicket, makeTicket, parseTicket } from './tickets.js'
 
 const DEFAULT_TICKET_MS = 86_400_000
-const LATEST_DATE = 8.64e15
 /** How many other members a ticket names, so that it works while the owner is away. */
 const OTHER_CONTACTS = 3
 /** The reports of the other members come in a burst, and the first may be of one that lags. */
@@ -65,17 +63,15 @@ export class Owner {
     role?: Role
     expires?: number | 'never'
   }): Promise<string> {
-    const { env, signer, noticeboard } = this.#needs
+    const { env, signer, authority, noticeboard } = this.#needs
     this.#requireOwner('invite')
-    if (expires !== 'never') checkPositive(expires, 'expires')
     const others = noticeboard
       .others()
       .filter((member) => noticeboard.isOnline(member) && member.card.addresses.length > 0)
       .sort((a, b) => Number(a.card.ephemeral) - Number(b.card.ephemeral))
       .slice(0, OTHER_CONTACTS)
     const addresses = [...this.#needs.addresses(), ...others.flatMap(({ card }) => card.addresses)]
-    const date = expires === 'never' ? null : Math.min(LATEST_DATE, Math.ceil(env.date() + expires))
-    return makeTicket(signer, { role: checkRole(role), expires: date, addresses, seed: env.randomBytes(32) })
+    return makeTicket(signer, env, { role: checkRole(role), expires, addresses, roster: authority.roster })
   }
 
   async allow(given: string, role: Role): Promise<Cutoff[]> {

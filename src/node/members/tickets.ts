@@ -11,30 +11,45 @@ import {
   type GrantRecord,
   grantSchema,
   type Role,
+  type RosterRecord,
+  rosterSchema,
 } from '../../history/records/member-records.js'
 import { idOf, RECORD_FORMAT, Signer } from '../../history/records/record.js'
+import type { Env } from '../runtime/env.js'
+import { checkPositive } from '../runtime/waiting.js'
 
 /** It ends in its grant's format, so that an earlier release can say what is wrong. */
 const PREFIX = `wst${RECORD_FORMAT}`
 const MAX_TICKET_BYTES = 64 * 1024
+const MAX_ROSTER_BYTES = 16 * 1024
+const LATEST_DATE = 8.64e15
 
 const ticketSchema = z.object({
   grant: grantSchema,
   seed: z.base64url().length(43),
   addresses: z.array(z.string()).max(64),
+  roster: rosterSchema.optional(),
 })
 
 export type Ticket = z.infer<typeof ticketSchema>
 
 export const looksLikeTicket = (text: string): boolean => /^wst\d/.test(text.trim())
 
+/** It carries a roster that revokes, so that its holders keep those out even if no member that knew of it is left. */
 export async function makeTicket(
   owner: Signer,
-  { role, expires, addresses, seed }: { role: Role; expires: number | null; addresses: string[]; seed: Buffer },
+  env: Env,
+  terms: { role: Role; expires: number | 'never'; addresses: string[]; roster?: RosterRecord | null },
 ): Promise<string> {
+  const { role, expires: ms, addresses, roster } = terms
+  if (ms !== 'never') checkPositive(ms, 'expires')
+  const expires = ms === 'never' ? null : Math.min(LATEST_DATE, Math.ceil(env.date() + ms))
+  const seed = env.randomBytes(32)
   const key = peerIdFromPrivateKey(keyFromSeed(seed)).toString()
   const grant = await owner.sign<GrantRecord>({ type: 'grant', key, role, expires })
   const ticket: Ticket = { grant, seed: seed.toString('base64url'), addresses }
+  if (roster?.standings.some(({ role }) => role === 'revoked') && JSON.stringify(roster).length <= MAX_ROSTER_BYTES)
+    ticket.roster = roster
   return PREFIX + deflateRawSync(JSON.stringify(ticket)).toString('base64url')
 }
 

@@ -1,6 +1,7 @@
 import { raceSignal } from 'race-signal'
 import { hasCode, WeightSyncError } from '../../errors.js'
 import { RECORD_FORMAT } from '../../history/records/record.js'
+import { peerOfAddress } from '../members/addresses.js'
 import { admit, strangerError } from '../members/admission.js'
 import type { Noticeboard } from '../members/noticeboard.js'
 import { provingRoster, sayHello, upgradeAdvice } from './greeting.js'
@@ -19,30 +20,25 @@ interface GreeterNeeds extends MeshNeeds {
 /** Makes a connection a link, once both sides have shown that they are members, and ends it when one no longer is. */
 export class Greeter {
   readonly #needs: GreeterNeeds
-  readonly #greetings = new Map<string, Promise<unknown>>()
+  readonly #underWay = new Map<Connection, Promise<Link>>()
 
   constructor(needs: GreeterNeeds) {
     this.#needs = needs
     const { tasks, noticeboard, links, presence } = needs
     noticeboard.on('notice', ({ type }) => type === 'roster' && this.#dropRevoked())
     presence.on('overtaken', () => {
-      for (const { connection } of links.all()) if (connection) tasks.spawn(this.greet(connection).catch(() => {}))
+      for (const { connection } of links.all()) if (connection) tasks.spawn(this.#greetAnew(connection).catch(() => {}))
     })
   }
 
   /** The other side may open streams before its answer to our greeting has been read. Those wait for this. */
   async settledWith(peer: string): Promise<void> {
-    await this.#greetings.get(peer)
+    await Promise.allSettled([...this.#underWay].flatMap(([to, greeting]) => (to.peer === peer ? greeting : [])))
   }
 
+  /** Two dials may end in one connection, on which a stranger may greet only once. */
   greet(connection: Connection): Promise<Link> {
-    const { peer } = connection
-    const greeting = this.#greet(connection)
-    const settled: Promise<unknown> = greeting
-      .catch(() => {})
-      .then(() => this.#greetings.get(peer) === settled && this.#greetings.delete(peer))
-    this.#greetings.set(peer, settled)
-    return greeting
+    return this.#underWay.get(connection) ?? this.#greetAnew(connection)
   }
 
   async answerHello(hello: Request<'hello'>, connection: Connection): Promise<Answer<'hello'>> {
@@ -65,14 +61,23 @@ export class Greeter {
     return answer
   }
 
+  #greetAnew(connection: Connection): Promise<Link> {
+    const greeting: Promise<Link> = this.#greet(connection).finally(
+      () => this.#underWay.get(connection) === greeting && this.#underWay.delete(connection),
+    )
+    this.#underWay.set(connection, greeting)
+    return greeting
+  }
+
   async #greet(connection: Connection): Promise<Link> {
-    const { clock, tasks, authority, links, presence } = this.#needs
+    const { clock, tasks, authority, noticeboard, links, presence, contacts } = this.#needs
     const { peer } = connection
+    const isKnown = noticeboard.members.has(peer) || contacts.some((address) => peerOfAddress(address) === peer)
     try {
       const card = await presence.card()
       const hello = { card, roster: provingRoster(card, authority.rosters), degree: links.size }
       const reply = await raceSignal(sayHello(clock, connection, links.meter(peer), hello), tasks.signal)
-      await admit(this.#needs, peer, reply, true)
+      await admit(this.#needs, peer, reply, isKnown)
       tasks.signal.throwIfAborted()
       return links.add(connection, reply)
     } catch (error) {

@@ -16,6 +16,8 @@ export interface MeshNeeds extends Members {
   inTransit: MemoryPool
   /** Addresses from the ticket. */
   contacts: string[]
+  /** Each is a HOST:PORT. */
+  via: string[]
   /** Whether the node's key is lost when it stops. */
   ephemeral: boolean
   /** Of one model, or of all. */

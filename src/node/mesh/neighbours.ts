@@ -1,4 +1,4 @@
-import { hasCode, toWeightSyncError, type WeightSyncError } from '../../errors.js'
+import { toWeightSyncError, type WeightSyncError } from '../../errors.js'
 import type { Problem } from '../api.js'
 import { peerOfAddress } from '../members/addresses.js'
 import { backOff } from '../runtime/back-off.js'
@@ -11,6 +11,7 @@ import type { MeshNeeds } from './mesh.js'
 import type { Request } from './messages.js'
 import type { NoticeSync } from './notice-sync.js'
 import type { Requests } from './requests.js'
+import { Search } from './search.js'
 
 /** A node dials until it has `wanted` neighbours, and past `ample` parts from those that have `spare` others. */
 const LINKS = { wanted: 6, ample: 12, spare: 5 }
@@ -32,6 +33,7 @@ export class Neighbours {
   settled = false
   /** Why a member has said that this node is none, until another link is made. */
   shutOut: Problem | null = null
+  readonly search: Search
   readonly #needs: NeighboursNeeds
   readonly #contacts = new Map<string, string[]>()
   readonly #dialling = new Map<string, Promise<void>>()
@@ -44,7 +46,12 @@ export class Neighbours {
 
   constructor(needs: NeighboursNeeds) {
     this.#needs = needs
-    const { tasks, changes, noticeboard, links, sync } = needs
+    const { tasks, changes, noticeboard, links, greeter, sync } = needs
+    this.search = new Search({
+      ...needs,
+      meet: async (connection) => sync.compare(await greeter.greet(connection)),
+      refused: (error, peer) => this.#noteRefusal(error, peer),
+    })
     this.#tending = tasks.job(() => this.#tend())
     for (const address of needs.contacts) {
       const peer = peerOfAddress(address)
@@ -78,6 +85,7 @@ export class Neighbours {
 
   start(): void {
     this.#started = true
+    this.search.start()
     this.#tending.now()
   }
 
@@ -101,6 +109,7 @@ export class Neighbours {
   /** Tells the neighbours, as far as they listen within a moment. */
   async leave(): Promise<void> {
     this.#started = false
+    this.search.end()
     const { env, peer, noticeboard, links, requests } = this.#needs
     const bye = { stopping: true, report: noticeboard.members.get(peer)?.report }
     await briefly(env, GOODBYE_MS, Promise.allSettled(links.all().map((link) => requests.ask(link.peer, 'bye', bye))))
@@ -160,7 +169,9 @@ export class Neighbours {
         .filter((member) => !noticeboard.isOnline(member))
         .sort((a, b) => dueAt(a.peer) - dueAt(b.peer) || b.seenAt - a.seenAt),
       ...this.contacts
-        .filter((peer) => alone && !noticeboard.members.has(peer) && !authority.isRevoked(peer, null) && isFree(peer))
+        // Others may have formed the mesh without the owner, who then knows of nobody to dial.
+        .filter((peer) => alone || peer === authority.mesh)
+        .filter((peer) => !noticeboard.members.has(peer) && !authority.isRevoked(peer, null) && isFree(peer))
         .map((peer) => ({ peer, seenAt: now })),
     ]
     const pace = alone ? Infinity : Math.floor((now - this.#probedAt) / PROBES.gapMs)
@@ -171,7 +182,8 @@ export class Neighbours {
       this.#probedAt = now
       this.#try(peer, Math.max(REDIAL_MS.most, wait))
     }
-    if (alone && [...this.#dialling.keys()].every((peer) => this.#retries.has(peer))) this.#settle()
+    const hasTried = this.search.hasLooked && [...this.#dialling.keys()].every((peer) => this.#retries.has(peer))
+    if (alone && hasTried) this.#settle()
 
     for (const peer of this.#retries.keys()) {
       if (noticeboard.members.has(peer) || this.#contacts.has(peer)) continue
@@ -197,9 +209,7 @@ export class Neighbours {
         refusal: error.retryable ? undefined : error.code,
       })
       if (!error.retryable && error.code !== refusal) problems.report(error, { peer })
-      // The same codes are this node's own, when it is the other that is no member.
-      if (hasCode(error, 'revoked', 'not_a_member', 'ticket_expired') && error.message.includes(this.#needs.peer))
-        this.#noteRefusal(error, peer)
+      this.#noteRefusal(error, peer)
     }
     tasks.spawn(
       this.connect(peer)
@@ -210,7 +220,9 @@ export class Neighbours {
 
   /** One member that has yet to hear of this node's admission does not shut it out. */
   #noteRefusal({ code, message }: WeightSyncError, peer: string): void {
-    const { env, links } = this.#needs
+    const { env, links, peer: own } = this.#needs
+    // The same codes are this node's own, when it is the other that is no member.
+    if (!['revoked', 'not_a_member', 'ticket_expired'].includes(code) || !message.includes(own)) return
     if ((code === 'revoked' || links.size === 0) && this.shutOut?.code !== code)
       this.shutOut = problemOf(code, message, env.date(), { peer })
   }

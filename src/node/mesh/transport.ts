@@ -48,7 +48,9 @@ export interface Transport {
   addresses(): string[]
   /** From now on others are answered. */
   listen(listener: TransportListener): Promise<void>
-  /** The connection is to that peer, whatever the addresses say, or it fails with `unreachable`. */
+  /** All IP addresses of a name, as of now. */
+  resolve(host: string): Promise<string[]>
+  /** The connection is to that peer, or with '' to whoever is there. Or else it fails with `unreachable`. */
   dial(peer: string, addresses: readonly string[], signal: AbortSignal): Promise<Connection>
   connections(): Connection[]
   /** One frame to whoever is at the address. A refusal is an ack too. */

@@ -24,6 +24,7 @@ const CATCH_UP_MS = 60_000
 const SETTLE_MS = 3000
 /** A member that is alone dials again within this. */
 const HEAR_MS = 30_000
+const LOOK_MS = 10_000
 
 type Options = AckOptions & Pick<PublishOptions, 'expect' | 'newLayout'> & { signal: AbortSignal }
 
@@ -35,7 +36,7 @@ interface PublisherNeeds extends Following {
 const unheard = (cause: string): WeightSyncError =>
   new WeightSyncError(
     'unreachable',
-    `${cause} A new version could lose to those that the mesh has. Start a member, or this node with --join and a member's address. If the model has no version anywhere, publish with --expect 0.`,
+    `${cause} A new version could lose to those that the mesh has. Start a member, or this node with --via and a member's address. If the model has no version anywhere, publish with --expect 0.`,
   )
 
 /** A publish, a rollback or a push from end to end: catch up, make the version, and wait for those who should have it. */
@@ -183,11 +184,19 @@ export class Publisher {
 
   /** A node with no history cannot tell a new model from one that it has lost, unless it began as the mesh's only member. */
   async #hearFromMesh(signal: AbortSignal): Promise<void> {
-    const { store, rules, noticeboard, sync, rollCall } = this.#needs
+    const { tasks, changes, store, rules, noticeboard, neighbours, sync, rollCall, follower, via } = this.#needs
     if (rules.beganAlone || [...store.histories.values()].some(({ head }) => head)) return
     const hasHeard = (): boolean => noticeboard.others().some(({ report }) => report)
     await this.#wait(HEAR_MS, hasHeard, signal)
     if (!hasHeard()) throw unheard('This node has no history, and has heard from no member since it started.')
+    // The first to answer may be as new as this node, and know no more.
+    let hasLooked = via.length === 0
+    const looking = neighbours.search.look().then(() => {
+      hasLooked = true
+      changes.notify()
+    })
+    tasks.spawn(looking)
+    await this.#wait(LOOK_MS, () => hasLooked || follower.best !== undefined, signal)
     await sync.compareAll()
     await rollCall.survey()
   }
