@@ -16,7 +16,7 @@ from pathlib import Path
 from typing import Any
 
 HERE = Path(__file__).resolve().parent
-WEIGHTSYNC = ["node", str(HERE.parents[1] / "dist/src/cli/main.js")]
+WEIGHTSYNC = [sys.executable, "-m", "weightsync"]
 PROMPTS = {"a": "A function is", "b": "The statement"}
 PATIENCE = 600
 

@@ -9,11 +9,8 @@ from pathlib import Path
 
 import numpy as np
 import pytest
-from conftest import MAIN
 
 import weightsync
-
-COMMAND = ["node", MAIN]
 
 
 def weights(step):
@@ -36,9 +33,9 @@ def problem(mesh, name):
 
 @pytest.fixture(scope="module")
 def fleet():
-    with weightsync.start(command=COMMAND) as trainer:
+    with weightsync.start() as trainer:
         settings = {"name": "gpu-1", "channel": "stable", "min_clients": 1}
-        with weightsync.start(join=trainer.invite(), command=COMMAND, **settings) as server:
+        with weightsync.start(join=trainer.invite(), **settings) as server:
             yield trainer, server
 
 
@@ -162,10 +159,8 @@ def test_sparse_updates_are_the_callers_to_keep(mesh, name):
 
 
 def test_a_private_daemon_ends_with_a_process_that_is_killed():
-    code = "import sys, weightsync; m = weightsync.start(command=sys.argv[1:]); print(m.dir, flush=True); input()"
-    with subprocess.Popen(
-        [sys.executable, "-c", code, *COMMAND], stdin=subprocess.PIPE, stdout=subprocess.PIPE
-    ) as child:
+    code = "import sys, weightsync; m = weightsync.start(); print(m.dir, flush=True); input()"
+    with subprocess.Popen([sys.executable, "-c", code], stdin=subprocess.PIPE, stdout=subprocess.PIPE) as child:
         folder = Path(child.stdout.readline().decode().strip())
         assert weightsync.connect(folder).status()["role"] == "writer"
         child.send_signal(signal.SIGKILL)
@@ -173,17 +168,17 @@ def test_a_private_daemon_ends_with_a_process_that_is_killed():
 
 
 def test_start_says_why_it_could_not():
-    with pytest.raises(weightsync.NoDaemonError, match="no program"):
+    with pytest.raises(weightsync.NoDaemonError, match="/no/such/program"):
         weightsync.start(command="/no/such/program")
     with pytest.raises(weightsync.BadArgumentError, match="max-memry"):
-        weightsync.start(command=COMMAND, max_memry="1GiB")
+        weightsync.start(max_memry="1GiB")
     with pytest.raises(weightsync.BadArgumentError, match="--max-memory"):
-        weightsync.start(command=COMMAND, max_memory="much")
+        weightsync.start(max_memory="much")
 
 
 @pytest.mark.skipif(os.geteuid() != 0, reason="Only root can become another user.")
 def test_another_user_follows_through_the_readers_folder(name):
-    with tempfile.TemporaryDirectory() as shared, weightsync.start(command=COMMAND, readers=f"{shared}/r") as mesh:
+    with tempfile.TemporaryDirectory() as shared, weightsync.start(readers=f"{shared}/r") as mesh:
         os.chmod(shared, 0o755)
         os.chown(f"{shared}/r", -1, 65534)
         mesh.publish(name, weights(4))

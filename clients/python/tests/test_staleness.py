@@ -5,11 +5,8 @@ from concurrent.futures import ProcessPoolExecutor
 
 import numpy as np
 import pytest
-from conftest import MAIN
 
 import weightsync
-
-COMMAND = ["node", str(MAIN)]
 
 
 def weights(value):
@@ -105,7 +102,7 @@ def publish_and_close(mesh, value):
 
 def test_a_private_mesh_is_pickled_into_a_spawned_process_exports_and_revokes(owner, mesh, tmp_path):
     ticket = mesh.invite("writer")
-    with weightsync.start(join=ticket, command=COMMAND, model="-m") as private:
+    with weightsync.start(join=ticket, model="-m") as private:
         assert ticket.encode() not in (pickled := pickle.dumps(private))
         with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
             first = pool.submit(publish_and_close, private, 1).result()
@@ -115,7 +112,7 @@ def test_a_private_mesh_is_pickled_into_a_spawned_process_exports_and_revokes(ow
         assert (tmp_path / "first/notes.txt").read_bytes() == b"kept"
         assert (tmp_path / "first/model.safetensors").read_bytes().endswith(weights(1)["w"].tobytes())
         with pytest.raises(weightsync.NotFoundError, match="no version 9"):
-            mesh.export("-m", tmp_path / "none.safetensors", at=9, command=COMMAND)
+            mesh.export("-m", tmp_path / "none.safetensors", at=9)
 
         with pytest.raises(weightsync.ForbiddenError):
             private.revoke(ticket)

@@ -26,7 +26,6 @@ from .._publish.publisher import Publisher
 from .._publish.upload import Owners, Upload, whole_changes
 from .._records import Contribution, Loaded, Published, Version, parse_contribution
 from .._tensors.weights import Framework, Pairs, Weights, as_given, forget_casts, is_sharded, tensor_maker
-from .command import Command
 from .operator import OperatorCalls
 
 if TYPE_CHECKING:
@@ -60,8 +59,8 @@ def connect(
     return mesh
 
 
-def _copy(folder: Path, timeout: float | None, baseline: str, rank_timeout: float, command: Command) -> "Mesh":
-    return Mesh(Daemon(folder, timeout), baseline, None, rank_timeout, command)
+def _copy(folder: Path, timeout: float | None, baseline: str, rank_timeout: float) -> "Mesh":
+    return Mesh(Daemon(folder, timeout), baseline, None, rank_timeout)
 
 
 def _is_first_rank(group: Any) -> bool:
@@ -76,15 +75,10 @@ class Mesh(OperatorCalls):
     """Made by `connect` or `start`. Any thread may use it. Durations are in seconds."""
 
     def __init__(
-        self,
-        daemon: Daemon,
-        baseline: str = "host",
-        group: Any = None,
-        rank_timeout: float = _RANK_TIMEOUT,
-        command: Command = "weightsync",
+        self, daemon: Daemon, baseline: str = "host", group: Any = None, rank_timeout: float = _RANK_TIMEOUT
     ) -> None:
         self._daemon, self._group, self._rank_timeout = daemon, group, rank_timeout
-        self._baseline, self._command = baseline, command
+        self._baseline = baseline
         self._guard = threading.Lock()
         self._sharded_calls: ShardedCalls | None = None
         self._subscribers: weakref.WeakSet[Subscriber] = weakref.WeakSet()
@@ -298,7 +292,7 @@ class Mesh(OperatorCalls):
         self._daemon.check_open()
         if self._group is not None:
             raise BadArgumentError("A mesh with a process `group` cannot be pickled. Call connect() on each rank.")
-        return _copy, (self.dir, self._daemon.timeout, self._baseline, self._rank_timeout, self._command)
+        return _copy, (self.dir, self._daemon.timeout, self._baseline, self._rank_timeout)
 
     def __enter__(self) -> "Mesh":
         return self

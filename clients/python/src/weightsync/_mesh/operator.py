@@ -26,7 +26,7 @@ from .._records import (
     VersionRef,
     parse_version,
 )
-from .command import Command, result_of, words_of
+from .command import result_of
 
 
 def _ref(given: dict[str, Any] | None) -> VersionRef | None:
@@ -49,7 +49,6 @@ class OperatorCalls:
 
     _daemon: Daemon
     _publisher: Publisher
-    _command: Command
 
     def invite(self, role: str = "reader", *, expires: float | None = 86400) -> str:
         """A ticket by which others can join, which is a secret. Only the mesh's owner can. None never expires."""
@@ -96,16 +95,14 @@ class OperatorCalls:
         *,
         at: Selector | None = None,
         max_shard_size: int | str | None = None,
-        command: Command | None = None,
     ) -> Version:
         """Writes the live version, or the retained one `at`, to a file or a folder, by running `weightsync export`."""
-        words = words_of(command or self._command, "export")
         self._publisher.background.wait(model)
         # The command does not wait for a daemon that is starting.
         self.channels(model)
         given = {"dir": self._daemon.folder, "at": select(at), "max-shard-size": max_shard_size}
         flags = [f"--{flag}={value}" for flag, value in given.items() if value is not None]
-        reply = result_of([*words, "export", "--json", *flags, "--", model, os.path.expanduser(path)])
+        reply = result_of("export", "--json", *flags, "--", model, os.path.expanduser(path))
         for note in reply["notes"]:
             warn(note)
         return parse_version(Version, reply)

@@ -13,9 +13,10 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Literal
 
+import weightsync_daemon
+
 from .._control.daemon import Daemon, Deadline
 from .._errors import BadArgumentError, NoDaemonError, WaitTimeoutError, WeightSyncError, error_of, log
-from .command import Command, words_of
 from .mesh import Mesh
 
 # The pipe closes even if Python is killed. $0 is a temporary folder to remove, or empty.
@@ -107,8 +108,8 @@ class _Process:
 
 
 class _PrivateMesh(Mesh):
-    def __init__(self, daemon: Daemon, baseline: str, process: _Process, command: Command) -> None:
-        super().__init__(daemon, baseline, command=command)
+    def __init__(self, daemon: Daemon, baseline: str, process: _Process) -> None:
+        super().__init__(daemon, baseline)
         self._process = process
         atexit.register(self.close)
 
@@ -124,7 +125,7 @@ def start(
     dir: str | os.PathLike[str] | None = None,
     *,
     join: str | None = None,
-    command: Command = "weightsync",
+    command: str | os.PathLike[str] | Sequence[str] | None = None,
     timeout: float | None = 60,
     baseline: Literal["host", "device"] = "host",
     **settings: object,
@@ -133,17 +134,17 @@ def start(
 
     Without `dir` its data folder is temporary. `join` is a ticket. `settings` are the flags of `weightsync run`, as in
     `max_memory="2GiB"` or `model=["a", "b"]`. It listens on loopback unless `listen` says otherwise.
-    `baseline` is as for `connect`.
+    `baseline` is as for `connect`. `command` runs in place of the package's own `weightsync`.
     """
     deadline = Deadline(timeout)
-    words = words_of(command, "start")
+    words = [os.fspath(command)] if isinstance(command, str | os.PathLike) else command or weightsync_daemon.command()
     temporary = "" if dir else tempfile.mkdtemp(prefix="weightsync-")
     folder = Path(dir or temporary).expanduser().absolute()
     flags = _flags({"listen": "127.0.0.1:0", **settings})
     process = _Process([*words, "run", "--json", f"--dir={folder}", *flags], temporary, join)
     try:
         process.await_ready(deadline)
-        return _PrivateMesh(Daemon(folder, timeout), baseline, process, words)
+        return _PrivateMesh(Daemon(folder, timeout), baseline, process)
     except BaseException:
         process.stop()
         raise
