@@ -65,6 +65,8 @@ test('weights must fit that head, and get its companion files', () =>
 test('with not even its layout at hand, other tensors need `newLayout`', () =>
   behindHead(['old'], ['new'], 0, async ({ publish }) => {
     const files = config('{"v":3}')
+    const keeps = expect.stringContaining('would keep "config.json"')
+    await expect(publish(['new'])).rejects.toMatchObject({ code: 'unavailable', message: keeps })
     const message = expect.stringContaining('--new-layout')
     await expect(publish(['old'], { files })).rejects.toMatchObject({ code: 'unavailable', message })
     expect(await publish(['old'], { files, newLayout: true })).toMatchObject({ seq: 3 })

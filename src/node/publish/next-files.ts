@@ -39,7 +39,10 @@ function readKept({ name, ...piece }: Stored[number], read: PieceReader): Promis
   return read(piece).catch((cause: unknown) => {
     if (!hasCode(cause, 'damaged')) throw cause
     const message = `The new version would keep ${quote(name)}, of which no member that is online has a sound copy.`
-    throw new WeightSyncError('damaged', `${message} Publish the model's folder again.`, { cause })
+    throw new WeightSyncError('damaged', `${message} Publish the model's folder again.`, {
+      cause,
+      details: { kept: name },
+    })
   })
 }
 

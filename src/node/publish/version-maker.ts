@@ -71,6 +71,10 @@ export class VersionMaker {
         base = proposal.base
         if (lacking && !fitted && !options.newLayout) requireLayoutOf(lacking, proposal.source.layout)
         return await this.#make(proposal, head, ahead, turn, options, reject)
+      } catch (error) {
+        // A file that this node has never had is no damage to its store.
+        const isUnfetched = ahead.length > 0 && hasCode(error, 'damaged') && error.details.kept
+        throw isUnfetched ? new WeightSyncError('unavailable', error.message) : error
       } finally {
         base?.release()
         head?.release()
