@@ -9,6 +9,7 @@ import { plainMember } from '../../scripts/simulate/plan.js'
 import { WeightSyncError } from '../../src/errors.js'
 import { Retirement } from '../../src/node/channels/retirement.js'
 import { WatchedLane } from '../../src/node/mesh/watched-lane.js'
+import { StoreRoom } from '../../src/node/upkeep/store-room.js'
 import { inWorld, isolate } from './story.js'
 
 test('the records of a branch that has lost make way in a tight store', () =>
@@ -386,4 +387,16 @@ test('a publish that is refused during a deletion lets go of its base', () =>
     await base.publish(next, { metadata: { tag: world.truth.willPublish(next) } })
     await sleep(1)
     expect([refused.code, owner.node.status().memory.used]).toEqual(['busy', used])
+  }))
+
+test('the pieces that a failed fetch has left do not count as room for the next try', () =>
+  inWorld({ density: 0.01, metadataBytes: 20_000 }, async ({ join, publish, sleep, statusOf }) => {
+    const owner = await join('writer')
+    for (let step = 0; step < 16; step++) await publish(owner)
+    // As when another model's fetch takes the room meanwhile.
+    const hasty = vi.spyOn(StoreRoom.prototype, 'fits').mockResolvedValueOnce(true)
+    const joiner = await join('reader', { maxDisk: 510_000 })
+    await sleep(30)
+    hasty.mockRestore()
+    expect(statusOf(joiner)).toMatchObject({ seq: 16, problem: null })
   }))

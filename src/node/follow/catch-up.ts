@@ -238,7 +238,9 @@ export class CatchUp {
     const fits = (plan: FetchPlan): Promise<boolean> => {
       const records = plan.base ? [plan.base, ...plan.deltas] : plan.deltas
       const commit = { records, payloads: payloadsOf(plan), snapshot: plan.snapshot }
-      return room.fits(pieces.roomFor(plan.pieces) + history.bytesToCommit(commit), modelBytes)
+      // Those that an earlier try has left need no room, and so must not count as room either.
+      const letGo = pieces.claim(plan.pieces)
+      return room.fits(pieces.roomFor(plan.pieces) + history.bytesToCommit(commit), modelBytes).finally(letGo)
     }
     let plan = isOneStep || (await fits(whole)) ? whole : firstStep(whole, this.#improves)
     // With no room for both branches, it leaves the one that has lost, for the whole copy on which the other rests.
