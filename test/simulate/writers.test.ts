@@ -162,3 +162,18 @@ test('a former writer says so if it alone has its version, which joiners refuse'
     await sleep(20)
     expect([former, joiner].map(statusOf)).toMatchObject(Array(2).fill({ ready: true, problem: null }))
   }))
+
+test('a writer does not build below a head that the owner is about to name as a cut-off', () =>
+  inWorld({}, async ({ join, publish, sleep, statusOf }) => {
+    const [owner, former, reader] = [await join('writer'), await join('writer'), await join('reader')]
+    for (let step = 0; step < 3; step++) await publish(former, { wait: true })
+    await Promise.all([former.stop(), reader.stop()])
+    await restoreFromKeyBackup(owner)
+    await owner.start()
+    former.hasOtherRole = true
+    await owner.node.allow(former.peer, 'reader')
+    await Promise.all([former.start(), reader.start()])
+    const { seq, id } = await publish(owner)
+    await sleep(30)
+    expect([seq, statusOf(reader).id]).toEqual([4, id])
+  }))

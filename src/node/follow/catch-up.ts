@@ -146,7 +146,9 @@ export class CatchUp {
     this.#target.onRecords(records.slice(0, records.findLastIndex((each) => authority.mayBeHead(each)) + 1))
     if (authority.mayBeHead(last)) return
     if (!authority.isPastCutoff(last) && (await history.branch.includes(target))) return
-    throw new WeightSyncError('revoked', `Refused ${nameOf(last)}: its author, ${last.author}, is no longer a writer.`)
+    const mayBeNamed = !authority.isPastCutoff(last) && this.#suppliers().some((peer) => peer !== last.author)
+    const message = `Refused ${nameOf(last)}: its author, ${last.author}, is no longer a writer.`
+    throw new WeightSyncError('revoked', message, { details: { mayBeNamed } })
   }
 
   /** A snapshot may be left from a branch that was cut off, which says nothing against the target. */

@@ -17,6 +17,8 @@ import { bestFirst, candidates, chooseHead, type OwnHead } from './choose-head.j
 const RETRY_MS = { first: 200, most: 10_000 }
 /** A head whose record has not come after so many tries is taken for a mere claim. */
 const RECORD_TRIES = 4
+/** The owner may yet name a former writer's head as its cut-off. If it is online, it does so within this. */
+const NAMING_MS = 15_000
 const KEPT_RECORDS = 64
 /** A head that fails so is not one that this node lags behind. */
 const REFUSALS: ErrorCode[] = ['revoked', 'forbidden', 'bad_signature', 'bad_record', 'wrong_mesh']
@@ -33,7 +35,7 @@ export class Follower extends EventEmitter<{ progress: [done: number, total: num
   attempt: object | undefined
   readonly #needs: CatchUpNeeds
   readonly #following: BackgroundJob
-  readonly #failures = new Map<string, { count: number; retryAt: number; isRefused: boolean }>()
+  readonly #failures = new Map<string, { count: number; retryAt: number; refusedAt: number }>()
   #ahead: readonly VersionRecord[] = []
 
   constructor(needs: CatchUpNeeds) {
@@ -55,8 +57,9 @@ export class Follower extends EventEmitter<{ progress: [done: number, total: num
 
   /** The best head of an online member, leaving out those that this node has refused. */
   get best(): VersionRef | undefined {
-    const { suppliers, replica } = this.#needs
-    return bestFirst(suppliers.heads(replica.model)).find(({ id }) => !this.#failures.get(id)?.isRefused)
+    const { clock, suppliers, replica } = this.#needs
+    const counts = ({ id }: VersionRef): boolean => clock.now() < (this.#failures.get(id)?.refusedAt ?? Infinity)
+    return bestFirst(suppliers.heads(replica.model)).find(counts)
   }
 
   /** The checked records, oldest first, of the highest head that it has gone after and has not reached. */
@@ -74,7 +77,8 @@ export class Follower extends EventEmitter<{ progress: [done: number, total: num
     const { headRef, isHalted } = this.#needs.replica
     if (!best || isHalted || !beats(best, headRef)) return false
     const isChecked = best.seq <= ((this.ahead.at(-1) ?? headRef)?.seq ?? 0)
-    return (this.#failures.get(best.id)?.count ?? 0) < (isChecked ? 1 : RECORD_TRIES)
+    const { count = 0, refusedAt = Infinity } = this.#failures.get(best.id) ?? {}
+    return refusedAt < Infinity || count < (isChecked ? 1 : RECORD_TRIES)
   }
 
   /** Whether there is a better head to fetch, and nothing has failed or held that up yet. */
@@ -119,7 +123,7 @@ export class Follower extends EventEmitter<{ progress: [done: number, total: num
       this.emit('progress', done, total)
     }
     const [before, deletion] = [replica.settled, deletions.of(replica.model)]
-    let isRefused = false
+    let refusedAt = Infinity
     const onRecords = (records: readonly VersionRecord[]): void => {
       const last = records.at(-1)
       // The first byte may be long in coming.
@@ -132,7 +136,11 @@ export class Follower extends EventEmitter<{ progress: [done: number, total: num
     } catch (cause) {
       if (tasks.signal.aborted) return
       const error = toWeightSyncError(cause)
-      isRefused = REFUSALS.includes(error.code)
+      if (REFUSALS.includes(error.code))
+        refusedAt = Math.min(
+          this.#failures.get(version.id)?.refusedAt ?? Infinity,
+          clock.now() + (error.details.mayBeNamed ? NAMING_MS : 0),
+        )
       // The first miss of a member that has just left, or of a route not yet learnt, is no news.
       const isNews =
         !error.details.isDeleted &&
@@ -146,7 +154,7 @@ export class Follower extends EventEmitter<{ progress: [done: number, total: num
     }
     if (replica.settled === before) {
       const count = this.#failures.get(version.id)?.count ?? 0
-      this.#failures.set(version.id, { count: count + 1, retryAt: clock.now() + backOff(count, RETRY_MS), isRefused })
+      this.#failures.set(version.id, { count: count + 1, retryAt: clock.now() + backOff(count, RETRY_MS), refusedAt })
     }
     changes.notify()
     this.#following.now()
