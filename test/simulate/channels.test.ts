@@ -134,3 +134,19 @@ test('a decision holds again when the one that replaced it is void, though the o
     await sleep(60)
     for (const { node } of world.members) expect((await node.model('m').round()).policy.quorum).toBe(2)
   }))
+
+test('a node on a channel says so when it has lost its head, which it then no longer offers', () =>
+  inWorld({ bytes: 20_000 }, async ({ join, publish, sleep, statusOf }) => {
+    const owner = await join('writer', STABLE)
+    await publish(owner)
+    await owner.stop()
+    const image = owner.machine.disk.image(KILL)
+    owner.machine.replaceDisk(new Map([...image].filter(([, data]) => !(data?.length > 15_000))))
+    owner.hasHadErrors = true
+    await owner.start()
+    await sleep(5)
+    expect(statusOf(owner).problem).toMatchObject({ code: 'damaged', message: expect.stringContaining('version 1') })
+    expect(await publish(owner)).toMatchObject({ seq: 2 })
+    await sleep(5)
+    expect(statusOf(owner).problem.code).toBe('not_found')
+  }))

@@ -291,7 +291,10 @@ export class Replica extends EventEmitter<ReplicaEvents> {
     invariant(this.history.head === head, 'the head stays where it is during a turn')
     this.#untold = { left: [], fetchedBytes: 0 }
     this.#failedLoads = 0
-    this.problem = null
+    // A head that stays apart is not loaded, so no failure to do that would say so.
+    const lost = `Stored pieces of the head, ${nameOf(head)}, are lost. Start a member that has it, or publish a new one.`
+    if (this.isStranded) this.setProblem(new WeightSyncError('damaged', lost))
+    else this.problem = null
     if (isNews) this.emit('settled', head, left)
     this.emit('changed')
   }
