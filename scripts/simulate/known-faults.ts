@@ -1,12 +1,15 @@
 // Faults to plant in the node's classes, within one thread, to see that the simulator catches them.
 import { Files } from '../../src/history/folder/files.js'
 import { Authority } from '../../src/history/records/authority.js'
-import { snapshotDueAt } from '../../src/history/records/model-records.js'
+import { snapshotDueAt, type VersionRef } from '../../src/history/records/model-records.js'
 import { idOf } from '../../src/history/records/record.js'
 import { PieceStore } from '../../src/history/store/piece-store.js'
 import { Store } from '../../src/history/store/store.js'
+import { Noticeboard } from '../../src/node/members/noticeboard.js'
 import { TwinWatch } from '../../src/node/mesh/twin-watch.js'
+import { MeshModel } from '../../src/node/model/mesh-model.js'
 import { Models } from '../../src/node/model/models.js'
+import { Acks } from '../../src/node/publish/acks.js'
 import { RecentPushes } from '../../src/node/publish/recent-pushes.js'
 import { ArrayLeases } from '../../src/node/replica/array-leases.js'
 import { MemoryHolder } from '../../src/node/replica/memory-holder.js'
@@ -54,12 +57,16 @@ export const KNOWN_FAULTS: Record<string, () => void> = {
       const replica = replicas.get(self)
       const { head } = replica?.history ?? {}
       const base = head && replica?.history.baseOf(idOf(head))
-      if (!base || base.seq >= snapshotDueAt(head)) return real()
-      // It waits behind the versions that are queued.
+      if (!replica || !base || base.seq >= snapshotDueAt(head)) return real()
+      // With no route nothing is due, so this only lets go of the marked version.
+      const { route } = replica.history
+      replica.history.route = () => undefined
+      void real()
+      replica.history.route = route
       void replica
-        ?.inTurn(async () => {})
+        .inTurn(async () => {})
         .then(
-          () => self.makeOfHead().then(real),
+          () => self.makeOfHead(),
           () => {},
         )
     })
@@ -103,4 +110,11 @@ export const KNOWN_FAULTS: Record<string, () => void> = {
     }),
   'lock-skipped': () => replace(Readers, 'exclude', async () => () => {}),
   'push-applied-twice': () => replace(RecentPushes, 'versionOf', async () => undefined),
+  'lag-one-more': () =>
+    replace(Acks, 'audienceOf', (_, real, options, channel, maxLag) => real(options, channel, maxLag && maxLag + 1)),
+  'staleness-by-seq': () =>
+    replace(MeshModel, 'staleness', async (self, real, asked) =>
+      (await real(asked)) === null ? (self.head?.version.seq ?? 0) - (asked as VersionRef).seq : real(asked),
+    ),
+  'silence-unseen': () => replace(Noticeboard, 'silentSince', () => undefined),
 }
