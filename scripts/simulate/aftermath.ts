@@ -242,6 +242,18 @@ export class Aftermath {
       this.#users.publish(writer, trainer, { files: WHOLE_FOLDER, ...waiting, ...more })
     let published = await publish()
     if (!published && writer.lastError === 'over_budget' && (await this.#clearChannels())) published = await publish()
+    if (
+      !published &&
+      writer.lastError === 'over_budget' &&
+      this.#world.truth.hasContributions &&
+      writer.plan.options.maxDisk
+    ) {
+      // An open round takes room for its work, its bases and its state, until it is merged.
+      const isOpen = async (): Promise<string[]> =>
+        (await writer.node?.model(trainer.plan.name).round())?.contributions.map(({ learner }) => learner) ?? []
+      await this.#world.until(isOpen, 30_000)
+      published = await publish()
+    }
     if (!published && writer.lastError === 'unreachable' && this.#members.length === 1)
       published = await publish({ expect: 0 })
     const missed = owed.filter(({ peer }) => published?.acks.every((ack) => ack.peer !== peer))
@@ -351,12 +363,12 @@ export class Aftermath {
     await this.#require('a member is taken for silent', async () =>
       (await survey()).flatMap(({ peer, silentSince }) => (silentSince ? peer : [])),
     )
-    lost?.crash('losePower')
+    if (!lost) return
+    lost.crash('losePower')
+    lost.isGone = true
     await timeline.sleep(1000)
-    const shown = (await survey()).find(
-      ({ peer, online, silentSince }) => peer === lost?.peer && online && !silentSince,
-    )
-    journal.check(!shown, 'no silent drop', `${asker.name} shows ${lost?.name} as there, though it has lost its power`)
+    const shown = (await survey()).find(({ peer, online, silentSince }) => peer === lost.peer && online && !silentSince)
+    journal.check(!shown, 'no silent drop', `${asker.name} shows ${lost.name} as there, though it has lost its power`)
   }
 
   async #requireNewcomer(): Promise<void> {
@@ -374,6 +386,8 @@ function ofHead({ plan }: Member, status: ModelStatus | undefined): ModelStatus 
   const isOffTarget = channels[CHANNEL] && channels[CHANNEL].id !== id
   const isOwn =
     problem?.code === 'not_found' || (isOffTarget && problem?.message.includes(channels[CHANNEL].id.slice(0, 12)))
+  const isLost = problem?.code === 'damaged' && problem.message.includes('pieces of the head')
+  if (isLost) return { ...status, id: null, seq: 0 }
   return { ...status, id: head?.id ?? null, seq: head?.seq ?? 0, ready: true, lag: 0, problem: isOwn ? null : problem }
 }
 
