@@ -24,6 +24,7 @@ const CATCH_UP_MS = 60_000
 const SETTLE_MS = 3000
 /** A member that is alone dials again within this. */
 const HEAR_MS = 30_000
+const OTHER_WORK_MS = 10_000
 const LOOK_MS = 10_000
 
 type Options = AckOptions & Pick<PublishOptions, 'expect' | 'newLayout'> & { signal: AbortSignal }
@@ -144,7 +145,7 @@ export class Publisher {
       afterwards,
     }: { rereadable: boolean; maxLag?: number; isUnread?(): boolean; afterwards?(): void },
   ): Promise<Published> {
-    const { identity, replica, follower, maker, acks } = this.#needs
+    const { identity, memory, replica, follower, maker, acks } = this.#needs
     const { signal, expect, newLayout, onProgress } = options
     identity.requireRole('writer', 'publish')
     identity.requireFollowed(replica.model)
@@ -158,6 +159,10 @@ export class Publisher {
       // A copy that is being fetched holds memory only until it has had its turn.
       const { attempt } = follower
       await this.#wait(CATCH_UP_MS, () => !attempt || follower.attempt !== attempt, signal)
+      // So does other work that is under way, such as a merge of another model.
+      const [held, shortfall] = [memory.promisedBytes, Number((error as WeightSyncError).details.shortfall)]
+      if (!attempt && held >= shortfall)
+        await this.#wait(OTHER_WORK_MS, () => memory.promisedBytes <= held - shortfall, signal)
       return make()
     })
     afterwards?.()
