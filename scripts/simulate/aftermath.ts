@@ -4,6 +4,7 @@ import { isDeepStrictEqual } from 'node:util'
 import { withManifest } from '../../src/checkpoints/tree/manifest.js'
 import type { MemberStatus, ModelStatus, Published, Version, VersionRef } from '../../src/node/api.js'
 import { DEFAULT_POLICY } from '../../src/node/rounds/rules.js'
+import { ephemeral } from './cluster.js'
 import { NO_COPY, suppliersOf } from './copies.js'
 import { CHANNEL } from './fleet.js'
 import type { Member } from './member.js'
@@ -29,7 +30,8 @@ export class Aftermath {
     this.#users = users
   }
 
-  async check(): Promise<void> {
+  async check(isCluster = false): Promise<void> {
+    this.#world.owner.isHeldBack = false
     this.#users.isOver = true
     this.#users.operator.noteStored(this.#members)
     await this.#bringBack()
@@ -47,6 +49,8 @@ export class Aftermath {
       await this.#require('members differ after a last round', () => this.#behind())
     await this.#keepRevokedOut()
     await this.#require('something is still held', () => this.#members.flatMap((member) => leaksOf(member)), 'bounded')
+    if (isCluster) await this.#passThrough()
+    if (isCluster) await this.#forgetTheGone()
     await this.#admitNewcomer()
     if (this.#world.random.chance(0.3)) await this.#loseOneInSilence()
     await Promise.all(this.#world.members.map((member) => member.stop()))
@@ -314,6 +318,57 @@ export class Aftermath {
       await Promise.all([1, 2].map(() => this.#users.publish(writer, trainer)))
       await this.#require('members differ after two clients have published', () => this.#behind())
     }
+  }
+
+  /** A writer with an empty disk publishes at once, on the mesh's head. The newcomer then needs what it has signed. */
+  async #passThrough(): Promise<void> {
+    const { journal, random } = this.#world
+    const trainer = random.pick(this.#users.trainers) as Trainer
+    const { name } = trainer.plan
+    const best = Math.max(...this.#members.map(({ node }) => node?.status().models[name]?.seq ?? 0))
+    const writer = await this.#world.join(ephemeral(plainMember('writer')))
+    const published = await this.#users.publish(writer, trainer, { files: WHOLE_FOLDER })
+    const outcome = published?.seq ?? writer.lastError
+    journal.check(
+      published && published.seq > best,
+      'convergent',
+      `a new writer follows ${name}@${best} with ${outcome}`,
+    )
+    await this.#require('members differ after a new writer has published', () => this.#behind())
+    writer.isGone = true
+    await writer.stop()
+  }
+
+  /** Those that are ephemeral go by themselves, and the rest when a writer says so. None that runs is lost. */
+  async #forgetTheGone(): Promise<void> {
+    const { owner, members, random } = this.#world
+    const listing = (isListed: (other: Member) => boolean, among: Member[]) => (): string[] =>
+      this.#members.flatMap(({ name, node, peer: own }) => {
+        const listed = new Set(
+          node?.status().peers.flatMap(({ peer, online, absence }) => (online || absence ? peer : [])),
+        )
+        return among.flatMap((other) =>
+          other.peer === own || listed.has(other.peer) === isListed(other)
+            ? []
+            : `${name} is wrong about ${other.name}`,
+        )
+      })
+    const passing = members.filter(({ isGone, plan }) => isGone && plan.options.ephemeral)
+    // Waiting for those that were killed takes minutes.
+    const gone = random.chance(0.1) ? passing : passing.slice(-1)
+    await this.#require(
+      'an ephemeral member is remembered',
+      listing(() => false, gone),
+      'bounded',
+    )
+    const forgotten = await owner.call('forgets all that are offline', async () => owner.node?.forget({ offline: 0 }))
+    const among = members.filter((member) =>
+      member.isGone ? forgotten?.some(({ peer }) => peer === member.peer) : !member.revoked,
+    )
+    await this.#require(
+      'the wrong members are forgotten',
+      listing(({ isGone }) => !isGone, among),
+    )
   }
 
   /** Often with the writers gone, so that it must get all that it needs from followers. */

@@ -65,6 +65,24 @@ class Crowd {
     return { ms: timeline.now - began, bytes, acks: acks.length }
   }
 
+  /** The mean of ten waited steps in a row. */
+  async steps(writer: Member): Promise<number> {
+    const { timeline } = this.world
+    await timeline.sleep(10_000)
+    await this.step(writer)
+    const began = timeline.now
+    for (let step = 0; step < 10; step++) await this.step(writer)
+    return (timeline.now - began) / 10
+  }
+
+  /** A hub, a writer and a follower. Gives the writer. */
+  async formLine(): Promise<Member> {
+    await this.join('writer')
+    const writer = await this.join('writer', { listens: false })
+    await this.join('reader', { listens: false })
+    return writer
+  }
+
   async run<T>(story: () => Promise<T>): Promise<T> {
     let result: T | undefined
     await this.world.run(async () => {
@@ -141,7 +159,7 @@ function watch(size: number, byHand: boolean, publishes: boolean): Promise<Versi
   })
 }
 
-/** The mean of ten waited steps in a row, from a writer through a hub to a follower, before and after others come and go. */
+/** From a writer through a hub to a follower, before and after others come and go. */
 export function stepsAroundLeavers(count: number, byHand: boolean): Promise<{ beforeMs: number; afterMs: number }> {
   const crowd = new Crowd()
   const { timeline } = crowd.world
@@ -153,23 +171,63 @@ export function stepsAroundLeavers(count: number, byHand: boolean): Promise<{ be
     }
   }
   return crowd.run(async () => {
-    const steps = async (writer: Member): Promise<number> => {
-      await timeline.sleep(10_000)
-      await crowd.step(writer)
-      const began = timeline.now
-      for (let step = 0; step < 10; step++) await crowd.step(writer)
-      return (timeline.now - began) / 10
-    }
-    await crowd.join('writer')
-    const writer = await crowd.join('writer', { listens: false })
-    await crowd.join('reader', { listens: false })
-    const beforeMs = await steps(writer)
+    const writer = await crowd.formLine()
+    const beforeMs = await crowd.steps(writer)
     const onceKnown = async (handOut: (toFirst: number) => void): Promise<void> => {
       // The three report meanwhile, and so are the first whose noticeboards are seen.
       await timeline.sleep(6000)
       await comeAndGo(handOut)
     }
     await (byHand ? withNoticesByHand(onceKnown) : comeAndGo())
-    return { beforeMs, afterMs: await steps(writer) }
+    return { beforeMs, afterMs: await crowd.steps(writer) }
   })
+}
+
+export interface Footprint {
+  /** Of the hub, the writer and the follower. */
+  listed: number[]
+  notices: number[]
+  memory: number[]
+  disk: number[]
+  stepMs: number
+}
+
+/** What three members keep, before and after ephemeral ones have come, five at a time, and gone. One in ten is killed. */
+export function footprintAroundPassers(count: number): Promise<{ before: Footprint; after: Footprint }> {
+  const crowd = new Crowd()
+  const { timeline, members } = crowd.world
+  const { forgetAbsent } = Noticeboard.prototype
+  const boards = new Set<Noticeboard>()
+  Noticeboard.prototype.forgetAbsent = function () {
+    if (boards.size < 3) boards.add(this)
+    forgetAbsent.call(this)
+  }
+  const footprint = (): Omit<Footprint, 'stepMs'> => {
+    const stayers = members.slice(0, 3)
+    const statuses = stayers.flatMap(({ node }) => node?.status() ?? [])
+    return {
+      listed: statuses.map(({ peers }) => peers.length),
+      notices: [...boards].map((board) => board.changedSince(0).changed.length),
+      memory: statuses.map(({ memory }) => memory.used),
+      disk: stayers.map(({ machine }) => machine.disk.used),
+    }
+  }
+  const story = async (): Promise<{ before: Footprint; after: Footprint }> => {
+    const writer = await crowd.formLine()
+    const stepMs = await crowd.steps(writer)
+    await timeline.sleep(10_000)
+    const before = { ...footprint(), stepMs }
+    for (let gone = 0; gone < count; gone += 5) {
+      const passers = await crowd.joinMany(Math.min(5, count - gone), {
+        hasFolder: false,
+        options: { ephemeral: true },
+      })
+      await timeline.sleep(1000)
+      await Promise.all(passers.map((each, index) => ((gone + index) % 10 === 0 ? each.crash('kill') : each.stop())))
+      await timeline.sleep(10_000)
+    }
+    await timeline.sleep(320_000)
+    return { before, after: { ...footprint(), stepMs: await crowd.steps(writer) } }
+  }
+  return crowd.run(story).finally(() => Object.assign(Noticeboard.prototype, { forgetAbsent }))
 }

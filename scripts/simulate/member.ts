@@ -45,6 +45,8 @@ export class Member {
   hasBeenFull = false
   /** It is never started again. */
   isGone = false
+  /** It is not started yet. */
+  isHeldBack = false
   backup: Image | undefined
   /** `sure` while a member other than itself has the owner's word on disk. */
   revoked: 'sure' | 'perhaps' | undefined
@@ -110,7 +112,7 @@ export class Member {
   }
 
   async start(): Promise<void> {
-    if (this.machine.process || this.isGone) return
+    if (this.machine.process || this.isGone || this.isHeldBack) return
     const acked = [...this.acked.values()]
     const node = await this.call('starts', () => this.machine.start(this.ticket, (opening) => this.#watch(opening)))
     if (!node) return

@@ -1,3 +1,4 @@
+import type { Role } from '../../src/node/api.js'
 import { Journal } from './journal.js'
 import { Machine, type Surroundings } from './machine/machine.js'
 import { Network } from './machine/network.js'
@@ -9,6 +10,10 @@ import { Truth } from './truth.js'
 
 /** Far more than any sound run of a few members takes. */
 const MAX_EVENTS_PER_MEMBER = 400_000
+/** The name at which the members of a mesh that was made offline look for each other. */
+export const HOST = 'mesh.test'
+
+const withVia = (plan: MemberPlan): MemberPlan => ({ ...plan, options: { ...plan.options, via: [`${HOST}:7447`] } })
 
 /** Members on one simulated network, in one simulated time. */
 export class World {
@@ -21,6 +26,8 @@ export class World {
   readonly members: Member[] = []
   /** The frames that all members have sent, by kind. */
   readonly traffic = new Map<string, { messages: number; bytes: number }>()
+  /** If the mesh was made offline. */
+  tickets: Record<Role, string> | undefined
   readonly #machines = new Map<string, Machine>()
 
   constructor(seed: number) {
@@ -56,13 +63,20 @@ export class World {
     return member
   }
 
-  /** The owner if it is the first, and else a member with a ticket of the owner, who must be running. */
+  /** Makes the mesh offline. Its owner is held back. */
+  async init(plan: MemberPlan): Promise<void> {
+    const owner = this.add(withVia(plan))
+    owner.isHeldBack = true
+    this.tickets = await owner.machine.found()
+  }
+
+  /** The owner if it is the first, and else a member with a ticket: of `init`, or of the owner, who must be running. */
   async join(plan: MemberPlan): Promise<Member> {
     const inviter = this.members.at(0)?.node
-    const member = this.add(plan)
+    const member = this.add(this.tickets ? withVia(plan) : plan)
     // Until it has a ticket it must not start, or it would found a mesh of its own.
     member.isGone = member !== this.owner
-    member.ticket = await inviter?.invite({ role: plan.role, expires: 'never' })
+    member.ticket = this.tickets?.[plan.role] ?? (await inviter?.invite({ role: plan.role, expires: 'never' }))
     member.isGone = false
     await member.start()
     return member

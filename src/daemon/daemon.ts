@@ -82,6 +82,7 @@ export async function startDaemon(options: DaemonOptions): Promise<Daemon> {
         signal,
         announce: settings.announce?.length ? settings.announce : undefined,
         via: settings.via,
+        ephemeral: settings.ephemeral,
         mdns: settings.mdns,
         models: settings.model?.length ? settings.model : undefined,
         name: settings.name ?? [hostname().slice(0, 64)].find(isNodeName),

@@ -31,6 +31,8 @@ export interface Observation {
 export class Observer {
   readonly names = new LRUCache<string, string>({ max: 2048 })
   readonly #node: WeightSync
+  /** Ephemeral readers. No history names them, so their names go with them. */
+  #passing: string[] = []
   /** By the id of the head, so that a log is read only when it has changed. */
   readonly #rollbacks = new LRUCache<string, Rollback[]>({ max: 2048 })
   readonly #histories = new LRUCache<string, Version[]>({ max: FEW_MODELS })
@@ -75,6 +77,8 @@ export class Observer {
 
   #noteNames(status: NodeStatus): void {
     const names = namesOf(status)
+    for (const peer of this.#passing) this.names.delete(peer)
+    this.#passing = status.peers.flatMap(({ peer, role, ephemeral }) => (ephemeral && role === 'reader' ? peer : []))
     for (const { peer } of [status, ...status.peers]) this.names.set(peer, names.get(peer) ?? '')
   }
 

@@ -87,6 +87,8 @@ export interface MemberStatus {
   role: Role
   /** The id of the ticket by which it joined. */
   ticket: string | null
+  /** Whether it was started as such, and so is forgotten soon after it goes. */
+  ephemeral: boolean
   online: boolean
   /** Whether this node has a connection of its own to it. */
   connected: boolean

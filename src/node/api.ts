@@ -420,6 +420,11 @@ export interface CutoffOptions {
   onCutoff?: (cutoff: Cutoff) => void
 }
 
+export interface Forgotten {
+  peer: string
+  name: string | null
+}
+
 export interface Mirrored {
   version: Version
   /** The model's link, which each version moves. */
@@ -442,6 +447,8 @@ export interface WeightSync extends TypedEventTarget<NodeEvents> {
   allow(peer: string | { toString(): string }, options?: Role | ({ role?: Role } & CutoffOptions)): Promise<void>
   /** Takes a peer id, a ticket, or a ticket's id. */
   revoke(peerOrTicket: string | { toString(): string }, options?: CutoffOptions): Promise<void>
+  /** Has the mesh forget members that are offline: one by its id or name, or all that have been for so many milliseconds. */
+  forget(whom: string | { toString(): string } | { offline: number }): Promise<Forgotten[]>
   /** One frame to one peer. A refusal is an ack too. */
   push(address: string | { toString(): string }, payload: Uint8Array, options?: ProgressOptions): Promise<Ack>
   /** Members that are no neighbours are shown as they were last heard of. */
@@ -464,6 +471,8 @@ export interface ServiceOptions {
   join?: string
   /** Each is a HOST:PORT at which to look for members. With any, a node that finds none starts, and keeps looking. */
   via?: string[]
+  /** The others forget this node when it stops, or 5 minutes after it vanishes. Not for a mesh's owner. */
+  ephemeral?: boolean
   /** Milliseconds for a first join to reach a member, default 30 s. */
   joinTimeout?: number
   /** What other members call this node. */

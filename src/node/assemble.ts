@@ -16,6 +16,7 @@ import { Announcements } from './follow/announcements.js'
 import { Bases } from './follow/bases.js'
 import { RecordClient } from './follow/record-client.js'
 import type { Host } from './host.js'
+import { Dismisser } from './members/dismissing.js'
 import { Identity } from './members/identity.js'
 import { assembleMembers } from './members/members.js'
 import { Owner } from './members/owner.js'
@@ -55,6 +56,7 @@ export interface Assembled extends Mesh {
   working: WorkingFiles
   snapshotQueue: JobQueue
   owner: Owner
+  dismisser: Dismisser
   listener: TransportListener
   models: Models
   handles: ModelHandles
@@ -70,7 +72,7 @@ export async function assemble(
   membership: Membership,
   emit: EmitNode,
 ): Promise<Assembled> {
-  const { env, workers, transport, ephemeral, seeds } = host
+  const { env, workers, transport, seeds } = host
   const { files } = host.folder
   const { peer, credential, contacts } = membership
   const { maxUploads, maxUploadRate, maxFrameBytes, name, channel, via = [] } = options
@@ -116,7 +118,8 @@ export async function assemble(
       .map((services) => positionOf(services, authority))
       .filter(({ head, problem }) => head || problem)
       .slice(0, MAX_MODELS)
-  const mesh = assembleMesh({ ...members, links, transport, inTransit, contacts, via, ephemeral, positions })
+  const stay = options.ephemeral ? ({ ephemeral: true, brief: true } as const) : { ephemeral: host.ephemeral }
+  const mesh = assembleMesh({ ...members, links, transport, inTransit, contacts, via, stay, positions })
   const { noticeboard, presence, greeter, sync, neighbours, rollCall } = mesh
 
   const suppliers = new Suppliers(mesh)
@@ -135,7 +138,9 @@ export async function assemble(
   const addresses = (): string[] => presence.addresses()
   const hearAll = (): Promise<unknown> => sync.compareAll().then(() => rollCall.survey())
   const owner = new Owner({ ...members, witnesses: records.witnesses, addresses, hearAll })
-  const ruleMaker = new RuleMaker({ ...members, nextCounter: () => presence.nextCounter() })
+  const nextCounter = (): number => presence.nextCounter()
+  const dismisser = new Dismisser({ ...members, nextCounter, hearAll })
+  const ruleMaker = new RuleMaker({ ...members, nextCounter })
   const policies = new Policies({ ...members, ruleMaker })
 
   let awaitsDaemon = host.awaitsDaemon ?? false
@@ -215,7 +220,7 @@ export async function assemble(
   links.on('unlinked', (link) => emitMember(link.peer, false))
 
   return {
-    ...{ ...mesh, memory, uploads: pools.uploads, working, snapshotQueue, owner, listener },
+    ...{ ...mesh, memory, uploads: pools.uploads, working, snapshotQueue, owner, dismisser, listener },
     ...{ models, handles, optionCheck, daemonAttached, daemonStopping },
   }
 }

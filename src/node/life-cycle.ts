@@ -39,6 +39,12 @@ export async function findMesh(
     invitation,
     options,
   )
+  if (options.ephemeral && found.membership.mesh === peer) {
+    throw new WeightSyncError(
+      'bad_argument',
+      "--ephemeral (ephemeral) is for a node that joins, and this one would be its mesh's owner, who is never forgotten. Give a ticket and a new folder, or leave it out.",
+    )
+  }
   return { ...found, roster: invitation && 'roster' in invitation ? invitation.roster : undefined }
 }
 

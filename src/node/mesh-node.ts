@@ -62,8 +62,8 @@ export class MeshNode extends TypedEventEmitter<api.NodeEvents> implements Hoste
 
   /** After a failure the host has been closed. */
   async open(host: Host, signal?: AbortSignal): Promise<void> {
-    const { mirror, via = [], joinTimeout } = this.#options
-    const options = { clock: host.env, via, joinTimeout, signal }
+    const { mirror, via = [], ephemeral, joinTimeout } = this.#options
+    const options = { clock: host.env, via, ephemeral, joinTimeout, signal }
     this.#running = undefined
     this.#stopping = undefined
     try {
@@ -141,6 +141,11 @@ export class MeshNode extends TypedEventEmitter<api.NodeEvents> implements Hoste
   async revoke(peerOrTicket: { toString(): string }, { onCutoff }: api.CutoffOptions = {}): Promise<void> {
     for (const cutoff of await this.#node.tasks.call(undefined, () => this.#node.owner.revoke(String(peerOrTicket))))
       onCutoff?.(cutoff)
+  }
+
+  async forget(whom: { toString(): string } | { offline: number }): Promise<api.Forgotten[]> {
+    const given = typeof whom === 'object' && whom && 'offline' in whom ? whom : String(whom)
+    return this.#node.tasks.call(undefined, () => this.#node.dismisser.forget(given))
   }
 
   async push(address: { toString(): string }, payload: Uint8Array, options: api.ProgressOptions = {}): Promise<Ack> {

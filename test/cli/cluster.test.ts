@@ -29,13 +29,20 @@ test('holders form the mesh without its owner, who comes later and revokes', asy
   expect(reader.ready).toMatchObject({ mesh, role: 'reader' })
   await reader.said(/This node is alone: it has found no member at 127.0.0.1:1\./)
 
-  const env = { WEIGHTSYNC_VIA: `127.0.0.1:1,${placeOf(reader)}`, WEIGHTSYNC_JOIN_FILE: tickets.writer.path }
+  const env = {
+    WEIGHTSYNC_VIA: `127.0.0.1:1,${placeOf(reader)}`,
+    WEIGHTSYNC_JOIN_FILE: tickets.writer.path,
+    WEIGHTSYNC_EPHEMERAL: '1',
+  }
   const writer = await startDaemon({ env })
   const file = await saveModel(join(scratch(), 'm.safetensors'), smallModel())
   expect(await writer.json('publish', 'm', file, '--wait')).toMatchObject({ acks: [{ peer: reader.ready.peer }] })
 
   const owner = await startDaemon({ dir: ownerDir, flags: [...LOOPBACK, '--via', placeOf(reader)] })
   await owner.line({ event: 'version', seq: 1 })
+  expect((await owner.json('status')).peers).toContainEqual(
+    expect.objectContaining({ peer: writer.ready.peer, ephemeral: true }),
+  )
   await owner.json('revoke', tickets.writer.id)
   await reader.line({ event: 'member', peer: writer.ready.peer, connected: false })
   const flags = [...LOOPBACK, '--dir', scratch(), '--via', placeOf(reader)]
@@ -46,4 +53,7 @@ test('holders form the mesh without its owner, who comes later and revokes', asy
   })
   // The same folder, with no ticket, founds nothing.
   expect(await cli('run', ...flags)).toMatchObject({ code: 2, stderr: expect.stringContaining('has no ticket') })
+
+  await reader.stop()
+  expect(await owner.json('forget', '--offline', '0')).toMatchObject({ forgotten: [{ peer: reader.ready.peer }] })
 })

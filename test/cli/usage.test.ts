@@ -22,6 +22,8 @@ test.each([
   [['publish', '', 'x'], /must not be empty/],
   [['publish', 'm', 'x', '--timeout', 'soon'], /must be a duration/],
   [['contribute', 'm', 'x'], /--base/],
+  [['forget'], /either a PEER or --offline/],
+  [['run', ...LOOPBACK, '--via', 'mesh'], /--via: "mesh" is not HOST:PORT/],
   [['invite', '--role', 'king'], /reader, learner, writer/],
   [['run', ...LOOPBACK, '--max-disk', 'lots'], /--max-disk: "lots" is not a size/],
   [['run', ...LOOPBACK, '--forget', 'miror'], /Did you mean mirror/],

@@ -55,6 +55,9 @@ test('a node that is led to itself is alone', async () => {
   expect(node.status()).toMatchObject({ peers: [], alone: { code: 'unreachable' } })
 })
 
+test('an ephemeral node founds no mesh', () =>
+  expect(startNode({ ephemeral: true })).rejects.toThrow("would be its mesh's owner"))
+
 test.each([
   'mesh.test',
   ':7447',

@@ -3,8 +3,9 @@ import { peerIdFromPrivateKey } from '@libp2p/peer-id'
 import { Files } from '../../../src/history/folder/files.js'
 import { memoryVolume } from '../../../src/history/folder/volume.js'
 import { keyFromSeed } from '../../../src/history/records/keys.js'
-import type { ServiceOptions } from '../../../src/node/api.js'
+import type { Role, ServiceOptions } from '../../../src/node/api.js'
 import type { Host } from '../../../src/node/host.js'
+import { foundMesh } from '../../../src/node/members/founding.js'
 import { MeshNode } from '../../../src/node/mesh-node.js'
 import { failure, type Image, SimulatedDisk } from './disk.js'
 import { SimulatedEnv } from './env.js'
@@ -78,6 +79,14 @@ export class Machine {
   /** Its node, while that takes calls. */
   get node(): MeshNode | undefined {
     return this.process?.state === 'running' ? this.process.node : undefined
+  }
+
+  /** As `weightsync init` does, with this machine's disk as the owner's folder. */
+  async found(): Promise<Record<Role, string>> {
+    const env = new SimulatedEnv(this.#around.timeline, this.#random.fork(), () => this.skew)
+    this.disk.delay = () => env.wait(1)
+    await env.wait(1)
+    return (await foundMesh(new Files(this.disk), this.#key, env, 'never')).tickets
   }
 
   /** `watch` is given the node before it opens. This never settles if the process is killed meanwhile. */

@@ -1,7 +1,7 @@
 import { labelPeer } from '../../daemon/log/peer-names.js'
 import { holdsTicket } from '../../daemon/log/redact.js'
-import { hasCode, quote } from '../../errors.js'
-import type { Cutoff, NodeStatus, Role } from '../../node/api.js'
+import { hasCode, quote, WeightSyncError } from '../../errors.js'
+import type { Cutoff, Forgotten, NodeStatus, Role } from '../../node/api.js'
 import { call } from '../client.js'
 import type { Context } from '../context.js'
 import { localTime } from '../format.js'
@@ -56,6 +56,18 @@ export async function revoke(context: Context, given: string): Promise<void> {
     : target
   context.out.result({ revoked, cutoffs }, `Revoked ${revoked === target ? label : revoked}.`)
   context.out.note(...(cutoffs ?? []).map(describeCutoff))
+}
+
+export async function forget(
+  context: Context,
+  peer: string | undefined,
+  { offline }: { offline?: number },
+): Promise<void> {
+  if ((peer === undefined) === (offline === undefined))
+    throw new WeightSyncError('bad_argument', 'Give either a PEER or --offline TIME.')
+  const result = await call<{ forgotten: Forgotten[] }>(context, 'POST forget', { json: { peer, offline } })
+  const lines = result.forgotten.map(({ peer, name }) => `Forgot ${name ? `${name} (${peer})` : peer}.`)
+  context.out.result(result, lines.length > 0 ? lines : 'No member has been offline for that long.')
 }
 
 export async function id(context: Context): Promise<void> {

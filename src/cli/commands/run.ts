@@ -3,6 +3,7 @@ import { createLog, type Log, type LogLevel } from '../../daemon/log/log.js'
 import { labelPeer, namesOf } from '../../daemon/log/peer-names.js'
 import { steadyHeap } from '../../daemon/setup/heap.js'
 import type { TypedSettings } from '../../daemon/setup/settings.js'
+import { parseSwitch } from '../../daemon/setup/units.js'
 import { quote, toWeightSyncError } from '../../errors.js'
 import type { NodeStatus } from '../../node/api.js'
 import type { Context } from '../context.js'
@@ -20,7 +21,7 @@ function logTo(stream: NodeJS.WriteStream, level: LogLevel, json: boolean): Log 
 function asFlags(settings: TypedSettings): string {
   const word = (text: string): string => (/^[\w./:@=-]+$/.test(text) ? text : quote(text))
   const flags = Object.entries(settings).flatMap(([name, value]) => {
-    if (name === 'mdns') return value === 'false' ? [] : ['--mdns']
+    if (name === 'mdns' || name === 'ephemeral') return parseSwitch(String(value)) ? [`--${name}`] : []
     if (name === 'listen' && value.length === 0) return ['--no-listen']
     return name === 'port' ? [] : [value].flat().map((item) => `--${name} ${word(item)}`)
   })

@@ -19,6 +19,7 @@ export function defineMeshCommands(program: Command): void {
       option('--join-file <FILE>', 'read the ticket from a file, which keeps it out of "ps"').conflicts('join'),
       option('--join-timeout <TIME>', 'how long a first join tries to reach a member (default: 30s)'),
       option('--via <HOST:PORT>', 'look for members at all addresses of this name; repeatable', repeated),
+      option('--ephemeral', 'have the others forget this node when it stops, or 5 minutes after it vanishes'),
       option('--listen <ADDRESS>', 'a multiaddr or IP:PORT; repeatable (default: port 7447 everywhere)', repeated),
       option('--no-listen', 'only dial out'),
       option('--announce <ADDRESS>', 'the address by which others reach this node; repeatable', repeated),
@@ -95,6 +96,15 @@ export function defineMeshCommands(program: Command): void {
     summary: 'shut out a peer, or all who joined by a ticket',
     examples: [['revoke 12D3KooW...'], ['revoke "$(cat ticket.txt)"', 'a whole ticket works too']],
     load: async () => (await import('../commands/members.js')).revoke,
+  })
+  define(program, {
+    syntax: 'forget [PEER]',
+    summary: 'drop members that are offline, for the whole mesh',
+    detail:
+      'Any writer can. PEER is an id or a name. It shuts nobody out: one that runs again with a valid ticket is back.',
+    options: [option('--offline <TIME>', 'all that have been offline for so long, in place of PEER', parseDuration)],
+    examples: [['forget gpu-7'], ['forget --offline 1h']],
+    load: async () => (await import('../commands/members.js')).forget,
   })
   define(program, {
     syntax: 'id',

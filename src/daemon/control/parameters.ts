@@ -93,6 +93,7 @@ export const BODIES = {
   tickets: z.strictObject({ role, expires: z.union([z.number(), z.literal('never')]).optional() }),
   allow: z.strictObject({ peer: z.string(), role }),
   revoke: z.strictObject({ target: z.string() }),
+  forget: z.union([z.strictObject({ peer: z.string() }), z.strictObject({ offline: z.number().min(0) })]),
   gc: z.strictObject({ dryRun: z.boolean().optional(), target: z.number().min(0).optional() }),
   holds: z.object({ seq: z.int().min(0), id: z.string() }),
   pin: z.strictObject({ version }),

@@ -153,6 +153,10 @@ export function createRoutes(node: HostedNode, dir: string, observer: Observer):
       const { target } = await call.json(BODIES.revoke)
       return withCutoffs((options) => node.revoke(target, options))
     },
+    'POST /v1/forget': async (call) => {
+      const body = await call.json(BODIES.forget)
+      return { forgotten: await node.forget('peer' in body ? body.peer : body) }
+    },
     'POST /v1/gc': async (call) => node.gc(await call.json(BODIES.gc)),
     'PUT /v1/clients/*': async (call, client) => clients.holds(client, await call.json(BODIES.holds)),
     'PUT /v1/clients/*/failure': async (call, client) => clients.fails(client, await call.json(FAILURE)),

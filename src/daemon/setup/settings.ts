@@ -88,6 +88,7 @@ const PARSERS = {
   port: one((text) => parseHttp(text).port),
   announce: each(parseAddress),
   via: each((text) => parseVia(text) && text.trim()),
+  ephemeral: one(parseSwitch),
   mdns: one(parseSwitch),
   model: each(parseText),
   name: one(checkNodeName),

@@ -6,7 +6,7 @@ import type { Clock } from '../../clock.js'
 import { quote, toWeightSyncError, WeightSyncError } from '../../errors.js'
 import { upgradedRules } from '../format-1/records.js'
 import { keyFromSeed } from '../records/keys.js'
-import type { Credential, RosterRecord } from '../records/member-records.js'
+import type { Credential, DismissalRecord, RosterRecord } from '../records/member-records.js'
 import type { Rule } from '../records/rules.js'
 import { Files } from './files.js'
 import { HostLock, isHostFile } from './host-lock.js'
@@ -29,8 +29,8 @@ export interface Membership {
 }
 
 /** The file `rules`: what the owner has decided, and the writers. */
-export async function readRules(files: Files): Promise<{ rosters: RosterRecord[]; rules: Rule[] }> {
-  const all = upgradedRules((await files.readSealed<(RosterRecord | Rule)[]>('rules')) ?? [])
+export async function readRules(files: Files): Promise<{ rosters: RosterRecord[]; rules: (Rule | DismissalRecord)[] }> {
+  const all = upgradedRules((await files.readSealed<(RosterRecord | Rule | DismissalRecord)[]>('rules')) ?? [])
   return { rosters: all.filter((each) => each.type === 'roster'), rules: all.filter((each) => each.type !== 'roster') }
 }
 

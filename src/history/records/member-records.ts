@@ -16,6 +16,7 @@ export const roleField = z.enum(ROLES)
 export type Role = (typeof ROLES)[number]
 
 export const MAX_MODELS = 1024
+export const MAX_MEMBERS = 2048
 export const MAX_ADDRESSES = 16
 export const MAX_LOST = 128
 export const MAX_OTHER_RUNS = 8
@@ -83,13 +84,23 @@ export const cardSchema = z.strictObject({
   counter: countField,
   credential: credentialSchema.nullable(),
   addresses: z.array(z.string().max(512)).max(MAX_ADDRESSES),
-  /** Whether its key is lost when it stops. */
+  /** Whether it is not expected back once it stops, as when its key is lost then. */
   ephemeral: z.boolean(),
+  /** It was started as ephemeral, and so asks to be forgotten soon. */
+  brief: z.literal(true).optional(),
   /** The models that it follows; `null` for all. */
   models: z.array(nameField).max(MAX_MODELS).nullable(),
   name: nodeNameField.nullable(),
   /** What it serves in place of the heads. */
   channel: channelField.nullable(),
+})
+
+/** By a writer: these members are forgotten, unless they have a card with a greater counter. */
+export const dismissalSchema = z.strictObject({
+  ...envelope('dismissal'),
+  counter: countField,
+  credential: credentialSchema.nullable(),
+  cards: z.array(z.tuple([peerField, countField])).max(MAX_MEMBERS),
 })
 
 const problemField = z.strictObject({ code: z.string().max(64), message: z.string().max(2000), time: timeField })
@@ -145,5 +156,6 @@ export type RosterRecord = z.infer<typeof rosterSchema>
 export type Standing = z.infer<typeof standingField>
 export type Retirement = z.infer<typeof retirementField>
 export type CardRecord = z.infer<typeof cardSchema>
+export type DismissalRecord = z.infer<typeof dismissalSchema>
 export type Position = z.infer<typeof positionSchema>
 export type ReportRecord = z.infer<typeof reportSchema>

@@ -36,12 +36,12 @@ export async function admit(
   if (roster) await noticeboard.post(roster)
   if (!authority.roleOf(peer, card.credential)) throw strangerError(peer, authority.isRevoked(peer, card.credential))
   const expires = card.credential?.grant.expires ?? Infinity
-  const joinedBefore = ticketOf(noticeboard.members.get(peer)?.card.credential) === ticketOf(card.credential)
+  const joinedBefore = ticketOf(noticeboard.cardOf(peer)?.credential) === ticketOf(card.credential)
   if (expires < clock.date() && !known && !joinedBefore && !authority.roleOf(peer, null)) {
     throw new WeightSyncError(
       'ticket_expired',
       `The ticket of ${peer} expired at ${new Date(expires).toISOString()}. Ask the owner for a new one (\`weightsync invite\`).`,
     )
   }
-  await noticeboard.post(card)
+  await noticeboard.post(card, { isFirstHand: true })
 }

@@ -20,6 +20,7 @@ const MAX_CONTACTS = 64
 export interface JoinOptions {
   clock: Clock
   via: string[]
+  ephemeral?: boolean
   joinTimeout?: number
   signal?: AbortSignal
 }

@@ -2,6 +2,8 @@
 import type { CardRecord, Position, ReportRecord } from '../../history/records/member-records.js'
 import type { Absence, Problem, VersionRef } from '../api.js'
 
+/** Counted only while this node runs, so that a mesh which was switched off does not forget itself. */
+export const FORGET_MS = { lasting: 7 * 86_400_000, keyless: 86_400_000, brief: 300_000, left: 60_000 }
 const MISSED_REPORTS = 3
 /** A link that is dropped for its silence has had at least this much. */
 const SILENT_MS = 10_000
@@ -60,6 +62,15 @@ export function noteDoubt(member: Member, counter: number, at: number): void {
 
 /** A goodbye counts until a restart brings a newer card. */
 export const hasLeft = ({ card, report }: Member): boolean => report?.next === 0 && report.counter > card.counter
+
+/** Its goodbye is kept for a while, or those who have yet to hear it would bring the member back. Nothing shows it. */
+export const isGone = (member: Member): boolean => member.card.brief === true && hasLeft(member)
+
+/** After how long an absence it is forgotten. */
+export function patienceWith(member: Member): number {
+  const { ephemeral, brief } = member.card
+  return FORGET_MS[!ephemeral ? 'lasting' : hasLeft(member) ? 'left' : brief ? 'brief' : 'keyless']
+}
 
 /** Whether its last report has yet to run out. */
 export function isReportFresh({ report, reportedAt }: Member, now: number): boolean {

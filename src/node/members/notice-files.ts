@@ -1,5 +1,5 @@
 import { readRules } from '../../history/folder/data-folder.js'
-import type { CardRecord, RosterRecord } from '../../history/records/member-records.js'
+import type { CardRecord, DismissalRecord, RosterRecord } from '../../history/records/member-records.js'
 import { isRule, type Rule } from '../../history/records/rules.js'
 import { JobQueue } from '../../job-queue.js'
 import { backOff } from '../runtime/back-off.js'
@@ -14,6 +14,7 @@ const REMEMBERED_MODELS = 32
 /** The file `members`. It is empty only if the mesh has never had another, and `null` if all have been forgotten. */
 type StoredMembers = { card: CardRecord; absentMs: number; last?: LastSeen }[]
 
+type Decision = RosterRecord | Rule | DismissalRecord
 type FileName = 'rules' | 'members'
 
 interface NoticeFilesNeeds extends Self {
@@ -53,8 +54,9 @@ export class NoticeFiles {
       problems.report(error)
     }
     noticeboard.on('notice', (notice) => {
-      if (notice.type === 'roster' || isRule(notice)) this.#saveWithin('rules', 0)
+      if (notice.type === 'roster' || notice.type === 'dismissal' || isRule(notice)) this.#saveWithin('rules', 0)
       if (notice.type === 'card' && notice.author !== peer) this.#saveWithin('members', 50)
+      if (notice.type === 'report' && notice.next === 0 && notice.author !== peer) this.#saveWithin('members', 1000)
     })
     for (const event of ['forgot', 'lost'] as const) noticeboard.on(event, () => this.#saveWithin('members', 1000))
   }
@@ -63,7 +65,7 @@ export class NoticeFiles {
    * This node's own decision takes effect only once it is stored. If that fails, nothing has changed. The `standing`
    * rules are put back afterwards, in case one that the decision voids has replaced them meanwhile.
    */
-  enact(decision: RosterRecord | Rule, standing: Rule[] = []): Promise<void> {
+  enact(decision: Decision, standing: Rule[] = []): Promise<void> {
     const { noticeboard } = this.#needs
     return this.#queue.run(async () => {
       await this.#writeRules([decision, ...standing]).catch((error: unknown) => {
@@ -116,10 +118,11 @@ export class NoticeFiles {
   }
 
   /** Of records that replace one another, loading keeps the right one. */
-  async #writeRules(added: (RosterRecord | Rule)[] = []): Promise<void> {
+  async #writeRules(added: Decision[] = []): Promise<void> {
     const { authority, noticeboard, store } = this.#needs
     const replaced = [...noticeboard.replaced.values()].flat()
-    const records = new Set([...authority.rosters, ...replaced, ...noticeboard.rules.values(), ...added])
+    const standing = [...noticeboard.rules.values(), noticeboard.dismissal ?? []].flat()
+    const records = new Set([...authority.rosters, ...replaced, ...standing, ...added])
     if (store.files.volume.durable) await store.writeSealed('rules', [...records], "Storing the mesh's rules")
   }
 

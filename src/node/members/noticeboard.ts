@@ -4,7 +4,10 @@ import { WeightSyncError } from '../../errors.js'
 import type { Authority } from '../../history/records/authority.js'
 import {
   type AnswerRecord,
+  type CardRecord,
+  type DismissalRecord,
   MAX_LOST,
+  MAX_MEMBERS,
   MAX_MODELS,
   type Position,
   type ReportRecord,
@@ -17,23 +20,24 @@ import type { Store } from '../../history/store/store.js'
 import type { MemoryPool } from '../../weights/memory/ledger.js'
 import { lastSeenOf } from './absence.js'
 import {
+  FORGET_MS,
   hasLeft,
+  isGone,
   isReportFresh,
   type LastSeen,
   type Member,
   newMember,
   noteDoubt,
   noteLoss,
+  patienceWith,
   seemsOnline,
 } from './member.js'
 import { checkNotice, keyOf, type Notice, NoticeTable, type Novelty } from './notices.js'
 
-const MAX_MEMBERS = 2048
 /** Writers keep to `MAX_RULES`, and the policy of each model that is published again comes back on top. */
 const KEPT_RULES = MAX_RULES + MAX_MODELS
 const KEPT_REPLACED = 3
-/** Counted only while this node runs, so that a mesh which was switched off does not forget itself. */
-const FORGET_AFTER_MS = 7 * 86_400_000
+const KEPT_VANISHED = 8
 
 /** A member that runs dials again within this. */
 const MISMATCH_MS = 400_000
@@ -47,6 +51,8 @@ export interface Arrival {
   /** Milliseconds since its author was last heard of. */
   age?: number
   via?: string
+  /** Its author has brought it, and so is back even if it was dismissed. */
+  isFirstHand?: boolean
 }
 
 interface NoticeboardEvents {
@@ -71,11 +77,14 @@ interface NoticeboardNeeds {
 /** What this node knows of the mesh: the roster, the writers' rules, and each member's card and report. */
 export class Noticeboard extends EventEmitter<NoticeboardEvents> {
   readonly members = new Map<string, Member>()
+  /** The last few that were forgotten soon and with no goodbye. It may be this node that is cut off, and not they. */
+  readonly vanished = new Map<string, Member>()
   readonly rules = new Map<string, Rule>()
   /** By key, the last few by other authors, oldest first. The newest holds again if a cut-off voids the one that replaced it. */
   readonly replaced = new Map<string, Rule[]>()
   readonly #needs: NoticeboardNeeds
   readonly #notices: NoticeTable
+  #dismissed = new Map<string, number>()
 
   constructor(needs: NoticeboardNeeds) {
     super()
@@ -84,7 +93,30 @@ export class Noticeboard extends EventEmitter<NoticeboardEvents> {
   }
 
   others(): Member[] {
-    return [...this.members.values()].filter(({ peer }) => peer !== this.#needs.peer)
+    return [...this.members.values()].filter((member) => member.peer !== this.#needs.peer && !isGone(member))
+  }
+
+  withVanished(): Member[] {
+    return [...this.others(), ...this.vanished.values()]
+  }
+
+  cardOf(peer: string): CardRecord | undefined {
+    return (this.members.get(peer) ?? this.vanished.get(peer))?.card
+  }
+
+  get dismissal(): DismissalRecord | undefined {
+    return this.#notices.get('dismissal') as DismissalRecord | undefined
+  }
+
+  /** A card of that member counts only with a greater counter. */
+  dismissedAt(peer: string): number {
+    return this.#dismissed.get(peer) ?? -1
+  }
+
+  /** Whether somebody has decided that it goes, by revoking it or by having it forgotten. */
+  isPutOut({ author, credential, counter }: CardRecord): boolean {
+    const { authority } = this.#needs
+    return author !== authority.mesh && (counter <= this.dismissedAt(author) || !authority.roleOf(author, credential))
   }
 
   online(): Member[] {
@@ -195,17 +227,22 @@ export class Noticeboard extends EventEmitter<NoticeboardEvents> {
   }
 
   /** As `post`, for a notice that was checked before it was stored. */
-  keep(notice: Exclude<Notice, RosterRecord>, { age = 0, via }: Arrival = {}): Novelty {
+  keep(notice: Exclude<Notice, RosterRecord>, { age = 0, via, isFirstHand }: Arrival = {}): Novelty {
     const novelty = this.#notices.noveltyOf(notice)
     if (novelty !== 'news') return novelty
-    if (!this.#mayPost(notice) || (notice.type === 'card' && age > FORGET_AFTER_MS)) return 'old'
-    this.#notices.put(keyOf(notice), notice, notice.author !== this.#needs.peer)
+    if (!this.#mayPost(notice)) return 'old'
+    const isOwn = notice.author === this.#needs.peer
+    if (notice.type === 'card' && (age > FORGET_MS.lasting || (!isOwn && !isFirstHand && this.isPutOut(notice))))
+      return 'old'
+    this.#notices.put(keyOf(notice), notice, !isOwn)
     const at = this.#needs.clock.now() - age
     const member = this.members.get(notice.author)
     if (isRule(notice)) this.#setRule(notice)
     else if (notice.type === 'report') this.#takeReport(member as Member, notice, at, via)
+    else if (notice.type === 'dismissal') this.#dismiss(notice)
     else if (member) Object.assign(member, { card: notice, seenAt: Math.max(at, member.seenAt), mismatch: undefined })
     else this.members.set(notice.author, newMember(notice, at, at + age))
+    if (notice.type === 'card') this.vanished.delete(notice.author)
     const hasModel = (model: string): boolean => this.#needs.store.histories.get(model)?.head !== undefined
     for (const rule of notice.type === 'deletion' ? spentRules(this.rules, hasModel) : []) {
       this.#dropRule(keyOf(rule))
@@ -252,15 +289,23 @@ export class Noticeboard extends EventEmitter<NoticeboardEvents> {
   }
 
   forgetAbsent(): void {
-    const byAbsence = this.others()
-      .filter(({ peer }) => peer !== this.#needs.authority.mesh)
+    const { clock, authority } = this.#needs
+    const byAbsence = [...this.members.values()]
+      .filter((member) => member.peer !== authority.mesh && !this.isOnline(member))
       .sort((a, b) => this.absenceOf(a) - this.absenceOf(b))
+    const room = MAX_MEMBERS - 64 - (this.members.size - byAbsence.length)
     for (const [rank, member] of byAbsence.entries()) {
-      // One that keeps nothing, and has said that it stops, comes back only as a new peer.
-      const limit = member.card.ephemeral ? (member.report?.next === 0 ? 60_000 : 86_400_000) : FORGET_AFTER_MS
-      if (this.absenceOf(member) > limit || (rank >= MAX_MEMBERS - 64 && !this.isOnline(member)))
-        this.#forget(member.peer)
+      // In a large mesh the last word of one that runs is minutes old, and its report may have yet to come.
+      const isOverdue =
+        this.absenceOf(member) > patienceWith(member) &&
+        (!member.card.brief || clock.now() - member.knownAt > FORGET_MS.left)
+      if (!isOverdue && rank < room && !this.isPutOut(member.card)) continue
+      if (member.card.brief && !hasLeft(member)) this.vanished.set(member.peer, member)
+      this.#forget(member.peer)
     }
+    for (const member of [...this.vanished.values()])
+      if (this.isPutOut(member.card) || this.absenceOf(member) > FORGET_MS.keyless) this.vanished.delete(member.peer)
+    for (const peer of [...this.vanished.keys()].slice(0, -KEPT_VANISHED)) this.vanished.delete(peer)
   }
 
   async #postRoster(roster: RosterRecord): Promise<Novelty> {
@@ -270,6 +315,7 @@ export class Noticeboard extends EventEmitter<NoticeboardEvents> {
     if (!(await authority.adopt(roster))) return 'old'
     this.#notices.setRosters(authority.rosters)
     for (const { peer } of this.others()) if (!this.roleOf(peer)) this.#forget(peer)
+    if (this.dismissal && !authority.isWriter(this.dismissal)) this.#dismiss(undefined)
     for (const [key, rule] of [...this.rules]) {
       if (authority.vouchesFor(rule)) continue
       for (const earlier of this.#dropRule(key)) this.keep(earlier)
@@ -277,6 +323,12 @@ export class Noticeboard extends EventEmitter<NoticeboardEvents> {
     }
     this.emit('notice', roster)
     return 'news'
+  }
+
+  #dismiss(dismissal: DismissalRecord | undefined): void {
+    if (!dismissal) this.#notices.delete('dismissal')
+    this.#dismissed = new Map(dismissal?.cards)
+    this.forgetAbsent()
   }
 
   #setRule(rule: Rule): void {
@@ -297,6 +349,7 @@ export class Noticeboard extends EventEmitter<NoticeboardEvents> {
     const { authority, peer } = this.#needs
     if (notice.type === 'report') return this.members.has(notice.author)
     if (isRule(notice)) return authority.vouchesFor(notice) && hasRoomFor(notice, this.rules, KEPT_RULES)
+    if (notice.type === 'dismissal') return authority.isWriter(notice)
     if (notice.author === peer) return true
     if (this.members.size >= MAX_MEMBERS && !this.members.has(notice.author)) {
       throw new WeightSyncError('busy', `The mesh has its limit of ${MAX_MEMBERS} members.`)

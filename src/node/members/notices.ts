@@ -3,6 +3,8 @@ import { readForm } from '../../history/format-1/records.js'
 import {
   type CardRecord,
   cardSchema,
+  type DismissalRecord,
+  dismissalSchema,
   type ReportRecord,
   type RosterRecord,
   reportSchema,
@@ -23,13 +25,14 @@ const noticeSchema = z.discriminatedUnion('type', [
   rosterSchema,
   cardSchema,
   reportSchema,
+  dismissalSchema,
   channelSchema,
   deletionSchema,
   policySchema,
 ])
 
 /** A record that replaces an earlier one, and that every member keeps. */
-export type Notice = RosterRecord | CardRecord | ReportRecord | Rule
+export type Notice = RosterRecord | CardRecord | ReportRecord | DismissalRecord | Rule
 
 /** `same` means that this very one is kept already. */
 export type Novelty = 'news' | 'same' | 'old'
@@ -37,6 +40,7 @@ export type Novelty = 'news' | 'same' | 'old'
 export const checkNotice = (value: unknown): Notice => readForm<Notice>(noticeSchema, value, 'A notice')
 
 export function keyOf(notice: Exclude<Notice, RosterRecord>): string {
+  if (notice.type === 'dismissal') return notice.type
   return isRule(notice) ? keyOfRule(notice) : `${notice.type}/${notice.author}`
 }
 

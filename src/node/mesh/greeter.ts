@@ -47,6 +47,7 @@ export class Greeter {
     if (links.size >= MAX_LINKS && !links.has(peer)) {
       throw new WeightSyncError('busy', `This member has its limit of ${MAX_LINKS} neighbours.`)
     }
+    const card = await presence.card()
     // A peer that was allowed by id first comes with no card, to learn which mesh this is.
     if (hello.card) await admit(this.#needs, peer, hello, false)
     else if (!noticeboard.roleOf(peer)) throw strangerError(peer, authority.isRevoked(peer, null))
@@ -55,7 +56,7 @@ export class Greeter {
         problems.report(new WeightSyncError('unsupported_version', upgradeAdvice(peer)), { peer })
       throw new WeightSyncError('future_format', upgradeAdvice(peer))
     }
-    const answer = { card: await presence.card(), roster: authority.roster, degree: links.size }
+    const answer = { card, roster: authority.roster, degree: links.size }
     tasks.signal.throwIfAborted()
     if (hello.card) links.add(connection, hello)
     return answer

@@ -1,4 +1,4 @@
-import type { Position } from '../../history/records/member-records.js'
+import type { CardRecord, Position } from '../../history/records/member-records.js'
 import type { MemoryPool } from '../../weights/memory/ledger.js'
 import type { Members } from '../members/members.js'
 import { Greeter } from './greeter.js'
@@ -18,8 +18,8 @@ export interface MeshNeeds extends Members {
   contacts: string[]
   /** Each is a HOST:PORT. */
   via: string[]
-  /** Whether the node's key is lost when it stops. */
-  ephemeral: boolean
+  /** What its card says of how long it is to be remembered. */
+  stay: Pick<CardRecord, 'ephemeral' | 'brief'>
   /** Of one model, or of all. */
   positions(model: string | null): Position[]
 }

@@ -128,7 +128,7 @@ export class Neighbours {
   async #dial(peer: string): Promise<void> {
     const { tasks, noticeboard, transport, greeter, sync } = this.#needs
     const member = noticeboard.members.get(peer)
-    const addresses = [...(this.#contacts.get(peer) ?? []), ...(member?.card.addresses ?? [])]
+    const addresses = [...(this.#contacts.get(peer) ?? []), ...(noticeboard.cardOf(peer)?.addresses ?? [])]
     const connection = await transport.dial(peer, addresses, tasks.signal).catch((error: unknown) => {
       // It could be reached while it ran another release, so it has stopped.
       if (member?.mismatch?.wasDialled) member.mismatch = undefined
@@ -150,12 +150,12 @@ export class Neighbours {
   #tend(): void {
     if (!this.#started) return
     this.#tending.within(TEND_EVERY_MS)
-    const { env, tasks, authority, noticeboard, links, transport } = this.#needs
+    const { env, tasks, authority, noticeboard, links, transport, via } = this.#needs
     const now = env.now()
     const dueAt = (peer: string): number => this.#retries.get(peer)?.after ?? -Infinity
     const isFree = (peer: string): boolean => !links.has(peer) && !this.#dialling.has(peer) && now >= dueAt(peer)
-    const reachable = noticeboard
-      .others()
+    // With nowhere else to look, those that have vanished may be the only way back after a split.
+    const reachable = (via.length > 0 ? noticeboard.others() : noticeboard.withVanished())
       .filter(({ peer, card }) => isFree(peer) && (card.addresses.length > 0 || this.#contacts.has(peer)))
       .filter(({ card, report }) => !(card.ephemeral && report?.next === 0))
     const online = reachable.filter((member) => noticeboard.isOnline(member))
@@ -186,7 +186,7 @@ export class Neighbours {
     if (alone && hasTried) this.#settle()
 
     for (const peer of this.#retries.keys()) {
-      if (noticeboard.members.has(peer) || this.#contacts.has(peer)) continue
+      if (noticeboard.cardOf(peer) || this.#contacts.has(peer)) continue
       this.#retries.delete(peer)
       tasks.spawn(transport.forget(peer))
     }

@@ -11,7 +11,7 @@ const COMPARE_MS = 4000
 const TELL_MS = 2
 const GOODBYE_MS = 20_000
 /** A card and a rule need the roster, and a report its card. */
-const POSTING_ORDER = ['roster', 'card', 'deletion', 'channel', 'policy', 'report']
+const POSTING_ORDER = ['roster', 'dismissal', 'card', 'deletion', 'channel', 'policy', 'report']
 
 interface NoticeSyncNeeds extends MeshNeeds {
   requests: Requests
@@ -122,7 +122,7 @@ export class NoticeSync {
   }
 
   /**
-   * A member that keeps no key and is away is not passed on, but for its goodbye. Noticeboards forget it at different
+   * An ephemeral member that is away is not passed on, but for its goodbye. Noticeboards forget it at different
    * moments, and would else hand it back to one another for ever.
    */
   #isWorthOffering(key: string): boolean {

@@ -55,13 +55,15 @@ export class Presence extends EventEmitter<PresenceEvents> {
     return this.#needs.transport.addresses().slice(0, MAX_ADDRESSES)
   }
 
-  /** This node's card, made again if its addresses have changed. */
+  /** This node's card, made again if its addresses have changed, or it has been dismissed. */
   async card(): Promise<CardRecord> {
-    const { signer, identity, noticeboard, ephemeral } = this.#needs
-    const addresses = this.addresses()
-    if (this.#card && String(this.#card.addresses) === String(addresses)) return this.#card
+    const { signer, identity, noticeboard, stay } = this.#needs
+    const [addresses, dismissed] = [this.addresses(), noticeboard.dismissedAt(identity.peer)]
+    if (this.#card && this.#card.counter > dismissed && String(this.#card.addresses) === String(addresses))
+      return this.#card
+    this.#counter = Math.max(this.#counter, dismissed)
     const { credential, models, name = null, channel = null } = identity
-    const body = { counter: this.nextCounter(), credential, addresses, ephemeral, models, name, channel }
+    const body = { counter: this.nextCounter(), credential, addresses, ...stay, models, name, channel }
     const card = await signer.sign<CardRecord>({ type: 'card', ...body, ...this.#twins.fields })
     this.#card = card
     await noticeboard.post(card)
@@ -96,8 +98,9 @@ export class Presence extends EventEmitter<PresenceEvents> {
   }
 
   #heard(notice: Notice): void {
-    if (notice.type !== 'card' && notice.type !== 'report') return
     const { identity, noticeboard, problems } = this.#needs
+    if (notice.type === 'dismissal' && this.#card && noticeboard.isPutOut(this.#card)) this.#reporting.now()
+    if (notice.type !== 'card' && notice.type !== 'report') return
     const author = noticeboard.members.get(notice.author)
     if (notice.author === identity.peer) {
       if (!this.#twins.isOurs(notice)) this.#overtake(notice)

@@ -35,6 +35,8 @@ export interface Audience {
   hasOwn: boolean
   /** The members that were there when the call began. Those that answer join them, and those that leave are let go. */
   present: Set<string>
+  /** All that this node has known since then. Neither time nor a goodbye makes a wait forget one. */
+  known: Map<string, Member>
 }
 
 const isCalled = ({ peer, card }: Member, name: string): boolean => name === peer || name === card.name
@@ -65,7 +67,8 @@ export class Acks {
     if (!hasOwn && !isChosen) return undefined
     // One that its neighbour has lost is there only if it answers.
     const there = noticeboard.online().filter((member) => links.has(member.peer) || !isDoubted(member))
-    const audience = { channel, maxLag: maxLag ?? 0, hasOwn, present: new Set(there.map(({ peer }) => peer)) }
+    const known = new Map(noticeboard.withVanished().map((member) => [member.peer, member]))
+    const audience = { channel, maxLag: maxLag ?? 0, hasOwn, known, present: new Set(there.map(({ peer }) => peer)) }
     if (typeof waitFor !== 'number') {
       const names = waitFor?.map(String).map((text) => (isNodeName(text) ? text : parsePeer(text)))
       return { ...audience, names: names?.filter((name) => name !== own) }
@@ -210,11 +213,15 @@ export class Acks {
   }
 
   /** Those named. Or else all who follow the model, and with a channel, serve that. */
-  #members({ names, channel }: Audience): Member[] {
+  #members({ names, channel, known }: Audience): Member[] {
     const { noticeboard, history } = this.#needs
-    const follows = ({ peer, card }: Member): boolean =>
-      noticeboard.follows(peer, history.model) && (!channel || card.channel === channel)
-    return noticeboard.others().filter((member) => names?.some((name) => isCalled(member, name)) ?? follows(member))
+    for (const member of noticeboard.others()) known.set(member.peer, member)
+    const follows = ({ card }: Member): boolean =>
+      (card.models?.includes(history.model) ?? true) && (!channel || card.channel === channel)
+    const counts = ({ peer, card }: Member): boolean => noticeboard.members.has(peer) || !noticeboard.isPutOut(card)
+    return [...known.values()]
+      .filter(counts)
+      .filter((member) => names?.some((name) => isCalled(member, name)) ?? follows(member))
   }
 
   #isAtOtherTarget(member: Member, channel: string | undefined): boolean {

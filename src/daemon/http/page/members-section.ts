@@ -10,7 +10,7 @@ const SHOWN = { members: 200, quietModels: 4, models: 4 }
 
 const INVITATION = html`<p class="note">No other members yet. <code>weightsync invite</code> prints a ticket, with which another machine runs <code>weightsync run --join TICKET</code>.</p>`
 
-type Member = Omit<MemberStatus, 'ticket' | 'addresses' | 'models'> & {
+type Member = Omit<MemberStatus, 'ticket' | 'addresses' | 'ephemeral' | 'models'> & {
   models: Record<string, { seq: number; id: string | null; lag: number }>
 }
 
