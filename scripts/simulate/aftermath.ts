@@ -2,7 +2,7 @@
 
 import { isDeepStrictEqual } from 'node:util'
 import { withManifest } from '../../src/checkpoints/tree/manifest.js'
-import type { MemberStatus, ModelStatus, Published, Version, VersionRef } from '../../src/node/api.js'
+import type { MemberStatus, ModelStatus, Problem, Published, Version, VersionRef } from '../../src/node/api.js'
 import { DEFAULT_POLICY } from '../../src/node/rounds/rules.js'
 import { ephemeral } from './cluster.js'
 import { NO_COPY, suppliersOf } from './copies.js'
@@ -24,6 +24,7 @@ const TURN_OVER_BYTES = 100_000
 export class Aftermath {
   readonly #world: World
   readonly #users: Users
+  readonly #enlarged = new Set<Member>()
 
   constructor(world: World, users: Users) {
     this.#world = world
@@ -255,7 +256,8 @@ export class Aftermath {
       // An open round takes room for its work, its bases and its state, until it is merged.
       const isOpen = async (): Promise<string[]> =>
         (await writer.node?.model(trainer.plan.name).round())?.contributions.map(({ learner }) => learner) ?? []
-      await this.#world.until(isOpen, 30_000)
+      const isStuck = (await this.#world.until(isOpen, 30_000)).length > 0
+      if (isStuck && (await this.#makeRoomToMerge(writer, trainer.plan))) return this.#publishToAll(writer, trainer)
       published = await publish()
     }
     if (!published && writer.lastError === 'unreachable' && this.#members.length === 1)
@@ -263,6 +265,20 @@ export class Aftermath {
     const missed = owed.filter(({ peer }) => published?.acks.every((ack) => ack.peer !== peer))
     journal.check(missed.length === 0, 'no silent drop', `a wait has passed over ${missed.map(({ peer }) => peer)}`)
     return published
+  }
+
+  /** The operator's remedy, once, if the writer names it: a drawn budget has no part for a merge's state and stale bases. */
+  async #makeRoomToMerge(writer: Member, { name, bytes }: ModelPlan): Promise<boolean> {
+    const { options, hasFolder } = writer.plan
+    const isNamed = ({ code, model, message }: Problem): boolean =>
+      code === 'over_budget' && model === name && /^Merging.*--max-disk/.test(message)
+    if (!hasFolder || this.#enlarged.has(writer) || !writer.node?.status().problems.some(isNamed)) return false
+    this.#enlarged.add(writer)
+    await writer.stop()
+    options.maxDisk = (options.maxDisk ?? 0) + 4 * bytes
+    await writer.start()
+    await this.#require('members differ after a restart with more disk', () => this.#behind())
+    return true
   }
 
   /** Those who serve the head and are linked to the writer, if only through others. None, if a wait may rightly fail. */
