@@ -116,13 +116,16 @@ export class Truth {
     if (expected) this.#byVersion.set(version.id, expected)
   }
 
-  #derive({ id, metadata, merge, restores, parent }: Version, found: Weights): Weights | undefined {
+  #derive(version: Version, found: Weights): Weights | undefined {
+    const { id, model, metadata, merge, restores, parent, changedElements: changed } = version
     if (metadata.tag && !this.#untagged.has(id)) {
       const given = this.#byTag.get(metadata.tag)
       // A push keeps the file of which it gives nothing.
       const kept =
         metadata.keeps && (this.#byVersion.get(restores?.id ?? parent ?? '') ?? copyOf(found)).get(SECOND_FILE)
-      return given && kept ? new Map([...given, [SECOND_FILE, kept]]) : given
+      // The first version after a deletion is a whole copy, and has nothing to keep.
+      const isAnew = this.mayBeDeleted.has(model) && changed === undefined && !found.has(SECOND_FILE)
+      return given && kept && !isAnew ? new Map([...given, [SECOND_FILE, kept]]) : given
     }
     // A rollback to a merge that was never live anywhere can only be held to agreement.
     if (restores) return this.#byVersion.get(restores.id) ?? copyOf(found)
