@@ -105,7 +105,6 @@ export async function startDaemon(options: DaemonOptions): Promise<Daemon> {
       () => problems.flush(),
       () => node.stop(),
     )
-    for (const problem of node.status().problems.reverse()) problems.add(problem)
     logNodeEvents(node, log, problems)
     const observer = new Observer(node)
     stops.push(await keepRecent(node, observer, dir))

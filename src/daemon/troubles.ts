@@ -48,13 +48,15 @@ export function stateOfMember({
 export const isAnswering = ({ online, silentSince }: Pick<MemberStatus, 'online' | 'silentSince'>): boolean =>
   online && !silentSince
 
-/** Since when every other member has been away, if there are any. */
-export function aloneSince({ peers, contacting }: NodeStatus): string | undefined {
+/** Since when every other member has been away, or none has been found. */
+export function aloneSince({ peers, contacting, alone }: NodeStatus): string | undefined {
   if (contacting || peers.some(({ online }) => online)) return undefined
-  return peers
-    .flatMap(({ absence }) => absence?.since ?? [])
-    .sort()
-    .at(-1)
+  return (
+    peers
+      .flatMap(({ absence }) => absence?.since ?? [])
+      .sort()
+      .at(-1) ?? alone?.time
+  )
 }
 
 export const hasLasted = (since: string | null, now: number): boolean =>
@@ -88,13 +90,13 @@ function ofNode(status: NodeStatus): Trouble[] {
     const what = shutOut.code === 'revoked' ? 'This node has been revoked.' : 'The mesh turns this node away.'
     return [{ isFault: true, what, since: shutOut.time, why: `${stale} ${stateProblem(shutOut)}` }]
   }
-  const cause = status.alone && stateProblem(status.alone)
-  const why = `It hears of no new versions, and nobody gets its own.${cause ? ` ${cause}` : ''}`
-  if (alone === undefined) {
-    const { code, time: since = null } = status.alone ?? {}
-    return cause ? [{ isFault: code !== 'unreachable', what: 'This node has found no other member.', since, why }] : []
-  }
-  return [{ isFault: true, what: 'This node is cut off: no other member is online.', since: alone, why }]
+  if (alone === undefined) return []
+  const cause = status.alone ? ` ${stateProblem(status.alone)}` : ''
+  const why = `It hears of no new versions, and nobody gets its own.${cause}`
+  // In a mesh that starts in any order, some node is the first.
+  const isFirst = status.peers.length === 0 && status.alone?.code === 'unreachable'
+  const what = isFirst ? 'This node has found no other member.' : 'This node is cut off: no other member is online.'
+  return [{ isFault: !isFirst, what, since: alone, why }]
 }
 
 function ofModels(status: NodeStatus, now: number): Trouble[] {

@@ -83,7 +83,8 @@ export class MeshNode extends TypedEventEmitter<api.NodeEvents> implements Hoste
         await this.#deliveries.start()
         node.daemonAttached()
       }
-      this.#tellLate([node.neighbours.search.alone ?? [], node.optionCheck.check('createNode', this.#options)].flat())
+      node.optionCheck.check('createNode', this.#options)
+      this.#tellLate([...node.problems.recent].reverse())
     } catch (error) {
       await (this.#running ? this.stop() : host.close())
       throw signal?.aborted ? signal.reason : toWeightSyncError(error)

@@ -27,7 +27,7 @@ test('holders form the mesh without its owner, who comes later and revokes', asy
   expect(expires).toBeNull()
   const reader = await startDaemon({ flags: [...LOOPBACK, '--join-file', tickets.reader.path, '--via', '127.0.0.1:1'] })
   expect(reader.ready).toMatchObject({ mesh, role: 'reader' })
-  await reader.said(/This node is alone: it has found no member at 127.0.0.1:1\./)
+  expect((await reader.run('status')).stdout).toContain('This node has found no other member.')
 
   const env = {
     WEIGHTSYNC_VIA: `127.0.0.1:1,${placeOf(reader)}`,
@@ -54,6 +54,7 @@ test('holders form the mesh without its owner, who comes later and revokes', asy
   // The same folder, with no ticket, founds nothing.
   expect(await cli('run', ...flags)).toMatchObject({ code: 2, stderr: expect.stringContaining('has no ticket') })
 
-  await reader.stop()
+  const { stdout, stderr } = await reader.stop()
+  expect(`${stderr}${stdout}`).toContain('This node is alone: it has found no member at 127.0.0.1:1, and keeps trying.')
   expect(await owner.json('forget', '--offline', '0')).toMatchObject({ forgotten: [{ peer: reader.ready.peer }] })
 })

@@ -16,13 +16,15 @@ test('a name that does not resolve is said, and looked up again', async () => {
   const { tickets } = await foundInFolder(scratchDir(), 'never')
   const waiting = await startNode({ join: tickets.reader })
   expect(waiting.status().alone.message).toContain('waits to be dialled')
-  const writer = await startNode({ join: tickets.writer, via: [`mesh.test:${portOf(waiting)}`] })
-  const { code, message } = await nextEvent(writer, 'problem')
+  const writer = await startNode({ join: tickets.writer, via: [`mesh.test:${portOf(waiting)}`], ephemeral: true })
+  const { code, message } = await nextEvent(writer, 'problem', ({ message }) => message.includes('alone'))
   expect([code, message]).toEqual(['unreachable', expect.stringMatching(/is alone.*does not resolve \(ENOTFOUND\)/)])
   const publishing = writer.model('m').publish(randomModel(), { wait: true })
   names.set('mesh.test', ['127.0.0.1'])
   expect(await publishing).toMatchObject({ seq: 1, acks: [{ peer: waiting.peer }] })
   expect([writer, waiting].map((node) => node.status().alone)).toEqual([null, null])
+  await Promise.all([nextEvent(waiting, 'problem', ({ message }) => message.includes('alone')), writer.stop()])
+  expect(waiting.status()).toMatchObject({ peers: [], alone: { code: 'unreachable' } })
 })
 
 test('a first start that finds only another mesh fails, and leaves its folder free', async () => {

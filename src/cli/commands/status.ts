@@ -88,7 +88,7 @@ function versionsOf({ online, absence, models, behind, holds, channel }: MemberS
 }
 
 function memberLines(members: MemberStatus[], say: (line: string) => string): string[] {
-  if (members.length === 0) return ['No other members yet. The owner adds them with "weightsync invite".']
+  if (members.length === 0) return ['No other members yet. They join with a ticket, as from "weightsync invite".']
   const rows = members.map((member) => {
     const { name, peer, role, online, connected, absence, otherRelease } = member
     const away = otherRelease

@@ -51,14 +51,19 @@ export class Search {
       this.alone = null
       this.#failures = 0
     })
-    links.on('unlinked', () => via.length > 0 && links.size === 0 && this.#looking.within(AGAIN_MS.first))
+    const lost = (): void => {
+      if (links.size > 0) return
+      if (via.length > 0) this.#looking.within(AGAIN_MS.first)
+      else if (needs.peer !== needs.authority.mesh) this.#checkForAddresses()
+    }
+    links.on('unlinked', lost)
+    noticeboard.on('forgot', () => via.length === 0 && lost())
   }
 
   start(): void {
-    const { via, contacts, noticeboard, rules } = this.#needs
+    const { via, rules } = this.#needs
     if (via.length > 0) this.#looking.now()
-    else if (!rules.beganAlone && contacts.length + noticeboard.others().length === 0)
-      this.#sayAlone('unreachable', 'it knows no address of a member, and waits to be dialled. Give it one with --via.')
+    else if (!rules.beganAlone) this.#checkForAddresses()
   }
 
   end(): void {
@@ -73,19 +78,28 @@ export class Search {
     const addresses = [...new Set(found.filter((each) => typeof each === 'string'))]
     const tries: Promise<Failure>[] = []
     const tryInTurn = async (): Promise<void> => {
+      let isKnown = this.#known()
       while (addresses.length > 0 && !tasks.signal.aborted && (links.size === 0 || tries.length < most)) {
         const [address] = addresses.splice(Math.floor(env.random() * addresses.length), 1)
-        if (this.#isKnown(address)) continue
+        if (isKnown(address)) continue
         tries.push(this.#once(address, () => this.#dial(address)))
         await briefly(env, DIALS.turnMs, tries[tries.length - 1])
+        isKnown = this.#known()
       }
     }
     await Promise.all(Array.from({ length: DIALS.atOnce }, tryInTurn))
     const failures = [...found, ...(await Promise.all(tries))].filter((each) => each instanceof WeightSyncError)
     const { code = 'unreachable', message = '' } = failures.find(({ retryable }) => !retryable) ?? failures[0] ?? {}
-    if (links.size === 0) this.#sayAlone(code, `it has found no member at ${via.join(', ')}. ${message}`)
+    const goesOn = code === 'unreachable' ? ', and keeps trying' : ''
+    if (links.size === 0) this.#sayAlone(code, `it has found no member at ${via.join(', ')}${goesOn}. ${message}`)
     this.hasLooked = true
     changes.notify()
+  }
+
+  #checkForAddresses(): void {
+    const { contacts, noticeboard } = this.#needs
+    if (contacts.length + noticeboard.others().length > 0) return
+    this.#sayAlone('unreachable', 'it knows no address of a member, and waits to be dialled. Give it one with --via.')
   }
 
   #sayAlone(code: ErrorCode, why: string): void {
@@ -101,13 +115,14 @@ export class Search {
     return result as Promise<T>
   }
 
-  /** Whether this node itself is there, or a member that it is in touch with. */
-  #isKnown(address: string): boolean {
+  /** Tells whether this node itself is at an address, or a member that it is in touch with now. */
+  #known(): (address: string) => boolean {
     const { peer: own, noticeboard, links } = this.#needs
-    const last = this.#outcomes.get(address)?.peer
-    return [noticeboard.members.get(own) ?? [], links.size > 0 ? noticeboard.online() : []]
-      .flat()
-      .some(({ peer, card }) => peer === last || card.addresses.includes(`${address}/p2p/${peer}`))
+    const members = [noticeboard.members.get(own) ?? [], links.size > 0 ? noticeboard.online() : []].flat()
+    const known = new Set(
+      members.flatMap(({ peer, card }) => [peer, ...card.addresses.map((at) => at.split('/p2p/')[0])]),
+    )
+    return (address) => known.has(address) || known.has(this.#outcomes.get(address)?.peer ?? '')
   }
 
   async #resolve(name: string): Promise<string[] | WeightSyncError> {
@@ -119,7 +134,7 @@ export class Search {
       return ips.map((ip) => `/ip${ip.includes(':') ? 6 : 4}/${ip}/tcp/${port}`)
     } catch (cause) {
       const reason = printable(String((cause as NodeJS.ErrnoException).code))
-      const message = `The name in --via ${name} does not resolve (${reason}). Check its spelling. It is tried again.`
+      const message = `The name in --via ${name} does not resolve (${reason}). Check its spelling, or wait until it has an address.`
       return this.#tell(name, new WeightSyncError('unreachable', message))
     }
   }
