@@ -5,7 +5,7 @@ import weightsync
 lightning = pytest.importorskip("lightning")
 
 import torch  # noqa: E402
-from lightning.pytorch.callbacks import EMAWeightAveraging  # noqa: E402
+from lightning.pytorch.callbacks import EMAWeightAveraging, ModelCheckpoint  # noqa: E402
 
 from weightsync.lightning import WeightSyncCallback  # noqa: E402
 
@@ -57,3 +57,16 @@ def test_the_last_version_has_the_weights_that_a_later_callback_averaged(mesh, n
 def test_a_submodule_that_is_not_there_fails_before_training(mesh, name, tmp_path):
     with pytest.raises(weightsync.BadArgumentError, match=r"no submodule .policy.*actor.*critic"):
         fit(tmp_path, WeightSyncCallback(name, submodule="policy", mesh=mesh))
+
+
+def test_a_run_that_resumes_abandons_the_later_versions_and_a_new_one_all(mesh, name, tmp_path):
+    def ages():
+        return [mesh.staleness(name, version) for version in mesh.log(name)][::-1]
+
+    saving = ModelCheckpoint(tmp_path, "{step}", every_n_train_steps=3, save_top_k=-1)
+    fit(tmp_path, WeightSyncCallback(name, mesh=mesh, every=2), saving)
+    fit(tmp_path, WeightSyncCallback(name, mesh=mesh, every=2), resume=tmp_path / "step=3.ckpt")
+    assert steps(mesh, name) == [0, 2, 4, 5, 3, 4, 5]
+    assert ages() == [4, 3, None, None, 2, 1, 0]
+    fit(tmp_path, WeightSyncCallback(name, mesh=mesh, every=9))
+    assert ages() == [*[None] * 7, 1, 0]

@@ -3,6 +3,7 @@
 import importlib.util
 import os
 import re
+from functools import partial
 
 import pytest
 from ranks import Ranks, my
@@ -237,3 +238,62 @@ def test_a_trainer_under_zero_3_publishes_through_the_callback(two, mesh, name, 
     assert two.same(train_with_the_callback, tmp_path) == "DeepSpeedEngine"
     assert [version.step for version in mesh.log(name)] == [3, 2, 0]
     assert stored(mesh, name) == two.same(gathered)
+
+
+def fit_with_lightning(folder):
+    import lightning
+    from lightning.pytorch.plugins.environments import TorchElasticEnvironment
+    from lightning.pytorch.strategies import FSDPStrategy
+
+    from weightsync import lightning as ours
+
+    class OnTheCpu(FSDPStrategy):
+        """Lightning allows its own class only on a GPU."""
+
+        def _setup_model(self, model):
+            return FSDP(model, device_id=torch.device("cpu"), use_orig_params=True)
+
+    class Agent(lightning.LightningModule):
+        def __init__(self):
+            super().__init__()
+            self.actor, self.critic = llama(), torch.nn.Linear(1, 1)
+
+        def training_step(self, ids, _):
+            return self.critic(self.actor(ids, labels=ids).loss[None]).sum()
+
+        def configure_optimizers(self):
+            return torch.optim.SGD(self.parameters(), lr=0.1)
+
+    os.environ |= {"MASTER_PORT": "0", "GROUP_RANK": "0"}
+    strategy = OnTheCpu(cluster_environment=TorchElasticEnvironment())
+    callback = ours.WeightSyncCallback(my.name, submodule="actor", mesh=my.mesh)
+    quiet = {"logger": False, "enable_checkpointing": False, "enable_progress_bar": False, "default_root_dir": folder}
+    trainer = lightning.Trainer(
+        accelerator="cpu", devices=2, strategy=strategy, callbacks=callback, **quiet, max_steps=2
+    )
+    trainer.fit(Agent(), torch.utils.data.DataLoader(IDS.repeat(4, 1)))
+    state = trainer.strategy.model.state_dict()
+    return bits({name.removeprefix("actor."): each for name, each in state.items() if name.startswith("actor.")})
+
+
+def test_lightning_under_fsdp1_publishes_a_submodule_and_starts_a_model_over(two, mesh, name, tmp_path):
+    pytest.importorskip("lightning")
+    earlier = mesh.publish(name, llama(3), step=7)
+    assert two.same(fit_with_lightning, tmp_path) == stored(mesh, name)
+    assert [version.step for version in mesh.log(name)] == [2, 2, 1, 0, 7]
+    assert mesh.staleness(name, earlier) is None
+
+
+def linear(rows):
+    torch.manual_seed(0)
+    return torch.nn.Sequential(torch.nn.Linear(128, rows, bias=False))
+
+
+def test_fp8_is_that_of_one_process_or_is_refused_by_name(two, mesh, name, how):
+    two.each(wrap, how, partial(linear, 384))
+    kind, cause = two.same(call, "publish", quantize="fp8")
+    assert kind is weightsync.BadTensorError and "0.weight" in cause
+    two.each(wrap, how, partial(linear, 256))
+    two.same(without_gathering, "publish", quantize="fp8")
+    mesh.publish(plain := f"{name}-plain", linear(256), quantize="fp8")
+    assert stored(mesh, name) == stored(mesh, plain) and "0.weight_scale_inv" in stored(mesh, name)

@@ -128,6 +128,10 @@ class ShardedCalls:
         swaps = self._call("follow", model, dict, [task], lambda crew: any(crew.ask(task.do)))
         return ShardedFollower(Ranks.of(self._group), self._patience, swaps, self._daemon, model, target, on_version)
 
+    def on_first_rank(self, model: str, ask: Callable[[], T]) -> T:
+        """For a question to the daemon, which the others lack. All get the answer."""
+        return self._call("ask", model, dict, [], lambda _: ask())
+
     def _call(self, call: str, model: str, given: Describe, workers: Sequence[object], lead: Callable[[Crew], T]) -> T:
         def describe() -> dict[str, object]:
             self._daemon.check_open()
