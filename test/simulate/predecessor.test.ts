@@ -2,6 +2,8 @@
 import { expect, onTestFinished, test, vi } from 'vitest'
 import { KILL } from '../../scripts/simulate/machine/disk.js'
 import { SECOND_FILE } from '../../scripts/simulate/truth.js'
+import { WeightSyncError } from '../../src/errors.js'
+import { Serving } from '../../src/node/replica/serving.js'
 import { PieceServer } from '../../src/node/transfer/piece-server.js'
 import { encodeCheckpoint } from '../../src/spfc.js'
 import { inWorld } from './story.js'
@@ -70,4 +72,21 @@ test('with not even its layout at hand, other tensors need `newLayout`', () =>
     const message = expect.stringContaining('--new-layout')
     await expect(publish(['old'], { files })).rejects.toMatchObject({ code: 'unavailable', message })
     expect(await publish(['old'], { files, newLayout: true })).toMatchObject({ seq: 3 })
+  }))
+
+test('a head that there is no memory to load is not called damaged, by a merge or by a publish', () =>
+  inWorld({}, async ({ join, publish, sleep, users }) => {
+    const owner = await join('writer')
+    const model = owner.node.model('m')
+    await publish(owner)
+    await model.setPolicy({ quorum: 2, deadline: 2000, maxStaleness: 1 })
+    await users.contribute(owner, model, users.trainers[0])
+    const short = new WeightSyncError('over_budget', 'There is no memory for it.')
+    const spy = vi.spyOn(Serving.prototype, 'moveTo').mockRejectedValue(short)
+    onTestFinished(() => spy.mockRestore())
+    await publish(owner)
+    await sleep(3)
+    const bias = { dtype: 'F32', shape: [16], data: new Float32Array(16) }
+    await expect(model.publish({ bias }, { partial: true })).rejects.toBe(short)
+    expect(new Set(owner.node.status().problems.map(({ code }) => code))).toEqual(new Set(['over_budget']))
   }))

@@ -2,6 +2,7 @@
 // What it takes over must come from that version, and never from an older one that happens to be at hand.
 import { hasCode, WeightSyncError } from '../../errors.js'
 import { decodeLayout, encodeLayout } from '../../history/content/layout-piece.js'
+import type { PieceReader } from '../../history/content/payload.js'
 import { nameOf, type VersionRecord } from '../../history/records/model-records.js'
 import { idOf, sha256 } from '../../history/records/record.js'
 import type { Layout } from '../../weights/tensors/layout.js'
@@ -14,17 +15,16 @@ export function lackOf(version: VersionRecord, { replica }: Pick<Holding, 'repli
   return new WeightSyncError('unavailable', `${message} Publish all the weights.`)
 }
 
-/** It has the version's layout, and fails when it is read. There is none if no member gives the layout. */
+/** It has the version's layout, and fails with `error` when it is read. There is none if no member gives the layout. */
 export async function standInFor(
   version: VersionRecord,
-  needs: Pick<Holding, 'replica' | 'stored'>,
-  signal: AbortSignal,
+  error: unknown,
+  read: PieceReader,
 ): Promise<Loaded | undefined> {
-  const read = needs.stored.reader(signal)
-  const bytes = await read(version.layout).catch((error) => (hasCode(error, 'damaged') ? null : Promise.reject(error)))
+  const bytes = await read(version.layout).catch((cause) => (hasCode(cause, 'damaged') ? null : Promise.reject(cause)))
   if (!bytes) return undefined
   const lack = (): never => {
-    throw lackOf(version, needs)
+    throw error
   }
   const layout = decodeLayout(bytes, version.modelBytes)
   const source = { layout, blockSums: new BigUint64Array(), read: async () => lack(), readBlock: async () => lack() }

@@ -56,18 +56,21 @@ export class VersionMaker {
       const ahead = options.ahead?.() ?? []
       const last = ahead.at(-1) ?? replica.history.head
       checkExpected(replica.model, last, options.expect)
+      let whyNot: unknown
       // A head that is lost for good can still be followed by a whole copy.
       const head = await turn.openHead(options.signal).catch((error: unknown) => {
         const isLost = replica.isStranded || hasCode(error, 'damaged', 'gone')
-        if (!isLost || hasCode(error, 'io_error', 'stopped', 'broken_invariant')) throw error
+        if (!isLost || !options.ahead || hasCode(error, 'io_error', 'stopped', 'broken_invariant')) throw error
+        whyNot = error
         return undefined
       })
       let base: Proposal['base']
       try {
-        const lacking = options.ahead && (!head || ahead.length > 0) ? last : undefined
-        const fitted = lacking ? await standInFor(lacking, this.#needs, options.signal) : head
+        const lacking = !head || ahead.length > 0 ? last : undefined
+        const lack = lacking && ((ahead.length === 0 && whyNot) || lackOf(lacking, this.#needs))
+        const fitted = lacking ? await standInFor(lacking, lack, this.#needs.stored.reader(options.signal)) : head
         const proposal = await propose(fitted, last)
-        if (!('source' in proposal)) return lacking ? Promise.reject(lackOf(lacking, this.#needs)) : proposal
+        if (!('source' in proposal)) return lacking ? Promise.reject(lack) : proposal
         base = proposal.base
         if (lacking && !fitted && !options.newLayout) requireLayoutOf(lacking, proposal.source.layout)
         return await this.#make(proposal, head, ahead, turn, options, reject)
