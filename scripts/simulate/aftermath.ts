@@ -139,7 +139,9 @@ export class Aftermath {
       const isDisowned = ({ member, status }: (typeof holders)[number]): boolean =>
         status?.problem?.code === 'revoked' &&
         this.#world.isFormerWriter(member.node?.model(name).head?.version.author ?? '')
-      if (keepers.length > 0 && keepers.every(isDisowned)) continue
+      // One that has yet to refuse it may still fetch it, and the owner then names it after all.
+      const haveRefused = holders.every(({ status }) => ['revoked', 'damaged'].includes(status?.problem?.code ?? ''))
+      if (keepers.length > 0 && keepers.every(isDisowned) && haveRefused) continue
       const [best] = holders
         .flatMap(({ status }) => (status?.id ? status : []))
         .sort((a, b) => b.seq - a.seq || (String(a.id) < String(b.id) ? -1 : 1))
