@@ -150,3 +150,18 @@ test('a node on a channel says so when it has lost its head, which it then no lo
     await sleep(5)
     expect(statusOf(owner).problem.code).toBe('not_found')
   }))
+
+test('a writer on a channel makes a way past a lost companion file of an earlier version', () =>
+  inWorld({}, async ({ join, publish, sleep, statusOf }) => {
+    const owner = await join('writer', STABLE)
+    for (const text of ['first', 'second']) await publish(owner, { files: new Map([['notes.txt', Buffer.from(text)]]) })
+    await owner.stop()
+    owner.machine.replaceDisk(
+      new Map([...owner.machine.disk.image(KILL)].filter(([, data]) => String(data) !== 'first')),
+    )
+    owner.hasHadErrors = true
+    await owner.start()
+    const reader = await join('reader')
+    await sleep(30)
+    expect(statusOf(reader)).toMatchObject({ seq: 2, problem: null })
+  }))

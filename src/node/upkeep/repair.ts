@@ -86,7 +86,7 @@ export class Repair {
   #isAtRisk(): boolean {
     const { store, replica, serving } = this.#needs
     const version = replica.history.head
-    if (!version || !serving.isAt(refOf(version))) return false
+    if (!version || !(serving.isAt(refOf(version)) || replica.atHand)) return false
     const route = replica.history.route(idOf(version), { intact: true })
     return !route || (store.pieces.hasAll(version.files) && !store.pieces.hasAll(piecesOf(route)))
   }
