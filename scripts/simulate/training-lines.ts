@@ -3,6 +3,7 @@ import type { WeightSyncError } from '../../src/errors.js'
 import type { Version } from '../../src/node/api.js'
 import type { HostedModel } from '../../src/node/daemon-api.js'
 import type { Member } from './member.js'
+import { rulesOf } from './revocations.js'
 import { shortName, type Truth } from './truth.js'
 import type { World } from './world.js'
 
@@ -20,7 +21,12 @@ export function lineOf(truth: Truth, from: Version): { line: Version[]; isWhole:
   return { line, isWhole: true }
 }
 
-export function askStaleness({ truth, journal }: World, member: Member, model: HostedModel, asked: Version): unknown {
+export function askStaleness(
+  { truth, journal, members }: World,
+  member: Member,
+  model: HostedModel,
+  asked: Version,
+): unknown {
   return member.call(`counts the staleness of ${shortName(asked)}`, async () => {
     const before = await model.log({ limit: 1000 })
     const answer = await model.staleness({ seq: asked.seq, id: asked.id }).catch((error: WeightSyncError) => {
@@ -41,9 +47,13 @@ export function askStaleness({ truth, journal }: World, member: Member, model: H
     const right =
       at < 0 ? null : way.filter(({ checksum }, step) => step > 0 && checksum !== way[step - 1].checksum).length
     const lacks = (versions: Version[]): boolean => versions.some(({ id }) => !log.some((each) => each.id === id))
+    // One that was made while its parent was being deleted is deleted too.
+    const isDeleted = ({ parent }: Version): boolean =>
+      members.flatMap(rulesOf).some((rule) => rule.type === 'deletion' && rule.last.id === parent)
     // A whole copy may be the first version after a deletion, which is trained from nothing.
     const mayBeCut = (versions: Version[]): boolean =>
-      truth.mayBeDeleted.has(model.name) && versions.slice(0, -1).some((each) => each.changedElements === undefined)
+      truth.mayBeDeleted.has(model.name) &&
+      versions.slice(0, -1).some((each) => each.changedElements === undefined || isDeleted(each))
     const isRight =
       answer === right ||
       (answer === 'not_found' && asked.seq > (head?.seq ?? 0)) ||
