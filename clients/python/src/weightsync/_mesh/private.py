@@ -125,6 +125,8 @@ def start(
     dir: str | os.PathLike[str] | None = None,
     *,
     join: str | None = None,
+    via: str | Sequence[str] | None = None,
+    ephemeral: bool | None = None,
     command: str | os.PathLike[str] | Sequence[str] | None = None,
     timeout: float | None = 60,
     baseline: Literal["host", "device"] = "host",
@@ -132,15 +134,20 @@ def start(
 ) -> Mesh:
     """Runs a daemon until the mesh is closed or this process ends, however it ends.
 
-    Without `dir` its data folder is temporary. `join` is a ticket. `settings` are the flags of `weightsync run`, as in
-    `max_memory="2GiB"` or `model=["a", "b"]`. It listens on loopback unless `listen` says otherwise.
+    Without `dir` its data folder is temporary. `join` is a ticket, and `via` a "HOST:PORT" at which to look for
+    members, or several. The others forget an `ephemeral` member when it stops; by default that is one that joins with a
+    temporary folder. `settings` are the flags of `weightsync run`, as in `max_memory="2GiB"` or `model=["a", "b"]`.
+    It listens on loopback, unless it has `via` or `listen`.
     `baseline` is as for `connect`. `command` runs in place of the package's own `weightsync`.
     """
     deadline = Deadline(timeout)
     words = [os.fspath(command)] if isinstance(command, str | os.PathLike) else command or weightsync_daemon.command()
     temporary = "" if dir else tempfile.mkdtemp(prefix="weightsync-")
     folder = Path(dir or temporary).expanduser().absolute()
-    flags = _flags({"listen": "127.0.0.1:0", **settings})
+    if ephemeral is None:
+        ephemeral = bool(temporary and (join or settings.get("join_file")))
+    # Those who look for each other by a name must be found there too.
+    flags = _flags({"listen": None if via else "127.0.0.1:0", "via": via, "ephemeral": ephemeral or None, **settings})
     process = _Process([*words, "run", "--json", f"--dir={folder}", *flags], temporary, join)
     try:
         process.await_ready(deadline)
