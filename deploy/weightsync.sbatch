@@ -23,11 +23,11 @@ flags=(--via "$first:$port" --listen "0.0.0.0:$port" --ephemeral --log-level war
 
 # Its arguments are a command, and then the daemon's flags. The data folder is on the node's own disk.
 member() {
+  # Slurm signals the command and the daemon too. This shell stays, to clean up after them.
+  trap : TERM
   WEIGHTSYNC_DIR=$(mktemp -d) || exit
   export WEIGHTSYNC_DIR
   weightsync run "${@:2}" &
-  # Slurm signals the command and the daemon too. This shell stays, to clean up after them.
-  trap : TERM
   bash -c "$1"
   status=$?
   trap '' TERM

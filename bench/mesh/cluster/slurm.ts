@@ -52,6 +52,7 @@ export async function slurm(dir: string, lan: Lan): Promise<void> {
   check('each of them held the last', output.match(/holds 2\.0$/gm)?.length === 3)
   const failed = await run("sbatch --wait weightsync.sbatch 'exit 3' 'sleep 600' >/dev/null || echo $?", home)
   check("a job has its trainer's exit code", failed.trim() === '3')
+  await run('while squeue --noheader | grep -q .; do sleep 1; done', home)
   const left = [...readdirSync(scratch), ...readdirSync(home).filter((name) => name.startsWith('.'))]
   check(`no ticket or data folder is left ${left}`, left.length === 0)
 }
