@@ -84,8 +84,10 @@ export async function startControl(node: HostedNode, options: ControlOptions): P
       const error = toWeightSyncError(call.signal.aborted ? call.signal.reason : thrown)
       const { code, message } = error
       const work = model !== undefined && workOf(request, error)
+      // A reader's wait that runs out is no fault of the node's.
+      const isOwnWait = code === 'timeout' && request.method === 'GET'
       if (work) node.report(new WeightSyncError(code, `A ${work} failed: ${message}`), { model })
-      else if (!UNREMARKABLE.includes(code)) onProblem({ code, message })
+      else if (!UNREMARKABLE.includes(code) && !isOwnWait) onProblem({ code, message })
       await call.fail(error)
     }
   }
