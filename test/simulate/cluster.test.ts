@@ -203,3 +203,15 @@ test('ephemeral members that have come and gone leave nothing behind', async () 
   expect(Math.max(...after.disk.map((bytes, at) => bytes - before.disk[at]))).toBeLessThan(500)
   expect(after.stepMs).toBeLessThan(1.1 * before.stepMs)
 })
+
+test('a wait lets go of followers that stop together with all their neighbours', () =>
+  inCluster(async ({ listed, join, publish, sleep }) => {
+    const fleet = [await join('reader', EPHEMERAL)]
+    listed.push(fleet[0])
+    while (fleet.length < 24) fleet.push(await join('reader', EPHEMERAL))
+    const writer = await join('writer', {}, { latencyMs: 100 })
+    await sleep(10)
+    expect((await publish(writer, { wait: true })).acks).toHaveLength(24)
+    await Promise.all(fleet.slice(0, -1).map((member) => member.stop()))
+    expect((await publish(writer, { wait: true, timeout: 20_000 }))?.acks).toHaveLength(1)
+  }))

@@ -19,7 +19,7 @@ const REDIAL_MS = { first: 250, most: 20_000, longAbsent: 300_000, afterParting:
 /** A node that has neighbours tries an absent member again after a tenth of its absence, and only so many a second. */
 const PROBES = { connected: 2, alone: 8, gapMs: 400, shareOfAbsence: 0.1 }
 const TEND_EVERY_MS = 500
-const GOODBYE_MS = 1000
+const GOODBYE = { ms: 1000, writers: 4, dialMs: 3000 }
 
 interface NeighboursNeeds extends MeshNeeds {
   requests: Requests
@@ -39,7 +39,7 @@ export class Neighbours {
   readonly #dialling = new Map<string, Promise<void>>()
   /** Those being dialled although they seem to be away. Dials to others must not crowd these out. */
   readonly #probing = new Set<string>()
-  readonly #retries = new Map<string, { failures: number; after: number; refusal?: string }>()
+  readonly #retries = new Map<string, { failures: number; after: number; refusal?: string; hasParted?: boolean }>()
   readonly #tending: BackgroundJob
   #probedAt = -Infinity
   #started = false
@@ -106,20 +106,27 @@ export class Neighbours {
     return dialling
   }
 
-  /** Tells the neighbours, as far as they listen within a moment. */
+  /** Tells the neighbours, as far as they listen within a moment. They may all be leaving too, so it tells the writers. */
   async leave(): Promise<void> {
     this.#started = false
     this.search.end()
-    const { env, peer, noticeboard, links, requests } = this.#needs
-    const bye = { stopping: true, report: noticeboard.members.get(peer)?.report }
-    await briefly(env, GOODBYE_MS, Promise.allSettled(links.all().map((link) => requests.ask(link.peer, 'bye', bye))))
+    const { env, peer: own, noticeboard, links, requests } = this.#needs
+    const bye = { stopping: true, report: noticeboard.members.get(own)?.report }
+    const tell = ({ peer }: { peer: string }): Promise<unknown> => requests.ask(peer, 'bye', bye)
+    const writers = noticeboard.far().filter(({ peer }) => noticeboard.roleOf(peer) === 'writer')
+    const calls = writers.slice(0, GOODBYE.writers).map((writer) => this.connect(writer.peer).then(() => tell(writer)))
+    await Promise.all([
+      briefly(env, GOODBYE.ms, Promise.allSettled(links.all().map(tell))),
+      briefly(env, GOODBYE.dialMs, Promise.allSettled(calls)),
+    ])
   }
 
   async answerBye({ stopping, report }: Request<'bye'>, from: string): Promise<void> {
     const { env, noticeboard, links, sync } = this.#needs
     const link = links.get(from)
     if (link && !stopping) link.parting = true
-    this.#retries.set(from, { failures: 1, after: env.now() + (stopping ? REDIAL_MS.first : REDIAL_MS.afterParting) })
+    const after = env.now() + (stopping ? REDIAL_MS.first : REDIAL_MS.afterParting)
+    this.#retries.set(from, { failures: 1, after, hasParted: !stopping })
     // This is the last chance to take from its noticeboard what has not been fetched yet.
     if (link && stopping) await sync.compare(link)
     if (report) await noticeboard.post(report)
@@ -152,6 +159,9 @@ export class Neighbours {
     this.#tending.within(TEND_EVERY_MS)
     const { env, tasks, authority, noticeboard, links, transport, via } = this.#needs
     const now = env.now()
+    // With fewer links than a parting leaves, those that it parted from may be the only members left.
+    if (links.size < LINKS.spare - 1)
+      for (const [peer, { hasParted }] of this.#retries) if (hasParted) this.#retries.delete(peer)
     const dueAt = (peer: string): number => this.#retries.get(peer)?.after ?? -Infinity
     const isFree = (peer: string): boolean => !links.has(peer) && !this.#dialling.has(peer) && now >= dueAt(peer)
     // With nowhere else to look, those that have vanished may be the only way back after a split.
@@ -229,7 +239,11 @@ export class Neighbours {
 
   async #part(link: Link): Promise<void> {
     link.parting = true
-    this.#retries.set(link.peer, { failures: 1, after: this.#needs.env.now() + REDIAL_MS.afterParting })
+    this.#retries.set(link.peer, {
+      failures: 1,
+      after: this.#needs.env.now() + REDIAL_MS.afterParting,
+      hasParted: true,
+    })
     await this.#needs.requests.ask(link.peer, 'bye', { stopping: false }).catch(() => {})
     for (let open = link.connection; open; open = link.connection)
       open.abort(new Error('This node has enough neighbours.'))
