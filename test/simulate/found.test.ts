@@ -400,3 +400,16 @@ test('the pieces that a failed fetch has left do not count as room for the next 
     hasty.mockRestore()
     expect(statusOf(joiner)).toMatchObject({ seq: 16, problem: null })
   }))
+
+test('a joiner keeps room for a snapshot, though its route seemed to fit', () =>
+  inWorld({ bytes: 22_000, density: 1 }, async ({ join, publish, sleep, statusOf }) => {
+    const owner = await join('writer')
+    for (let step = 0; step < 7; step++) await publish(owner)
+    const hasty = vi.spyOn(StoreRoom.prototype, 'fits').mockResolvedValueOnce(true)
+    const joiner = await join('reader', { maxDisk: 270_000 })
+    await sleep(10)
+    hasty.mockRestore()
+    await publish(owner)
+    await sleep(10)
+    expect(statusOf(joiner)).toMatchObject({ seq: 8, problem: null })
+  }))

@@ -253,8 +253,8 @@ export class CatchUp {
     const reservation = room.reservation({
       purpose: `Fetching ${nameOf(endOf(plan))}`,
       incoming: { model, modelBytes },
-      // A whole copy frees the room of the one before it.
-      needsSnapshot: !plan.base,
+      // A whole copy frees the room of the one before it. But another model may take what a long route has counted on.
+      needsSnapshot: !plan.base || (plan === whole && !isOneStep),
     })
     const raw = new Set((plan.snapshot ?? plan.base)?.pieces.map(({ hash }) => hash))
     const fetch = { model, pieces: plan.pieces, suppliers: this.#suppliers, author, raw, onBytes, given: given?.pieces }
