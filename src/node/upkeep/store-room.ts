@@ -23,6 +23,8 @@ export class StoreRoom implements Room {
   readonly #needs: StoreRoomNeeds
   /** At least so much is free. Taking stock is slow, so it is done once for each reservation, as a rule. */
   #known = 0
+  /** What has been let through, and is not yet reserved in the store. */
+  #growing = 0
 
   constructor(needs: StoreRoomNeeds) {
     this.#needs = needs
@@ -37,10 +39,16 @@ export class StoreRoom implements Room {
     let keepsHeadroom = true
     const around = async (bytes: number, grow: () => Promise<void>): Promise<void> => {
       const wanted = bytes + this.#headroom(intent.incoming?.modelBytes ?? 0)
-      if (keepsHeadroom && this.#known < wanted) this.#known = await store.room(wanted)
+      if (keepsHeadroom && this.#known < wanted)
+        this.#known = (await store.room(wanted + this.#growing)) - this.#growing
       const isPlain = !keepsHeadroom || this.#known >= wanted
       this.#known -= bytes
-      if (isPlain) return grow()
+      if (isPlain) {
+        this.#growing += bytes
+        return grow().finally(() => {
+          this.#growing -= bytes
+        })
+      }
       await queue.run(async () => {
         keepsHeadroom = await this.#makeWay(bytes, wanted - bytes, intent)
         await grow()
