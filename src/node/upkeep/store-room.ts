@@ -7,6 +7,9 @@ import type { Snapshots } from './snapshots.js'
 /** A whole copy, with its framing and its record. */
 const snapshotBytes = (modelBytes: number): number => Math.ceil(modelBytes * 1.01) + 32 * 1024
 
+/** Folders and the node's own small files grow with no reservation, so near the limit stock is taken again. */
+const UNCOUNTED_BYTES = 256 * 1024
+
 interface StoreRoomNeeds {
   stopped: AbortSignal
   store: Store
@@ -39,7 +42,7 @@ export class StoreRoom implements Room {
     let keepsHeadroom = true
     const around = async (bytes: number, grow: () => Promise<void>): Promise<void> => {
       const wanted = bytes + this.#headroom(intent.incoming?.modelBytes ?? 0)
-      if (keepsHeadroom && this.#known < wanted)
+      if (keepsHeadroom && this.#known < wanted + UNCOUNTED_BYTES)
         this.#known = (await store.room(wanted + this.#growing)) - this.#growing
       const isPlain = !keepsHeadroom || this.#known >= wanted
       this.#known -= bytes
