@@ -106,6 +106,7 @@ def test_repacked_or_quantised_weights_are_reloaded_from_what_was_staged(serve, 
     monkeypatch.setattr(module, "download_patches", watched)
     run.step()
     assert (run.served(), fetched) == (RELOADED, [(True, False)] * 2)
+    assert all(torch.equal(model.head.packed, model.embed) for model in run.server.models)
 
 
 def test_weights_or_a_copy_that_something_else_has_written_to_are_replaced_whole(serve):

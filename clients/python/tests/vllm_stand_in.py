@@ -14,6 +14,19 @@ DEVICE = torch.device("cuda" if torch.cuda.is_available() else "cpu")
 SHAPES = {"embed": (1200, 1024), "q": (64, 32), "k": (16, 32), "out": (32, 64), "experts": (2, 32, 48), "norm": (32,)}
 
 
+class Packing:
+    def process_weights_after_loading(self, head):
+        head.packed = head.weight.clone()
+
+
+class Head(torch.nn.Module):
+    """As on a CPU before vLLM 0.35, it computes with a copy that a reload does not renew."""
+
+    def __init__(self, weight):
+        super().__init__()
+        self.weight, self.quant_method, self.packed = weight, Packing(), None
+
+
 class Model(torch.nn.Module):
     """One of two shards. With `repack`, it computes with `out` in another order than the checkpoint's."""
 
@@ -23,6 +36,7 @@ class Model(torch.nn.Module):
         shapes = {"embed": (608, 1024), "qk": (40, 32), "out": (32, 32), "experts": (2, 24, 32), "norm": (32,)}
         for name, shape in shapes.items():
             setattr(self, name, torch.nn.Parameter(torch.ones(shape, dtype=torch.bfloat16, device=DEVICE), False))
+        self.head = Head(self.embed)
 
     def load_weights(self, weights):
         loaded = set()
@@ -92,6 +106,10 @@ def modules():
         "distributed.weight_transfer.base": {"WeightTransferEngine": WeightTransferEngine},
         "v1.worker.worker_base": {"WorkerBase": WorkerBase},
         "model_executor.layers.attention": {"is_deferred_attention_layer": None},
+        "model_executor.layers.vocab_parallel_embedding": {
+            "ParallelLMHead": Head,
+            "UnquantizedEmbeddingMethod": Packing,
+        },
         "model_executor.model_loader.weight_utils": {"finalize_model_weights": finalize_model_weights},
         "model_executor.model_loader.reload": {"start_reload": start_reload, "finish_reload": finish_reload},
         "model_executor.model_loader.reload.layerwise": {

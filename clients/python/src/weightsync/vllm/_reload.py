@@ -5,6 +5,7 @@ from contextlib import suppress
 from typing import Any
 
 from vllm.model_executor.layers.attention import is_deferred_attention_layer
+from vllm.model_executor.layers.vocab_parallel_embedding import ParallelLMHead, UnquantizedEmbeddingMethod
 from vllm.model_executor.model_loader import reload, weight_utils
 from vllm.model_executor.model_loader.reload.layerwise import get_layerwise_info
 
@@ -32,11 +33,19 @@ def reload_whole(model: Any, config: Any, device: Any, tensors: Iterable[tuple[s
             finish()
         raise
     finish()
+    _pack_tied_head(model)
     # A quantised model makes some of its parameters itself.
     is_known = loaded is not None and config.quantization is None
     if is_known and (missing := needed - {name.replace(".base_layer.", ".") for name in loaded}):
         remedy = "Start vLLM on a checkpoint of the same architecture."
         raise LayoutMismatchError(f"The version has nothing for {listed(map(quote, sorted(missing)))}. {remedy}")
+
+
+def _pack_tied_head(model: Any) -> None:
+    """On a CPU the head computes with a packed copy, which a reload leaves stale if the head is tied."""
+    for layer in model.modules():
+        if isinstance(layer, ParallelLMHead) and isinstance(layer.quant_method, UnquantizedEmbeddingMethod):
+            layer.quant_method.process_weights_after_loading(layer)
 
 
 def finish_patch(model: Any, config: Any) -> None:
