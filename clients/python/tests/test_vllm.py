@@ -23,6 +23,7 @@ def engine_class():
     with pytest.MonkeyPatch.context() as patch:
         for name, module in stand_in.modules().items():
             patch.setitem(sys.modules, name, module)
+        patch.setattr(torch.distributed, "all_gather_object", stand_in.GROUP.all_gather_object)
         yield importlib.import_module("weightsync.vllm._engine").WeightSyncEngine
 
 

@@ -5,6 +5,7 @@ The daemon and the plugin are the real ones. bench/real_vllm.py runs them with t
 
 import json
 import threading
+from concurrent.futures import ThreadPoolExecutor
 from http.server import BaseHTTPRequestHandler, HTTPServer
 from types import ModuleType, SimpleNamespace
 
@@ -89,7 +90,15 @@ class WorkerBase: ...
 class Group:
     """Its workers are made in turn."""
 
-    world_size, rank_in_group = 2, 0
+    world_size, rank_in_group, cpu_group = 2, 0, None
+
+    def __init__(self):
+        self._given, self._barrier = {}, threading.Barrier(2, timeout=60)
+
+    def all_gather_object(self, every, own, group):
+        self._given[self._barrier.wait()] = own
+        self._barrier.wait()
+        every[:] = self._given.values()
 
     def broadcast_object(self, given):
         self.first = self.first if self.rank_in_group else given
@@ -140,8 +149,11 @@ class Server(HTTPServer):
             return {"results": [getattr(each, body["method"])(**body["kwargs"]) for each in self.workers]}
         if path in ("start_weight_update", "update_weights", "finish_weight_update"):
             assert self.is_paused
-            for each in self.workers:
-                getattr(each.weight_transfer_engine, path)(*[body["update_info"]] if path == "update_weights" else [])
+            given = [body["update_info"]] if path == "update_weights" else []
+            with ThreadPoolExecutor() as pool:
+                calls = [pool.submit(getattr(each.weight_transfer_engine, path), *given) for each in self.workers]
+            # After an earlier failure, vLLM before 0.36 reads the other workers' replies too late.
+            calls[0].result()
         self.is_paused = {"pause": True, "resume": False}.get(path, self.is_paused)
         self.label = body.get("new_version") or body.get("weight_version") or self.label
         return {"weight_version": self.label, "data": [{"id": "policy", "root": "/in/a/container"}]}

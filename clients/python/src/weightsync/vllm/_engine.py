@@ -4,6 +4,7 @@ import base64
 import logging
 from collections.abc import Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
+from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -16,7 +17,7 @@ from vllm.v1.worker.worker_base import WorkerBase
 
 from .._control.daemon import Daemon, data_folder
 from .._control.download import download_patches
-from .._errors import BadArgumentError, describe
+from .._errors import BadArgumentError, WeightSyncError, describe
 from .._tensors.change import Array
 from .._tensors.torch import synchronize, to_torch
 from ._copy import HostCopy
@@ -29,6 +30,23 @@ _log = logging.getLogger("vllm.weightsync")
 # `/collective_rpc` is the only route that returns what a worker says, and it reaches only the worker's own methods.
 WorkerBase.weightsync_stage = lambda worker, **given: worker.weight_transfer_engine.stage(**given)
 WorkerBase.weightsync_files = lambda worker, **given: worker.weight_transfer_engine.files(**given)
+
+
+@contextmanager
+def _together() -> Iterator[None]:
+    """All of a group's workers fail if one does. After one failure, vLLM before 0.36 hears only the first in time."""
+    group, cause = get_tp_group(), None
+    causes: list[str | None] = [None] * group.world_size
+    try:
+        yield
+    except Exception as error:
+        cause = describe(error)
+        raise
+    finally:
+        if group.world_size > 1:
+            torch.distributed.all_gather_object(causes, cause, group.cpu_group)
+    if any(causes):
+        raise WeightSyncError(next(filter(None, causes)))
 
 
 @dataclass
@@ -84,13 +102,15 @@ class WeightSyncEngine(WeightTransferEngine):  # type: ignore[misc]
 
     def start_weight_update(self) -> None:
         """No worker goes on unless all have staged their shares of the copy."""
-        if self._staging:
-            self._staging[1].result()
+        with _together():
+            if self._staging:
+                self._staging[1].result()
 
     def update_weights(self, update_info: dict[str, Any]) -> None:
         """The base class would synchronise a CPU too, which fails."""
-        self.receive_weights(self.parse_update_info(update_info))
-        synchronize(torch.device(self.device))
+        with _together():
+            self.receive_weights(self.parse_update_info(update_info))
+            synchronize(torch.device(self.device))
 
     def receive_weights(self, update_info: UpdateInfo) -> None:
         """All of the update is here, so that no lost call can leave the layers taken apart."""
