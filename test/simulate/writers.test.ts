@@ -177,3 +177,17 @@ test('a writer does not build below a head that the owner is about to name as a 
     await sleep(30)
     expect([seq, statusOf(reader).id]).toEqual([4, id])
   }))
+
+test('a publish waits for the memory that a client holds while it reads an earlier version', () =>
+  inWorld({ bytes: 200_000, density: 1 }, async ({ join, publish, sleep }) => {
+    const owner = await join('writer', { maxMemory: 500_000 })
+    const model = owner.node.model('m')
+    await publish(owner)
+    const [client, open] = [model.attach(), await model.open()]
+    await publish(owner)
+    const publishing = publish(owner)
+    await sleep(1)
+    open.release()
+    client.holds(model.version)
+    expect(await publishing).toMatchObject({ seq: 3 })
+  }))

@@ -145,7 +145,7 @@ export class Publisher {
       afterwards,
     }: { rereadable: boolean; maxLag?: number; isUnread?(): boolean; afterwards?(): void },
   ): Promise<Published> {
-    const { identity, memory, replica, follower, maker, acks } = this.#needs
+    const { identity, memory, replica, serving, clients, follower, maker, acks } = this.#needs
     const { signal, expect, newLayout, onProgress } = options
     identity.requireRole('writer', 'publish')
     identity.requireFollowed(replica.model)
@@ -163,6 +163,9 @@ export class Publisher {
       const [held, shortfall] = [memory.promisedBytes, Number((error as WeightSyncError).details.shortfall)]
       if (!attempt && held >= shortfall)
         await this.#wait(OTHER_WORK_MS, () => memory.promisedBytes <= held - shortfall, signal)
+      // And so does a client or a mirror that is still reading an earlier version.
+      const isRead = (): boolean => !!clients.failure || clients.slowest?.seq === serving.live?.version.seq
+      if (clients.hasAny) await this.#wait(OTHER_WORK_MS, isRead, signal)
       return make()
     })
     afterwards?.()
