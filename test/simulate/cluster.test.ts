@@ -196,6 +196,21 @@ test('what a writer forgets, a member that was away does not bring back, and one
     for (const member of [owner, writer, away]) expect(listedBy(member)).toContain(old.peer)
   }))
 
+test('a writer hears the goodbye of one whose only neighbour can no longer pass it on', () =>
+  inWorld({}, async ({ world, join, publish, sleep }) => {
+    const [hub, writer] = [await join('writer'), await join('writer')]
+    const leaver = world.add(plainMember('reader', { options: EPHEMERAL, listens: false }))
+    isolate(world, leaver, [writer])
+    leaver.ticket = await hub.node.invite()
+    await leaver.start()
+    await sleep(1.5)
+    world.network.mend()
+    isolate(world, leaver, [hub])
+    expect(writer.node.status().peers[1]).toMatchObject({ online: true, connected: false })
+    await leaver.stop()
+    expect(await publish(writer, { wait: true, timeout: 40_000 })).toMatchObject({ acks: [{ peer: hub.peer }] })
+  }))
+
 test('ephemeral members that have come and gone leave nothing behind', async () => {
   const { before, after } = await footprintAroundPassers(10)
   expect(after).toMatchObject({ listed: before.listed, notices: before.notices, memory: before.memory })

@@ -206,7 +206,8 @@ export class Publisher {
     tasks.spawn(looking)
     await this.#wait(LOOK_MS, () => hasLooked || follower.best !== undefined, signal)
     await sync.compareAll()
-    await rollCall.survey()
+    // Neighbours that it has only just met may have yet to announce their heads.
+    await rollCall.survey({ mayShare: via.length > 0 && noticeboard.far().length === 0 })
   }
 
   /** Gives up quietly after `ms`. */
