@@ -1,6 +1,7 @@
 """Serves a model in real vLLM on the CPU, and compares its log-probabilities after updates with a fresh engine's.
 
     python bench/real_vllm.py [--plain] [--workers 2]                  # a tiny Llama, through updates and failures
+    python bench/real_vllm.py --tied                                   # a tied head, in vLLM before 0.35
     python bench/real_vllm.py [--plain] --steps .cache/steps/bf16-3e-6   # the pause, with the steps of make_steps.py
 
 On a CPU vLLM repacks its weights, and so takes no patches. `--plain` has it keep them as it does on a GPU.
@@ -26,11 +27,11 @@ import weightsync
 WAYS = {"vllm": [], "vllm-plugin": PLUGIN}
 
 
-def llama(seed: int) -> Any:
+def llama(seed: int, is_tied: bool = False) -> Any:
     torch.manual_seed(seed)
     sizes = {"hidden_size": 128, "intermediate_size": 256, "num_hidden_layers": 2, "num_attention_heads": 2}
     config = transformers.LlamaConfig(
-        vocab_size=256, initializer_range=0.1, architectures=["LlamaForCausalLM"], **sizes
+        vocab_size=256, initializer_range=0.1, architectures=["LlamaForCausalLM"], tie_word_embeddings=is_tied, **sizes
     )
     return transformers.LlamaForCausalLM(config).bfloat16()
 
@@ -160,15 +161,45 @@ def check_updates(flags: list[str], root: Path) -> None:
     print(f"All {len(results) - len(fresh)} steps equal a fresh engine.")
 
 
+def check_tied(flags: list[str], root: Path) -> None:
+    server = Server(PLUGIN + flags, root / "vllm.log")
+    models = [llama(seed, is_tied=True) for seed in (0, 1)]
+    settings = {"command": COMMAND, "model": "policy"}
+    with weightsync.start(engine=f"vllm={server.url}", mirror=root / "mirror", **settings) as node:
+
+        def status() -> Any:
+            return node.status()["models"]["policy"]
+
+        node.publish("policy", models[0])
+        until("the mirror has it", (root / "mirror" / "policy").exists)
+        with server.running(root / "mirror" / "policy"):
+            fresh = server.logprobs()
+            until("the version that it started on is acked", lambda: status()["ready"])
+            assert server.logprobs() == fresh
+            node.publish("policy", models[1])
+            until("the next is refused", lambda: "ties its head" in str(status()["problem"]))
+            assert server.logprobs() == fresh and not status()["ready"]
+            print(status()["problem"]["message"], flush=True)
+            node.close()
+            with weightsync.start(engine=f"vllm-plugin={server.url}", **settings) as other:
+                for model in reversed(models):
+                    other.publish("policy", model, wait=True, timeout=PATIENCE)
+                    assert (server.logprobs() == fresh) == (model is models[0])
+    print("From the mirror only the version that it started on is acked. The plugin loads both.")
+
+
 def main() -> None:
     parser = argparse.ArgumentParser()
     parser.add_argument("--plain", action="store_true")
+    parser.add_argument("--tied", action="store_true")
     parser.add_argument("--workers", default="1")
     parser.add_argument("--steps", type=Path)
     given = parser.parse_args()
     with tempfile.TemporaryDirectory() as folder:
         if given.steps:
             compare_pauses(given.steps, Path(folder), given.plain)
+        elif given.tied:
+            check_tied(["--tensor-parallel-size", given.workers], Path(folder))
         else:
             flags = ["--enable-lora", "--tensor-parallel-size", given.workers, *PLAIN * given.plain]
             check_updates(flags, Path(folder))

@@ -1,5 +1,5 @@
 import { once } from 'node:events'
-import { existsSync, mkdirSync, writeFileSync } from 'node:fs'
+import { existsSync, mkdirSync, realpathSync, writeFileSync } from 'node:fs'
 import { join } from 'node:path'
 import { describe, expect, onTestFinished, test, vi } from 'vitest'
 import { startDaemon } from '../../src/daemon/daemon.js'
@@ -140,6 +140,64 @@ test('a second whole model is refused, and so is another layout', async () => {
   await model().publish(new Map([...smallModel(2)].slice(1)), { newLayout: true })
   await problem(/names or shapes differ/)
   expect(engine).toMatchObject({ step: 1, paused: false })
+})
+
+describe('a tied head', () => {
+  const STALE = /ties its head.*vllm-plugin=URL.*0\.35 or later/
+  const [EMBED, HEAD] = ['model.embed_tokens.weight', 'lm_head.weight']
+  const LM = { architectures: ['LlamaForCausalLM'] }
+  const TIED = { ...LM, tie_word_embeddings: true }
+  const [OLD, matrix] = [{ release: '0.32.0', device: 'cpu' }, smallModel().get('layer.weight')]
+
+  async function servingTied(kind, traits, config, head?) {
+    const files = config ? { 'config.json': config } : {}
+    const served = await serving(kind, checkpoint(files))
+    Object.assign(served.engine, traits)
+    const more = [[EMBED, matrix], ...(head ? [[HEAD, { ...matrix, ...head }]] : [])]
+    const publish = (step, options?) =>
+      served.model().publish(new Map([...smallModel(step), ...more]), { files: filesOf(files), ...options })
+    return { ...served, publish }
+  }
+
+  test.each([
+    ['its config', '0.32.0', TIED, {}],
+    ['the config of its text model', '0.34.1', { ...LM, text_config: { tie_word_embeddings: true } }, {}],
+    ['the lack of a head', '0.33.0', LM, undefined],
+    ['its tensors alone', '0.32.0', undefined, { tiedTo: EMBED }],
+  ])('that is known by %s is refused by vLLM %s on a CPU, before the pause', async (_, release, config, head) => {
+    const { engine, publish, problem } = await servingTied('vllm', { ...OLD, release }, config, head)
+    await publish(1)
+    await problem(STALE)
+    expect([engine.step, engine.calls.includes('/pause')]).toEqual(['initial', false])
+  })
+
+  test.each([
+    ['on a GPU', 'vllm', { ...OLD, device: 'gpu' }, TIED, undefined],
+    ['in 0.35', 'vllm', { ...OLD, release: '0.35.0' }, TIED, undefined],
+    ['through the plugin', 'vllm-plugin', OLD, TIED, undefined],
+    ['if the config unties it', 'vllm', OLD, { ...LM, tie_word_embeddings: false }, { tiedTo: EMBED }],
+    ['if the head is its own', 'vllm', OLD, LM, {}],
+    ['if the model has none', 'vllm', OLD, { ...TIED, architectures: ['Qwen2ForSequenceClassification'] }, undefined],
+  ])('is no obstacle %s', async (_, kind, traits, config, head) => {
+    const { engine, publish } = await servingTied(kind, traits, config, head)
+    await publish(1, WAIT)
+    expect(engine.step).toBe(1)
+  })
+
+  test('is acked only for the version that the engine started on', async () => {
+    const { engine, publish, problem, ready, mirror } = await servingTied('vllm', OLD, TIED)
+    await publish(1)
+    await problem(STALE)
+    engine.restart(join(mirror, 'm'))
+    await ready()
+    engine.startedAt -= 5000
+    await publish(2)
+    await problem(STALE)
+    expect(engine).toMatchObject({ step: 1, paused: false })
+    engine.restart(realpathSync(join(mirror, 'm')))
+    await ready()
+    expect(engine.step).toBe(2)
+  })
 })
 
 test('a config with Infinity is compared as any other', async () => {

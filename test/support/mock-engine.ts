@@ -23,6 +23,7 @@ class MockEngine extends EventEmitter {
   isUp = true
   calls = []
   release = '0.36.0'
+  device = 'gpu'
   /** The key that each method needs. */
   keys = {}
   /** The errors that a request could have got, between one call and the next. */
@@ -101,6 +102,7 @@ function vllm(engine, stepOfId) {
     if (Boolean(engine.isUpdating) !== is) throw new Error('The weight update calls are out of order')
   }
   const workerMethods = {
+    __getattr__: ({ attr }) => ({ __module__: `vllm.v1.worker.${engine.device}_worker` })[attr],
     async reload_weights({ weights_path }) {
       // As the real one, it fails once more after a reload that broke off.
       if (engine.step === 'mix') {

@@ -66,6 +66,11 @@ export class EngineHttp {
     return { place: String(cards[0]?.root), names: cards.map(({ id }) => String(id)) }
   }
 
+  /** In milliseconds, or NaN if its metrics do not say. */
+  async startedAt(): Promise<number> {
+    return 1000 * Number(/^process_start_time_seconds (.*)/m.exec(await this.text('GET /metrics'))?.[1])
+  }
+
   /** The list that vLLM and SGLang both keep. */
   async #models(): Promise<Record<string, unknown>[]> {
     return [(await this.call('GET /v1/models')).data].flat().filter(isRecord)

@@ -152,7 +152,7 @@ export class Engine implements Sink {
       this.#isDamaged = false
       await this.#routes.resume()
     }
-    await this.#routes.prepare?.(delivery)
+    await this.#routes.prepare?.(delivery, this.#demandsOf(delivery))
     this.#serving.delete(model)
     await this.#routes.pause()
     await reload(delivery).catch((error) =>
@@ -160,7 +160,7 @@ export class Engine implements Sink {
         delivery,
         error,
         async (back) => {
-          await this.#routes.prepare?.(back)
+          await this.#routes.prepare?.(back, this.#demandsOf(back))
           await reload(back)
         },
         'It stays paused, since its weights may be a mix. If this lasts, restart it.',

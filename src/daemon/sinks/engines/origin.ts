@@ -6,15 +6,14 @@ import { decodeText, isRecord, parsePythonJson } from '../../../checkpoints/json
 import { printable, quote, WeightSyncError } from '../../../errors.js'
 import type { OpenVersion } from '../../../node/daemon-api.js'
 import { mainTensors } from '../../../weights/tensors/file-names.js'
-import type { EngineRoutes } from './routes.js'
+import type { Contents, EngineRoutes } from './routes.js'
 import { differences, digestOf, START_FILES, type StartFacts, startFacts } from './start-files.js'
 
 /** What a version needs an engine to have been started with. */
-export interface Demands {
+export interface Demands extends Contents {
   /** A digest of its tensors' names and shapes. */
   layout: string
   filesId: string
-  facts: StartFacts
   /** Of the facts. It is empty if there are none. */
   digest: string
   /** When this daemon saw the facts change to these, or else 0. */
@@ -29,16 +28,17 @@ const HUB_ID = /^\w[\w.-]*\/[\w.-]+$/
 export const refusal = (message: string): WeightSyncError => new WeightSyncError('not_serving', message)
 
 export async function demandsOf(lease: OpenVersion, last: Demands | undefined): Promise<Demands> {
-  const tensors = mainTensors(lease.source.layout.tensors).filter(({ tiedTo }) => tiedTo === undefined)
-  const layout = digestOf(tensors.map(({ name, shape }) => JSON.stringify([name, shape])).sort())
-  if (last?.filesId === lease.filesId) return { ...last, layout }
+  const tensors = mainTensors(lease.source.layout.tensors)
+  const owners = tensors.filter(({ tiedTo }) => tiedTo === undefined)
+  const layout = digestOf(owners.map(({ name, shape }) => JSON.stringify([name, shape])).sort())
+  if (last?.filesId === lease.filesId) return { ...last, layout, tensors }
   const files = await lease.files()
   const facts = startFacts(files)
   const digest = Object.keys(facts.parts).length > 0 ? digestOf(facts.parts) : ''
   const since = !last ? 0 : last.digest === digest ? last.since : Date.now()
   const adapter = parsePythonJson(decodeText(files.get('adapter_config.json') ?? new Uint8Array()))
   const base = isRecord(adapter) ? adapter.base_model_name_or_path : undefined
-  return { layout, filesId: lease.filesId, facts, digest, since, base }
+  return { layout, tensors, filesId: lease.filesId, facts, digest, since, base }
 }
 
 /** From a folder, or else from the Hugging Face cache. */

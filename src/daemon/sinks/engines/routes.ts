@@ -1,4 +1,12 @@
 import type { Delivery } from '../../../node/sinks/sink.js'
+import type { TensorSpec } from '../../../weights/tensors/layout.js'
+import type { StartFacts } from './start-files.js'
+
+/** What a version says of its model. */
+export interface Contents {
+  tensors: readonly TensorSpec[]
+  facts: StartFacts
+}
 
 /** The steps of an update, in one engine's own routes. */
 export interface EngineRoutes {
@@ -10,7 +18,7 @@ export interface EngineRoutes {
   startFiles?(): Promise<Map<string, Uint8Array>>
   startedBefore?(date: number): Promise<boolean>
   /** What can be done, and can fail, while it serves. It comes before each `reload`. */
-  prepare?(delivery: Delivery): Promise<void>
+  prepare?(delivery: Delivery, contents: Contents): Promise<void>
   /** Holds all requests back until `resume`, and refuses none. Those that were running then compute their state anew. */
   pause(): Promise<void>
   resume(): Promise<void>

@@ -1,5 +1,6 @@
 import { EngineHttp } from './engine-http.js'
 import { type EngineRoutes, swapAdapter } from './routes.js'
+import { checkTiedHead } from './tied-head.js'
 import { pluginRoutes } from './vllm-plugin.js'
 
 const NEEDS_DEV_MODE = 'Start vLLM 0.32 or later with VLLM_SERVER_DEV_MODE=1.'
@@ -34,8 +35,8 @@ export function vllmRoutes(url: string, signal: AbortSignal, pluginDir?: string)
   const routes: EngineRoutes = {
     label: async () => String((await http.call('GET /weight_info', undefined, NEEDS_DEV_MODE)).weight_version),
     origin: () => http.base(),
-    startedBefore: async (date) =>
-      1000 * Number(/^process_start_time_seconds (.*)/m.exec(await http.text('GET /metrics'))?.[1]) < date,
+    startedBefore: async (date) => (await http.startedAt()) < date,
+    prepare: (delivery, contents) => checkTiedHead(http, delivery, contents),
     // The other modes refuse new requests. With this one, clearing the caches puts running requests back in the queue.
     pause: () => post('/pause?mode=keep&clear_cache=true'),
     resume: () => post('/resume'),
