@@ -3,18 +3,16 @@ import type { Assembled } from './assemble.js'
 import { memberStatusOf, unseenMembers } from './member-status.js'
 
 export function statusOf(sources: Assembled & { addresses: string[] }): NodeStatus {
-  const { problems, memory, store, working, authority, identity, noticeboard, deletions, links, addresses } = sources
+  const { problems, memory, store, working, authority, identity, noticeboard, links, addresses } = sources
   const followed = sources.models.followed()
   const newest = new Map([...store.histories].map(([model, { head }]) => [model, head?.seq ?? 0]))
   for (const { positions } of noticeboard.others().filter((member) => noticeboard.isOnline(member))) {
     for (const [model, { position }] of positions)
       newest.set(model, Math.max(newest.get(model) ?? 0, position.head?.seq ?? 0))
   }
-  // Some member may still report a model that has been deleted.
-  const shown = followed.filter(({ replica: { model, history, problem }, follower }) =>
-    deletions.of(model)
-      ? history.head || history.pins.size > 0 || follower.transfer || (problem && follower.best)
-      : (newest.get(model) ?? 0) > 0,
+  // A deleted model has no head on any member, and may have pins.
+  const shown = followed.filter(
+    ({ replica: { model, history } }) => (newest.get(model) ?? 0) > 0 || history.pins.size > 0,
   )
   const models = shown.map(({ replica, readiness }) => {
     // A model that is only on its way here is nothing that anybody is being served.

@@ -150,8 +150,12 @@ test('a writer with no version remembers a head whose holder left before it was 
   }))
 
 test('a former writer says so if it alone has its version, which joiners refuse', () =>
-  inWorld({}, async ({ join, publish, sleep, statusOf }) => {
+  inWorld({}, async ({ world, join, publish, sleep, statusOf }) => {
     const [owner, former] = [await join('writer', { models: ['other'] }), await join('writer')]
+    // The status shows a model that was once deleted like any other.
+    world.truth.mayBeDeleted.add('m')
+    await publish(former)
+    await former.node.model('m').delete()
     await publish(former)
     former.hasOtherRole = true
     await owner.node.allow(former.peer, 'reader')
