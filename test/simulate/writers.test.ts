@@ -195,3 +195,15 @@ test('a publish waits for the memory that a client holds while it reads an earli
     client.holds(model.version)
     expect(await publishing).toMatchObject({ seq: 3 })
   }))
+
+test('a restored owner builds on a head that it has heard of from a member that it then revoked', () =>
+  inWorld({ bytes: 200_000, density: 1 }, async ({ world, join, publish, sleep }) => {
+    const [owner, reader] = [await join('writer'), await join('reader', { maxUploadRate: 10_000 })]
+    await publish(owner, { wait: true })
+    await restoreFromKeyBackup(owner)
+    await owner.start()
+    await world.until(() => (owner.node.status().models.m?.transfer ? [] : ['no fetch']), 60_000)
+    await owner.node.revoke(reader.peer)
+    await sleep(5)
+    expect(await publish(owner)).toMatchObject({ seq: 2 })
+  }))

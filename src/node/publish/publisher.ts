@@ -194,7 +194,8 @@ export class Publisher {
   async #hearFromMesh(signal: AbortSignal): Promise<void> {
     const { tasks, changes, store, rules, noticeboard, neighbours, sync, rollCall, follower, via } = this.#needs
     if (rules.beganAlone || [...store.histories.values()].some(({ head }) => head)) return
-    const hasHeard = (): boolean => noticeboard.others().some(({ report }) => report)
+    // The member that told of a head may have been revoked and forgotten since.
+    const hasHeard = (): boolean => follower.ahead.length > 0 || noticeboard.others().some(({ report }) => report)
     await this.#wait(HEAR_MS, hasHeard, signal)
     if (!hasHeard()) throw unheard('This node has no history, and has heard from no member since it started.')
     // The first to answer may be as new as this node, and know no more.
