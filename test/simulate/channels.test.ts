@@ -165,3 +165,22 @@ test('a writer on a channel makes a way past a lost companion file of an earlier
     await sleep(30)
     expect(statusOf(reader)).toMatchObject({ seq: 2, problem: null })
   }))
+
+test('a member that gets a roster as it links goes back to the decision before the cut-off', () =>
+  inWorld({}, async ({ join, publish, sleep }) => {
+    const [owner, former, reader] = [await join('writer'), await join('writer'), await join('reader')]
+    await publish(owner, { wait: true })
+    await former.node.model('m').setPolicy({ quorum: 2 })
+    await sleep(1)
+    await Promise.all([former.stop(), reader.stop()])
+    former.hasOtherRole = true
+    await owner.node.allow(former.peer, 'reader')
+    await owner.stop()
+    await Promise.all([former.start(), reader.start()])
+    await former.node.model('m').setPolicy({ quorum: 3 })
+    await sleep(5)
+    await former.stop()
+    await owner.start()
+    await sleep(60)
+    expect((await reader.node.model('m').round()).policy.quorum).toBe(2)
+  }))

@@ -89,12 +89,13 @@ export class NoticeSync {
   async #pull(link: Link): Promise<void> {
     const { links, requests } = this.#needs
     const { peer, cursor: since } = link
+    const { rosters } = this.#needs.authority
     if (links.get(peer) !== link) return
     const { cursor, changed, degree } = await requests.ask(peer, 'sync', { since })
     link.degree = degree
     await this.#fetch(peer, changed)
-    // A cursor that was set back meanwhile stays so.
-    if (link.cursor === since) link.cursor = cursor
+    // A cursor that was set back meanwhile stays so, also one that was at the start when a roster came.
+    if (link.cursor === since && this.#needs.authority.rosters === rosters) link.cursor = cursor
   }
 
   async #fetch(peer: string, changed: [string, number][]): Promise<void> {
