@@ -166,7 +166,6 @@ export async function assemble(
     minClients: host.minClients ?? 0,
     mayMoveToDisk: host.mayMoveToDisk ?? false,
     previewGrain: host.previewGrain ?? PREVIEW_GRAIN,
-    declinesPreviews: host.declinesPreviews ?? false,
   }
   const models: Models = new Models({
     ...members,

@@ -20,8 +20,6 @@ export interface Host {
   minClients?: number
   /** The node acks nothing until `daemonAttached` is called, since a mirror or an engine may not have it yet. */
   awaitsDaemon?: boolean
-  /** Decoding ahead, on the thread of the application that embeds it, would make that one's stalls longer. */
-  declinesPreviews?: boolean
   /** For hosts whose models are all small. */
   previewGrain?: PreviewGrain
   /** By model. */

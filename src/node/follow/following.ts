@@ -19,7 +19,6 @@ export interface FollowNeeds extends Holding {
   records: RecordClient
   announcements: Announcements
   bases: Bases
-  declinesPreviews: boolean
 }
 
 /** How one model's versions come from other members. */

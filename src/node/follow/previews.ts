@@ -20,11 +20,10 @@ export class Previews {
   }
 
   answer({ parent, preview: number, from, pieces, abandoned }: Request<'preview'>, author: string): Answer<'preview'> {
-    const { clock, tasks, noticeboard, replica, declinesPreviews } = this.#needs
+    const { clock, tasks, noticeboard, replica } = this.#needs
     const { current } = replica
     const held = this.#held?.preview.isDropped ? undefined : this.#held
-    const isUsable =
-      !declinesPreviews && noticeboard.roleOf(author) === 'writer' && current && idOf(current.version) === parent
+    const isUsable = noticeboard.roleOf(author) === 'writer' && current && idOf(current.version) === parent
     if (!isUsable || replica.isHalted || (held && (held.preview.author !== author || held.preview.isSigned)))
       return { wanted: false }
     if (abandoned || (held?.number !== number && from > 0)) {

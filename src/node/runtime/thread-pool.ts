@@ -36,10 +36,9 @@ export class ThreadPool {
   }
 
   /** Its part of a node's `Host`. In a daemon, no other code sees the live arrays. */
-  host(isDaemon = false): { workers: Workers; sharing?: Sharing; declinesPreviews?: boolean } {
+  host(isDaemon = false): { workers: Workers; sharing?: Sharing } {
     const sharing = { collect: () => this.#collect(), mayReuse: isDaemon }
-    if (this.#threads === 1)
-      return { workers: INLINE_WORKERS, ...(isDaemon ? { sharing } : { declinesPreviews: true }) }
+    if (this.#threads === 1) return { workers: INLINE_WORKERS, ...(isDaemon && { sharing }) }
     const workers = new BatchingWorkers({
       send: (request) => this.#send(request),
       window: this.#threads * BATCHES_PER_THREAD,
