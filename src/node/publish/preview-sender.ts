@@ -14,7 +14,7 @@ export interface PreviewGrain {
   bytes: number
 }
 
-export const PREVIEW_GRAIN: PreviewGrain = { covering: 32 * 2 ** 20, bytes: 32 * 1024 }
+export const PREVIEW_GRAIN: PreviewGrain = { covering: 32 * 2 ** 20, bytes: 128 * 1024 }
 
 interface PreviewSenderNeeds extends Holding {
   previewGrain: PreviewGrain
