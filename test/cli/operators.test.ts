@@ -4,7 +4,7 @@ import { joinDaemon, LOOPBACK, saveModel, scratch, smallModel, spawnCli, startDa
 
 const SOON = { timeout: 30_000 }
 
-test('O6, O7: machines have names, and one that is gone has a time, a cause and last versions, across a restart', async () => {
+test('machines have names, and one that is gone has a time, a cause and last versions, across a restart', async () => {
   const owner = await startDaemon({ flags: [...LOOPBACK, '--name', 'trainer'] })
   const file = await saveModel(join(scratch(), 'model.safetensors'), smallModel())
   expect(await owner.run('publish', 'policy', file, '--wait')).toMatchObject({
@@ -55,7 +55,7 @@ test('the log says that a model is held on disk, and that it has been deleted', 
   expect(await daemon.line({ event: 'deleted' })).toMatchObject({ model: 'policy' })
 })
 
-test('O13: a runtime without ChaCha20-Poly1305 fails at the start', async () => {
+test('a runtime without ChaCha20-Poly1305 fails at the start', async () => {
   const lack = "import c from 'node:crypto'; c.createCipheriv = () => { throw new Error('Unknown cipher') }"
   const env = { NODE_OPTIONS: `--import=data:text/javascript,${encodeURIComponent(lack)}` }
   const { code, stdout, stderr } = await spawnCli(['run', '--dir', join(scratch(), 'data'), ...LOOPBACK], env).ended
