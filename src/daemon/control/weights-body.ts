@@ -1,4 +1,5 @@
 // Weights as an HTTP body, for the daemon and the CLI alike: a safetensors stream in which tied tensors travel once.
+
 import { isRecord, parseJson } from '../../checkpoints/json-text.js'
 import {
   encodeSafetensorsHeader,
@@ -11,6 +12,7 @@ import {
 import { quote, WeightSyncError } from '../../errors.js'
 import type { Version } from '../../node/api.js'
 import type { UploadRoom } from '../../node/daemon-api.js'
+import { fileFactsOf } from '../../node/sinks/sink.js'
 import { type TensorSpec, tensorBytes } from '../../weights/tensors/layout.js'
 import type { TensorSource } from '../../weights/tensors/source.js'
 import { toJson } from '../json.js'
@@ -41,8 +43,7 @@ function ownMetadata(metadata: Record<string, string> = {}): Record<string, stri
 }
 
 export function factsOf(version: Version): BodyFacts {
-  const { model, metadata, step } = version
-  return { version, model, metadata, step: step === undefined ? undefined : BigInt(step) }
+  return { version, ...fileFactsOf(version) }
 }
 
 /** `tensors` with `tiedTo` are named in the metadata, and not read. */

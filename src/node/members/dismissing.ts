@@ -3,7 +3,7 @@ import { type DismissalRecord, MAX_MEMBERS } from '../../history/records/member-
 import { JobQueue } from '../../job-queue.js'
 import type { Forgotten } from '../api.js'
 import { parsePeer } from './addresses.js'
-import type { Member } from './member.js'
+import { isCalled, type Member } from './member.js'
 import type { Members } from './members.js'
 import { isNodeName } from './names.js'
 
@@ -53,8 +53,8 @@ export class Dismisser {
   #called(given: string): Member[] {
     const { authority, noticeboard } = this.#needs
     const text = isNodeName(given) ? given : parsePeer(given)
-    const isCalled = ({ peer, card }: Member): boolean => text === peer || text === card.name
-    const [offline, any] = [this.#offlineFor(0).filter(isCalled), noticeboard.others().find(isCalled)]
+    const isMeant = (member: Member): boolean => isCalled(member, text)
+    const [offline, any] = [this.#offlineFor(0).filter(isMeant), noticeboard.others().find(isMeant)]
     if (offline.length > 0) return offline
     if (!any)
       throw new WeightSyncError(

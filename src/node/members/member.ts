@@ -63,6 +63,9 @@ export function noteDoubt(member: Member, counter: number, at: number): void {
 /** A goodbye counts until a restart brings a newer card. */
 export const hasLeft = ({ card, report }: Member): boolean => report?.next === 0 && report.counter > card.counter
 
+/** By its peer id, or by the name that it gives itself. */
+export const isCalled = ({ peer, card }: Member, name: string): boolean => name === peer || name === card.name
+
 /** Its goodbye is kept for a while, or those who have yet to hear it would bring the member back. Nothing shows it. */
 export const isGone = (member: Member): boolean => member.card.brief === true && hasLeft(member)
 

@@ -122,11 +122,10 @@ export class Neighbours {
   }
 
   async answerBye({ stopping, report }: Request<'bye'>, from: string): Promise<void> {
-    const { env, noticeboard, links, sync } = this.#needs
+    const { noticeboard, links, sync } = this.#needs
     const link = links.get(from)
     if (link && !stopping) link.parting = true
-    const after = env.now() + (stopping ? REDIAL_MS.first : REDIAL_MS.afterParting)
-    this.#retries.set(from, { failures: 1, after, hasParted: !stopping })
+    this.#noteBye(from, stopping)
     // This is the last chance to take from its noticeboard what has not been fetched yet.
     if (link && stopping) await sync.compare(link)
     if (report) await noticeboard.post(report)
@@ -237,13 +236,15 @@ export class Neighbours {
       this.shutOut = problemOf(code, message, env.date(), { peer })
   }
 
+  /** One that stops may be back at once. Two that have parted stay apart for a while. */
+  #noteBye(peer: string, isStopping: boolean): void {
+    const after = this.#needs.env.now() + (isStopping ? REDIAL_MS.first : REDIAL_MS.afterParting)
+    this.#retries.set(peer, { failures: 1, after, hasParted: !isStopping })
+  }
+
   async #part(link: Link): Promise<void> {
     link.parting = true
-    this.#retries.set(link.peer, {
-      failures: 1,
-      after: this.#needs.env.now() + REDIAL_MS.afterParting,
-      hasParted: true,
-    })
+    this.#noteBye(link.peer, false)
     await this.#needs.requests.ask(link.peer, 'bye', { stopping: false }).catch(() => {})
     for (let open = link.connection; open; open = link.connection)
       open.abort(new Error('This node has enough neighbours.'))

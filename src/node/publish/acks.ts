@@ -4,7 +4,7 @@ import { nameOf, refOf, type VersionRecord, type VersionRef } from '../../histor
 import { idOf } from '../../history/records/record.js'
 import type { AckOptions, FollowerAck, Laggard } from '../api.js'
 import { parsePeer } from '../members/addresses.js'
-import { hasLeft, isDoubted, type Member } from '../members/member.js'
+import { hasLeft, isCalled, isDoubted, type Member } from '../members/member.js'
 import { isNodeName, labelOf, targetOf } from '../members/names.js'
 import type { Holding } from '../replica/holding.js'
 import { toVersion } from '../replica/public-version.js'
@@ -38,8 +38,6 @@ export interface Audience {
   /** All that this node has known since then. Neither time nor a goodbye makes a wait forget one. */
   known: Map<string, Member>
 }
-
-const isCalled = ({ peer, card }: Member, name: string): boolean => name === peer || name === card.name
 
 function strangerCalled(name: string): Laggard {
   const reason = 'No other member that this node knows has that name or id. `status` lists them.'

@@ -5,6 +5,15 @@ export const shortId = (id: string): string => id.slice(0, 12)
 
 export const nameVersion = ({ seq, id }: VersionRef): string => `version ${seq} (${shortId(id)})`
 
+/** What a file of a version's weights says of it. */
+export function fileFactsOf({
+  model,
+  metadata,
+  step,
+}: Version): Pick<Version, 'model' | 'metadata'> & { step?: bigint } {
+  return { model, metadata, step: step === undefined ? undefined : BigInt(step) }
+}
+
 /** A version, as it is handed to what serves it. */
 export interface Delivery {
   version: Version

@@ -64,8 +64,8 @@ export function pickOlds(block: Uint8Array, width: number, count: number): void 
     kernel.load(kernel.at.BASE, block)
     kernel.run.pickOlds(width, count)
   } else {
-    const olds = unitsOf(kernel.view(kernel.at.OLD_VALUES, count * width), width)
-    pick(olds, unitsOf(block, width), kernel.indices, count, 0)
+    const values = kernel.view(kernel.at.OLD_VALUES, count * width)
+    gather(block, width, { indices: kernel.indices.subarray(0, count), values })
   }
 }
 

@@ -9,7 +9,7 @@ import { quote, WeightSyncError } from '../../../errors.js'
 import { escapeName } from '../../../history/folder/paths.js'
 import { scanOf } from '../../../weights/tensors/source.js'
 import type { OpenVersion } from '../../daemon-api.js'
-import { shortId } from '../sink.js'
+import { fileFactsOf, shortId } from '../sink.js'
 import { MirrorLinks } from './links.js'
 import { ReplacedFolders } from './replaced.js'
 
@@ -72,8 +72,7 @@ export class ModelFolders {
     const target = existsSync(folder) ? folder : join(this.#store, 'writing')
     const { reuse, keep } = this.#links.begin(source, target)
     const files = await lease.files()
-    const { model, metadata, step } = version
-    const options = { model, metadata, step: step === undefined ? undefined : BigInt(step), files, tag, reuse, signal }
+    const options = { ...fileFactsOf(version), files, tag, reuse, signal }
     const otherBytes = [...files.values()].reduce((sum, { length }) => sum + length, 2 ** 16)
     let written = 0
     const write = (reuse: ReuseFile): Promise<unknown> =>

@@ -67,14 +67,11 @@ def check_whole(name: str, tensor: torch.Tensor) -> None:
     is_empty = tensor.size() == (0,) and not torch.nn.parameter.is_lazy(tensor)
     is_flat = hasattr(tensor, "_is_flat_param") or hasattr(tensor, "_fsdp_flattened") or name.endswith("_flat_param")
     if is_flat or (is_empty and (hasattr(tensor, "ds_shape") or name.endswith(".weight"))):
-        raise not_whole(f"Tensor {quote(name)} is")
-
-
-def not_whole(subject: str) -> BadTensorError:
-    return BadTensorError(
-        f"{subject} sharded by FSDP1 or ZeRO-3, so no rank has the whole. Use FSDP2, or gather a full state dict "
-        'and give that on one rank, or save whole checkpoints and publish those with "weightsync publish --watch".'
-    )
+        raise BadTensorError(
+            f"Tensor {quote(name)} is sharded by FSDP1 or ZeRO-3, so no rank has the whole. Use FSDP2, or gather a "
+            "full state dict and give that on one rank, or save whole checkpoints and publish those with "
+            '"weightsync publish --watch".'
+        )
 
 
 def _check_range(name: str, values: torch.Tensor, dtype: torch.dtype) -> None:
@@ -149,7 +146,7 @@ class TorchSlot(Slot):
         return np.asarray(as_bits(to_torch(change.dtype, change.bits).to(self._tensor.dtype)).numpy())
 
     def _scatter(self, change: Change) -> None:
-        """A copy from ordinary memory is quicker than one to pinned memory first."""
+        """It copies from ordinary memory, since going through pinned memory would take a second pass."""
         target, (_, start, stop, _, indices) = as_bits(self._tensor), change
         where: slice | torch.Tensor = slice(None)
         if indices is not None:
