@@ -413,3 +413,13 @@ test('a joiner keeps room for a snapshot, though its route seemed to fit', () =>
     await sleep(10)
     expect(statusOf(joiner)).toMatchObject({ seq: 8, problem: null })
   }))
+
+test('a pin keeps a snapshot, and not all the deltas before it, where those would fill the store', () =>
+  inWorld({ bytes: 5000, density: 0.3, metadataBytes: 20_000 }, async ({ join, publish }) => {
+    const owner = await join('writer', { maxDisk: 520_000 })
+    for (let step = 0; step < 9; step++) await publish(owner)
+    const model = owner.node.model('m')
+    await model.pin(9, 'kept')
+    for (let seq = 10; seq < 20; seq++) expect(await publish(owner)).toMatchObject({ seq })
+    expect(await model.log()).toContainEqual(expect.objectContaining({ seq: 9, retained: true }))
+  }))

@@ -75,7 +75,7 @@ export class Repair {
         () => false,
       ))
     replica.retryLoading()
-    if (this.#isAtRisk()) await snapshotQueue.run(async () => this.#isAtRisk() && snapshots.makeOfHead(), tasks.signal)
+    if (this.#isAtRisk()) await snapshotQueue.run(async () => this.#isAtRisk() && snapshots.makeEarly(), tasks.signal)
     if (!hasRecords || !hasPieces) this.#later()
   }
 

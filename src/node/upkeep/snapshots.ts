@@ -12,7 +12,7 @@ import {
   type VersionRecord,
 } from '../../history/records/model-records.js'
 import { idOf } from '../../history/records/record.js'
-import type { WholeRoute } from '../../history/records/route.js'
+import { endOf, type WholeRoute } from '../../history/records/route.js'
 import type { JobQueue } from '../../job-queue.js'
 import type { VersionSource } from '../../weights/tensors/source.js'
 import type { Opened } from '../replica/holder.js'
@@ -66,15 +66,22 @@ export class Snapshots extends EventEmitter<{ changed: [] }> {
     return this.#needs.replica.model
   }
 
-  /** What a snapshot of the head would let the store reclaim, beyond its own size. */
-  get gain(): number {
+  /**
+   * The version whose snapshot would let the store reclaim most, beyond its own size. Like the head, one that must stay
+   * for a pin or an open round keeps the deltas before it until it has a snapshot itself.
+   */
+  bestCut(): { version: VersionRecord; gain: number } | undefined {
     const { history } = this.#needs.replica
-    const route = this.#route()
-    if (!route || !history.head) return 0
-    const others = [...history.protectedIds()].filter((id) => id !== idOf(history.head as VersionRecord))
-    const staysAnyway = others.some((id) => history.baseOf(id) === route.base)
-    const deltas = route.deltas.reduce((sum, { pieces }) => sum + sizeOf(pieces), history.bytesOfRecords(route.deltas))
-    return deltas - (staysAnyway ? history.head.modelBytes : 0)
+    const routes = [...history.protectedIds()].flatMap((id) => history.route(id) ?? [])
+    const cuts = routes.map((route) => {
+      const version = endOf(route)
+      const others = routes.filter(({ deltas }) => !deltas.includes(version))
+      const kept = new Set(others.flatMap(({ base, deltas }) => [base, ...deltas]))
+      const freed = route.deltas.filter((delta) => !kept.has(delta))
+      const bytes = freed.reduce((sum, { pieces }) => sum + sizeOf(pieces), history.bytesOfRecords(freed))
+      return { version, gain: bytes - (kept.has(route.base) ? version.modelBytes : 0) }
+    })
+    return cuts.filter(({ gain }) => gain > 0).sort((a, b) => b.gain - a.gain)[0]
   }
 
   /** Call it in the snapshots' queue. It never rejects. */
@@ -86,10 +93,9 @@ export class Snapshots extends EventEmitter<{ changed: [] }> {
     if (due) await this.#make(due, opened)
   }
 
-  /** Of the head, marked or not, so that the deltas before it can go. Call it in the snapshots' queue. It never rejects. */
-  async makeOfHead(): Promise<void> {
-    const { head } = this.#needs.replica.history
-    if (head) await this.#make(head, undefined)
+  /** Of a version that is not marked, by default the head. Call it in the snapshots' queue. It never rejects. */
+  async makeEarly(version = this.#needs.replica.history.head): Promise<void> {
+    if (version) await this.#make(version, undefined)
   }
 
   #route(): WholeRoute | undefined {

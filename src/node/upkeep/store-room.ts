@@ -1,3 +1,4 @@
+import type { VersionRecord } from '../../history/records/model-records.js'
 import type { Reservation } from '../../history/store/reservation.js'
 import type { Store } from '../../history/store/store.js'
 import type { JobQueue } from '../../job-queue.js'
@@ -74,12 +75,14 @@ export class StoreRoom implements Room {
     const { store } = this.#needs
     const all = this.#needs.snapshots()
     for (const snapshots of all) await snapshots.makeDue()
-    const gains = all.map((snapshots) => ({ snapshots, gain: snapshots.gain })).filter(({ gain }) => gain > 0)
-    for (const { snapshots } of gains.sort((a, b) => b.gain - a.gain)) {
+    for (const snapshots of all.toSorted((a, b) => (b.bestCut()?.gain ?? 0) - (a.bestCut()?.gain ?? 0))) {
       const isReplaced = !needsSnapshot && snapshots.model === incoming?.model
-      if (await this.#has(bytes + (isReplaced ? 0 : headroom))) continue
-      const { modelBytes = 0 } = store.histories.get(snapshots.model)?.head ?? {}
-      if (await this.#has(modelBytes)) await snapshots.makeOfHead()
+      const tried = new Set<VersionRecord>()
+      for (let cut = snapshots.bestCut(); cut && !tried.has(cut.version); cut = snapshots.bestCut()) {
+        if ((await this.#has(bytes + (isReplaced ? 0 : headroom))) || !(await this.#has(cut.version.modelBytes))) break
+        tried.add(cut.version)
+        await snapshots.makeEarly(cut.version)
+      }
     }
     if (await this.#has(bytes + headroom)) return true
     // Small files, such as pins, may have taken a little of it. What is left must not go too.
