@@ -72,6 +72,17 @@ test('the number of retained versions is bounded, however small they are', async
   expect(retained).toEqual(expect.arrayContaining([1, MAX_RETAINED_VERSIONS, MAX_RETAINED_VERSIONS + 11]))
 })
 
+test('a loop of publishes into a store in memory lets the event loop turn', async () => {
+  const model = (await startNode()).model('m')
+  await publishAll(model, 3, () => ({ x: f32([0]) }))
+  let hasTurned = false
+  setImmediate(() => {
+    hasTurned = true
+  })
+  await model.publish({ x: f32([1]) })
+  expect(hasTurned).toBe(true)
+})
+
 test('pieces that models or versions share are stored and counted once', async () => {
   const node = await startNode({ dir: scratchDir() })
   await node.model('a').publish(dense(1))

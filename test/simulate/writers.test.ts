@@ -1,6 +1,8 @@
 // A publish that succeeds is not ignored.
-import { expect, test } from 'vitest'
+import { expect, test, vi } from 'vitest'
 import { KILL } from '../../scripts/simulate/machine/disk.js'
+import { Presence } from '../../src/node/mesh/presence.js'
+import { Announcer } from '../../src/node/publish/announcer.js'
 import { inWorld, isolate } from './story.js'
 
 async function restoreFromKeyBackup(owner) {
@@ -206,4 +208,17 @@ test('a restored owner builds on a head that it has heard of from a member that 
     await owner.node.revoke(reader.peer)
     await sleep(5)
     expect(await publish(owner)).toMatchObject({ seq: 2 })
+  }))
+
+test('a writer with no history asks its neighbours for a head that they have yet to announce', () =>
+  inWorld({}, async ({ join, publish, sleep }) => {
+    const owner = await join('writer')
+    await sleep(1)
+    const late = vi.spyOn(Announcer.prototype, 'tellAgain').mockImplementation(() => {})
+    const unreported = vi.spyOn(Presence.prototype, 'report').mockResolvedValue()
+    await publish(owner)
+    const writer = await join('writer')
+    const published = await publish(writer)
+    for (const mock of [late, unreported]) mock.mockRestore()
+    expect(published).toMatchObject({ seq: 2 })
   }))

@@ -145,10 +145,12 @@ export class Publisher {
       afterwards,
     }: { rereadable: boolean; maxLag?: number; isUnread?(): boolean; afterwards?(): void },
   ): Promise<Published> {
-    const { identity, memory, replica, serving, clients, follower, maker, acks } = this.#needs
+    const { clock, identity, memory, replica, serving, clients, follower, maker, acks } = this.#needs
     const { signal, expect, newLayout, onProgress } = options
     identity.requireRole('writer', 'publish')
     identity.requireFollowed(replica.model)
+    // With the store in memory nothing else waits for the event loop, so a loop of publishes would starve it.
+    await clock.nextTurn()
     await this.catchUp(signal, expect)
     const audience = acks.audienceOf(options, undefined, maxLag)
     const onBytes = onProgress && ((done: number, total: number): void => onProgress({ phase: 'encode', done, total }))
@@ -192,14 +194,14 @@ export class Publisher {
 
   /** A node with no history cannot tell a new model from one that it has lost, unless it began as the mesh's only member. */
   async #hearFromMesh(signal: AbortSignal): Promise<void> {
-    const { tasks, changes, store, rules, noticeboard, neighbours, sync, rollCall, follower, via } = this.#needs
+    const { tasks, changes, store, rules, noticeboard, neighbours, sync, rollCall, follower } = this.#needs
     if (rules.beganAlone || [...store.histories.values()].some(({ head }) => head)) return
     // The member that told of a head may have been revoked and forgotten since.
     const hasHeard = (): boolean => follower.ahead.length > 0 || noticeboard.others().some(({ report }) => report)
     await this.#wait(HEAR_MS, hasHeard, signal)
     if (!hasHeard()) throw unheard('This node has no history, and has heard from no member since it started.')
     // The first to answer may be as new as this node, and know no more.
-    let hasLooked = via.length === 0
+    let hasLooked = false
     const looking = neighbours.search.look().then(() => {
       hasLooked = true
       changes.notify()
@@ -208,7 +210,7 @@ export class Publisher {
     await this.#wait(LOOK_MS, () => hasLooked || follower.best !== undefined, signal)
     await sync.compareAll()
     // Neighbours that it has only just met may have yet to announce their heads.
-    await rollCall.survey({ mayShare: via.length > 0 && noticeboard.far().length === 0 })
+    await rollCall.survey({ mayShare: noticeboard.far().length === 0 })
   }
 
   /** Gives up quietly after `ms`. */
