@@ -74,13 +74,12 @@ test('the number of retained versions is bounded, however small they are', async
 
 test('a loop of publishes into a store in memory lets the event loop turn', async () => {
   const model = (await startNode()).model('m')
-  await publishAll(model, 3, () => ({ x: f32([0]) }))
-  let hasTurned = false
-  setImmediate(() => {
-    hasTurned = true
-  })
-  await model.publish({ x: f32([1]) })
-  expect(hasTurned).toBe(true)
+  let turns = 0
+  for (let count = 0; count < 100; count++) {
+    setImmediate(() => turns++)
+    await model.publish({ x: f32([1]) })
+    expect(turns).toBe(count + 1)
+  }
 })
 
 test('pieces that models or versions share are stored and counted once', async () => {
