@@ -1,6 +1,6 @@
 // Results go to stdout, and everything else to stderr. All text passes through `printable` here.
 import { errorJson, toJson } from '../daemon/json.js'
-import { redactTickets } from '../daemon/log/redact.js'
+import { redact } from '../daemon/log/redact.js'
 import { formatBytes, printable, type WeightSyncError } from '../errors.js'
 import type { Progress } from '../node/api.js'
 
@@ -29,8 +29,8 @@ function writeLines(stream: NodeJS.WriteStream, lines: string[]): void {
 export const exitCodeOf = ({ code }: WeightSyncError): number => (code === 'bad_argument' ? 2 : 1)
 
 export function reportError(error: WeightSyncError, json: boolean): void {
-  if (json) writeLines(process.stdout, [redactTickets(toJson({ ...error.details, error: errorJson(error) }))])
-  writeLines(process.stderr, [redactTickets(`error: ${error.message} [${error.code}]`)])
+  if (json) writeLines(process.stdout, [redact(toJson({ ...error.details, error: errorJson(error) }))])
+  writeLines(process.stderr, [redact(`error: ${error.message} [${error.code}]`)])
 }
 
 export class Output {
@@ -47,7 +47,7 @@ export class Output {
   }
 
   note(...lines: string[]): void {
-    if (lines.length > 0) writeLines(process.stderr, lines.map(redactTickets))
+    if (lines.length > 0) writeLines(process.stderr, lines.map(redact))
   }
 
   /** Draws a bar if stderr is a terminal. The next line of output erases it. */

@@ -1,6 +1,6 @@
 import { readFileSync } from 'node:fs'
 import { Command, CommanderError } from 'commander'
-import { holdsTicket, redactTickets } from '../daemon/log/redact.js'
+import { holdsTicket, redact } from '../daemon/log/redact.js'
 import { printable, toWeightSyncError, WeightSyncError } from '../errors.js'
 import { exitCodeOf, reportError } from './output.js'
 import { addCommonOptions, examples } from './usage/define.js'
@@ -21,7 +21,7 @@ function createProgram(): Command {
     .exitOverride()
     .configureHelp({ subcommandTerm: (command) => `${command.name()} ${command.usage().replace(/ ?\[options]/, '')}` })
     .configureOutput({
-      outputError: (text, write) => write(redactTickets(text.split('\n').map(printable).join('\n'))),
+      outputError: (text, write) => write(redact(text.split('\n').map(printable).join('\n'))),
     })
   addCommonOptions(program)
   defineMeshCommands(program)

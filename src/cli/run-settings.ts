@@ -24,6 +24,7 @@ import { checkVariables, variableOf } from './variables.js'
 const MAX_TICKET_FILE_BYTES = 64 * 1024
 const FLAG_SETTINGS = SETTING_NAMES.filter((name) => name !== 'port')
 const FLAGS = [...FLAG_SETTINGS, 'no-listen', 'no-mdns', 'join', 'join-file', 'join-timeout', 'forget', 'dir', 'json']
+const PATHS = ['mirror', 'readers', 'tls-cert', 'tls-key']
 const LISTS = ['listen', 'announce', 'via', 'model', 'seed', 'engine', 'forget']
 
 /** As commander names them. */
@@ -74,7 +75,7 @@ function tidyTicket(text: string, origin: string): string {
   throw usage(`The ticket in ${origin} is empty. Make one with "weightsync invite" on the mesh's owner.`)
 }
 
-async function readJoin(flags: RunFlags): Promise<string | undefined> {
+export async function readJoin(flags: RunFlags): Promise<string | undefined> {
   const byFlag = flags.join !== undefined || flags.joinFile !== undefined
   const ticket = byFlag ? flags.join : process.env.WEIGHTSYNC_JOIN
   const file = given(flags, 'join-file')
@@ -108,7 +109,8 @@ async function recall(dir: string, forget: string[]): Promise<TypedSettings> {
 
 /** They are remembered, and the next start may be in another folder. */
 function withAbsolutePaths(name: SettingName, value: string | string[]): string | string[] {
-  if (name !== 'seed') return ['mirror', 'readers'].includes(name) && value !== '' ? absolutePath(String(value)) : value
+  const isPath = PATHS.includes(name) || (name === 'archive' && !value.includes(':/'))
+  if (name !== 'seed') return isPath && value !== '' ? absolutePath(String(value)) : value
   return [value].flat().map((text) => {
     const [model, path] = splitSeed(text) ?? []
     return path ? `${model}=${absolutePath(path)}` : text

@@ -1,5 +1,6 @@
-import { mkdir } from 'node:fs/promises'
+import { mkdir, readFile } from 'node:fs/promises'
 import { hostname } from 'node:os'
+import { about } from '../checkpoints/refusals.js'
 import { quote, WeightSyncError } from '../errors.js'
 import { createHostedNode } from '../node/create-node.js'
 import type { HostedNode } from '../node/daemon-api.js'
@@ -57,6 +58,9 @@ export async function startDaemon(options: DaemonOptions): Promise<Daemon> {
   const { mirror, readers } = settings
   checkEngines(settings)
   const seeds = new Map([...(settings.seed ?? [])].map(([model, path]) => [model, new FileSeed(model, path, log)]))
+  const [cert, key] = await Promise.all(
+    [settings['tls-cert'], settings['tls-key']].map((path) => (path ? about(path, () => readFile(path)) : '')),
+  )
   const stops: (() => unknown)[] = []
   let running: HostedNode | undefined
   async function stop(): Promise<void> {
@@ -82,6 +86,10 @@ export async function startDaemon(options: DaemonOptions): Promise<Daemon> {
         signal,
         announce: settings.announce?.length ? settings.announce : undefined,
         via: settings.via,
+        proxy: settings.proxy,
+        archive: settings.archive,
+        archiveTimeout: settings['archive-timeout'],
+        tls: { cert, key },
         ephemeral: settings.ephemeral,
         mdns: settings.mdns,
         models: settings.model?.length ? settings.model : undefined,

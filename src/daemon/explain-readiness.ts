@@ -1,6 +1,6 @@
 // Why a node is ready or not, in sentences, for /readyz, `status` and the page.
-import { printable, quote } from '../errors.js'
-import type { ModelStatus, NodeStatus, Problem } from '../node/api.js'
+import { formatBytes, printable, quote } from '../errors.js'
+import type { ArchiveStatus, ModelStatus, NodeStatus, Problem } from '../node/api.js'
 
 const NAMES_SHOWN = 10
 
@@ -8,6 +8,26 @@ export const plural = (count: number, noun: string): string => `${count} ${noun}
 
 export const stateProblem = ({ code, message }: Pick<Problem, 'code' | 'message'>): string =>
   `${code}: ${printable(message)}`
+
+/** Where the archive is, and what it lacks of what this node has. */
+export function describeArchive({
+  location,
+  lookedAt,
+  models,
+  lackingRules,
+  pendingBytes,
+  problem,
+}: ArchiveStatus): string {
+  const lagging = Object.entries(models).filter(([, { lag }]) => lag > 0)
+  const states = [
+    ...lagging.slice(0, NAMES_SHOWN).map(([name, { lag }]) => `${plural(lag, 'version')} behind on ${quote(name)}`),
+    lackingRules > 0 && `lacks ${plural(lackingRules, 'rule')}`,
+    pendingBytes > 0 && `${formatBytes(pendingBytes)} to copy`,
+    problem && 'has a problem',
+  ]
+  const rest = !lookedAt ? 'not read yet' : Object.keys(models).length > 0 ? 'up to date' : 'has no model of this mesh'
+  return `${printable(location)} (${states.filter(Boolean).join(', ') || rest})`
+}
 
 /** The version that the node's channel names. */
 export function promotedOf({ channels }: ModelStatus, channel: string | null): number | undefined {
@@ -68,7 +88,8 @@ export function whyNotReady(status: NodeStatus): string[] {
   const required = all.filter(([, model]) => model.required)
   const unready = (required.length > 0 ? required : all).filter(([, model]) => !model.ready)
   const reasons = [...explainAbsent(status), ...unready.map(([name]) => explainModel(name, status))]
-  return [reasons.length > 0 ? reasons : 'This node holds no model yet.', status.alone?.message ?? []].flat()
+  const causes = [status.alone, status.archive?.problem].flatMap((problem) => problem?.message ?? [])
+  return [reasons.length > 0 ? reasons : 'This node holds no model yet.', causes].flat()
 }
 
 /** Why a model that is ready may not be at its head. */

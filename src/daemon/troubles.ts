@@ -91,12 +91,22 @@ function ofNode(status: NodeStatus): Trouble[] {
     return [{ isFault: true, what, since: shutOut.time, why: `${stale} ${stateProblem(shutOut)}` }]
   }
   if (alone === undefined) return []
+  if (status.archive && !status.archive.problem)
+    return [
+      { isFault: false, what: 'No other member is online.', since: alone, why: 'This node has only its archive.' },
+    ]
   const cause = status.alone ? ` ${stateProblem(status.alone)}` : ''
   const why = `It hears of no new versions, and nobody gets its own.${cause}`
   // In a mesh that starts in any order, some node is the first.
   const isFirst = status.peers.length === 0 && status.alone?.code === 'unreachable'
   const what = isFirst ? 'This node has found no other member.' : 'This node is cut off: no other member is online.'
   return [{ isFault: !isFirst, what, since: alone, why }]
+}
+
+function ofArchive({ archive }: NodeStatus): Trouble[] {
+  if (!archive?.problem) return []
+  const { time: since, code } = archive.problem
+  return [{ isFault: code !== 'busy', what: 'The archive has a problem.', since, why: stateProblem(archive.problem) }]
 }
 
 function ofModels(status: NodeStatus, now: number): Trouble[] {
@@ -196,6 +206,7 @@ export function troublesOf(
   const absent = isEmpty ? ['This node holds no model yet.'] : explainAbsent(status)
   const all: Trouble[] = [
     ...ofNode(status),
+    ...ofArchive(status),
     ...absent.map((what) => ({ isFault: false, what, since: null })),
     ...ofModels(status, now),
     ...[

@@ -108,6 +108,22 @@ export interface MemberStatus {
   lastError: Problem | null
 }
 
+export interface ArchiveStatus {
+  location: string
+  /** Why it cannot be read or written now, or what is wrong in it. */
+  problem: Problem | null
+  /** ISO 8601. When its index was last asked for. */
+  lookedAt: string | null
+  /** Its head as of then, and by how many versions that is behind this node's. */
+  models: Record<string, { head: VersionRef | null; lag: number }>
+  /** The rosters, channels, deletions and policies that this node has and it lacks. */
+  lackingRules: number
+  /** What is left of the copies that are under way. */
+  pendingBytes: number
+  /** Bytes since the node started. */
+  traffic: { read: number; written: number }
+}
+
 export interface NodeStatus {
   peer: string
   name: string | null
@@ -124,6 +140,7 @@ export interface NodeStatus {
   alone: Problem | null
   /** Why the mesh turns this node away, as after `revoke`. It stays ready with what it has. */
   shutOut: Problem | null
+  archive: ArchiveStatus | null
   /** The models that it follows by name. `null` for all. */
   follows: string[] | null
   models: Record<string, ModelStatus>

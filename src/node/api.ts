@@ -399,6 +399,8 @@ export interface NodeEvents {
   version: CustomEvent<VersionEvent & { lockMs: number; fetchedBytes: number }>
   superseded: ModelEvents['superseded']
   deleted: ModelEvents['deleted']
+  /** This writer has made a version the head of its archive. */
+  archived: CustomEvent<{ version: Version }>
   member: CustomEvent<{ peer: string; role: Role; connected: boolean }>
   /** This node answered a push, or reported on a replicated version. */
   ack: CustomEvent<Ack>
@@ -460,7 +462,7 @@ export interface WeightSync extends TypedEventTarget<NodeEvents> {
 }
 
 export interface WeightSyncNode extends WeightSync, AsyncDisposable {
-  /** Leaves no handle open. */
+  /** Leaves no handle open. It then rejects if this writer's archive still lacks a version or a decision. */
   stop(): Promise<void>
 }
 
@@ -469,8 +471,14 @@ export interface ServiceOptions {
   dir?: string
   /** A ticket; or a member's address, for a peer that the owner has allowed. Without it, a new node founds a mesh. */
   join?: string
-  /** Each is a HOST:PORT at which to look for members. With any, a node that finds none starts, and keeps looking. */
+  /** Each is a HOST:PORT or a wss:// URL at which to look for members. With any, a node that finds none starts, and keeps looking. */
   via?: string[]
+  /** An HTTP proxy's URL, for WebSockets and S3. By default HTTPS_PROXY, but for the hosts in NO_PROXY. */
+  proxy?: string
+  /** A folder or s3://BUCKET/PREFIX. A writer copies its versions there, and any node reads what no member has. */
+  archive?: string
+  /** Milliseconds for which a writer that stops goes on copying to its archive, default 10 minutes. */
+  archiveTimeout?: number
   /** The others forget this node when it stops, or 5 minutes after it vanishes. Not for a mesh's owner. */
   ephemeral?: boolean
   /** Milliseconds for a first join to reach a member, default 30 s. */
@@ -502,10 +510,12 @@ export interface ServiceOptions {
 }
 
 export interface NodeOptions extends ServiceOptions, WaitOptions {
-  /** Multiaddrs. By default a free port on loopback; empty to dial out only. */
+  /** Multiaddrs, or ws:// and wss:// URLs. By default a free port on loopback; empty to dial out only. */
   listen?: string[]
-  /** Multiaddrs to give to others in place of those listened on. */
+  /** The same, to give to others in place of those listened on. */
   announce?: string[]
+  /** In PEM, for listening on wss://. */
+  tls?: { cert: string | Buffer; key: string | Buffer }
   /** Finds members' current addresses on the local network. */
   mdns?: boolean
   /** Ed25519 or secp256k1. By default the folder's key, or a new one. */

@@ -1,5 +1,8 @@
 // Wires the parts that serve one model. assemble.ts calls it, and gives it what all models share.
+
 import type { JobQueue } from '../job-queue.js'
+import { Copier } from './archive/copier.js'
+import type { DecisionCopier } from './archive/decision-copier.js'
 import { Controls } from './channels/controls.js'
 import { Retirement } from './channels/retirement.js'
 import { Target } from './channels/target.js'
@@ -33,12 +36,13 @@ interface Shared
   policies: Policies
   snapshotQueue: JobQueue
   seeds: ReadonlyMap<string, Seed> | undefined
+  decisionCopier: DecisionCopier | undefined
   isInService(): boolean
   emitNode: EmitNode
 }
 
 export function assembleModel(name: string, shared: Shared, emitModel: EmitModel): ModelServices {
-  const { clock, workers, changes, store, transfers } = shared
+  const { clock, workers, changes, store, transfers, archive, decisionCopier } = shared
   const tasks = new TaskGroup(clock, shared.tasks)
   const holding = assembleHolding({
     ...{ ...shared, tasks, stopped: tasks.signal, history: store.history(name) },
@@ -61,8 +65,9 @@ export function assembleModel(name: string, shared: Shared, emitModel: EmitModel
   const repair = new Repair({ ...parts, snapshots })
   const rounds = assembleRounds({ ...parts, maker })
   const readiness = new Readiness({ ...parts, target })
+  const copier = archive && decisionCopier && new Copier({ ...parts, archive, decisionCopier })
 
-  forwardEvents({ ...parts, retirement, emitModel })
+  forwardEvents({ ...parts, retirement, copier, emitModel })
   const positionChanged = (): void => {
     announcer.soon()
     changes.notify()
@@ -72,8 +77,9 @@ export function assembleModel(name: string, shared: Shared, emitModel: EmitModel
   snapshots.on('changed', positionChanged)
   snapshots.on('changed', () => retirement.soon())
   signatures.on('changed', positionChanged)
+  snapshots.on('changed', () => copier?.errand.soon())
   replica.on('settled', () => signatures.seek())
 
-  const upkeep = { snapshots, signatures, repair }
+  const upkeep = { snapshots, signatures, repair, copier }
   return { ...parts, ...rounds, ...upkeep, target, retirement, controls, publisher, announcer, readiness }
 }

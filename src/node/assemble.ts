@@ -11,6 +11,8 @@ import { type Allocate, SharedArrays } from '../weights/memory/arrays.js'
 import { MemoryLedger, MemoryPool } from '../weights/memory/ledger.js'
 import { allocate as allocateArray } from '../weights/tensors/tensors.js'
 import type { ServiceOptions } from './api.js'
+import { Archive } from './archive/archive.js'
+import { DecisionCopier } from './archive/decision-copier.js'
 import { assembleModel } from './assemble-model.js'
 import { Announcements } from './follow/announcements.js'
 import { Bases } from './follow/bases.js'
@@ -61,6 +63,8 @@ export interface Assembled extends Mesh {
   models: Models
   handles: ModelHandles
   optionCheck: OptionCheck
+  archive: Archive | undefined
+  decisionCopier: DecisionCopier | undefined
   daemonAttached(): void
   daemonStopping(): void
 }
@@ -122,11 +126,13 @@ export async function assemble(
   const mesh = assembleMesh({ ...members, links, transport, inTransit, contacts, via, stay, positions })
   const { noticeboard, presence, greeter, sync, neighbours, rollCall } = mesh
 
-  const suppliers = new Suppliers(mesh)
+  const archive = host.bucket && new Archive(mesh, host.bucket)
+  const decisionCopier = archive && new DecisionCopier({ ...members, archive })
+  const suppliers = new Suppliers({ ...mesh, archive })
   const transfers = new Transfers({ ...mesh, pieces, suppliers })
   const pieceServer = new PieceServer({ ...mesh, pieces, served, transfers, maxUploads, maxUploadRate })
   const recordServer = new RecordServer({ authority, histories, served })
-  const records = new RecordClient({ ...mesh, suppliers })
+  const records = new RecordClient({ ...mesh, suppliers, archive })
   const announcements = new Announcements()
   const bases: Bases = new Bases({
     ...mesh,
@@ -160,7 +166,7 @@ export async function assemble(
   const shared = {
     ...{ ...mesh, channel, workers, pieces, memory, allocate, room, working, snapshotQueue, emitNode: emit },
     ...{ pool: pools.records, lockTimeout: options.lockTimeout },
-    ...{ suppliers, transfers, records, announcements, ruleMaker, policies, bases, seeds },
+    ...{ suppliers, transfers, records, announcements, ruleMaker, policies, bases, seeds, archive, decisionCopier },
     isInService: (): boolean => models.followed().some(({ serving }) => serving.live),
     awaitsDaemon: () => awaitsDaemon,
     minClients: host.minClients ?? 0,
@@ -169,12 +175,13 @@ export async function assemble(
   }
   const models: Models = new Models({
     ...members,
+    suppliers,
     assemble: (name) => assembleModel(name, shared, (type, detail) => handles.emit(name, type, detail)),
   })
   const optionCheck = new OptionCheck(problems)
   const isShared = options.sharedMemory ?? false
   const handles = new ModelHandles({ ...members, policies, models, histories, optionCheck, isShared })
-  const news = new News({ ...mesh, announcements, models })
+  const news = new News({ ...mesh, announcements, models, archive })
   new Audit(clock, tasks, () => models.followed())
 
   // The protocol's messages, as docs/protocol.md lists them.
@@ -220,6 +227,6 @@ export async function assemble(
 
   return {
     ...{ ...mesh, memory, uploads: pools.uploads, working, snapshotQueue, owner, dismisser, listener },
-    ...{ models, handles, optionCheck, daemonAttached, daemonStopping },
+    ...{ models, handles, optionCheck, archive, decisionCopier, daemonAttached, daemonStopping },
   }
 }

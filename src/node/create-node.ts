@@ -4,6 +4,7 @@ import type { Libp2p } from '@libp2p/interface'
 import { toWeightSyncError } from '../errors.js'
 import { type DataFolder, openDataFolder, readOrMakeKey } from '../history/folder/data-folder.js'
 import type { NodeOptions, ServiceOptions, WeightSync, WeightSyncNode } from './api.js'
+import { openBucket } from './archive/buckets/open.js'
 import type { HostedNode } from './daemon-api.js'
 import type { Host } from './host.js'
 import { type Components, startLibp2p } from './libp2p/start.js'
@@ -20,6 +21,9 @@ async function stopLibp2p(libp2p: Libp2p, { addressManager }: Components): Promi
   await sleep(systemEnv, 2)
 }
 
+const bucketOf = async ({ archive, proxy }: ServiceOptions): Promise<Host['bucket']> =>
+  archive === undefined ? undefined : openBucket(archive, proxy)
+
 /** `openFolder` lets tests put a volume of their own under a real node. */
 export async function createHostedNode(
   options: NodeOptions & Pick<Host, 'seeds' | 'minClients' | 'awaitsDaemon'> & { isDaemon?: boolean } = {},
@@ -29,6 +33,7 @@ export async function createHostedNode(
   const { signal, privateKey } = own
   signal?.throwIfAborted()
   const node = new MeshNode(own)
+  const bucket = await bucketOf(options)
   const folder = await openFolder(options.dir)
   try {
     const start = async (): ReturnType<typeof startLibp2p> =>
@@ -41,6 +46,7 @@ export async function createHostedNode(
     const close = (): Promise<void> =>
       stopLibp2p(libp2p, components)
         .finally(() => threads.close())
+        .finally(() => bucket?.close())
         .finally(folder.close)
     const ephemeral = !privateKey && !folder.files.volume.durable
     const transport = new Libp2pTransport(components, { isOurs: true })
@@ -53,6 +59,7 @@ export async function createHostedNode(
         minClients,
         awaitsDaemon,
         transport,
+        bucket,
         folder,
         privateKey: components.privateKey,
         ephemeral,
@@ -78,12 +85,26 @@ export function weightsync(options: ServiceOptions = {}): (components: Component
     return Object.assign(node, {
       start: (): void => {},
       afterStart: async (): Promise<void> => {
+        const bucket = await bucketOf(options)
         const folder = await openDataFolder(options.dir, systemEnv)
         const transport = new Libp2pTransport(components, { isOurs: false })
         const { privateKey } = components
         const threads = new ThreadPool(options.threads)
-        const close = (): Promise<void> => threads.close().finally(folder.close)
-        await node.open({ env: systemEnv, ...threads.host(), transport, folder, privateKey, ephemeral: false, close })
+        const close = (): Promise<void> =>
+          threads
+            .close()
+            .finally(() => bucket?.close())
+            .finally(folder.close)
+        await node.open({
+          env: systemEnv,
+          ...threads.host(),
+          transport,
+          bucket,
+          folder,
+          privateKey,
+          ephemeral: false,
+          close,
+        })
       },
       beforeStop: (): Promise<void> => node.stop(),
     })

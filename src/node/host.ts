@@ -3,6 +3,7 @@ import type { DataFolder } from '../history/folder/data-folder.js'
 import type { Listing } from '../history/records/piece-list.js'
 import type { Sharing } from '../weights/memory/arrays.js'
 import type { Workers } from '../weights/patch/jobs.js'
+import type { Bucket } from './archive/bucket.js'
 import type { Seed } from './follow/seeder.js'
 import type { Transport } from './mesh/transport.js'
 import type { PreviewGrain } from './publish/preview-sender.js'
@@ -27,6 +28,8 @@ export interface Host {
   /** The same. */
   listing?: Listing
   transport: Transport
+  /** The archive's. */
+  bucket?: Bucket
   folder: Pick<DataFolder, 'files' | 'lost'>
   privateKey: PrivateKey
   /** Whether the node's key is lost when it stops. */

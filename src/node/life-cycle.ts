@@ -1,9 +1,11 @@
 // The order in which a node starts and stops.
+
 import { isDeepStrictEqual } from 'node:util'
 import { peerIdFromPrivateKey } from '@libp2p/peer-id'
 import { WeightSyncError } from '../errors.js'
 import type { Membership } from '../history/folder/data-folder.js'
 import type { RosterRecord } from '../history/records/member-records.js'
+import { lastCopy } from './archive/last-copy.js'
 import type { Assembled } from './assemble.js'
 import type { Host } from './host.js'
 import { type Invitation, type JoinOptions, keepTrying, resolveMembership } from './members/joining.js'
@@ -70,6 +72,7 @@ export async function start(
   if (roster) await node.noticeboard.post(roster)
   await host.transport.listen(node.listener)
   await node.presence.report()
+  node.archive?.start()
   if (first) await joinFirst(host, node, options)
   else node.neighbours.start()
 }
@@ -87,9 +90,9 @@ async function lookFirst({ clock, changes, neighbours }: Assembled, options: Joi
 
 /** After a failure the folder is free for another ticket, unless some member has admitted the node meanwhile. */
 async function joinFirst({ folder: { files } }: Host, node: Assembled, options: JoinOptions): Promise<void> {
-  const { tasks, noticeboard, neighbours, via } = node
+  const { tasks, noticeboard, neighbours, via, archive } = node
   try {
-    if (via.length > 0 || neighbours.contacts.length === 0) return await lookFirst(node, options)
+    if (via.length > 0 || archive || neighbours.contacts.length === 0) return await lookFirst(node, options)
     await keepTrying(
       neighbours.contacts.map((peer) => () => neighbours.connect(peer)),
       options,
@@ -103,7 +106,20 @@ async function joinFirst({ folder: { files } }: Host, node: Assembled, options: 
   }
 }
 
-export async function stop(host: Host, node: Assembled): Promise<void> {
+/** `copyMs` is how long a writer may go on copying to its archive. */
+export async function stop(host: Host, node: Assembled, copyMs: number): Promise<void> {
+  const { archive, decisionCopier, models } = node
+  const errands = [decisionCopier, ...models.followed().map(({ copier }) => copier)].flatMap(
+    (each) => each?.errand ?? [],
+  )
+  try {
+    if (archive && copyMs > 0 && !host.folder.lost?.aborted) await lastCopy(host.env, archive, errands, copyMs)
+  } finally {
+    await leave(host, node)
+  }
+}
+
+async function leave(host: Host, node: Assembled): Promise<void> {
   const { tasks, store, snapshotQueue, identity, rules, links, presence, neighbours } = node
   try {
     if (identity.role === 'writer' && links.size > 0 && snapshotQueue.size > 0)

@@ -4,8 +4,10 @@ import { toWeightSyncError, WeightSyncError } from '../errors.js'
 import type { Ack } from '../framing/ack.js'
 import { MAX_MODELS } from '../history/records/member-records.js'
 import { checkName } from '../history/records/names.js'
+import { parseProxy } from '../proxy.js'
 import type { PushPayload } from '../streams/client.js'
 import type * as api from './api.js'
+import { DEFAULT_LAST_COPY_MS } from './archive/last-copy.js'
 import { type Assembled, assemble } from './assemble.js'
 import type { HostedModel, HostedNode, UploadRoom } from './daemon-api.js'
 import type { Host } from './host.js'
@@ -20,6 +22,7 @@ import { statusOf } from './status.js'
 
 const POSITIVE_OPTIONS = [
   'joinTimeout',
+  'archiveTimeout',
   'maxMemory',
   'maxDisk',
   'maxFrameBytes',
@@ -35,6 +38,7 @@ export class MeshNode extends TypedEventEmitter<api.NodeEvents> implements Hoste
   #running: (Assembled & { host: Host }) | undefined
   #deliveries: Deliveries | undefined
   #stopping: Promise<void> | undefined
+  #isOpen = false
 
   /** Checks the options, and does no I/O. */
   constructor(options: api.ServiceOptions) {
@@ -56,6 +60,7 @@ export class MeshNode extends TypedEventEmitter<api.NodeEvents> implements Hoste
       throw new WeightSyncError('bad_argument', '`mirror` must be the path of a folder.')
     const via = [options.via ?? []].flat()
     via.forEach(parseVia)
+    if (options.proxy !== undefined) parseProxy(options.proxy, '`proxy`')
     this.#invitation = parseInvitation(options.join)
     this.#options = { ...options, via, join: undefined, mirror: mirror && resolve(mirror) }
   }
@@ -66,6 +71,7 @@ export class MeshNode extends TypedEventEmitter<api.NodeEvents> implements Hoste
     const options = { clock: host.env, via, ephemeral, joinTimeout, signal }
     this.#running = undefined
     this.#stopping = undefined
+    this.#isOpen = false
     try {
       const joining = await findMesh(host, this.#invitation, options)
       const node = await assemble(
@@ -83,6 +89,7 @@ export class MeshNode extends TypedEventEmitter<api.NodeEvents> implements Hoste
         await this.#deliveries.start()
         node.daemonAttached()
       }
+      this.#isOpen = true
       node.optionCheck.check('createNode', this.#options)
       this.#tellLate([...node.problems.recent].reverse())
     } catch (error) {
@@ -247,7 +254,7 @@ export class MeshNode extends TypedEventEmitter<api.NodeEvents> implements Hoste
       node.daemonStopping()
       await this.#deliveries.close()
     }
-    return stop(node.host, node)
+    return stop(node.host, node, this.#isOpen ? (this.#options.archiveTimeout ?? DEFAULT_LAST_COPY_MS) : 0)
   }
 
   /** Those who call `createNode` can listen only once it has resolved. */

@@ -3,13 +3,15 @@ import type { Assembled } from './assemble.js'
 import { memberStatusOf, unseenMembers } from './member-status.js'
 
 export function statusOf(sources: Assembled & { addresses: string[] }): NodeStatus {
-  const { problems, memory, store, working, authority, identity, noticeboard, links, addresses } = sources
+  const { problems, memory, store, working, authority, identity, noticeboard, links, addresses, archive } = sources
   const followed = sources.models.followed()
   const newest = new Map([...store.histories].map(([model, { head }]) => [model, head?.seq ?? 0]))
   for (const { positions } of noticeboard.others().filter((member) => noticeboard.isOnline(member))) {
     for (const [model, { position }] of positions)
       newest.set(model, Math.max(newest.get(model) ?? 0, position.head?.seq ?? 0))
   }
+  for (const model of archive?.models() ?? [])
+    newest.set(model, Math.max(newest.get(model) ?? 0, archive?.headOf(model)?.seq ?? 0))
   // A deleted model has no head on any member, and may have pins.
   const shown = followed.filter(
     ({ replica: { model, history } }) => (newest.get(model) ?? 0) > 0 || history.pins.size > 0,
@@ -33,9 +35,10 @@ export function statusOf(sources: Assembled & { addresses: string[] }): NodeStat
     role: identity.role,
     addresses,
     ready: counted.length > 0 && counted.every(([, { ready }]) => ready) && (identity.models?.every(isHeld) ?? true),
-    contacting: !sources.neighbours.settled,
+    contacting: !sources.neighbours.settled || !!archive?.isStarting,
     alone: sources.neighbours.search.alone,
     shutOut: sources.neighbours.shutOut,
+    archive: archive?.status() ?? null,
     follows: identity.models && [...identity.models],
     models: Object.fromEntries(models),
     peers: [...peers, ...unseenMembers(authority, noticeboard)],

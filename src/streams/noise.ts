@@ -98,7 +98,7 @@ function flushBeforeEnding(socket: MessageStream, batcher: FrameBatcher): void {
   }
 }
 
-/** For TCP with yamux. A connection made with it keeps none of the memory that its streams have sent. */
+/** For TCP or a WebSocket, with yamux. A connection made with it keeps none of the memory that its streams have sent. */
 export function leanNoise(): (components: NoiseComponents) => ConnectionEncrypter {
   return (components) => {
     const encrypter = noise({ crypto })(components)

@@ -3,6 +3,7 @@ import type { PeerNames } from '../../daemon/log/peer-names.js'
 import type { Observation } from '../../daemon/observer.js'
 import { formatBytes, quote } from '../../errors.js'
 import type { Contributor, LogEntry, Published, ReclaimReport, Version } from '../../node/api.js'
+import { type ArchiveOptions, requireNoArchiveFlags, withArchived } from '../archived.js'
 import { call, modelPath } from '../client.js'
 import type { Context } from '../context.js'
 import { count, localTime, significant, table } from '../format.js'
@@ -47,13 +48,31 @@ function mergeLines({ merge }: LogEntry, names: PeerNames): string[] {
   return [...table(rows), total].map((line) => `     ${line}`)
 }
 
-export async function log(context: Context, model: string, { limit }: { limit?: number }): Promise<void> {
-  const reply = await call<{ versions: LogEntry[] }>(context, `GET ${modelPath(model, 'log')}`, { query: { limit } })
-  const names = await memberNames(context)
+async function readLog(
+  context: Context,
+  model: string,
+  options: ArchiveOptions & { limit?: number },
+): Promise<[LogEntry[], PeerNames]> {
+  const { limit = 50 } = options
+  if (options.archive)
+    return withArchived(context, model, options, async ({ log }) => [log().slice(0, limit), new Map()])
+  requireNoArchiveFlags(options)
+  const { versions } = await call<{ versions: LogEntry[] }>(context, `GET ${modelPath(model, 'log')}`, {
+    query: { limit },
+  })
+  return [versions, await memberNames(context)]
+}
+
+export async function log(
+  context: Context,
+  model: string,
+  options: ArchiveOptions & { limit?: number },
+): Promise<void> {
+  const [versions, names] = await readLog(context, model, options)
   const called = (peer: string): string => [names.get(peer), shortPeer(peer)].filter(Boolean).join(' ')
   const promotionLines = ({ promotions = [] }: LogEntry): string[] =>
     promotions.map(({ channel, by, time }) => `     promoted to ${channel} by ${called(by)} at ${localTime(time)}`)
-  const rows = reply.versions.map((entry) => [
+  const rows = versions.map((entry) => [
     entry.seq,
     shortId(entry.id),
     localTime(entry.time),
@@ -67,9 +86,9 @@ export async function log(context: Context, model: string, { limit }: { limit?: 
     [['SEQ', 'ID', 'TIME', 'STEP', 'BYTES', 'CHANGED', 'AUTHOR', ''], ...rows],
     [0, 3, 4, 5],
   )
-  context.out.result(reply, [
+  context.out.result({ versions }, [
     heading,
-    ...reply.versions.flatMap((entry, at) => [lines[at], ...promotionLines(entry), ...mergeLines(entry, names)]),
+    ...versions.flatMap((entry, at) => [lines[at], ...promotionLines(entry), ...mergeLines(entry, names)]),
   ])
 }
 

@@ -48,6 +48,7 @@ export async function run({ dir, out, signal }: Context, flags: RunFlags): Promi
   let write = logTo(process.stderr, level, json)
   const log: Log = (...entry) => write(...entry)
   for (const warning of warnings) log('warn', 'settings', warning)
+  if (remembered.proxy) remembered.proxy = new URL(options.settings.proxy as string).origin
   const recalled = asFlags(remembered)
   if (recalled) log('info', 'settings', `Remembered from before: ${recalled}`, { remembered })
   if (options.join) log('info', 'joining', 'Joining the mesh.')
@@ -78,7 +79,7 @@ export async function run({ dir, out, signal }: Context, flags: RunFlags): Promi
     const ends = [signal, node.folderLost ?? []].flat()
     if (!ends.some(({ aborted }) => aborted)) await Promise.race(ends.map((end) => once(end, 'abort')))
     clearInterval(alive)
-    await daemon.stop()
+    await daemon.stop().catch(fail)
     if (node.folderLost?.aborted) fail(node.folderLost.reason)
   }
   if (signal.aborted) log('info', 'stopped', signal.reason.message)

@@ -1,4 +1,4 @@
-import { describeServed, whyApart } from '../../daemon/explain-readiness.js'
+import { describeArchive, describeServed, whyApart } from '../../daemon/explain-readiness.js'
 import { shortId } from '../../daemon/log/node-log.js'
 import { visible, withNames } from '../../daemon/log/peer-names.js'
 import type { Observation } from '../../daemon/observer.js'
@@ -14,7 +14,19 @@ const SHOWN = { problems: 5, troubles: 50 }
 const describe = ({ time, model, message, code }: Problem): string =>
   `${relativeTime(time)}: ${model === undefined ? '' : `${visible(model)}: `}${message} [${code}]`
 
-function summary({ peer, name, channel, mesh, role, ready, addresses, memory, disk, traffic }: NodeStatus): string[] {
+function summary({
+  peer,
+  name,
+  channel,
+  mesh,
+  role,
+  ready,
+  addresses,
+  memory,
+  disk,
+  traffic,
+  archive,
+}: NodeStatus): string[] {
   const listed = addresses.length > 0 ? addresses : ['none: this node only dials out']
   const reserved = disk.reserved > 0 ? `, and ${formatBytes(disk.reserved)} reserved` : ''
   return table([
@@ -24,6 +36,7 @@ function summary({ peer, name, channel, mesh, role, ready, addresses, memory, di
     ['State', ready ? 'ready' : 'not ready'],
     ...(channel ? [['Channel', channel]] : []),
     ...listed.map((address, at) => [at === 0 ? 'Address' : '', address]),
+    ...(archive ? [['Archive', describeArchive(archive)]] : []),
     ['Memory', `${formatBytes(memory.used)} of ${formatBytes(memory.budget)}`],
     ['Disk', `${formatBytes(disk.used)} of ${formatBytes(disk.budget)}${reserved}`],
     ['Traffic', `${formatBytes(traffic.sent)} sent, ${formatBytes(traffic.received)} received`],

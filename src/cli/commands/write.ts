@@ -5,9 +5,10 @@ import { type WriteOptions, writeCheckpoint } from '../../checkpoints/write.js'
 import { nameVersion } from '../../daemon/log/node-log.js'
 import { formatBytes, quote } from '../../errors.js'
 import type { TensorSource } from '../../weights/tensors/source.js'
+import { type ArchiveOptions, requireNoArchiveFlags, withArchivedVersion } from '../archived.js'
 import type { Context } from '../context.js'
 import { count } from '../format.js'
-import { type ReadingOptions, withCheckpoint, withVersion } from '../weights-input.js'
+import { type Downloaded, type ReadingOptions, withCheckpoint, withVersion } from '../weights-input.js'
 
 interface WritingOptions {
   maxShardSize?: number
@@ -36,14 +37,17 @@ export function exportVersion(
   context: Context,
   model: string,
   path: string,
-  options: WritingOptions & { at?: string },
+  options: WritingOptions & ArchiveOptions & { at?: string },
 ): Promise<void> {
-  return withVersion(context, model, { at: options.at, files: true }, async ({ source, version, ...facts }) => {
+  const use = async ({ source, version, ...facts }: Downloaded): Promise<void> => {
     // SPFC 1 has no ties, so it reads an owner again for each name.
     for (const { tiedTo } of isSpfc(path) ? source.layout.tensors : []) if (tiedTo !== undefined) source.keep(tiedTo)
     const { notes, summary } = await write(context, path, source, facts, options)
     context.out.result({ ...version, path, notes }, `Wrote ${quote(model)} ${nameVersion(version)} to ${summary}.`)
-  })
+  }
+  if (options.archive) return withArchivedVersion(context, model, options, use)
+  requireNoArchiveFlags(options)
+  return withVersion(context, model, { at: options.at, files: true }, use)
 }
 
 export function convert(

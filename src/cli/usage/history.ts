@@ -1,4 +1,4 @@
-import type { Command } from 'commander'
+import type { Command, Option } from 'commander'
 import { parseCount, parseSize } from '../../daemon/setup/units.js'
 import { define, notEmpty, option } from './define.js'
 import { OUT_FORMATS, readingOptions, writingOptions } from './files.js'
@@ -6,23 +6,40 @@ import { headOptions } from './publishing.js'
 
 const VERSION = 'VERSION is a seq, the start of an id, a pin or a channel.'
 
+const archiveOptions = (): Option[] => [
+  option('--archive <DIR|URL>', 'read this archive, with no daemon', notEmpty),
+  option('--join-file <FILE>', 'with --archive: a ticket of the mesh that you trust').conflicts(['join', 'mesh']),
+  option('--join <TICKET>', 'the same, as text').conflicts('mesh'),
+  option('--mesh <ID>', "the same, by the mesh's id", notEmpty),
+  option('--proxy <URL>', 'an HTTP proxy for S3 (default: $HTTPS_PROXY)'),
+]
+
 export function defineHistoryCommands(program: Command): void {
   program.commandsGroup('History:')
   define(program, {
     syntax: 'log <MODEL>',
     summary: "list a model's versions, newest first",
-    options: [option('-n, --limit <N>', 'how many (default: 50)', (text) => parseCount(text))],
-    examples: [['log policy'], ['log policy -n 1 --json']],
+    options: [option('-n, --limit <N>', 'how many (default: 50)', (text) => parseCount(text)), ...archiveOptions()],
+    examples: [
+      ['log policy'],
+      ['log policy -n 1 --json'],
+      ['log policy --archive /mnt/archive --join-file reader.ticket'],
+    ],
     load: async () => (await import('../commands/history.js')).log,
   })
   define(program, {
     syntax: 'export <MODEL> <OUT>',
     summary: 'write a version to a file or a folder',
     detail: `${OUT_FORMATS} ${VERSION}`,
-    options: [option('--at <VERSION>', 'a retained version (default: the live one)', notEmpty), ...writingOptions()],
+    options: [
+      option('--at <VERSION>', 'a retained version (default: the live one)', notEmpty),
+      ...writingOptions(),
+      ...archiveOptions(),
+    ],
     examples: [
       ['export policy policy.safetensors'],
       ['export policy policy-v3/ --at 3', 'a folder for from_pretrained'],
+      ['export policy out/ --archive s3://models/prod --mesh 12D3KooW... --at stable', 'with no daemon'],
     ],
     load: async () => (await import('../commands/write.js')).exportVersion,
   })

@@ -4,7 +4,7 @@ import { type ErrorCode, printable, quote, WeightSyncError } from '../../errors.
 import { matchSchema } from '../../match-schema.js'
 import type { Progress } from '../../node/api.js'
 import { errorJson, toJson } from '../json.js'
-import { redactTickets } from '../log/redact.js'
+import { redact } from '../log/redact.js'
 import { ByteReader } from './byte-reader.js'
 import { type Body, joinSmall, type Write, writeChunk } from './write-chunks.js'
 
@@ -149,7 +149,7 @@ export class Call {
 
   fail(error: WeightSyncError): Promise<void> {
     const value = this.#reply === 'json' ? errorJson(error) : { event: 'error', error: errorJson(error) }
-    return this.#finish(statusOf(error), this.#reply === 'bytes' ? undefined : redactTickets(toJson(value)))
+    return this.#finish(statusOf(error), this.#reply === 'bytes' ? undefined : redact(toJson(value)))
   }
 
   /** Ending the reply could close the socket, so the rest of an upload is read first: the client may not be listening yet. */

@@ -2,7 +2,7 @@
 import { lstat, mkdir, readdir } from 'node:fs/promises'
 import { quote, WeightSyncError } from '../../errors.js'
 import { toJson } from '../json.js'
-import { redactTickets } from '../log/redact.js'
+import { redact } from '../log/redact.js'
 import type { Route } from './call.js'
 
 const OF_A_MODEL = [
@@ -32,9 +32,7 @@ export function readOnly(routes: Record<string, Route>): Record<string, Route> {
     throw new WeightSyncError('forbidden', "This socket is read-only. Use the data folder, as the daemon's user.")
   }
   const withoutTickets = (seen: unknown): unknown =>
-    JSON.parse(redactTickets(toJson(seen)), (key, value) =>
-      key === 'ticket' && typeof value === 'string' ? null : value,
-    )
+    JSON.parse(redact(toJson(seen)), (key, value) => (key === 'ticket' && typeof value === 'string' ? null : value))
   const telling = ['GET /v1/status', 'GET /v1/overview'].map((pattern): [string, Route] => [
     pattern,
     async (call) => withoutTickets(await routes[pattern](call)),

@@ -6,7 +6,6 @@ import {
   type HeaderFacts,
   LENGTH_BYTES,
   parseSafetensorsHeader,
-  type SafetensorsHeader,
   safetensorsHeaderLength,
 } from '../../checkpoints/safetensors-header.js'
 import { quote, WeightSyncError } from '../../errors.js'
@@ -86,9 +85,9 @@ export async function readHeaderText(reader: ByteReader, length: number, room?: 
   return json
 }
 
-async function* runsOf(reader: ByteReader, { layout, offsets }: SafetensorsHeader): AsyncGenerator<Run, Sums> {
-  const startOf = ({ name }: TensorSpec): number => offsets.get(name) as number
-  const stored = layout.owners.filter((spec) => tensorBytes(spec) > 0).sort((a, b) => startOf(a) - startOf(b))
+/** For a body that holds these untied tensors whole, in this order, and nothing else. */
+export async function* wholeRuns(reader: ByteReader, tensors: readonly TensorSpec[]): AsyncGenerator<Run, Sums> {
+  const stored = tensors.filter((spec) => tensorBytes(spec) > 0)
   for (const tensor of stored)
     yield { tensor, offset: 0, length: tensorBytes(tensor), isLast: tensor === stored.at(-1) }
   if (!(await reader.next())) return new Map()
@@ -107,7 +106,9 @@ export async function decodeWeights(
   }
   const json = await readHeaderText(reader, safetensorsHeaderLength(start), options.room)
   const header = parseSafetensorsHeader(json)
-  const { layout, metadata, step, model, dataBytes } = header
+  const { layout, metadata, step, model, dataBytes, offsets } = header
+  const startOf = ({ name }: TensorSpec): number => offsets.get(name) as number
+  const inOrder = layout.owners.toSorted((a, b) => startOf(a) - startOf(b))
   const needed = LENGTH_BYTES + json.length + dataBytes
   const { length = needed } = options
   if (length !== needed) {
@@ -120,6 +121,6 @@ export async function decodeWeights(
     metadata: ownMetadata(metadata),
     files: metadata[FILES] === undefined ? undefined : decodeFiles(parseJson(metadata[FILES])),
     version: parseJson(metadata[VERSION] ?? '') as Version | undefined,
-    source: new StreamSource(reader, layout, runsOf(reader, header), options),
+    source: new StreamSource(reader, layout, wholeRuns(reader, inOrder), options),
   }
 }

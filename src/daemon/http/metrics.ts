@@ -20,6 +20,7 @@ interface ModelFacts extends ModelStatus {
   followerLags: number[]
   followersNotServing: number
   rolledBack: number
+  archiveLag: number | undefined
   /** Nothing but on a writer. */
   round: { contributions: unknown[]; missing: unknown[]; refused: unknown[]; quorum?: number } | undefined
 }
@@ -28,6 +29,13 @@ const NODE_GAUGES: Reading<NodeStatus>[] = [
   ['ready', '1 when /readyz succeeds.', ({ ready }) => Number(ready)],
   ['shut_out', '1 when the mesh turns this node away, as after a revocation.', ({ shutOut }) => Number(!!shutOut)],
   ['models', 'Models that this node follows.', ({ models }) => Object.keys(models).length],
+  [
+    'archive_faulty',
+    '1 while a problem stands with the archive.',
+    ({ archive }) => (archive ? Number(!!archive.problem) : undefined),
+  ],
+  ['archive_lacking_rules', 'Rosters and rules that the archive lacks.', ({ archive }) => archive?.lackingRules],
+  ['archive_pending_bytes', 'What is left of the copies that are under way.', ({ archive }) => archive?.pendingBytes],
   ['store_used_bytes', 'Bytes in the store.', ({ disk }) => disk.used],
   ['store_reserved_bytes', 'Bytes set aside for writes under way.', ({ disk }) => disk.reserved],
   ['store_budget_bytes', 'The limit of the store.', ({ disk }) => disk.budget],
@@ -60,6 +68,7 @@ const MODEL_GAUGES: Reading<ModelFacts>[] = [
     ({ clients }) => Number(!!clients.failure),
   ],
   ['model_clients_lacking', 'Local clients that --min-clients still asks for.', ({ clients }) => clients.lacking],
+  ['model_archive_lag_versions', 'Versions that the archive is behind this node.', ({ archiveLag }) => archiveLag],
   ['model_lag_versions', 'Versions that this node is behind.', ({ lag }) => lag],
   [
     'model_member_lag_versions',
@@ -223,6 +232,10 @@ export class Metrics {
       [{ direction: 'sent' }, traffic.sent],
       [{ direction: 'received' }, traffic.received],
     ])
+    add(Counter, 'archive_bytes_total', 'Bytes to and from the archive.', [
+      [{ direction: 'read' }, status.archive?.traffic.read],
+      [{ direction: 'written' }, status.archive?.traffic.written],
+    ])
     return registry
   }
 
@@ -234,6 +247,7 @@ export class Metrics {
       ...status.models[name],
       time,
       step,
+      archiveLag: status.archive?.models[name]?.lag,
       followerLags: followers.flatMap(({ behind }) => behind.find(({ model }) => model === name)?.lag ?? []),
       followersNotServing: followers.filter(({ faults }) =>
         faults.some(({ model, code }) => model === name && code === 'not_serving'),

@@ -6,7 +6,7 @@ import { printable, quote, toWeightSyncError, WeightSyncError } from '../../erro
 import type { WeightSync } from '../../node/api.js'
 import { whyApart, whyNotReady } from '../explain-readiness.js'
 import { namesOf, withNames } from '../log/peer-names.js'
-import { redactTickets } from '../log/redact.js'
+import { redact } from '../log/redact.js'
 import { Observer } from '../observer.js'
 import { Metrics } from './metrics.js'
 import { overviewOf } from './overview.js'
@@ -110,7 +110,7 @@ export async function startHttp(
   }
   server.on('request', async (request, response) => {
     const { status = 200, type = 'text/plain; charset=utf-8', body } = await answer(request).catch(failure)
-    const bytes = Buffer.from(redactTickets(body))
+    const bytes = Buffer.from(redact(body))
     response.writeHead(status, { ...HEADERS, 'content-type': type, 'content-length': bytes.length }).end(bytes)
   })
   // A failed accept, as when file descriptors run out, must not end the daemon.

@@ -2,7 +2,7 @@ import type { Writable } from 'node:stream'
 import { styleText } from 'node:util'
 import { printable } from '../../errors.js'
 import { toJson } from '../json.js'
-import { redactTickets } from './redact.js'
+import { redact } from './redact.js'
 
 export const LOG_LEVELS = ['debug', 'info', 'warn', 'error'] as const
 export type LogLevel = (typeof LOG_LEVELS)[number]
@@ -22,7 +22,7 @@ export function createLog(stream: Writable, options: { level: LogLevel; json: bo
     const line = options.json
       ? toJson({ event, ...fields, level, time: time.toISOString(), message })
       : `${time.toTimeString().slice(0, 8)} ${options.colour ? styleText(COLOURS[level], label) : label} ${printable(message)}`
-    stream.write(`${redactTickets(line)}\n`)
+    stream.write(`${redact(line)}\n`)
   }
   return (level, event, message, fields) => {
     if (LOG_LEVELS.indexOf(level) < LOG_LEVELS.indexOf(options.level)) return

@@ -72,6 +72,10 @@ export function logNodeEvents(node: WeightSync, log: Log, problems: ProblemLog):
   node.addEventListener('deleted', ({ detail: { model } }) => {
     log('info', 'deleted', `${quote(model)} has been deleted from the mesh.`, { model })
   })
+  node.addEventListener('archived', ({ detail: { version } }) => {
+    const { model, seq, id } = version
+    log('info', 'archived', `The archive has ${nameVersion(version)} of ${quote(model)}.`, { model, seq, id })
+  })
   node.addEventListener('member', ({ detail }) => {
     const { peer, role, connected } = detail
     const label = labelPeer(peer, connected ? names(0) : known)

@@ -1,13 +1,16 @@
 // What `run` remembers. A setting is kept as it was typed, so that settings.json can be read and edited.
+
 import { readFile } from 'node:fs/promises'
+import { isIP } from 'node:net'
 import { join, resolve } from 'node:path'
 import { isDeepStrictEqual } from 'node:util'
-import { multiaddr } from '@multiformats/multiaddr'
 import { decodeText, isRecord } from '../../checkpoints/json-text.js'
 import { printable, quote, toWeightSyncError, WeightSyncError } from '../../errors.js'
 import { saveJson } from '../../history/folder/save-json.js'
-import { parseVia, splitHostPort } from '../../node/members/addresses.js'
+import { parseArchive } from '../../node/archive/buckets/open.js'
+import { parseAddress, parseVia, splitHostPort, tcpAddress, urlOf } from '../../node/members/addresses.js'
 import { checkChannel, checkNodeName } from '../../node/members/names.js'
+import { parseProxy } from '../../proxy.js'
 import { LOG_LEVELS } from '../log/log.js'
 import { parseEngine } from '../sinks/engines/address.js'
 import { parseChoice, parseCount, parseRate, parseSize, parseSwitch, parseTimeout } from './units.js'
@@ -25,24 +28,26 @@ function parseText(text: string): string {
   throw new WeightSyncError('bad_argument', 'It is empty.')
 }
 
-/** A TCP multiaddr, or HOST:PORT. */
-function parseAddress(text: string): string {
-  const { host, port } = splitHostPort(text) ?? {}
-  const family = host?.includes(':') ? 'ip6' : /^[\d.]+$/.test(host ?? '') ? 'ip4' : 'dns'
+const parsePath = (text: string): string => resolve(parseText(text))
+
+/** A multiaddr of TCP or of a WebSocket, a WebSocket's URL, or HOST:PORT. */
+function parsePlace(text: string): string {
+  const { host, port = 0 } = splitHostPort(text) ?? {}
   try {
-    const address = multiaddr(host ? `/${family}/${host}/tcp/${port}` : text.trim()).toString()
-    if (/\/tcp\/\d+(\/p2p\/\w+)?$/.test(address)) return address
+    const isMistyped = /^[\d.]+$|:/.test(host ?? '') && !isIP(host ?? '')
+    const address = String(parseAddress(host && !isMistyped ? tcpAddress(host, port) : text.trim()))
+    if (/\/tcp\/\d+(\/p2p\/\w+)?$/.test(address) || urlOf(address)) return address
   } catch {
     // The message below says more than the parser's.
   }
   throw new WeightSyncError(
     'bad_argument',
-    `${quote(text)} is not a TCP address, such as /ip4/10.0.0.5/tcp/7447 or 10.0.0.5:7447.`,
+    `${quote(text)} is not a TCP or WebSocket address, such as /ip4/10.0.0.5/tcp/7447, 10.0.0.5:7447 or wss://weights.example/mesh.`,
   )
 }
 
 function parseListen(text: string): string {
-  const address = parseAddress(text.trim().replace(/^localhost:/, '127.0.0.1:'))
+  const address = parsePlace(text.trim().replace(/(?<=^|:\/\/)localhost:/, '127.0.0.1:'))
   if (address.startsWith('/ip')) return address.replace(/\/p2p\/\w+$/, '')
   throw new WeightSyncError('bad_argument', `${quote(text)} has no IP address. Give a DNS name to --announce.`)
 }
@@ -86,8 +91,13 @@ const PARSERS = {
   listen: each(parseListen),
   /** Not a flag: the port that the node got when it was free to choose. */
   port: one((text) => parseHttp(text).port),
-  announce: each(parseAddress),
+  announce: each(parsePlace),
   via: each((text) => parseVia(text) && text.trim()),
+  proxy: one((text) => parseProxy(text, 'It').href),
+  'tls-cert': one(parsePath),
+  'tls-key': one(parsePath),
+  archive: one(parseArchive),
+  'archive-timeout': one(positive(parseTimeout)),
   ephemeral: one(parseSwitch),
   mdns: one(parseSwitch),
   model: each(parseText),
@@ -103,12 +113,12 @@ const PARSERS = {
   'lock-timeout': one(positive(parseTimeout)),
   threads: one(parseCount),
   http: one(parseHttp),
-  mirror: one((text) => resolve(parseText(text))),
+  mirror: one(parsePath),
   'mirror-keep': one(positive(parseCount)),
   'on-version': one(parseText),
   reload: one(parseText),
   engine: each(parseEngine),
-  readers: one((text) => resolve(parseText(text))),
+  readers: one(parsePath),
   'log-level': one((text) => parseChoice(text, LOG_LEVELS)),
 }
 

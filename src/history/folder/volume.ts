@@ -36,7 +36,7 @@ export interface Volume {
   scratch?(): Promise<ScratchFile>
 }
 
-function ifMissing<T>(fallback: T): (error: NodeJS.ErrnoException) => T {
+export function ifMissing<T>(fallback: T): (error: NodeJS.ErrnoException) => T {
   return (error) => {
     if (error.code === 'ENOENT') return fallback
     throw error

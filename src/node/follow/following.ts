@@ -1,4 +1,5 @@
 import type { MemoryPool } from '../../weights/memory/ledger.js'
+import type { Archive } from '../archive/archive.js'
 import type { Holding } from '../replica/holding.js'
 import type { Suppliers } from '../transfer/suppliers.js'
 import type { Transfers } from '../transfer/transfers.js'
@@ -19,6 +20,7 @@ export interface FollowNeeds extends Holding {
   records: RecordClient
   announcements: Announcements
   bases: Bases
+  archive: Archive | undefined
 }
 
 /** How one model's versions come from other members. */

@@ -9,15 +9,16 @@ import {
   type VersionRef,
 } from '../../history/records/model-records.js'
 import { idOf } from '../../history/records/record.js'
+import type { Archive } from '../archive/archive.js'
 import type { Witnesses } from '../members/cutoffs.js'
 import { MAX_VERSIONS } from '../mesh/messages.js'
 import type { Requests } from '../mesh/requests.js'
 import type { Env } from '../runtime/env.js'
 import { briefly } from '../runtime/waiting.js'
-import type { Suppliers } from '../transfer/suppliers.js'
+import { ARCHIVE, type Suppliers } from '../transfer/suppliers.js'
 
 const MEMBERS_ASKED = 3
-/** A member that is slow to answer holds up a revocation for no longer. */
+/** A member that is slow to answer holds up a revocation for no longer, nor the archive what members could give. */
 const PATIENCE_MS = 5000
 
 interface RecordClientNeeds {
@@ -26,9 +27,10 @@ interface RecordClientNeeds {
   authority: Authority
   requests: Requests
   suppliers: Pick<Suppliers, 'blame'>
+  archive: Archive | undefined
 }
 
-/** Asks other members for a model's records, and checks what they give. */
+/** Asks other members and the archive for a model's records, and checks what they give. */
 export class RecordClient {
   readonly #needs: RecordClientNeeds
   readonly witnesses: Witnesses = {
@@ -68,20 +70,32 @@ export class RecordClient {
         failure ??= toWeightSyncError(error)
       }
     }
-    if (failure) throw failure
-    return []
+    const archived = await this.#askArchive(peers, (archive) => archive.versions(model, from, count))
+    if (failure && archived.length === 0) throw failure
+    return archived
   }
 
   /** The newest snapshots of a few of these members, as far as a writer vouches for them. */
   async snapshots(model: string, peers: string[], upTo?: number): Promise<SnapshotRecord[]> {
-    const all = await raceSignal(this.#snapshots(model, peers, upTo), this.#needs.stopped)
-    return all.filter((snapshot) => this.#needs.authority.vouchesFor(snapshot))
+    const asking = [
+      this.#snapshots(model, peers, upTo),
+      this.#askArchive(peers, (archive) => archive.snapshots(model, upTo)),
+    ]
+    const all = await raceSignal(Promise.all(asking), this.#needs.stopped)
+    return all.flat().filter((snapshot) => this.#needs.authority.vouchesFor(snapshot))
   }
 
   /** The best placed, and one of the rest by chance, so that whoever keeps trying asks them all. */
-  #few(peers: string[]): string[] {
+  #few(suppliers: string[]): string[] {
+    const peers = suppliers.filter((peer) => peer !== ARCHIVE)
     const rest = peers.slice(MEMBERS_ASKED - 1)
     return [...peers.slice(0, MEMBERS_ASKED - 1), ...rest.splice(Math.floor(this.#needs.env.random() * rest.length), 1)]
+  }
+
+  async #askArchive<T>(peers: string[], ask: (archive: Archive) => Promise<T[]>): Promise<T[]> {
+    const { env, archive } = this.#needs
+    if (!archive || !peers.includes(ARCHIVE)) return []
+    return (await (peers.length > 1 ? briefly(env, PATIENCE_MS, ask(archive)) : ask(archive))) ?? []
   }
 
   async #snapshots(model: string, peers: string[], upTo?: number): Promise<SnapshotRecord[]> {

@@ -6,15 +6,17 @@ import { raceSignal } from 'race-signal'
 import { systemClock } from '../../clock.js'
 import { printable, WeightSyncError } from '../../errors.js'
 import { JobQueue } from '../../job-queue.js'
-import { tryParse } from '../members/addresses.js'
-import { sharedController, withSignals } from '../runtime/waiting.js'
+import { tryParse, urlOf } from '../members/addresses.js'
+import { sharedController, sleep, withSignals } from '../runtime/waiting.js'
 
 const DIAL_MS = 20_000
 const KNOCK_MS = 8000
+/** A WebSocket may be in reach only through a proxy, so after this it is dialled though its knock has no answer. */
+const PROXY_AFTER_MS = 1000
 
-/** For plain TCP to another machine, which may never answer. */
+/** For TCP to another machine, which may never answer. */
 function endpointOf(target: Multiaddr): TcpNetConnectOpts | undefined {
-  const [, kind, host, port] = /^\/(ip[46]|dns[46]?)\/([^/]+)\/tcp\/(\d+)(?:\/p2p\/[^/]+)?$/.exec(String(target)) ?? []
+  const [, kind, host, port] = /^\/(ip[46]|dns[46]?)\/([^/]+)\/tcp\/(\d+)/.exec(String(target)) ?? []
   if (!kind || /^(127\.[\d.]+|::1)$/.test(host)) return undefined
   return { host, port: Number(port), family: Number(kind.at(-1)) || 0 }
 }
@@ -50,7 +52,10 @@ async function dialInTurn(
       knocking.abort()
       return connection
     }
-    return endpoint ? knock(endpoint, knocking.signal).then(() => turns.run(dialOnce)) : []
+    if (!endpoint) return []
+    const signs = [knock(endpoint, knocking.signal)]
+    if (urlOf(String(target))) signs.push(sleep(systemClock, PROXY_AFTER_MS, knocking.signal))
+    return Promise.any(signs).then(() => turns.run(dialOnce))
   })
   try {
     return await raceSignal(Promise.any(attempts), signal)
@@ -61,6 +66,9 @@ async function dialInTurn(
     knocking.abort()
   }
 }
+
+const causesOf = (error: unknown): unknown[] =>
+  error instanceof AggregateError ? error.errors.flatMap(causesOf) : [error]
 
 /** With a `peer`, the connection is to that peer or fails, whatever the addresses say. */
 export async function dialAny(
@@ -80,8 +88,11 @@ export async function dialAny(
     )
   } catch (cause) {
     signal.throwIfAborted()
-    const [first] = cause instanceof AggregateError ? cause.errors : [cause]
-    const reason = printable(String((first as Error | undefined)?.message ?? cause))
+    const causes = causesOf(cause)
+    // A WebSocket's own says what to do.
+    const named = causes.find((each) => each instanceof WeightSyncError)
+    if (named) throw named
+    const reason = printable(String((causes[0] as Error | undefined)?.message ?? cause))
     throw new WeightSyncError(
       'unreachable',
       `Cannot reach ${peer || 'a peer'} at ${printable([...bare].join(', '))} (${reason}). Check that it runs, and that its port is open.`,

@@ -11,6 +11,6 @@ export async function pushTo(
   payload: PushPayload,
   options: PushOptions,
 ): Promise<Ack> {
-  parseAddress(address)
-  return pushFrame(await dialAny(connections, peerOfAddress(address), [address], options.signal), payload, options)
+  const target = String(parseAddress(address))
+  return pushFrame(await dialAny(connections, peerOfAddress(target), [target], options.signal), payload, options)
 }

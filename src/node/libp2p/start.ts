@@ -1,4 +1,5 @@
 import './node20.js'
+import { createSecureContext } from 'node:tls'
 import { yamux } from '@chainsafe/libp2p-yamux'
 import { identify } from '@libp2p/identify'
 import type { Libp2p, Libp2pEvents, PeerStore, PrivateKey, TypedEventTarget } from '@libp2p/interface'
@@ -8,8 +9,9 @@ import { createLibp2p } from 'libp2p'
 import { printable, WeightSyncError } from '../../errors.js'
 import { leanNoise } from '../../streams/noise.js'
 import type { NodeOptions } from '../api.js'
-import { parseAddress } from '../members/addresses.js'
+import { parseAddress, urlOf } from '../members/addresses.js'
 import { requireCipher } from './cipher.js'
+import { webSockets } from './websocket.js'
 
 /** What weightsync uses of a libp2p node, be it our own or an application's. */
 export interface Components {
@@ -21,13 +23,29 @@ export interface Components {
   events: TypedEventTarget<Libp2pEvents>
 }
 
+function checkCertificate(tls: NodeOptions['tls']): void {
+  try {
+    if (!tls?.cert || !tls.key) throw new Error('one is missing')
+    createSecureContext(tls)
+  } catch (cause) {
+    throw new WeightSyncError(
+      'bad_argument',
+      `To listen with TLS, give a certificate and its key in PEM, with --tls-cert and --tls-key (tls): ${printable((cause as Error).message)}. Behind a server that ends TLS, listen on ws:// and announce wss://.`,
+    )
+  }
+}
+
 /** Started, and listening. It contacts nobody by itself. */
 export async function startLibp2p(
   privateKey: PrivateKey,
-  { listen = ['/ip4/127.0.0.1/tcp/0'], announce = [], mdns }: Pick<NodeOptions, 'listen' | 'announce' | 'mdns'>,
+  options: Pick<NodeOptions, 'listen' | 'announce' | 'mdns' | 'proxy' | 'tls'>,
 ): Promise<{ libp2p: Libp2p; components: Components }> {
   requireCipher()
-  for (const address of [...listen, ...announce]) parseAddress(address)
+  const { mdns, tls } = options
+  const [listen, announce] = [options.listen ?? ['/ip4/127.0.0.1/tcp/0'], options.announce ?? []].map((addresses) =>
+    addresses.map((address) => String(parseAddress(address))),
+  )
+  if (listen.some((address) => urlOf(address)?.protocol === 'wss:')) checkCertificate(tls)
   let components: Components | undefined
   const libp2p = await createLibp2p({
     start: false,
@@ -35,7 +53,7 @@ export async function startLibp2p(
     addresses: { listen, announce },
     // Liveness is judged by the bytes that a link moves: a late ping is what a busy link looks like.
     connectionMonitor: { enabled: false },
-    transports: [tcp()],
+    transports: [tcp(), webSockets(options)],
     connectionEncrypters: [leanNoise()],
     streamMuxers: [
       yamux({

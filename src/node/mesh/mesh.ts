@@ -16,7 +16,7 @@ export interface MeshNeeds extends Members {
   inTransit: MemoryPool
   /** Addresses from the ticket. */
   contacts: string[]
-  /** Each is a HOST:PORT. */
+  /** Each is a HOST:PORT, or a WebSocket's URL. */
   via: string[]
   /** What its card says of how long it is to be remembered. */
   stay: Pick<CardRecord, 'ephemeral' | 'brief'>

@@ -2,7 +2,7 @@ import { LRUCache } from 'lru-cache'
 import { raceSignal } from 'race-signal'
 import { type ErrorCode, printable, toWeightSyncError, WeightSyncError } from '../../errors.js'
 import type { Problem } from '../api.js'
-import { parseVia } from '../members/addresses.js'
+import { parseVia, tcpAddress } from '../members/addresses.js'
 import { backOff } from '../runtime/back-off.js'
 import { problemOf } from '../runtime/problems.js'
 import type { BackgroundJob } from '../runtime/tasks.js'
@@ -127,11 +127,12 @@ export class Search {
 
   async #resolve(name: string): Promise<string[] | WeightSyncError> {
     const { tasks, transport } = this.#needs
-    const { host, port } = parseVia(name)
+    const place = parseVia(name)
+    if ('address' in place) return [place.address]
     try {
-      const ips = await raceSignal(transport.resolve(host), tasks.signal)
+      const ips = await raceSignal(transport.resolve(place.host), tasks.signal)
       this.#outcomes.delete(name)
-      return ips.map((ip) => `/ip${ip.includes(':') ? 6 : 4}/${ip}/tcp/${port}`)
+      return ips.map((ip) => tcpAddress(ip, place.port))
     } catch (cause) {
       const reason = printable(String((cause as NodeJS.ErrnoException).code))
       const message = `The name in --via ${name} does not resolve (${reason}). Check its spelling, or wait until it has an address.`

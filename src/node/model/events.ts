@@ -1,5 +1,6 @@
 import { makeAck } from '../../framing/ack.js'
 import type { ModelEvents, NodeEvents } from '../api.js'
+import type { Copier } from '../archive/copier.js'
 import type { Retirement } from '../channels/retirement.js'
 import type { Following } from '../follow/following.js'
 import { changedBy, toVersion } from '../replica/public-version.js'
@@ -9,6 +10,7 @@ export type EmitModel = <K extends keyof ModelEvents>(type: K, detail: ModelEven
 
 interface EventsNeeds extends Following {
   retirement: Retirement
+  copier: Copier | undefined
   emitModel: EmitModel
   emitNode: EmitNode
 }
@@ -19,6 +21,7 @@ export function forwardEvents({
   replica,
   serving,
   retirement,
+  copier,
   follower,
   emitModel,
   emitNode,
@@ -31,6 +34,8 @@ export function forwardEvents({
     const version = { model: replica.model, ...about }
     emitNode('ack', makeAck({ from: peer, bytesReceived: 0, validFormat: true, error: problem, version }))
   })
+
+  copier?.on('copied', (head) => emitNode('archived', { version: toVersion(head) }))
 
   retirement.on('deleted', () => {
     emitModel('deleted', { model: replica.model })

@@ -5,6 +5,7 @@ import type { Deletions } from '../members/deletions.js'
 import type { Identity } from '../members/identity.js'
 import type { Noticeboard } from '../members/noticeboard.js'
 import type { Problems } from '../runtime/problems.js'
+import type { Suppliers } from '../transfer/suppliers.js'
 import type { ModelServices } from './services.js'
 
 /** A head that a member reports is only a claim, until its record has been checked. */
@@ -15,6 +16,7 @@ interface ModelsNeeds {
   identity: Identity
   noticeboard: Noticeboard
   deletions: Deletions
+  suppliers: Pick<Suppliers, 'heads'>
   store: Pick<Store, 'histories' | 'dropIfBlank'>
   assemble(name: string): ModelServices
 }
@@ -64,6 +66,7 @@ export class Models {
     services?.retirement.soon()
     if (!this.#needs.identity.follows(name)) return
     services?.target.soon()
+    services?.copier?.errand.soon()
     services?.follower.retry()
   }
 
@@ -133,15 +136,11 @@ export class Models {
   }
 
   #dropIfUnused(name: string, { services: { tasks, replica, follower }, users }: Entry): void {
-    const { identity, noticeboard, store } = this.#needs
+    const { identity, suppliers, store } = this.#needs
     if (users > 0 || !tasks.isIdle || replica.history.retained.size > 0 || replica.history.head || replica.isHalted)
       return
     if (identity.role === 'writer' && follower.ahead.length > 0) return
-    if (
-      identity.follows(name) &&
-      noticeboard.followers(name).some(({ peer }) => noticeboard.positionOf(peer, name)?.head)
-    )
-      return
+    if (identity.follows(name) && suppliers.heads(name).length > 0) return
     tasks.end()
     store.dropIfBlank(replica.history)
     this.#entries.delete(name)

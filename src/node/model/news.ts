@@ -1,5 +1,6 @@
 import { WeightSyncError } from '../../errors.js'
 import { beats, nameOf } from '../../history/records/model-records.js'
+import type { Archive } from '../archive/archive.js'
 import type { Announcements } from '../follow/announcements.js'
 import type { Notice } from '../members/notices.js'
 import type { Link } from '../mesh/link.js'
@@ -17,22 +18,27 @@ const BATCH_MS = 20
 interface NewsNeeds extends Mesh {
   announcements: Announcements
   models: Models
+  archive: Archive | undefined
 }
 
-/** Takes what the node hears, from the mesh and from its store, to the models that it concerns. */
+/** Takes what the node hears, from the mesh, its archive and its store, to the models that it concerns. */
 export class News {
   readonly #needs: NewsNeeds
   readonly #looking: BackgroundJob
 
   constructor(needs: NewsNeeds) {
     this.#needs = needs
-    const { tasks, noticeboard, links, store, models } = needs
+    const { tasks, noticeboard, links, store, models, archive } = needs
     this.#looking = tasks.job(() => models.followed().forEach(lookAtMembers))
     noticeboard.on('notice', (notice) => this.#noticed(notice))
     noticeboard.on('ruled', ({ type, model }) =>
       type === 'policy' ? models.find(model)?.merger.closeIfDue() : models.ruled(model),
     )
     links.on('greeted', (link) => this.#greeted(link))
+    archive?.on('looked', () => {
+      for (const model of archive.models()) models.reported(model)?.follower.lookAtHeads()
+      for (const { copier } of models.followed()) copier?.errand.soon()
+    })
     store.pieces.on('damaged', (hash) => this.#damaged(hash))
     tasks.every(
       () => LOOK_EVERY_MS,

@@ -16,7 +16,8 @@ const OPTIONS = {
   createNode: namesOf<api.NodeOptions>({
     ...{ ...waiting, dir: 1, join: 1, joinTimeout: 1, name: 1, channel: 1, models: 1, maxMemory: 1, maxDisk: 1 },
     ...{ maxFrameBytes: 1, maxUploads: 1, maxUploadRate: 1, lockTimeout: 1, sharedMemory: 1, threads: 1 },
-    ...{ via: 1, ephemeral: 1, mirror: 1, listen: 1, announce: 1, mdns: 1, privateKey: 1 },
+    ...{ archive: 1, archiveTimeout: 1 },
+    ...{ via: 1, ephemeral: 1, mirror: 1, listen: 1, announce: 1, mdns: 1, privateKey: 1, proxy: 1, tls: 1 },
   }),
   publish: namesOf<api.PublishOptions>({
     ...{ ...acking, ...casting, step: 1, metadata: 1, files: 1, keepFiles: 1, expect: 1, base: 1 },

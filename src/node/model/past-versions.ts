@@ -42,18 +42,21 @@ export async function pinVersion(history: ModelHistory, selector: VersionSelecto
   return toVersion(version)
 }
 
+export function logEntryOf(record: VersionRecord, all: Channel[], held: Pick<LogEntry, 'retained' | 'pins'>): LogEntry {
+  const channels = all.filter(({ version }) => version?.id === idOf(record)).map(({ name }) => name)
+  const promotions = all
+    .flatMap(({ name, promotions }) => promotions.map((promotion) => ({ channel: name, ...promotion })))
+    .flatMap(({ version, ...rest }) => (version?.id === idOf(record) ? rest : []))
+    .sort((a, b) => Date.parse(b.time) - Date.parse(a.time))
+  return { ...toVersion(record), ...held, channels, promotions }
+}
+
 export async function listVersions(history: ModelHistory, all: Channel[], limit: number): Promise<LogEntry[]> {
   const entries: LogEntry[] = []
-  const moves = all
-    .flatMap(({ name, promotions }) => promotions.map((promotion) => ({ channel: name, ...promotion })))
-    .sort((a, b) => Date.parse(b.time) - Date.parse(a.time))
   for await (const record of history.branch.walk()) {
     if (entries.length >= limit) break
     const pins = [...history.pins].filter(([, { id }]) => id === idOf(record)).map(([name]) => name)
-    const channels = all.filter(({ version }) => version?.id === idOf(record)).map(({ name }) => name)
-    const promotions = moves.flatMap(({ version, ...rest }) => (version?.id === idOf(record) ? rest : []))
-    const retained = history.baseOf(idOf(record)) !== undefined
-    entries.push({ ...toVersion(record), retained, pins, channels, promotions })
+    entries.push(logEntryOf(record, all, { retained: history.baseOf(idOf(record)) !== undefined, pins }))
   }
   return entries
 }

@@ -52,12 +52,12 @@ export class Readiness {
 
   /** Call it when members' heads may have changed, so that it knows since when it is behind. */
   measureLag(): number {
-    const { clock, links, replica, serving, follower } = this.#needs
+    const { clock, links, archive, replica, serving, follower } = this.#needs
     this.#noteTargets(Math.max(follower.best?.seq ?? 0, replica.headRef?.seq ?? 0))
     const live = serving.live && refOf(serving.live.version)
     const lag = this.lagOf(live)
     this.#behindSince = lag === 0 ? undefined : (this.#behindSince ?? clock.now())
-    this.#hasCaughtUp ||= lag === 0 && live !== undefined && links.size > 0
+    this.#hasCaughtUp ||= lag === 0 && live !== undefined && (links.size > 0 || !!archive?.isInReach)
     return lag
   }
 
@@ -79,7 +79,7 @@ export class Readiness {
   }
 
   status(): Omit<ModelStatus, 'required'> {
-    const { clock, neighbours, replica, serving, follower, clients, leases } = this.#needs
+    const { clock, neighbours, archive, replica, serving, follower, clients, leases } = this.#needs
     const [{ live }, { history }, problem] = [serving, replica, problemIn(this.#needs)]
     const channels = this.#needs.channels
       .of(replica.model)
@@ -99,7 +99,12 @@ export class Readiness {
       channels: Object.fromEntries(channels),
       lag,
       behindSince: this.#behindSince === undefined ? null : new Date(dateOf(clock, this.#behindSince)).toISOString(),
-      ready: clients.slowest?.id === id && neighbours.settled && !replica.isHalted && (lag === 0 || isTolerated),
+      ready:
+        clients.slowest?.id === id &&
+        neighbours.settled &&
+        !archive?.isStarting &&
+        !replica.isHalted &&
+        (lag === 0 || isTolerated),
       clients: {
         lacking: clients.lacking,
         serving: clients.slowest,

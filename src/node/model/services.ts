@@ -1,3 +1,4 @@
+import type { Copier } from '../archive/copier.js'
 import type { Controls } from '../channels/controls.js'
 import type { Retirement } from '../channels/retirement.js'
 import type { Target } from '../channels/target.js'
@@ -21,4 +22,5 @@ export interface ModelServices extends Following, Rounds {
   signatures: Signatures
   repair: Repair
   readiness: Readiness
+  copier: Copier | undefined
 }

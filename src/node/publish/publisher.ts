@@ -182,24 +182,37 @@ export class Publisher {
 
   /** A version built on a head that is about to be overtaken would lose. A head that cannot be had is not waited for. */
   async catchUp(signal: AbortSignal, expect?: VersionSelector): Promise<void> {
-    const { neighbours, replica, follower } = this.#needs
+    const { neighbours, archive, replica, follower } = this.#needs
     await this.#wait(SETTLE_MS, () => neighbours.settled, signal)
+    await this.#wait(LOOK_MS, () => !archive?.isStarting, signal)
     if (expect === undefined) await this.#hearFromMesh(signal)
     const aim = follower.best
     await this.#wait(CATCH_UP_MS, () => !aim || !beats(aim, replica.headRef) || !follower.isHopeful, signal)
     const { best, ahead } = follower
-    if (best && !replica.headRef && ahead.length === 0 && expect === undefined)
-      throw unheard(`A member reports ${describe(replica.model, best)}, whose record this node could not get.`)
+    if (replica.headRef || ahead.length > 0 || expect !== undefined) return
+    if (best) throw unheard(`A member reports ${describe(replica.model, best)}, whose record this node could not get.`)
+    if (archive?.catalogue.hasUnreadHead(replica.model))
+      throw unheard(`The archive names a head of ${quote(replica.model)}, whose record is missing or damaged.`)
   }
 
   /** A node with no history cannot tell a new model from one that it has lost, unless it began as the mesh's only member. */
   async #hearFromMesh(signal: AbortSignal): Promise<void> {
-    const { tasks, changes, store, rules, noticeboard, neighbours, sync, rollCall, follower } = this.#needs
+    const { tasks, changes, store, rules, noticeboard, neighbours, sync, rollCall, follower, archive } = this.#needs
     if (rules.beganAlone || [...store.histories.values()].some(({ head }) => head)) return
     // The member that told of a head may have been revoked and forgotten since.
-    const hasHeard = (): boolean => follower.ahead.length > 0 || noticeboard.others().some(({ report }) => report)
+    const hasReport = (): boolean => noticeboard.others().some(({ report }) => report)
+    // An archive that is empty may be the wrong one, and one that is out of reach may have what the members lack.
+    const isTold = (): boolean =>
+      archive?.isInReach ? hasReport() || !archive.catalogue.isEmpty : hasReport() && (!archive || !!follower.best)
+    const hasHeard = (): boolean => follower.ahead.length > 0 || isTold()
     await this.#wait(HEAR_MS, hasHeard, signal)
-    if (!hasHeard()) throw unheard('This node has no history, and has heard from no member since it started.')
+    if (!hasHeard()) {
+      const { problem } = archive?.status() ?? {}
+      const cause =
+        problem?.message ??
+        `It has heard from no member since it started${archive ? ', and its archive is empty' : ''}.`
+      throw unheard(`This node has no history. ${cause}`)
+    }
     // The first to answer may be as new as this node, and know no more.
     let hasLooked = false
     const looking = neighbours.search.look().then(() => {

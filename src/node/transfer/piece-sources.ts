@@ -3,7 +3,8 @@ import type { Noticeboard } from '../members/noticeboard.js'
 import type { Links } from '../mesh/links.js'
 import type { Requests } from '../mesh/requests.js'
 import type { Env } from '../runtime/env.js'
-import type { SourceState } from './schedule.js'
+import { type SourceState, STILL_MS } from './schedule.js'
+import { ARCHIVE } from './suppliers.js'
 
 /**
  * Requests in flight start few, so that a slow source holds little up, and grow as it delivers. They grow past the
@@ -17,6 +18,11 @@ const POLL_MS = { first: 15, most: 250 }
 const FAR_SOURCES = 2
 /** How long a neighbour that another has outrun is asked last, by any transfer. */
 const OUTRUN_MS = 60_000
+/**
+ * Of the members that want the same, the one with the least id reads the archive, and the others take it from that one.
+ * Each turns to the archive itself once its transfer has stood still, and the later the more come before it.
+ */
+const ARCHIVE_TURN_MS = { step: 2000, most: 10_000 }
 
 export interface Supply {
   model: string
@@ -30,6 +36,7 @@ export interface Supply {
 
 export interface SourcesNeeds {
   env: Env
+  peer: string
   noticeboard: Noticeboard
   links: Links
   requests: Requests
@@ -74,10 +81,24 @@ export class Source implements SourceState {
   }
 }
 
+/** It is asked only for what no member has, and is never polled. */
+class ArchiveSource extends Source {
+  override supplies = true
+  override polledAt = Infinity
+  members: readonly Source[] = []
+
+  override has(hash: string): boolean {
+    return super.has(hash) && !this.members.some((member) => member.has(hash))
+  }
+}
+
 export class Sources {
   readonly #needs: SourcesNeeds
   readonly #supply: Supply
-  readonly #known = new Map<string, Source>()
+  readonly #archive = new ArchiveSource(ARCHIVE)
+  readonly #known = new Map<string, Source>([[ARCHIVE, this.#archive]])
+  /** The longest that the transfer has stood still. */
+  #stillMs = 0
 
   constructor(needs: SourcesNeeds, supply: Supply) {
     this.#needs = needs
@@ -85,13 +106,16 @@ export class Sources {
   }
 
   /**
-   * Those to draw from now, in the order to ask them, and whether far ones are in reserve. Unless the transfer
-   * `reachesOut`, a far member is used only when the first step toward it will not bring the pieces by itself.
+   * Those to draw from now, in the order to ask them, and whether others are in reserve. Until the transfer has stood
+   * still, a far member is used only when the first step toward it will not bring the pieces by itself.
    */
-  choose(reachesOut: boolean): { sources: Source[]; hasReserve: boolean } {
+  choose(stillMs: number): { sources: Source[]; hasReserve: boolean } {
     const { env, noticeboard, links, requests } = this.#needs
     const { model, author, direct } = this.#supply
     const suppliers = new Set(this.#supply.suppliers())
+    const hasArchive = suppliers.delete(ARCHIVE) && !this.#archive.dropped
+    this.#stillMs = Math.max(this.#stillMs, stillMs)
+    const reachesOut = direct || this.#stillMs > STILL_MS.reachOut
     const usable = (peers: string[]): Source[] =>
       peers.map((peer) => this.#source(peer, suppliers.has(peer))).filter(({ dropped }) => !dropped)
     const near = usable(links.all().map(({ peer }) => peer)).filter(
@@ -107,10 +131,12 @@ export class Sources {
       .sort((a, b) => a.lacks.size - b.lacks.size)
     const wasOutrun = (peer: string): boolean => env.now() - (links.get(peer)?.outrunAt ?? -Infinity) < OUTRUN_MS
     const rank = ({ peer }: Source): number => (wasOutrun(peer) ? 2 : Number(peer === author))
-    return {
-      sources: [...near, ...reached.slice(0, FAR_SOURCES)].sort((a, b) => rank(a) - rank(b)),
-      hasReserve: far.length > reached.length,
-    }
+    const sources = [...near, ...reached.slice(0, FAR_SOURCES)].sort((a, b) => rank(a) - rank(b))
+    const hasFarReserve = far.length > reached.length
+    this.#archive.members = sources
+    if (hasArchive && !hasFarReserve && this.#stillMs >= this.#archiveTurnMs())
+      return { sources: [...sources, this.#archive], hasReserve: false }
+    return { sources, hasReserve: hasFarReserve || hasArchive }
   }
 
   /** Whether a member that should have had the piece has said that it has not. */
@@ -144,6 +170,12 @@ export class Sources {
     source.polling = false
     source.polledAt = this.#needs.env.now()
     return source.idlePolls === 0
+  }
+
+  #archiveTurnMs(): number {
+    const { peer: own, noticeboard } = this.#needs
+    const before = noticeboard.followers(this.#supply.model).filter(({ peer }) => peer < own).length
+    return Math.min(ARCHIVE_TURN_MS.most, ARCHIVE_TURN_MS.step * Math.log2(1 + before))
   }
 
   #source(peer: string, supplies: boolean): Source {

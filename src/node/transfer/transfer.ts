@@ -11,7 +11,7 @@ import type { MemoryPool } from '../../weights/memory/ledger.js'
 import type { Neighbours } from '../mesh/neighbours.js'
 import { type Source, Sources, type SourcesNeeds, type Supply } from './piece-sources.js'
 import { type PieceState, STILL_MS, schedule, WINDOW } from './schedule.js'
-import type { Suppliers } from './suppliers.js'
+import { ARCHIVE, type Suppliers } from './suppliers.js'
 
 /** Below this, sparing the author is not worth a round trip. */
 const SHARE_FROM_BYTES = 256 * 1024
@@ -69,7 +69,6 @@ export class Transfer {
   /** Times in a row that only pressing the author has moved things on. */
   #insisted = 0
   #usualMs: number | undefined
-  #reachesOut: boolean
   #closed = false
 
   constructor(needs: TransferNeeds, plan: TransferPlan, reservation: Reservation, signal: AbortSignal) {
@@ -81,7 +80,6 @@ export class Transfer {
     this.#uncounted = plan.fetchedBytes ?? 0
     this.#sources = new Sources(needs, plan)
     this.#progressAt = needs.env.now()
-    this.#reachesOut = plan.direct ?? false
   }
 
   get isFetching(): boolean {
@@ -222,10 +220,9 @@ export class Transfer {
     const writes = this.#writes.size
     const tick = waiting.length === 0 ? TICK_MS.most : Math.min(TICK_MS.most, Math.max(TICK_MS.least, stillMs / 4))
     this.#cancelTick = env.after(tick, () => this.#pump())
-    this.#reachesOut ||= stillMs > STILL_MS.reachOut && writes + asked.length === 0
-    const { sources, hasReserve } = this.#sources.choose(this.#reachesOut)
-    const mayShare =
-      this.#total >= SHARE_FROM_BYTES && this.#insisted < 2 && (sources.length > 1 || neighbours.isDialling)
+    const { sources, hasReserve } = this.#sources.choose(writes + asked.length === 0 ? stillMs : 0)
+    const hasOthers = sources.filter(({ peer }) => peer !== ARCHIVE).length > 1 || neighbours.isDialling
+    const mayShare = this.#total >= SHARE_FROM_BYTES && this.#insisted < 2 && hasOthers
     const { asks, polls, lost, insists } = schedule({
       ...{ now, waiting, asked, writes, sources, hasReserve, stillMs },
       // With nothing to wait for, a piece that does not fit is asked for, and so refused with the reason.
@@ -263,7 +260,7 @@ export class Transfer {
 
   /** Resolves once the piece is stored, or did not come. It never rejects. */
   async #ask(source: Source, wanted: Wanted, patient: boolean): Promise<void> {
-    const { env, requests, suppliers } = this.#needs
+    const { env, suppliers } = this.#needs
     const { hash, size } = wanted.piece
     const compress = this.#plan.raw?.has(this.#listOf.get(hash) ?? hash) ?? false
     const askedAt = env.now()
@@ -271,7 +268,7 @@ export class Transfer {
     if (wanted.asking.push(source) === 1) Object.assign(wanted, { state: 'asked', askedAt })
     const among = ++source.inFlight
     try {
-      const { body, tail } = await requests.askForPiece(source.peer, { hash, patient, compress }, size)
+      const { body, tail } = await suppliers.askForPiece(source.peer, this.model, { hash, size, patient, compress })
       if (body.answer === 'gone') {
         source.offers.delete(hash)
         source.lacks.add(hash)

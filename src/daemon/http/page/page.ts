@@ -1,6 +1,8 @@
 // The whole status page, as the server sends it. The page's script only fetches it again.
+
 import { formatBytes, quote } from '../../../errors.js'
 import type { NodeStatus, Problem } from '../../../node/api.js'
+import { describeArchive } from '../../explain-readiness.js'
 import { type PeerNames, shortPeer } from '../../log/peer-names.js'
 import { aloneSince, describeAlike, isAnswering, type Trouble, troublesOf } from '../../troubles.js'
 import type { Overview } from '../overview.js'
@@ -18,7 +20,7 @@ function verdictOf(status: NodeStatus, troubles: Trouble[]): { tone: Tone; text:
   const tone = troubles.some(({ isFault }) => isFault) ? 'bad' : 'warn'
   if (shutOut) return { tone, text: shutOut.code === 'revoked' ? 'revoked' : 'shut out' }
   if (!ready) return { tone, text: 'not ready' }
-  if (aloneSince(status)) return { tone, text: 'cut off' }
+  if (aloneSince(status) && status.archive?.problem !== null) return { tone, text: 'cut off' }
   if (troubles.length === 0) return { tone: 'good', text: 'ready' }
   return { tone, text: `ready, ${whole(troubles.length)} to look at` }
 }
@@ -42,7 +44,7 @@ ${items.length > SHOWN.troubles && folded(`${whole(troubles.length - SHOWN.troub
 const tile = (label: string, value: Content, detail: Content): Html =>
   html`<div class="card tile"><dt>${label}</dt><dd><b>${value}</b>${detail}</dd></div>`
 
-function tiles({ peers, traffic, disk, memory }: NodeStatus): Html {
+function tiles({ peers, traffic, disk, memory, archive }: NodeStatus): Html {
   const online = peers.filter(isAnswering).length + 1
   const use = (label: string, { used, budget }: NodeStatus['memory']): Html =>
     tile(
@@ -53,7 +55,7 @@ function tiles({ peers, traffic, disk, memory }: NodeStatus): Html {
   return html`<dl class="tiles">
 ${tile('Members online', whole(online), ` of ${whole(peers.length + 1)}`)}
 ${tile('Sent', formatBytes(traffic.sent), html` <span class="unbroken">received ${formatBytes(traffic.received)}</span>`)}
-${use('Store', disk)}${use('Memory', memory)}</dl>`
+${use('Store', disk)}${use('Memory', memory)}</dl>${archive && html`<p class="card note wrap">Archive: ${describeArchive(archive)}</p>`}`
 }
 
 function problems(all: Problem[], names: PeerNames): Html {

@@ -47,7 +47,7 @@ def _flags(settings: Mapping[str, object]) -> list[str]:
 
 
 class _Process:
-    def __init__(self, command: Sequence[str], temporary: str, join: str | None) -> None:
+    def __init__(self, command: Sequence[str], temporary: str, secrets: Mapping[str, str | None]) -> None:
         # Those are meant for the machine's own daemon.
         env = {name: value for name, value in os.environ.items() if not name.startswith("WEIGHTSYNC_")}
         self._owner = os.getpid()
@@ -62,10 +62,11 @@ class _Process:
             stdout=subprocess.PIPE,
             stderr=subprocess.STDOUT,
             bufsize=0,
-            env=env if join is None else env | {"WEIGHTSYNC_JOIN": join},
+            env=env | {name: value for name, value in secrets.items() if value is not None},
             start_new_session=True,
         )
-        threading.Thread(target=self._read_log, name="weightsync-daemon-log", daemon=True).start()
+        self._reader = threading.Thread(target=self._read_log, name="weightsync-daemon-log", daemon=True)
+        self._reader.start()
 
     def await_ready(self, deadline: Deadline) -> None:
         if not self._settled.wait(deadline.left):
@@ -84,6 +85,16 @@ class _Process:
         with suppress(OSError, ValueError), self._process.stdin as pipe:
             pipe.write(b"\n")
         self._process.wait()
+
+    def raise_failure(self) -> None:
+        """Once it has stopped: raises what it failed with, such as an archive that lacks its last version."""
+        if os.getpid() != self._owner:
+            return
+        # A command that the daemon has left running may keep the log open.
+        self._reader.join(1)
+        failure, self._failure = self._failure, None
+        if failure:
+            raise failure
 
     def _read_log(self) -> None:
         assert self._process.stdout
@@ -119,6 +130,7 @@ class _PrivateMesh(Mesh):
             super().close()
         finally:
             self._process.stop()
+        self._process.raise_failure()
 
 
 def start(
@@ -126,6 +138,8 @@ def start(
     *,
     join: str | None = None,
     via: str | Sequence[str] | None = None,
+    proxy: str | None = None,
+    archive: str | os.PathLike[str] | None = None,
     ephemeral: bool | None = None,
     command: str | os.PathLike[str] | Sequence[str] | None = None,
     timeout: float | None = 60,
@@ -134,10 +148,12 @@ def start(
 ) -> Mesh:
     """Runs a daemon until the mesh is closed or this process ends, however it ends.
 
-    Without `dir` its data folder is temporary. `join` is a ticket, and `via` a "HOST:PORT" at which to look for
-    members, or several. The others forget an `ephemeral` member when it stops; by default that is one that joins with a
-    temporary folder. `settings` are the flags of `weightsync run`, as in `max_memory="2GiB"` or `model=["a", "b"]`.
-    It listens on loopback, unless it has `via` or `listen`.
+    Without `dir` its data folder is temporary. `join` is a ticket, and `via` a "HOST:PORT" or a wss:// URL at which to
+    look for members, or several. `proxy` is an HTTP proxy for WebSockets and S3. `archive` is a folder or
+    "s3://BUCKET/PREFIX": closing the mesh finishes a writer's copy, and raises if that fails. The others forget an
+    `ephemeral` member when it stops; by default that is one that joins with a temporary folder. `settings` are the
+    flags of `weightsync run`, as in `max_memory="2GiB"` or `model=["a", "b"]`. It listens on loopback, unless it has
+    `via` or `listen`.
     `baseline` is as for `connect`. `command` runs in place of the package's own `weightsync`.
     """
     deadline = Deadline(timeout)
@@ -147,8 +163,10 @@ def start(
     if ephemeral is None:
         ephemeral = bool(temporary and (join or settings.get("join_file")))
     # Those who look for each other by a name must be found there too.
-    flags = _flags({"listen": None if via else "127.0.0.1:0", "via": via, "ephemeral": ephemeral or None, **settings})
-    process = _Process([*words, "run", "--json", f"--dir={folder}", *flags], temporary, join)
+    places = {"listen": None if via else "127.0.0.1:0", "via": via, "archive": archive}
+    flags = _flags({**places, "ephemeral": ephemeral or None, **settings})
+    secrets = {"WEIGHTSYNC_JOIN": join, "WEIGHTSYNC_PROXY": proxy}
+    process = _Process([*words, "run", "--json", f"--dir={folder}", *flags], temporary, secrets)
     try:
         process.await_ready(deadline)
         return _PrivateMesh(Daemon(folder, timeout), baseline, process)
