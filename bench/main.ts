@@ -4,6 +4,10 @@ import { existsSync } from 'node:fs'
 import { cpus, totalmem } from 'node:os'
 import { resolve } from 'node:path'
 import { Command, Option } from 'commander'
+import { type Choice, chooseCases, measureActions } from './actions/measure.js'
+import { INTERFACES } from './actions/member.js'
+import { isAction, reportActions } from './actions/report.js'
+import { ROWS, SIZES } from './actions/rows.js'
 import { now } from './speed/agent.js'
 import { LINKS, placeOf } from './speed/network.js'
 import { FURTHER_RUNS, GPU_RUNS, MAIN_RUNS, PARTS, type Run } from './speed/parts.js'
@@ -24,7 +28,16 @@ const command = new Command('npm run bench --')
   .option('--parameters <count>', "with --gpu: the model's size", Number, 6.7e9)
   .option('--baseline <dir>', 'a built checkout of an earlier release, which takes turns with this one')
   .option('--build <dir>', 'the built checkout to measure', '.')
-  .addOption(choice('--parts <part...>', 'what to measure', Object.keys(PARTS)))
+  .addOption(choice('--parts <part...>', 'what to measure', [...Object.keys(PARTS), 'actions']))
+  .addOption(
+    new Option('--actions <action...>', 'only these rows of the table of actions')
+      .choices(Object.keys(ROWS))
+      .implies({ parts: ['actions'] }),
+  )
+  .addOption(choice('--interfaces <interface...>', 'for actions', INTERFACES))
+  .addOption(choice('--sizes <size...>', 'for actions', SIZES))
+  .option('--large <MiB>', 'for actions: the size of the large model', Number, 1024)
+  .option('--samples <count>', 'for actions: how often to time each (default: once, or if quick 3 times)', Number)
   .addOption(choice('--systems <system...>', 'whom to measure', SYSTEMS))
   .addOption(choice('--links <link...>', 'all but loopback need root', LINKS))
   .option('--steps <count>', 'time at most so many steps in each run', Number)
@@ -34,7 +47,8 @@ const command = new Command('npm run bench --')
   .option('--report', 'measure nothing, and show the saved results')
   .parse()
 const options = command.opts<
-  Record<'parts' | 'systems' | 'links', string[]> &
+  Choice &
+    Record<'parts' | 'systems' | 'links', string[]> &
     Record<'device' | 'build' | 'out', string> &
     Partial<Record<'baseline' | 'python' | 'plot', string> & Record<'all' | 'gpu' | 'report', true>> & {
       parameters: number
@@ -47,6 +61,8 @@ const python = (): string =>
   options.python ?? ownPython(options.all || options.plot ? 'requirements-all.txt' : 'requirements.txt')
 const results = readResults(options.out)
 
+const cases = options.parts.includes('actions') && !options.gpu ? chooseCases(options) : []
+
 function chooseRuns(): Run[] {
   const offered = options.gpu ? GPU_RUNS : options.all ? [...MAIN_RUNS, ...FURTHER_RUNS] : MAIN_RUNS
   const runs = offered.flatMap(([part, link, count, ...all]): Run[] => {
@@ -54,13 +70,15 @@ function chooseRuns(): Run[] {
     const isChosen = options.parts.includes(part) && options.links.includes(link) && systems.includes(all[0])
     return isChosen ? [[part, link, Math.min(count, steps), ...systems]] : []
   })
-  if (runs.length === 0)
+  if (runs.length + cases.length === 0)
     command.error('No run matches. Some need --all or --gpu, and those that take turns with weightsync need it too.')
   return runs
 }
 
 function checkSetup(): void {
   if (!(parameters >= 1e6 && steps >= 2)) command.error('--parameters must be at least 1e6, and --steps at least 2.')
+  if (!(options.large >= 64 && (options.samples ?? 1) >= 1))
+    command.error('--large must be at least 64, and --samples at least 1.')
   for (const dir of Object.values(checkouts))
     if (dir && !existsSync(resolve(dir, 'dist/src/index.js')))
       command.error(`${dir} is not built. Run "npm run build" there.`)
@@ -104,8 +122,17 @@ if (!options.report) {
       process.exitCode = 1
     })
   }
+  await measureActions(cases, { ...options, build: resolve(options.build), python }, (key, samples) => {
+    results[key] = samples
+    writeResults(options.out, results)
+  })
 }
-console.log(report(results))
+const others = Object.fromEntries(Object.entries(results).filter(([key]) => !isAction(key)))
+const tables = [
+  options.parts.some((part) => part in PARTS) && report(others),
+  options.parts.includes('actions') && reportActions(results),
+]
+console.log(tables.filter(Boolean).join('\n\n'))
 if (options.plot) run(python(), 'bench/speed/plot.py', options.out, options.plot)
 // The delay line would keep the process alive.
 process.exit()

@@ -5,7 +5,7 @@ import type { TensorSource } from '../../src/weights/tensors/source.js'
 const TENSOR_BYTES = 2 ** 27
 const UNITS = SPAN_BYTES / 2
 /** As in a real step at a learning rate of 3e-6. */
-const CHANGED_SHARE = 0.0065
+export const CHANGED_SHARE = 0.0065
 
 const bits = new Uint16Array(
   Float32Array.from({ length: 2 * UNITS }, () => 0.04 * (Math.random() + Math.random() + Math.random() - 1.5)).buffer,

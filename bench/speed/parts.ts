@@ -13,9 +13,9 @@ export interface Trial {
   /** The checkouts that take turns: `weightsync`, and maybe `baseline`. */
   builds: Pick<PairSetup, 'system' | 'build'>[]
   peers: string[]
-  /** For the GPU's parts. */
-  model: { parameters: number; device: string }
 }
+
+type GpuTrial = Trial & { model: { parameters: number; device: string } }
 
 /** Of the elements, about as in a real step of a large model in bf16. */
 const GPU_SHARE = 0.014
@@ -70,7 +70,7 @@ const embedded =
   }
 
 /** One pair takes each kind of trainer in turn, since its first version takes longer than all the steps. */
-async function onDevice({ stage, builds: [{ build }], peers, count, model }: Trial): Promise<Timed> {
+async function onDevice({ stage, builds: [{ build }], peers, count, model }: GpuTrial): Promise<Timed> {
   const connect = { baseline: 'device' } as const
   const workload = { ...model, share: GPU_SHARE }
   const pair = await ModulePair.start(stage, { system: 'device', build, peers, workload, connect })
@@ -136,7 +136,7 @@ export const PARTS = {
   join: async ({ stage, builds: [build], count }: Trial): Promise<Timed> => ({
     weightsync: await timeJoins(stage, { ...build, files: stepFiles('bf16-3e-6', stage.python) }, count),
   }),
-  tiny: ({ stage, count }: Trial) => timeTiny(stage, count),
+  tiny: ({ stage, builds: [{ build }], count }: Trial) => timeTiny(stage, build, count),
   gpu: onDevice,
 }
 

@@ -2,17 +2,17 @@
 import { LINKS, type Link } from './network.js'
 import { figure, type Key, median, quantile, type Results, type Sample, spread } from './results.js'
 
-type Field = keyof Sample
+type Field = Exclude<keyof Sample, 'limit'>
 /** A measure, its upper bound or `{ least }`, what was measured, and its unit. */
-type Target = [measure: string, target: number | { least: number }, value: number, unit?: string]
+export type Target = [measure: string, target: number | { least: number }, value: number, unit?: string]
 
 export const gpuCase = (device: string, parameters: number): string => `${device}-${figure(parameters / 1e9)}B`
 
-function table(header: string[], rows: string[][]): string {
+export function table(header: string[], rows: string[][]): string {
   return [header, header.map(() => '---'), ...rows].map((cells) => `| ${cells.join(' | ')} |`).join('\n')
 }
 
-function row([measure, target, value, unit = '']: Target): string[] {
+export function row([measure, target, value, unit = '']: Target): string[] {
   const [bound, isMet] =
     typeof target === 'number' ? [`≤ ${figure(target)}`, value <= target] : [`≥ ${target.least}`, value >= target.least]
   if (!Number.isFinite(value)) return [measure, bound + unit, 'not run', '']

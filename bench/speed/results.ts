@@ -17,6 +17,9 @@ export interface Sample {
   stallMs?: number
   peakBytes?: number
   modelBytes?: number
+  /** For an action: the least that it needs, and what that is. */
+  limitMs?: number
+  limit?: string
 }
 
 /** A case, a system and a link. */

@@ -1,4 +1,5 @@
 // The processes and folders of one measurement, and how systems take turns on them. Needs Linux, for /proc.
+import { execFileSync } from 'node:child_process'
 import { readFileSync } from 'node:fs'
 import { join } from 'node:path'
 import { setTimeout as delay } from 'node:timers/promises'
@@ -6,8 +7,10 @@ import { Daemon } from '../mesh/daemon.js'
 import { Agent } from './agent.js'
 import type { Link, Place } from './network.js'
 import type { Sample } from './results.js'
+import { SCRATCH } from './setup.js'
 
 type Process = { pid: number | undefined }
+type Running = Process & { stop(signal: 'SIGKILL'): Promise<void> }
 
 /** Samples by system. */
 export type Timed = Record<string, Sample[]>
@@ -31,7 +34,7 @@ export class Stage {
   readonly place: Place
   readonly link: Link
   readonly newFolder: () => string
-  readonly #processes: (Agent | Daemon)[] = []
+  readonly #processes: Running[] = []
 
   constructor(python: string, place: Place, link: Link, newFolder: () => string) {
     this.python = python
@@ -39,6 +42,10 @@ export class Stage {
     this.link = link
     this.newFolder = newFolder
     place.shape()
+  }
+
+  add(running: Running): void {
+    this.#processes.push(running)
   }
 
   /** `side` is 0 for the publisher's host, and 1 for the follower's. */
@@ -56,10 +63,12 @@ export class Stage {
     return daemon
   }
 
-  /** Resolves once background work, such as a snapshot, has ended in every process. */
+  /** Resolves once background work, such as a snapshot, has ended in every process, and the disk has all that was written. */
   async settle(): Promise<void> {
-    for (let before = -Infinity; processorMs(this.#processes) - before > 10; await delay(120))
+    for (let before = -Infinity; processorMs(this.#processes) - before > 10; await delay(120)) {
       before = processorMs(this.#processes)
+      execFileSync('sync', ['-f', SCRATCH])
+    }
   }
 
   /** Times the `count` steps that follow the last untimed one. The contenders change places at each step. */
@@ -75,7 +84,7 @@ export class Stage {
     return timed
   }
 
-  async stop(...processes: (Agent | Daemon)[]): Promise<void> {
+  async stop(...processes: Running[]): Promise<void> {
     for (const each of processes) this.#processes.splice(this.#processes.indexOf(each), 1)
     await Promise.all(processes.map((each) => each.stop('SIGKILL')))
   }

@@ -86,11 +86,20 @@ export async function timeJoins(stage: Stage, setup: Setup, count: number): Prom
   return samples
 }
 
+/** Two processes with a bare libp2p node each, and the second one's address. */
+export async function startBarePair(stage: Stage, build: string): Promise<{ agents: Agent[]; address: string }> {
+  const agents = [0, 1].map((side) => stage.agent(side, [...script('latency-agent.js'), build]))
+  return { agents, address: await agents[1].call('bare') }
+}
+
 /** Times updates of one element from `publish` to the ack, and round trips of a bare libp2p stream. */
-export async function timeTiny(stage: Stage, count: number): Promise<Timed> {
-  const [publisher, follower] = [0, 1].map((side) => stage.agent(side, script('latency-agent.js')))
-  const target = await follower.call<object>('connect', { ticket: await publisher.call('listen') })
+export async function timeTiny(stage: Stage, build: string, count: number): Promise<Timed> {
+  const { agents, address } = await startBarePair(stage, build)
+  const [publisher, follower] = agents
+  await follower.call('connect', { ticket: await publisher.call('listen') })
   const time = async (op: string): Promise<Sample[]> =>
-    (await publisher.call<number[]>(op, { ...target, count })).map((ms) => ({ ms }))
-  return { echo: await time('echo'), weightsync: await time('publish') }
+    (await publisher.call<number[]>(op, { address, count })).map((ms) => ({ ms }))
+  const timed = { echo: await time('echo'), weightsync: await time('publish') }
+  await check(publisher, follower)
+  return timed
 }
