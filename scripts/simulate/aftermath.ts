@@ -4,6 +4,7 @@ import { isDeepStrictEqual } from 'node:util'
 import { withManifest } from '../../src/checkpoints/tree/manifest.js'
 import type { MemberStatus, ModelStatus, Problem, Published, Version, VersionRef } from '../../src/node/api.js'
 import { DEFAULT_POLICY } from '../../src/node/rounds/rules.js'
+import { type Archiving, uncopiedBy } from './archiving.js'
 import { ephemeral } from './cluster.js'
 import { NO_COPY, suppliersOf } from './copies.js'
 import { CHANNEL } from './fleet.js'
@@ -24,9 +25,11 @@ const TURN_OVER_BYTES = 100_000
 export class Aftermath {
   readonly #world: World
   readonly #users: Users
+  readonly #archiving: Archiving | undefined
   readonly #enlarged = new Set<Member>()
 
-  constructor(world: World, users: Users) {
+  constructor(world: World, users: Users, archiving?: Archiving) {
+    this.#archiving = archiving
     this.#world = world
     this.#users = users
   }
@@ -52,9 +55,13 @@ export class Aftermath {
     await this.#require('something is still held', () => this.#members.flatMap((member) => leaksOf(member)), 'bounded')
     if (isCluster) await this.#passThrough()
     if (isCluster) await this.#forgetTheGone()
+    if (this.#archiving) await this.#require('the archive is behind', () => uncopiedBy(this.#members))
+    await this.#archiving?.noteOwed(this.#members)
     await this.#admitNewcomer()
-    if (this.#world.random.chance(0.3)) await this.#loseOneInSilence()
+    // What the archive has lost, a writer puts back at its clean stop.
+    if (this.#world.random.chance(0.3) && !this.#archiving) await this.#loseOneInSilence()
     await Promise.all(this.#world.members.map((member) => member.stop()))
+    await this.#archiving?.checkRestore()
   }
 
   get #members(): Member[] {
@@ -134,6 +141,8 @@ export class Aftermath {
       const holders = statuses
         .filter(({ member }) => member.follows(name))
         .map(({ member, models }) => ({ member, status: ofHead(member, models[name]) }))
+      const following = holders.map(({ member }) => member)
+      found.push(...(this.#archiving?.unaware(name, following) ?? []))
       // With nothing older to go back to, a node keeps a former writer's work, which the others refuse.
       const keepers = holders.filter(({ status }) => status?.id)
       const isDisowned = ({ member, status }: (typeof holders)[number]): boolean =>
@@ -151,6 +160,7 @@ export class Aftermath {
         if (!problem && !transfer && (!best || (id === best.id && ready && lag === 0))) continue
         if (problem?.code === 'over_budget' && member.plan.isStarved) continue
         if (problem?.code === 'over_budget' && member.plan.options.maxDisk) await this.#clearChannels()
+        if (NO_COPY.includes(problem?.code ?? '') && this.#archiving?.hasLostHead(name, following, member)) continue
         // Its own head may be the best, and be lost.
         const wanted =
           head && head.seq >= (best?.seq ?? 0) && !id ? head : best && { seq: best.seq, id: String(best.id) }
@@ -294,11 +304,12 @@ export class Aftermath {
       const isMisled = peers.some(({ peer, online }) => online && !this.#members.some((each) => each.peer === peer))
       if (isMisled || mayLackRoom || (models[model]?.problem && models[model].problem.code !== 'not_found')) return []
     }
+    const sees = (member: Member, other: Member): boolean | undefined =>
+      statuses.get(member)?.peers.some(({ peer, connected }) => connected && peer === other.peer)
     const linked = new Set([writer])
+    // A link that only one end has may be to the other's last run.
     for (const member of linked)
-      for (const other of this.#members)
-        if (statuses.get(member)?.peers.some(({ peer, connected }) => connected && peer === other.peer))
-          linked.add(other)
+      for (const other of this.#members) if (sees(member, other) && sees(other, member)) linked.add(other)
     return [...linked].filter((member) => member !== writer && member.follows(model) && !member.plan.options.channel)
   }
 

@@ -66,7 +66,7 @@ export const KNOWN_FAULTS: Record<string, () => void> = {
       void replica
         .inTurn(async () => {})
         .then(
-          () => self.makeEarly(),
+          () => self.makeEarly(replica.history.head ?? head),
           () => {},
         )
     })

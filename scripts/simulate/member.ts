@@ -216,8 +216,9 @@ export class Member {
       this.note(`reports ${code}: ${message}`)
       this.hasBeenFull ||= code === 'disk_full'
       const isDiskSound = !this.hasHadErrors && this.flipped.size === 0
+      const isOfArchive = message.startsWith("The archive's")
       this.#journal.check(
-        !(code === 'damaged' && isDiskSound),
+        code !== 'damaged' || (isOfArchive ? this.#truth.isArchiveHarmed : !isDiskSound),
         'durable',
         `${this.name} has lost what it stored: ${message}`,
       )

@@ -1,5 +1,7 @@
 // One seed, from its plan to its verdict.
+
 import { Aftermath } from './aftermath.js'
+import { Archiving } from './archiving.js'
 import { Cluster } from './cluster.js'
 import { Faults } from './faults.js'
 import type { Failure } from './journal.js'
@@ -26,6 +28,8 @@ export async function simulate(seed: number): Promise<Outcome> {
   const faults = new Faults(world, () => plan.work.includes('role') && users.begin('role'))
   const scheduler = new Random(2 ** 40 + seed)
   const cluster = scheduler.chance(0.25) ? new Cluster(world, users, scheduler) : undefined
+  const keeper = new Random(2 ** 41 + seed)
+  const archiving = keeper.chance(0.15) ? new Archiving(world, keeper) : undefined
   journal.note(JSON.stringify(plan))
 
   await world.run(async () => {
@@ -37,6 +41,7 @@ export async function simulate(seed: number): Promise<Outcome> {
       if (fault) faults.begin(fault)
       else users.begin((random.chance(0.6) && random.pick(plan.work)) || 'publish')
       if (cluster && scheduler.chance(0.15)) cluster.begin()
+      if (archiving && keeper.chance(0.15)) archiving.begin()
       await timeline.sleep(plan.stepMs * -Math.log(1 - random.next()))
       for (const member of world.members) {
         member.checkBudgets()
@@ -45,7 +50,8 @@ export async function simulate(seed: number): Promise<Outcome> {
       }
     }
     faults.end()
-    await new Aftermath(world, users).check(cluster !== undefined)
+    archiving?.end()
+    await new Aftermath(world, users, archiving).check(cluster !== undefined)
   })
   const { failure, lines: events } = journal
   return {

@@ -43,6 +43,8 @@ export class Truth {
   readonly seen = new Map<string, Version>()
   /** By tag, the `seq` that its publish said it resumes. */
   readonly resumed = new Map<string, number>()
+  /** Whether the archive has ever lost an object, or had one damaged. */
+  isArchiveHarmed = false
   readonly #journal: Journal
   readonly #byTag = new Map<string, Weights>()
   readonly #byVersion = new Map<string, Weights>()

@@ -1,5 +1,6 @@
 import type { Role } from '../../src/node/api.js'
 import { Journal } from './journal.js'
+import { SimulatedBucket } from './machine/bucket.js'
 import { Machine, type Surroundings } from './machine/machine.js'
 import { Network } from './machine/network.js'
 import { Random } from './machine/random.js'
@@ -28,6 +29,7 @@ export class World {
   readonly traffic = new Map<string, { messages: number; bytes: number }>()
   /** If the mesh was made offline. */
   tickets: Record<Role, string> | undefined
+  #archive: { bucket: SimulatedBucket; isGiven(): boolean } | undefined
   readonly #machines = new Map<string, Machine>()
 
   constructor(seed: number) {
@@ -44,12 +46,20 @@ export class World {
     return this.members.some(({ peer, revoked, hasOtherRole }) => peer === author && (revoked || hasOtherRole))
   }
 
+  /** `isGiven` says whether the next member has it, unless that one's plan does. */
+  addBucket(isGiven = (): boolean => true): SimulatedBucket {
+    this.#archive = { bucket: new SimulatedBucket(this.timeline), isGiven }
+    return this.#archive.bucket
+  }
+
   /** It is not started. With an `original`, it has that one's key. */
-  add(plan: MemberPlan, original?: Member): Member {
+  add(given: MemberPlan, original?: Member): Member {
+    const plan = this.#archive ? { hasArchive: this.#archive.isGiven(), ...given } : given
     const { timeline, network, journal, truth } = this
     const around: Surroundings = {
       timeline,
       network,
+      bucket: this.#archive?.bucket,
       machines: this.#machines,
       count: (_, kind, bytes) => this.#count(kind, bytes),
     }
@@ -58,7 +68,7 @@ export class World {
     this.#machines.set(machine.port.ip, machine)
     this.members.push(member)
     member.note(
-      `is a ${plan.role}: ${JSON.stringify({ ...plan.options, hasFolder: plan.hasFolder, listens: plan.listens })}`,
+      `is a ${plan.role}: ${JSON.stringify({ ...plan.options, hasFolder: plan.hasFolder, listens: plan.listens, hasArchive: plan.hasArchive })}`,
     )
     return member
   }

@@ -423,3 +423,18 @@ test('a pin keeps a snapshot, and not all the deltas before it, where those woul
     for (let seq = 10; seq < 20; seq++) expect(await publish(owner)).toMatchObject({ seq })
     expect(await model.log()).toContainEqual(expect.objectContaining({ seq: 9, retained: true }))
   }))
+
+test('a promoted version that only the live one still leads to gets a snapshot, and so reaches joiners', () =>
+  inWorld({}, async ({ world, join, publish, sleep, statusOf }) => {
+    const owner = await join('writer')
+    await publish(owner)
+    const pieces = [...owner.machine.disk.image(KILL)].filter(([path]) => path.startsWith('pieces/'))
+    const [[whole]] = pieces.sort(([, a], [, b]) => b.length - a.length)
+    for (let step = 0; step < 70; step++) await publish(owner)
+    world.truth.promoted.set((await owner.node.model('m').promote('stable', { at: 70 })).id, owner.peer)
+    owner.flipped.add(whole)
+    owner.machine.disk.flipBit(whole, 0.5)
+    const joiner = await join('reader', { channel: 'stable' })
+    await sleep(30)
+    expect(statusOf(joiner)).toMatchObject({ seq: 70, problem: null })
+  }))

@@ -7,6 +7,7 @@ import type { Role, ServiceOptions } from '../../../src/node/api.js'
 import type { Host } from '../../../src/node/host.js'
 import { foundMesh } from '../../../src/node/members/founding.js'
 import { MeshNode } from '../../../src/node/mesh-node.js'
+import type { SimulatedBucket } from './bucket.js'
 import { failure, type Image, SimulatedDisk } from './disk.js'
 import { SimulatedEnv } from './env.js'
 import type { Network, Port } from './network.js'
@@ -25,6 +26,7 @@ export interface MachinePlan extends Pick<Host, 'seeds'> {
   lists?: boolean
   /** The most that its sinks take over a version. With any, the node acks nothing until `daemonAttached`. */
   sinkMs?: number
+  hasArchive?: boolean
   listens: boolean
   bytesPerMs: number
   latencyMs: number
@@ -35,6 +37,7 @@ export interface MachinePlan extends Pick<Host, 'seeds'> {
 export interface Surroundings {
   timeline: Timeline
   network: Network
+  bucket: SimulatedBucket | undefined
   machines: ReadonlyMap<string, Machine>
   count(machine: Machine, kind: string, bytes: number): void
 }
@@ -91,7 +94,7 @@ export class Machine {
 
   /** `watch` is given the node before it opens. This never settles if the process is killed meanwhile. */
   async start(join: string | undefined, watch: (node: MeshNode) => void): Promise<MeshNode> {
-    const { timeline, network, machines, count } = this.#around
+    const { timeline, network, machines, bucket, count } = this.#around
     const { peer, port, plan, disk } = this
     const env = new SimulatedEnv(timeline, this.#random.fork(), () => this.skew)
     const find = (ip: string): { port: Port; transport: SimulatedTransport | undefined } | undefined => {
@@ -133,6 +136,7 @@ export class Machine {
       previewGrain: { covering: 1024, bytes: 1 },
       seeds: plan.seeds,
       transport,
+      bucket: plan.hasArchive ? bucket?.openedBy(this.name, env) : undefined,
       folder: { files },
       privateKey: this.#key,
       ephemeral: !plan.hasFolder,

@@ -80,10 +80,12 @@ export class Archive extends EventEmitter<{ looked: [] }> {
 
   /** Reads the index anew. Calls that wait for their turn share one reading. */
   look(): Promise<void> {
-    this.#nextLook ??= this.#queue.run(() => {
+    const begin = (): Promise<void> => {
       this.#nextLook = undefined
       return this.#look()
-    })
+    }
+    // A job may begin before `run` returns.
+    this.#nextLook ??= Promise.resolve().then(() => this.#queue.run(begin))
     return this.#nextLook
   }
 
@@ -167,11 +169,14 @@ export class Archive extends EventEmitter<{ looked: [] }> {
   }
 
   async #poll(): Promise<void> {
-    const { clock, noticeboard } = this.#needs
+    const { clock, identity, noticeboard } = this.#needs
     this.#polling.within(LOOK_MS.alone)
     const online = noticeboard.online()
-    const hasWriter = online.some(({ peer }) => noticeboard.roleOf(peer) === 'writer')
-    const every = Math.min(LOOK_MS.most, LOOK_MS.alone * (1 + online.length) * (hasWriter ? LOOK_MS.withWriter : 1))
+    const writers = online.filter(({ peer }) => noticeboard.roleOf(peer) === 'writer').length
+    // A writer must soon hear of another that it reaches only through the archive.
+    const turns =
+      identity.role === 'writer' ? 1 + writers : (1 + online.length) * (writers > 0 ? LOOK_MS.withWriter : 1)
+    const every = Math.min(LOOK_MS.most, LOOK_MS.alone * turns)
     const isDue = !this.#looked || clock.now() - this.#looked.at > every - LOOK_MS.alone
     if (isDue) await this.look().catch(() => {})
   }

@@ -12,6 +12,7 @@ const GAP_MS = 1000
 const RETRY_MS = { first: 1000, most: 30_000 }
 /** Longer than a try and its wait take. The work may end meanwhile, as when its model is deleted. */
 const FAULT_MS = 300_000
+const STILL_MS = 15_000
 
 export interface Work {
   /** Names it among the archive's faults. */
@@ -53,14 +54,16 @@ export class Errand {
     if (at < Infinity) this.#job.within(Math.max(1, at - this.#needs.env.now()))
   }
 
-  /** Tries for as long as something is owed, and another try could succeed. */
+  /** Tries for as long as something is owed, another try could succeed, and the archive has lately taken something. */
   async finish(signal: AbortSignal): Promise<void> {
-    const { env, identity } = this.#needs
+    const { env, identity, archive } = this.#needs
+    const began = env.now()
     this.#job.end()
     for (let tries = 0; identity.role === 'writer'; tries++) {
       const failure = await this.#pass(true).catch(toWeightSyncError)
       if (!this.isOwed) return
-      if (failure && !failure.retryable && failure.code !== 'gone') throw failure
+      const isStill = env.now() - Math.max(began, archive.objects.putAt) > STILL_MS
+      if (failure && (isStill || (!failure.retryable && failure.code !== 'gone'))) throw failure
       await sleep(env, backOff(tries, { first: 100, most: 2000 }), signal)
     }
   }

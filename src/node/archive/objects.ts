@@ -7,7 +7,7 @@ import { withSignals } from '../runtime/waiting.js'
 import type { Bucket, StoredObject } from './bucket.js'
 
 /** A call may take so long, and longer by its size. */
-const PATIENCE = { ms: 30_000, bytesPerMs: 16 }
+const PATIENCE = { ms: 15_000, bytesPerMs: 16 }
 const MAX_RECORD_BYTES = 32 * 2 ** 20
 const MAX_LISTED = { objects: 4_000_000, pages: 10_000 }
 const AT_ONCE = 16

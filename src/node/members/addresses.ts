@@ -23,7 +23,7 @@ export const tcpAddress = (host: string, port: number | string): string =>
 export function urlOf(address: string): URL | undefined {
   const [, host, port, kind, path = ''] = WEBSOCKET.exec(address) ?? []
   const url = host && URL.parse(`${kind === 'ws' ? 'ws' : 'wss'}://${isIP(host) === 6 ? `[${host}]` : host}:${port}`)
-  return url ? Object.assign(url, { pathname: unescapeText(path) }) : undefined
+  return url ? Object.assign(url, { pathname: `/${unescapeText(path)}` }) : undefined
 }
 
 /** A ws:// or wss:// URL as a multiaddr. Any other text stays as it is. */

@@ -1,6 +1,6 @@
 import { WeightSyncError } from '../../errors.js'
 import { encodeLayout } from '../../history/content/layout-piece.js'
-import { nameOf, refOf } from '../../history/records/model-records.js'
+import { nameOf, type VersionRecord } from '../../history/records/model-records.js'
 import { idOf } from '../../history/records/record.js'
 import { piecesOf } from '../../history/records/route.js'
 import { isPiece } from '../../history/store/piece-store.js'
@@ -75,20 +75,28 @@ export class Repair {
         () => false,
       ))
     replica.retryLoading()
-    if (this.#isAtRisk()) await snapshotQueue.run(async () => this.#isAtRisk() && snapshots.makeEarly(), tasks.signal)
+    for (const version of this.#mustStay())
+      if (this.#isAtRisk(version))
+        await snapshotQueue.run(async () => this.#isAtRisk(version) && snapshots.makeEarly(version), tasks.signal)
     if (!hasRecords || !hasPieces) this.#later()
   }
 
+  /** The head first, which may have lost even its place among the retained versions. */
+  #mustStay(): VersionRecord[] {
+    const { history } = this.#needs.replica
+    const others = [...history.protectedIds()].flatMap((id) => history.retained.get(id)?.version ?? [])
+    return [...new Map([history.head ?? [], others].flat().map((version) => [idOf(version), version])).values()]
+  }
+
   /**
-   * With no one to fetch from, the live weights are the only whole copy, and would not outlive a restart. Or the way to
-   * them leads through a lost companion file of an earlier version, so that nobody else could follow it.
+   * With no one to fetch from, the live weights are the only way to it, and would not outlive a restart. Or the way to
+   * it leads through a lost companion file of an earlier version, so that nobody else could follow it.
    */
-  #isAtRisk(): boolean {
-    const { store, replica, serving } = this.#needs
-    const version = replica.history.head
-    if (!version || !(serving.isAt(refOf(version)) || replica.atHand)) return false
+  #isAtRisk(version: VersionRecord): boolean {
+    const { store, replica, snapshots } = this.#needs
     const route = replica.history.route(idOf(version), { intact: true })
-    return !route || (store.pieces.hasAll(version.files) && !store.pieces.hasAll(piecesOf(route)))
+    if (!route) return snapshots.isOnlyNearLive(version)
+    return store.pieces.hasAll(version.files) && !store.pieces.hasAll(piecesOf(route))
   }
 
   /** No version can be loaded without its layout, which the live weights can spell out again. */

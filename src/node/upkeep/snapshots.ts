@@ -93,9 +93,16 @@ export class Snapshots extends EventEmitter<{ changed: [] }> {
     if (due) await this.#make(due, opened)
   }
 
-  /** Of a version that is not marked, by default the head. Call it in the snapshots' queue. It never rejects. */
-  async makeEarly(version = this.#needs.replica.history.head): Promise<void> {
-    if (version) await this.#make(version, undefined)
+  /** Of a version that is not marked. Call it in the snapshots' queue. It never rejects. */
+  makeEarly(version: VersionRecord): Promise<void> {
+    return this.#make(version, undefined)
+  }
+
+  /** Whether every route to it is damaged, and yet the live version is it, or leads to it by deltas. */
+  isOnlyNearLive(version: VersionRecord): boolean {
+    const { stored, replica, serving } = this.#needs
+    if (replica.history.route(idOf(version), { intact: true })) return false
+    return serving.isAt(refOf(version)) || (!!serving.sound && !!stored.path(idOf(serving.sound.version), version))
   }
 
   #route(): WholeRoute | undefined {
@@ -126,8 +133,12 @@ export class Snapshots extends EventEmitter<{ changed: [] }> {
     }
   }
 
-  #writeFromStore(version: VersionRecord): Promise<void> {
-    const { tasks, stored, inTransit } = this.#needs
+  async #writeFromStore(version: VersionRecord): Promise<void> {
+    const { tasks, stored, inTransit, replica } = this.#needs
+    if (this.isOnlyNearLive(version)) {
+      const opened = await replica.open(version, { signal: tasks.signal })
+      return this.#write(version, opened.source).finally(opened.release)
+    }
     return stored.along(version, tasks.signal, async (route, read) => {
       const source = await streamRoute(route, read)
       const giveBack = await inTransit.takeInTurn(routeBytes(route), `A snapshot of ${nameOf(version)}`, tasks.signal)

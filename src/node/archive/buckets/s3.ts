@@ -29,7 +29,8 @@ function explain({ name, $metadata }: Partial<S3ServiceException>, proxy: URL | 
       'forbidden',
       `Set ${keys}, or AWS_PROFILE. For an EC2 instance's role, set AWS_EC2_METADATA_DISABLED=false.`,
     ]
-  if (status === 407) return ['unreachable', 'Check the user and password in --proxy or HTTPS_PROXY.']
+  if (proxy && [401, 407].includes(status))
+    return ['unreachable', 'Check the user and password in --proxy or HTTPS_PROXY.']
   if (status === 403 || name?.endsWith('Token'))
     return ['forbidden', `Check ${keys}, and that they may list and get objects there, and a writer's put and delete.`]
   if (name === 'NoSuchBucket') return ['not_found', 'Create the bucket, or check its name and AWS_ENDPOINT_URL.']
@@ -50,6 +51,8 @@ export async function s3Bucket(location: string, given: string | undefined): Pro
     throw new WeightSyncError('bad_argument', 'AWS_ENDPOINT_URL must begin with https:// or http://.')
   const proxy = given !== undefined || target.protocol === 'https:' ? proxyFor(target, given) : undefined
   const agent = proxy ? await agentOf(proxy, SOCKETS) : SOCKETS
+  // Later releases of the SDK need Node 22, which is why package.json pins this one. Users need no warning of that.
+  process.env.AWS_SDK_JS_NODE_VERSION_SUPPORT_WARNING_DISABLED ??= 'true'
   const client = new S3Client({
     // S3 names the bucket's own region in its refusal, and the SDK goes there.
     region: AWS_REGION || AWS_DEFAULT_REGION || 'us-east-1',
