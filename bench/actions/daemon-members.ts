@@ -1,16 +1,15 @@
 // A daemon, worked through the control API or through the command.
-import { execFile } from 'node:child_process'
 import { createReadStream, createWriteStream, statSync } from 'node:fs'
 import type { IncomingMessage } from 'node:http'
 import { join } from 'node:path'
 import { pipeline } from 'node:stream/promises'
-import { promisify } from 'node:util'
 import { crc32 } from 'node:zlib'
 import { download, type Request } from '../../src/cli/client.js'
 import type { NodeStatus, Version } from '../../src/index.js'
 import { MODEL, until } from '../mesh/common.js'
 import { Daemon } from '../mesh/daemon.js'
-import { CHANNEL, type Member, memberOf, type Ops, type Seat } from './member.js'
+import { CHANNEL, type Member, memberOf, type Ops, type Reply, type Seat } from './member.js'
+import { timeCommand } from './time-command.js'
 
 const PATIENCE_MS = 600_000
 
@@ -24,9 +23,9 @@ function flags(options: object): string[] {
 }
 
 /** Runs the command of that checkout, and gives what it prints. */
-export async function command<T>(build: string, words: string[], options: object): Promise<T> {
-  const { stdout } = await promisify(execFile)(process.execPath, [mainOf(build), ...words, '--json', ...flags(options)])
-  return JSON.parse(stdout)
+export async function command<T>(build: string, words: string[], options: object): Promise<Reply<T>> {
+  const { ms, stdout } = await timeCommand(process.execPath, mainOf(build), ...words, '--json', ...flags(options))
+  return { ms, value: JSON.parse(stdout) }
 }
 
 const bodyOf = (file: string): Request['body'] => ({
@@ -90,8 +89,13 @@ export function daemonMember({ stage, side, build }: Seat, through: 'api' | 'cli
   }
   if (through === 'api') return memberOf({ ...api, blank })
 
-  const run = <T>(words: string[], options = {}): Promise<T> => command(build, words, { dir: daemon.dir, ...options })
-  return memberOf({
+  let commandMs: number | undefined
+  const run = async <T>(words: string[], options = {}): Promise<T> => {
+    const { ms, value } = await command<T>(build, words, { dir: daemon.dir, ...options })
+    commandMs = ms
+    return value
+  }
+  const cli = memberOf({
     ...api,
     publish: ({ file, waitFor }) => seqOf(run(['publish', MODEL, file], { waitFor })),
     rollback: ({ version }) => seqOf(run(['rollback', MODEL, `${version}`], { waitFor: 1 })),
@@ -101,4 +105,11 @@ export function daemonMember({ stage, side, build }: Seat, through: 'api' | 'cli
     export: ({ path }) => run(['export', MODEL, path]),
     verify: () => run(['verify', MODEL]),
   })
+  return {
+    async call(op, ...given) {
+      commandMs = undefined
+      const { ms, value } = await cli.call(op, ...given)
+      return { ms: commandMs ?? ms, value }
+    },
+  }
 }

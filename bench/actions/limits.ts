@@ -10,6 +10,7 @@ import { median } from '../speed/results.js'
 import type { Stage } from '../speed/stage.js'
 import { startBarePair } from '../speed/sync.js'
 import type { Model } from './model.js'
+import { timeCommand } from './time-command.js'
 
 export interface Limit {
   ms: number
@@ -32,16 +33,20 @@ type Probe = keyof typeof NAMES
 /** Terms follow each other, and so add up. Those in a list can overlap, so only the slowest counts. */
 export type Term = Probe | Probe[]
 
-/** The median of as many runs as fit in a second, up to 25. */
-async function timed(work: () => unknown, after = (): void => {}): Promise<number> {
+/** The median of as many times as can be taken in a second, up to 25. */
+async function repeated(time: () => Promise<{ ms: number }>, after = (): void => {}): Promise<number> {
   const times: number[] = []
-  for (const first = now(); times.length < 25 && now() - first < 1000; after()) {
-    const began = now()
-    await work()
-    times.push(now() - began)
-  }
+  for (const first = now(); times.length < 25 && now() - first < 1000; after()) times.push((await time()).ms)
   return median(times)
 }
+
+const clocked = (work: () => unknown) => async (): Promise<{ ms: number }> => {
+  const began = now()
+  await work()
+  return { ms: now() - began }
+}
+
+const timed = (work: () => unknown): Promise<number> => repeated(clocked(work))
 
 /** Each is measured once for a model, when a row first needs it. */
 export class Limits {
@@ -69,14 +74,14 @@ export class Limits {
   async #measure(probe: Probe, stage: Stage): Promise<number> {
     const { bytes, file } = this.#model
     const path = join(stage.newFolder(), 'probe')
-    const written = (work: () => unknown): Promise<number> =>
-      timed(work, () => {
+    const written = (time: () => Promise<{ ms: number }>): Promise<number> =>
+      repeated(time, () => {
         rmSync(path)
         execFileSync('sync', ['-f', join(path, '..')])
       })
     switch (probe) {
       case 'start':
-        return timed(() => execFileSync(process.execPath, ['-e', '0']))
+        return repeated(() => timeCommand(process.execPath, '-e', '0'))
       case 'hash':
         return timed(() => createHash('sha256').update(bytes).digest())
       case 'copy':
@@ -93,12 +98,12 @@ export class Limits {
         })
       }
       case 'sync':
-        return written(() => writeFileSync(path, bytes.subarray(0, 4096), { flush: true }))
+        return written(clocked(() => writeFileSync(path, bytes.subarray(0, 4096), { flush: true })))
       case 'write': {
         const direct = [`if=${file}`, `of=${path}`, 'bs=16M', 'oflag=direct', 'conv=fsync', 'status=none']
         return Math.min(
-          await written(() => writeFileSync(path, bytes, { flush: true })),
-          await written(() => execFileSync('dd', direct)),
+          await written(clocked(() => writeFileSync(path, bytes, { flush: true }))),
+          await written(() => timeCommand('dd', ...direct)),
         )
       }
       default:

@@ -40,7 +40,10 @@ export const CASES: Case[] = Object.entries(ROWS).flatMap(([action, { through, s
 
 export function chooseCases({ actions, interfaces, sizes, links, all }: Choice): Case[] {
   return CASES.filter(({ action, size, through, link }) => {
-    const isWanted = actions?.includes(action) ?? (all || size === 'tiny' || !ROWS[action].repeats?.includes(through))
+    const { through: offered, repeats = [] } = ROWS[action]
+    const usual = offered.filter((each) => !repeats.includes(each))
+    const isUsual = { tiny: offered, tenth: usual.slice(0, 1), large: usual }[size].includes(through)
+    const isWanted = actions?.includes(action) ?? (all || isUsual)
     return isWanted && interfaces.includes(through) && sizes.includes(size) && links.includes(link)
   })
 }
@@ -66,6 +69,8 @@ export async function measureActions(
   { large, samples, build, python }: Choice & { build: string; python(): string },
   save: (key: Key, samples: Sample[]) => void,
 ): Promise<void> {
+  // Node would read these certificates at each start, which doubles that limit.
+  delete process.env.NODE_EXTRA_CA_CERTS
   for (const size of SIZES.filter((each) => cases.some((one) => one.size === each))) {
     const model = new Model(2 ** 20 * { tiny: 1, tenth: large / 10, large }[size])
     const limits = new Limits(model)

@@ -230,6 +230,7 @@ export const ROWS: Record<string, Row> = {
   },
   'join-ws': {
     through: ['cli'],
+    sizes: ['tiny', 'large'],
     async run(scene) {
       const { ms } = await timeJoin(scene)
       const sample = await timeJoin(scene, { listen: ['/ip4/127.0.0.1/tcp/0/ws'] })
