@@ -28,7 +28,7 @@ export function urlOf(address: string): URL | undefined {
 
 /** A ws:// or wss:// URL as a multiaddr. Any other text stays as it is. */
 function fromUrl(text: string): string {
-  const url = /^wss?:\/\/[^?#@]+$/i.test(text) && URL.parse(text)
+  const url = /^wss?:\/\/[^/?#@]+(\/[^?#]*)?$/i.test(text) && URL.parse(text)
   if (!url) return text
   const [kind, port] = url.protocol === 'ws:' ? ['ws', 80] : ['tls/ws', 443]
   const path = url.pathname === '/' ? '' : `/http-path/${encodeURIComponent(url.pathname.slice(1))}`
