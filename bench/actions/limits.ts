@@ -3,6 +3,7 @@ import { execFileSync } from 'node:child_process'
 import { createHash } from 'node:crypto'
 import { once } from 'node:events'
 import { closeSync, openSync, readSync, rmSync, writeFileSync } from 'node:fs'
+import { open } from 'node:fs/promises'
 import { connect } from 'node:net'
 import { join } from 'node:path'
 import { now } from '../speed/agent.js'
@@ -47,6 +48,20 @@ const clocked = (work: () => unknown) => async (): Promise<{ ms: number }> => {
 }
 
 const timed = (work: () => unknown): Promise<number> => repeated(clocked(work))
+
+/** The disk takes the first parts while the later ones are written. */
+async function writeWhileSyncing(path: string, bytes: Buffer): Promise<void> {
+  const file = await open(path, 'w')
+  let syncing: Promise<void> | undefined
+  for (let at = 0; at < bytes.length; at += 2 ** 23) {
+    await file.writeFile(bytes.subarray(at, at + 2 ** 23))
+    syncing ??= file.datasync().then(() => {
+      syncing = undefined
+    })
+  }
+  await Promise.all([syncing, file.sync()])
+  await file.close()
+}
 
 /** Each is measured once for a model, when a row first needs it. */
 export class Limits {
@@ -103,6 +118,7 @@ export class Limits {
         const direct = [`if=${file}`, `of=${path}`, 'bs=16M', 'oflag=direct', 'conv=fsync', 'status=none']
         return Math.min(
           await written(clocked(() => writeFileSync(path, bytes, { flush: true }))),
+          await written(clocked(() => writeWhileSyncing(path, bytes))),
           await written(() => timeCommand('dd', ...direct)),
         )
       }
