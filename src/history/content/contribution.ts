@@ -9,6 +9,7 @@ import { decodeTopK, takeTopK } from '../../weights/codecs/top-k.js'
 import { decodeWide, encodeWide, widened } from '../../weights/codecs/wide.js'
 import { isNarrow } from '../../weights/merge/carry.js'
 import { blockMovement, type Vote } from '../../weights/merge/merge.js'
+import { pickUnits, touchedBy } from '../../weights/merge/sparse.js'
 import { clamp } from '../../weights/merge/tally.js'
 import { eachBlock, type Pacing } from '../../weights/pacing.js'
 import { type DType, unitBytes } from '../../weights/tensors/dtypes.js'
@@ -86,7 +87,9 @@ export async function measureContribution(
     const values = new Uint8Array(decoded)
     if (addsNonFinite(dtype, before, values)) throw refusal()
     checks[block.index] = ofBlock(values)
-    sumSquares += blockMovement(dtype, before, values)
+    const touched = touchedBy(dtype, block.length, [entry])
+    const [from, to] = [before, values].map((bytes) => (touched ? pickUnits(bytes, unitBytes(dtype), touched) : bytes))
+    sumSquares += blockMovement(dtype, from, to)
   })
   await entries.finish()
   checkChecksum(ofModel(checks), record.checksum, 'the contribution')

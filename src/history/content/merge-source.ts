@@ -1,4 +1,5 @@
 // A merge as a stream of blocks, for the writer that makes it and for whoever checks it.
+
 import { createHash } from 'node:crypto'
 import type { Entry } from '../../framing/entries.js'
 import { encodeBlock, UNCHANGED } from '../../weights/codecs/block-codec.js'
@@ -6,6 +7,7 @@ import { decodeMeanOfTopK, encodeMeanOfTopK, MEAN_OF_TOP_K } from '../../weights
 import { averagedAs } from '../../weights/merge/block.js'
 import { type Carry, isNarrow } from '../../weights/merge/carry.js'
 import { excludedOwners, type MergeStrategy, mergeBlock, type Vote } from '../../weights/merge/merge.js'
+import { mergeUnits, touchedBy } from '../../weights/merge/sparse.js'
 import { unitBytes } from '../../weights/tensors/dtypes.js'
 import type { Block } from '../../weights/tensors/layout.js'
 import type { BlockSource, VersionSource } from '../../weights/tensors/source.js'
@@ -13,7 +15,7 @@ import { bytesOf } from '../../weights/tensors/tensors.js'
 import type { ContributionRecord, Merge, PieceRef } from '../records/model-records.js'
 import { idOf, sortBy } from '../records/record.js'
 import { buffersOf, type Marked } from './buffer-marks.js'
-import { entryOfPlanes, joinPlanes, type Planes, takePlanes } from './carried.js'
+import { entryOfPlanes, hasAny, joinPlanes, type Planes, takePlanes } from './carried.js'
 import { TOP_K, voteOf } from './contribution.js'
 import type { EntryWriter } from './entry-writer.js'
 import { EntryCursor, type PieceReader } from './payload.js'
@@ -130,7 +132,11 @@ export function mergeSource(
         yield { ...voteOf(dtype, from, entries[index]), weight, isAbsolute, base: base === head ? undefined : from }
       }
     }
-    const merged = mergeBlock(dtype, current, votes(), rule, carry)
+    const given = entries.filter((entry) => entry !== undefined)
+    const touched = carry.outer?.velocity ? undefined : touchedBy(dtype, block.length, given)
+    const merged = touched
+      ? mergeUnits(touched, dtype, current, votes(), rule, carry)
+      : mergeBlock(dtype, current, votes(), rule, carry)
     mergedElements += merged.mergedElements
     sumSquares += merged.sumSquares
     if (carrying?.delta) {
@@ -153,7 +159,7 @@ export function mergeSource(
       const entries: (Entry | undefined)[] = []
       for (const { cursor } of voters) entries.push(await cursor.take(block.index))
       const { planes, ...carry } = await carryOf(block)
-      const moves = entries.some(Boolean) || planes.velocity?.some((value) => value !== 0)
+      const moves = entries.some(Boolean) || (planes.velocity && hasAny(planes.velocity))
       const bytes = moves && !excluded.has(block.tensor.name) ? await merge(block, current, entries, carry) : current
       await leave(block.index, planes)
       return bytes

@@ -11,7 +11,8 @@ export interface OuterStep {
 /** One block's part. The arrays have an entry for each averaged number, and are updated in place. */
 export interface Carry {
   outer?: OuterStep & { velocity: Float32Array | undefined }
-  rounding?: { dtype: NarrowDType; remainder: Float32Array; block: number }
+  /** With `indices`, the arrays have only those of the block's numbers. */
+  rounding?: { dtype: NarrowDType; remainder: Float32Array; block: number; indices?: Uint32Array }
 }
 
 export type NarrowDType = 'BF16' | 'F16'
@@ -66,7 +67,7 @@ export function settler(
     if (value === undefined || !rounding || !round) return value
     const { remainder } = rounding
     const exact = clamp(remainder[index] === 0 ? value : value + remainder[index], -largest, largest)
-    const rounded = round(index, exact)
+    const rounded = round(rounding.indices?.[index] ?? index, exact)
     remainder[index] = exact - rounded
     return rounded
   }
