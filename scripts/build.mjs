@@ -45,11 +45,8 @@ const kernelInputs = ['src/weights/kernel/assembly', 'scripts/build-kernel.mjs',
 if (!existsSync('src/weights/kernel/wasm.generated.ts')) rmSync('dist/.kernel-built', { force: true })
 whenChanged('dist/.kernel-built', kernelInputs, () => run(process.execPath, ['scripts/build-kernel.mjs']))
 
-whenChanged(
-  'dist/.built',
-  ['src', 'scripts/testnet', 'scripts/simulate', 'bench', 'examples', 'tsconfig.json', 'package-lock.json'],
-  () => {
-    run(process.execPath, ['node_modules/typescript/bin/tsc'])
-    chmodSync('dist/src/cli/main.js', 0o755)
-  },
-)
+whenChanged('dist/.built', ['src', 'scripts', 'bench', 'examples', 'tsconfig.json', 'package-lock.json'], () => {
+  run(process.execPath, ['node_modules/typescript/bin/tsc'])
+  run(process.execPath, ['scripts/bundle.mjs'])
+  chmodSync('dist/src/cli/main.js', 0o755)
+})

@@ -40,6 +40,7 @@ def build(top: Path, scratch: Path) -> None:
 
 def compiled(top: Path) -> Iterator[Path]:
     """By their sources, since dist/ keeps the output of those that have been deleted."""
+    yield from (top / "dist/src/bundled").iterdir()
     for folder in ("src", "scripts/testnet"):
         for source in (top / folder).rglob("*.ts"):
             if (output := top / "dist" / source.relative_to(top).with_suffix(".js")).exists():

@@ -34,3 +34,31 @@ def test_holders_of_tickets_start_in_any_order_and_a_temporary_one_is_forgotten(
 def test_what_start_takes_by_default(given, flags):
     with pytest.raises(weightsync.NoDaemonError, match=f"did not start: {flags}$"):
         weightsync.start(command=["sh", "-c", 'shift 3; echo "$@"', "-"], **given)
+
+
+def test_closing_a_writer_fills_its_archive_or_says_why_not(tmp_path):
+    subprocess.run([sys.executable, "-m", "weightsync", "init", tmp_path / "mesh"], check=True, capture_output=True)
+    reader, writer = (tmp_path / f"mesh/{role}.ticket" for role in ("reader", "writer"))
+    archive = tmp_path / "archive"
+    with weightsync.start(join_file=writer, archive=archive, listen=False) as trainer:
+        trainer.publish("policy", {"weight": np.arange(3)}, expect=0)
+    with weightsync.start(join_file=reader, archive=archive, listen=False) as server:
+        target = {"weight": np.zeros(3, int)}
+        with server.follow("policy", target) as follower:
+            follower.wait_for(1)
+        assert target["weight"].tolist() == [0, 1, 2]
+
+    trainer = weightsync.start(join_file=writer, archive=archive, archive_timeout="1s", listen=False)
+    trainer.publish("policy", {"weight": np.ones(3, int)})
+    until(lambda: trainer.status()["archive"]["models"]["policy"]["lag"] == 0)
+    archive.rename(tmp_path / "unmounted")
+    archive.write_text("A file is in the way.")
+    trainer.publish("policy", {"weight": np.full(3, 2)})
+    with pytest.raises(weightsync.WeightSyncError, match="archive"):
+        trainer.close()
+
+
+def test_a_proxy_goes_to_the_daemon_in_a_variable_and_not_on_its_command_line():
+    with pytest.raises(weightsync.NoDaemonError, match="did not start: --listen=127.0.0.1:0 then http://me:pw@proxy$"):
+        command = ["sh", "-c", 'shift 3; echo "$@" then "$WEIGHTSYNC_PROXY"', "-"]
+        weightsync.start(command=command, proxy="http://me:pw@proxy")
