@@ -1,5 +1,5 @@
-// Runs the commands of docs/two-machines.md as they are written: packing and installing here, under a scratch prefix,
-// and the rest on two hosts in namespaces. It needs root, git, curl, systemd-analyze and the npm registry.
+// Runs "On two machines" of docs/guides/trainer.md as it is written: packing and installing here, under a scratch
+// prefix, and the rest on two hosts in namespaces. It needs root, git, curl, systemd-analyze and the npm registry.
 // Usage: node dist/bench/mesh/guide.js [REPOSITORY]
 import { type ChildProcess, spawn } from 'node:child_process'
 import { once } from 'node:events'
@@ -62,7 +62,7 @@ async function run(
   return child
 }
 
-const page = readFileSync(join(repository, 'docs/two-machines.md'), 'utf8')
+const [, page] = readFileSync(join(repository, 'docs/guides/trainer.md'), 'utf8').split('\n## On two machines\n')
 const [pack, install, ...steps] = [...page.matchAll(/^```sh\n(.*?)^```/gms)].map(([, script]) => script)
 
 const PATH = `${dir}/bin:${dir}/prefix/bin:${process.env.PATH}`

@@ -3,12 +3,12 @@ import { once } from 'node:events'
 import { readFileSync } from 'node:fs'
 import { text } from 'node:stream/consumers'
 
-const page = readFileSync('docs/clusters.md', 'utf8')
+const page = readFileSync('docs/guides/cluster.md', 'utf8')
 
-/** The blocks of shell under a heading of docs/clusters.md. */
+/** The blocks of shell under a heading of docs/guides/cluster.md. */
 export function blocksOf(heading: string): string[] {
   const section = page.split(/^#{2,3} /m).find((part) => part.startsWith(`${heading}\n`))
-  if (!section) throw new Error(`docs/clusters.md has no heading "${heading}".`)
+  if (!section) throw new Error(`docs/guides/cluster.md has no heading "${heading}".`)
   return [...section.matchAll(/^```sh\n(.*?)^```/gms)].map(([, script]) => script)
 }
 
