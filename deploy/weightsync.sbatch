@@ -4,7 +4,7 @@
 #   sbatch --nodes=4 weightsync.sbatch 'python train.py' 'python rollouts.py'
 #
 # Both call weightsync.connect(). The job ends with the first command, and has its exit code. Submit it from a folder
-# that all nodes share, with `weightsync` on the PATH. See docs/clusters.md.
+# that all nodes share, with `weightsync` on the PATH. See docs/guides/cluster.md.
 #SBATCH --nodes=2
 #SBATCH --ntasks-per-node=1
 set -euo pipefail

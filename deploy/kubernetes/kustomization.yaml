@@ -1,4 +1,4 @@
-# Run `weightsync init mesh` in a copy of this folder, and then `kubectl apply -k .`. See docs/clusters.md.
+# Run `weightsync init mesh` in a copy of this folder, and then `kubectl apply -k .`. See docs/guides/cluster.md.
 apiVersion: kustomize.config.k8s.io/v1beta1
 kind: Kustomization
 

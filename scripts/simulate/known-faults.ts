@@ -40,7 +40,7 @@ function replaceGetter<T, K extends keyof T>({ prototype }: { prototype: T }, na
   Object.defineProperty(prototype, name, { get: () => value })
 }
 
-/** docs/testing.md says what each one is. */
+/** docs/simulator.md says what each one is. */
 export const KNOWN_FAULTS: Record<string, () => void> = {
   'head-not-live': () => replace(Serving, 'moveTo', (_, real, ...args) => real(...args).catch(() => {})),
   'never-in-place': () => replaceGetter(MemoryHolder, 'mayOverwrite', false),

@@ -1,4 +1,4 @@
-// Runs the commands of docs/clusters.md and the recipes in deploy/, in namespaces that reach nothing else.
+// Runs the commands of docs/guides/cluster.md and the recipes in deploy/, in namespaces that reach nothing else.
 // It needs root and iproute2. For Kubernetes, the PATH must have etcd, kube-apiserver, kube-controller-manager, kubectl
 // and nginx; for Slurm, slurmctld, slurmd and their clients. IMAGE is a folder, which is built if it is missing.
 // Usage: node dist/bench/mesh/cluster/main.js kubernetes|slurm [IMAGE] [REPLICAS]

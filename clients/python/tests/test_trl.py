@@ -42,9 +42,9 @@ def base(tmp_path_factory):
     return str(folder)
 
 
-def test_the_fleet_guide_runs_as_written(base, tmp_path, free_port):
-    """Up to vLLM, with a smaller model and a free port."""
-    guide = (CLONE / "docs/fleet.md").read_text().partition("## 1.")[2].partition("## 6.")[0]
+def test_the_grpo_run_of_the_manual_runs_as_written(base, tmp_path, free_port):
+    """With a smaller model and a free port."""
+    guide = (CLONE / "docs/frameworks.md").read_text().partition("### 1.")[2].partition("\n## ")[0]
     script = "".join(re.findall(r"```sh\n(.*?)```", guide, re.S)).replace("8000", free_port)
     script = re.sub("(?m)^MODEL=.*", f"MODEL={base}", script)
     (command := tmp_path / "weightsync").write_text(f'#!/bin/sh\nexec node "{MAIN}" "$@"\n')
