@@ -3,8 +3,15 @@ import { chmod, type FileHandle, open, rename, rm, stat } from 'node:fs/promises
 import { dirname, join } from 'node:path'
 import { about } from './refusals.js'
 
+/** The disk starts on so many bytes while more are written. Left alone, it would start only at the last `fsync`. */
+const FLUSH_BYTES = 32 * 2 ** 20
+
 /** A file that is being written under a temporary name. */
 export class StagedFile {
+  #unflushed = 0
+  /** One that has failed stays, since the system tells of a lost write only once. */
+  #flushing: Promise<void> | undefined
+
   constructor(
     readonly path: string,
     readonly temporary: string,
@@ -16,8 +23,24 @@ export class StagedFile {
       for (let done = 0; done < bytes.length; ) {
         done += (await this.handle.write(bytes, done, bytes.length - done, position + done)).bytesWritten
       }
+      this.#unflushed += bytes.length
+      if (this.#unflushed >= FLUSH_BYTES && !this.#flushing) this.#flush()
     }
     return about(this.path, work, 'write')
+  }
+
+  async finish(): Promise<void> {
+    await this.#flushing
+    await this.handle.sync()
+    await this.handle.close()
+  }
+
+  #flush(): void {
+    this.#unflushed = 0
+    this.#flushing = this.handle.datasync().then(() => {
+      this.#flushing = undefined
+    })
+    this.#flushing.catch(() => {})
   }
 }
 
@@ -55,7 +78,7 @@ export async function writeStaged(
   }
   try {
     const { stale = [] } = (await fill(create)) ?? {}
-    for (const { path, handle } of files) await about(path, () => handle.sync().then(() => handle.close()), 'write')
+    for (const file of files) await about(file.path, () => file.finish(), 'write')
     for (const { path, temporary } of files) await about(path, () => rename(temporary, path), 'write')
     for (const path of stale) await about(path, () => rm(path, { force: true }), 'write')
     for (const folder of new Set(files.map(({ path }) => dirname(path)))) {
