@@ -115,12 +115,22 @@ export class Files {
     })
   }
 
+  /** Durable. One that has gone with its folder needs nothing more. */
+  async removeForGood(path: string): Promise<void> {
+    if (!this.#sizes.has(path)) return
+    await this.remove(path)
+    await this.volume.syncFolder(posix.dirname(path))
+  }
+
   /** The files with the shortest paths go last. */
   async removeFolder(folder: string): Promise<void> {
     for (const path of this.under(folder).sort((a, b) => b.length - a.length)) await this.remove(path)
     const isWithin = (path: string): boolean => `${path}/`.startsWith(`${folder}/`)
-    for (const path of this.#folders.keys()) if (isWithin(path)) this.#folders.delete(path)
-    await this.volume.remove(folder)
+    // What was made or written there in the meantime goes with it.
+    await this.volume.remove(folder).finally(() => {
+      for (const path of this.#folders.keys()) if (isWithin(path)) this.#folders.delete(path)
+    })
+    for (const path of this.under(folder)) this.#count(path, undefined)
     for (const path of this.#byFolder.keys()) if (isWithin(path)) this.#byFolder.delete(path)
     for (const path of this.#countedFolders)
       if (isWithin(path) && this.#countedFolders.delete(path)) this.#used -= BLOCK_BYTES

@@ -98,9 +98,7 @@ export class CarryBox {
     kept.release()
     this.#kept.delete(key)
     await this.#queue.run(async () => {
-      if (this.#kept.has(key)) return
-      await this.#files.remove(`${this.#folder}/${key}`)
-      await this.#files.volume.syncFolder(this.#folder)
+      if (!this.#kept.has(key)) await this.#files.removeForGood(`${this.#folder}/${key}`)
     })
   }
 }

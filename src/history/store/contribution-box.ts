@@ -90,7 +90,6 @@ export class ContributionBox {
     if (!kept) return
     kept.release()
     this.#kept.delete(id)
-    await this.#files.remove(`${this.#folder}/${id}`)
-    await this.#files.volume.syncFolder(this.#folder)
+    await this.#files.removeForGood(`${this.#folder}/${id}`)
   }
 }

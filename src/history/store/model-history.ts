@@ -274,6 +274,8 @@ export class ModelHistory {
     return this.#queue.run(async () => {
       const isNeeded = this.head || this.retained.size + this.pins.size + this.contributions.all().length > 0
       if (isNeeded || this.#files.under(this.#folder).length === 0) return
+      // A contribution that was under way at the deletion may have left unsent changes since.
+      if (this.contributions.carried.unsent) await this.contributions.clear()
       for (const { number } of this.log.segments()) await this.log.remove(number)
       await this.#files.removeFolder(this.#folder)
     })

@@ -41,10 +41,12 @@ export class UnsentChanges {
     { topK, topKDecay, buffers, exclude }: RoundPolicy,
     marks: Marked,
   ): Promise<Feedback | undefined> {
-    const { pieces, history } = this.#needs
+    const { pieces, deletions, history } = this.#needs
     const { carried } = history.contributions
     const layout = version.layout.hash
-    if (topK === null || carried.unsent?.layout !== layout) await carried.drop()
+    const deletedUpTo = deletions.of(history.model)?.last.seq ?? 0
+    const isOfDeleted = carried.unsent?.sent.some(({ record }) => record.base.seq <= deletedUpTo)
+    if (topK === null || carried.unsent?.layout !== layout || isOfDeleted) await carried.drop()
     if (topK === null) return undefined
     const before = await this.#sound()
     const fates = { open: [] as Sent[], returned: [] as Sent[], settled: [] as Sent[] }
