@@ -253,11 +253,15 @@ export class Aftermath {
 
   async #publishToAll(writer: Member, trainer: Trainer): Promise<Published | undefined> {
     const { journal, random } = this.#world
-    const owed = this.#owedBy(writer, trainer.plan.name)
+    const { name } = trainer.plan
+    const owed = this.#owedBy(writer, name)
     const waiting = owed.length > 0 && (random.chance(0.25) ? { maxLag: random.int(0, 2) } : { wait: true })
     const publish = (more = {}): Promise<Published | undefined> =>
       this.#users.publish(writer, trainer, { files: WHOLE_FOLDER, ...waiting, ...more })
     let published = await publish()
+    // The version that the archive names may live on somewhere, so only the operator can give it up.
+    if (!published && writer.lastError === 'unreachable' && this.#archiving?.hasLostHead(name, this.#members, writer))
+      published = await publish({ expect: 0 })
     if (!published && writer.lastError === 'over_budget' && (await this.#clearChannels())) published = await publish()
     if (
       !published &&

@@ -37,7 +37,7 @@ interface PublisherNeeds extends Following {
 const unheard = (cause: string): WeightSyncError =>
   new WeightSyncError(
     'unreachable',
-    `${cause} A new version could lose to those that the mesh has. Start a member, or this node with --via and a member's address. If the model has no version anywhere, publish with --expect 0.`,
+    `${cause} A new version could lose to those that the mesh has. Start a member, or this node with --via and a member's address. If no version of the model is left anywhere, publish with --expect 0.`,
   )
 
 /** A publish, a rollback or a push from end to end: catch up, make the version, and wait for those who should have it. */
