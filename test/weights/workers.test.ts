@@ -100,7 +100,9 @@ async function deltaOf(base, source, coding) {
 function threads(count) {
   const pool = new ThreadPool(count)
   onTestFinished(() => pool.close())
-  return pool.host().workers
+  const { workers } = pool.host()
+  // A small model would not go to the threads.
+  return { run: (_, work) => workers.run(Infinity, work) }
 }
 
 const later = (request) => new Promise((resolve) => setImmediate(() => resolve(doBatch(request))))

@@ -13,6 +13,7 @@ export const MAX_THREADS = 256
 const MIB = 2 ** 20
 /** With its second batch at hand, a thread never waits for the node's. */
 const BATCHES_PER_THREAD = 2
+const BATCH_BYTES = 8 * MIB
 const IDLE_MS = 60_000
 
 /** One a core. A busy thread takes up to 30 MiB beside the memory budget, so a small budget gets fewer. */
@@ -39,14 +40,16 @@ export class ThreadPool {
   host(isDaemon = false): { workers: Workers; sharing?: Sharing } {
     const sharing = { collect: () => this.#collect(), mayReuse: isDaemon }
     if (this.#threads === 1) return { workers: INLINE_WORKERS, ...(isDaemon && { sharing }) }
-    const workers = new BatchingWorkers({
+    const batching = new BatchingWorkers({
       send: (request) => this.#send(request),
       window: this.#threads * BATCHES_PER_THREAD,
-      batchBytes: 8 * MIB,
+      batchBytes: BATCH_BYTES,
       leastBytes: MIB / 2,
       leastJobBytes: MIB / 64,
     })
-    return { workers, sharing }
+    // A model that fits in half a batch is done before a thread has started.
+    const run: Workers['run'] = (bytes, work) => (bytes < BATCH_BYTES / 2 ? INLINE_WORKERS : batching).run(bytes, work)
+    return { workers: { run }, sharing }
   }
 
   async close(): Promise<void> {

@@ -93,10 +93,15 @@ export function sourceOfTensors(tensors: TensorsInput): TensorSource {
 
 /** Copies a whole source into new arrays. */
 export async function readTensors(source: TensorSource, pacing: Partial<Pacing> = {}): Promise<TypedTensors> {
-  const tensors = assemble(source.layout, (owner) => allocate(owner))
+  // Large allocations set off garbage collections, so each waits until it is needed.
+  const arrays = new Map<string, TypedArray>()
+  const arrayOf = (owner: TensorSpec): TypedArray => {
+    if (!arrays.has(owner.name)) arrays.set(owner.name, allocate(owner))
+    return arrays.get(owner.name) as TypedArray
+  }
   await eachBlock(source.layout, { ...realPacing(), ...pacing }, async ({ tensor, offset, length }) => {
     const bytes = await source.read(tensor.name, offset, length)
-    bytesOf((tensors.get(tensor.name) as Tensor).data, offset, length).set(bytes)
+    bytesOf(arrayOf(tensor), offset, length).set(bytes)
   })
-  return tensors
+  return assemble(source.layout, arrayOf)
 }
