@@ -1,7 +1,7 @@
 import { listNames } from '../checkpoints/refusals.js'
-import { nameVersion } from '../daemon/log/node-log.js'
 import { formatBytes, quote } from '../errors.js'
 import type { AckOptions, FollowerAck, Published } from '../node/api.js'
+import { nameVersion } from '../node/sinks/sink.js'
 import type { Context } from './context.js'
 import { count, percent } from './format.js'
 

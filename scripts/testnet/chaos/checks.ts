@@ -1,6 +1,7 @@
 // Holds a recorded history against the promises. No I/O, and no clock.
-import { nameVersion } from '../../../src/daemon/log/node-log.js'
+
 import type { VersionRef } from '../../../src/node/api.js'
+import { nameVersion } from '../../../src/node/sinks/sink.js'
 import { type Entry, only } from './history.js'
 
 type Check = (entries: Entry[]) => Iterable<string>

@@ -1,6 +1,6 @@
-import { nameVersion, shortId } from '../../daemon/log/node-log.js'
 import { formatBytes } from '../../errors.js'
 import type { Contribution } from '../../node/api.js'
+import { nameVersion, shortId } from '../../node/sinks/sink.js'
 import { call, modelPath } from '../client.js'
 import type { Context } from '../context.js'
 import { withCheckpointFor } from '../next-version.js'

@@ -1,14 +1,12 @@
 import { formatBytes, quote } from '../../errors.js'
 import type { ModelStatus, WeightSync } from '../../node/api.js'
-import { nameVersion, shortId } from '../../node/sinks/sink.js'
+import { nameVersion } from '../../node/sinks/sink.js'
 import type { Log } from './log.js'
 import { labelPeer, namesOf, type PeerNames, withNames } from './peer-names.js'
 import type { ProblemLog } from './problem-log.js'
 
 /** A status reads every member's report, which is too much for each line. */
 const LOOK_GAP_MS = 1000
-
-export { nameVersion, shortId }
 
 /** Gives a function that logs which models have moved between memory and disk: now, or within a second. */
 function watchPlaces(node: WeightSync, log: Log): () => void {

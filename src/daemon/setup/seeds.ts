@@ -5,11 +5,11 @@ import { about } from '../../checkpoints/refusals.js'
 import { formatBytes, quote, toWeightSyncError, type WeightSyncError } from '../../errors.js'
 import type { WeightSync } from '../../node/api.js'
 import type { Seed, SeedOutcome } from '../../node/follow/seeder.js'
+import { nameVersion } from '../../node/sinks/sink.js'
 import { nameByPosition } from '../../weights/tensors/fit.js'
 import type { Layout } from '../../weights/tensors/layout.js'
 import type { TensorSource } from '../../weights/tensors/source.js'
 import type { Log } from '../log/log.js'
-import { nameVersion } from '../log/node-log.js'
 
 export class FileSeed implements Seed {
   readonly #about: { model: string; path: string }

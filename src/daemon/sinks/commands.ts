@@ -1,6 +1,6 @@
 import { quote, WeightSyncError } from '../../errors.js'
 import type { Delivery, Sink, SinkNeeds } from '../../node/sinks/sink.js'
-import { nameVersion } from '../log/node-log.js'
+import { nameVersion } from '../../node/sinks/sink.js'
 import { runHook } from './hook.js'
 
 /** `--reload`: the version counts as served once the command has exited with 0. */

@@ -2,7 +2,7 @@ import { spawn } from 'node:child_process'
 import { stripVTControlCharacters } from 'node:util'
 import { quote } from '../../errors.js'
 import type { Delivery, SinkNeeds } from '../../node/sinks/sink.js'
-import { nameVersion } from '../log/node-log.js'
+import { nameVersion } from '../../node/sinks/sink.js'
 import { formatDuration } from '../setup/units.js'
 
 const TIMEOUT_MS = 10 * 60_000

@@ -1,7 +1,7 @@
 import { formatBytes } from '../../../errors.js'
 import type { ModelStatus, NodeStatus, Version } from '../../../node/api.js'
+import { shortId } from '../../../node/sinks/sink.js'
 import { describeServed } from '../../explain-readiness.js'
-import { shortId } from '../../log/node-log.js'
 import { type PeerNames, visible } from '../../log/peer-names.js'
 import type { Activity } from '../../observer.js'
 import type { ModelOverview } from '../overview.js'

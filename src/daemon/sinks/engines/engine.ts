@@ -1,7 +1,7 @@
 import { hasCode, quote, toWeightSyncError, WeightSyncError } from '../../../errors.js'
 import type { OpenVersion } from '../../../node/daemon-api.js'
 import type { Delivery, Sink, SinkNeeds } from '../../../node/sinks/sink.js'
-import { nameVersion, shortId } from '../../log/node-log.js'
+import { nameVersion, shortId } from '../../../node/sinks/sink.js'
 import { CHANGED, checkBase, checkStart, type Demands, demandsOf, RESTART, refusal } from './origin.js'
 import type { EngineRoutes } from './routes.js'
 
