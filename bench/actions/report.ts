@@ -1,7 +1,8 @@
 // The table of actions, and the targets that are read from it, as Markdown.
 import { row, type Target, table } from '../speed/report.js'
-import { figure, median, type Results, spread } from '../speed/results.js'
+import { figure, median, type Results } from '../speed/results.js'
 import { CASES, keyOf } from './measure.js'
+import { INTERFACES } from './member.js'
 
 export const isAction = (key: string): boolean => key.startsWith('actions/')
 
@@ -15,9 +16,9 @@ export function reportActions(results: Results): string {
     const [times, limits, stalls] = (['ms', 'limitMs', 'stallMs'] as const).map((field) =>
       samples.flatMap((sample) => sample[field] ?? []),
     )
-    const [{ modelBytes = 0, limit = '' }] = samples
+    const [{ modelBytes = 0 }] = samples
     const [ms, limitMs] = [median(times), median(limits)]
-    return { ...each, times, ms, limit, limitMs, ratio: ms / limitMs, modelBytes, stallMs: Math.max(0, ...stalls) }
+    return { ...each, ms, limitMs, ratio: ms / limitMs, modelBytes, stallMs: Math.max(0, ...stalls) }
   })
   const shown = measured.map((each) => {
     const tenth = measured.find(
@@ -52,18 +53,24 @@ export function reportActions(results: Results): string {
     [`The longest stall of a process that embeds a node${stalling}`, 50, stall, ' ms'],
     [`The time for ten times the size, at worst${growing}`, 11, growth],
   ]
-  const header = ['Action', 'Interface', 'Model', 'Time, ms', 'Limit, ms', 'The limit is', 'Ratio', 'Against a tenth']
-  const lines = shown
-    .filter((each) => each.size !== 'tenth' || !shown.some((other) => other.growth && other.action === each.action))
-    .map((each) => [
-      each.action,
-      each.through,
-      sizeOf(each.modelBytes),
-      spread(each.times),
-      figure(each.limitMs),
-      each.limit,
-      figure(each.ratio),
-      each.growth ? figure(each.growth) : '',
-    ])
-  return [table(['Measure', 'Target', 'Measured', 'Met'], targets.map(row)), table(header, lines)].join('\n\n')
+  /** A line for each action, and in each interface's cell its time, its limit and their ratio. */
+  const tableOf = (size: string, hasGrowth: boolean): string | [] => {
+    const ofSize = shown.filter((each) => each.size === size)
+    const lines = [...new Set(ofSize.map(({ action }) => action))].map((action) => {
+      const rows = ofSize.filter((each) => each.action === action)
+      const cells = INTERFACES.map((name) => rows.find(({ through }) => through === name)).map((each) =>
+        each ? `${figure(each.ms)} / ${figure(each.limitMs)} = **${figure(each.ratio)}**` : '',
+      )
+      const most = Math.max(...rows.map(({ growth }) => growth))
+      const isUsual = rows[0].modelBytes === ofSize[0].modelBytes
+      const label = isUsual ? action : `${action}, ${sizeOf(rows[0].modelBytes)}`
+      return [label, ...cells, ...(hasGrowth ? [most ? figure(most) : ''] : [])]
+    })
+    if (lines.length === 0) return []
+    const header = [sizeOf(ofSize[0].modelBytes), ...INTERFACES, ...(hasGrowth ? ['Against a tenth'] : [])]
+    return table(header, lines)
+  }
+  const hasLarge = shown.some(({ size }) => size === 'large')
+  const tables = [hasLarge ? tableOf('large', true) : tableOf('tenth', false), tableOf('tiny', false)].flat()
+  return [table(['Measure', 'Target', 'Measured', 'Met'], targets.map(row)), ...tables].join('\n\n')
 }
