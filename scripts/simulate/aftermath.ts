@@ -125,6 +125,7 @@ export class Aftermath {
       const model = writer?.node?.model(name)
       if (!writer || !model?.head || !model.channels().some(({ version }) => version)) continue
       await writer.call(`clears the channel of ${name}`, () => model.clearChannel(CHANNEL))
+      this.#archiving?.noteCleared(name)
       hasCleared = true
     }
     const naming = ({ name, node }: Member): string[] =>

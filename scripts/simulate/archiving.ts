@@ -88,6 +88,10 @@ export class Archiving {
     }
   }
 
+  noteCleared(model: string): void {
+    for (const owed of this.#owed) if (owed.model === model) owed.promoted = undefined
+  }
+
   /** Call it once all have stopped. New members then have only their ticket and the archive. */
   async checkRestore(): Promise<void> {
     const { journal, members, owner } = this.#world

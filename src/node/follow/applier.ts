@@ -22,6 +22,11 @@ export interface Arrival {
   previewed?: Previewed & { id: string }
 }
 
+/** What the log gains with a version that is built from a whole copy: all that leads to it, not only its route. */
+export function recordsUpTo(lineage: readonly VersionRecord[], version: VersionRecord): VersionRecord[] {
+  return [...lineage.filter(({ seq }) => seq < version.seq), version]
+}
+
 /**
  * Turns pieces into versions as they arrive. A version is proved to give the signed weights before it is stored: by
  * staging it beside the live one, or where there is no memory for that, by decoding it and keeping nothing.
@@ -96,7 +101,7 @@ export class Applier {
       // A piece that was found damaged on the way is being stored again.
       await transfer.stored(piecesOf(reached))
       const version = endOf(reached)
-      const records = [...lineage.filter(({ seq }) => seq < version.seq), version]
+      const records = recordsUpTo(lineage, version)
       await replica.inTurn(async (turn) => {
         const commit = { records, payloads: payloadsOf(reached), snapshot }
         if (improves(version))

@@ -10,7 +10,7 @@ import {
 } from '../../history/records/model-records.js'
 import { idOf } from '../../history/records/record.js'
 import { endOf, payloadsOf } from '../../history/records/route.js'
-import type { Applier } from './applier.js'
+import { type Applier, recordsUpTo } from './applier.js'
 import { improves } from './choose-head.js'
 import { cutShort, type FetchPlan, fetchPlans, firstStep } from './fetch-plan.js'
 import { fetchLineage, type Lineage } from './lineage.js'
@@ -238,7 +238,7 @@ export class CatchUp {
     const { modelBytes, author } = this.#last
     const isOneStep = whole.deltas.length + (whole.base ? 1 : 0) === 1
     const fits = (plan: FetchPlan): Promise<boolean> => {
-      const records = plan.base ? [plan.base, ...plan.deltas] : plan.deltas
+      const records = plan.base ? recordsUpTo(this.#lineage.records, endOf(plan)) : plan.deltas
       const commit = { records, payloads: payloadsOf(plan), snapshot: plan.snapshot }
       // Those that an earlier try has left need no room, and so must not count as room either.
       const letGo = pieces.claim(plan.pieces)
