@@ -414,6 +414,29 @@ test('a joiner keeps room for a snapshot, though its route seemed to fit', () =>
     expect(statusOf(joiner)).toMatchObject({ seq: 8, problem: null })
   }))
 
+test('a joiner counts the records before its snapshot too, when it asks whether a route fits', () =>
+  inWorld({ bytes: 5000, density: 0.01, metadataBytes: 2000 }, async ({ join, publish, sleep, statusOf }) => {
+    const owner = await join('writer')
+    for (let step = 0; step < 105; step++) await publish(owner)
+    const fits = vi.spyOn(StoreRoom.prototype, 'fits')
+    const joiner = await join('reader')
+    await sleep(10)
+    const asked = Math.max(...fits.mock.calls.map(([bytes]) => bytes))
+    fits.mockRestore()
+    const { length } = await joiner.node.model('m').log({ limit: 1000 })
+    expect([statusOf(joiner).seq, length]).toEqual([105, 105])
+    expect(asked).toBeGreaterThan(length * 2000)
+  }))
+
+test('a joiner with no room for the older records begins its log at the snapshot', () =>
+  inWorld({ bytes: 5000, density: 0.01, metadataBytes: 3000 }, async ({ join, publish, sleep, statusOf }) => {
+    const owner = await join('writer')
+    for (let step = 0; step < 105; step++) await publish(owner)
+    const joiner = await join('reader', { maxDisk: 200_000 })
+    await sleep(30)
+    expect(statusOf(joiner)).toMatchObject({ seq: 105, problem: null })
+  }))
+
 test('a pin keeps a snapshot, and not all the deltas before it, where those would fill the store', () =>
   inWorld({ bytes: 5000, density: 0.3, metadataBytes: 20_000 }, async ({ join, publish }) => {
     const owner = await join('writer', { maxDisk: 520_000 })

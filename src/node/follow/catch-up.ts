@@ -61,6 +61,8 @@ export class CatchUp {
   #takesAll = false
   /** Whether no route has fitted beside this node's own branch, which has lost. */
   #mayStepBack = false
+  /** Whether none has fitted with the records that lead to it. The log then begins at its whole copy. */
+  #skipsPast = false
   /** A seed may be a version so old that the way on from it is gone. It must not go live for that. */
   #isJustSeeded = false
 
@@ -201,6 +203,11 @@ export class CatchUp {
       this.#tooLarge.clear()
       return this.#plan()
     }
+    if (!this.#skipsPast && this.#tooLarge.size > 0) {
+      this.#skipsPast = true
+      this.#tooLarge.clear()
+      return this.#plan()
+    }
     throw (
       this.#failure ??
       new WeightSyncError(
@@ -237,8 +244,9 @@ export class CatchUp {
     const { onBytes, given } = this.#target
     const { modelBytes, author } = this.#last
     const isOneStep = whole.deltas.length + (whole.base ? 1 : 0) === 1
+    const lineage = this.#lineage.records.filter(({ seq }) => !this.#skipsPast || seq >= (whole.base?.seq ?? 0))
     const fits = (plan: FetchPlan): Promise<boolean> => {
-      const records = plan.base ? recordsUpTo(this.#lineage.records, endOf(plan)) : plan.deltas
+      const records = plan.base ? recordsUpTo(lineage, endOf(plan)) : plan.deltas
       const commit = { records, payloads: payloadsOf(plan), snapshot: plan.snapshot }
       // Those that an earlier try has left need no room, and so must not count as room either.
       const letGo = pieces.claim(plan.pieces)
@@ -246,7 +254,7 @@ export class CatchUp {
     }
     let plan = isOneStep || (await fits(whole)) ? whole : firstStep(whole, this.#improves)
     // With no room for both branches, it leaves the one that has lost, for the whole copy on which the other rests.
-    const stepsBack = this.#mayStepBack && plan.base && !this.#improves(plan.base) && (await fits(cutShort(whole, 0)))
+    const stepsBack = this.#mayStepBack && plan.base && !this.#improves(plan.base)
     if (stepsBack) plan = cutShort(whole, 0)
     // The head or the roster may have changed while the plan was made.
     if (!this.#improves(this.#last)) return
@@ -265,7 +273,7 @@ export class CatchUp {
     const improves = (version: VersionRecord): boolean =>
       this.#improves(stepsBack ? this.#last : version) && (!onlyEnd || version === endOf(plan))
     await transfers.run({ ...fetch, fetchedBytes: this.#shortCuts.takeCount() }, reservation, (transfer) =>
-      applier.apply(plan, { transfer, reservation, lineage: this.#lineage.records, improves, previewed }),
+      applier.apply(plan, { transfer, reservation, lineage, improves, previewed }),
     )
   }
 
