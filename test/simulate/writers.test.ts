@@ -169,6 +169,29 @@ test('a former writer says so if it alone has its version, which joiners refuse'
     expect([former, joiner].map(statusOf)).toMatchObject(Array(2).fill({ ready: true, problem: null }))
   }))
 
+test('a former writer says that its version is cut off, also while it fails to fetch the one before', () =>
+  inWorld({}, async ({ world, users, join, publish, sleep, statusOf }) => {
+    const [owner, former] = [await join('writer'), await join('writer')]
+    await publish(former)
+    await sleep(1)
+    for (const [path] of owner.machine.disk.image(KILL)) {
+      if (!path.startsWith('pieces/')) continue
+      owner.flipped.add(path)
+      owner.machine.disk.flipBit(path, 0.5)
+    }
+    await owner.stop()
+    users.trainers[0].changeLayout()
+    await publish(former)
+    await former.node.gc({ target: 0 })
+    isolate(world, former, [owner])
+    await owner.start()
+    former.hasOtherRole = true
+    await owner.node.allow(former.peer, 'reader')
+    world.network.mend()
+    await sleep(120)
+    expect(statusOf(former)).toMatchObject({ seq: 2, problem: { code: 'revoked' } })
+  }))
+
 test('a writer does not build below a head that the owner is about to name as a cut-off', () =>
   inWorld({}, async ({ join, publish, sleep, statusOf }) => {
     const [owner, former, reader] = [await join('writer'), await join('writer'), await join('reader')]

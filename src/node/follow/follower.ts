@@ -1,5 +1,5 @@
 import { EventEmitter } from 'node:events'
-import { type ErrorCode, toWeightSyncError, WeightSyncError } from '../../errors.js'
+import { type ErrorCode, hasCode, toWeightSyncError, WeightSyncError } from '../../errors.js'
 import {
   beats,
   nameOf,
@@ -107,16 +107,18 @@ export class Follower extends EventEmitter<{ progress: [done: number, total: num
     const heads = candidates(suppliers.heads(replica.model), own)
     for (const id of this.#failures.keys()) if (!heads.some((head) => head.id === id)) this.#failures.delete(id)
     const choice = chooseHead(heads, ({ id }) => this.#failures.get(id)?.retryAt ?? -Infinity, clock.now())
+    const { atHand } = replica
+    // The owner names no cut-off on the former writer's own word, so the others refuse what only that one has.
+    const isDisowned = atHand && (own.cutOff || (atHand.author === peer && !authority.mayBeHead(atHand)))
+    const disowned = isDisowned ? cutOffError(atHand) : undefined
     if (!choice) {
-      const { atHand } = replica
-      // The owner names no cut-off on the former writer's own word, so the others refuse what only that one has.
-      const isDisowned = own.cutOff || (atHand?.author === peer && !authority.mayBeHead(atHand))
-      if (atHand) replica.setProblem(isDisowned ? cutOffError(atHand) : undefined)
+      if (atHand) replica.setProblem(disowned)
     } else if ('waitMs' in choice) this.#following.within(choice.waitMs)
-    else await this.#attempt(choice.head)
+    else await this.#attempt(choice.head, disowned)
   }
 
-  async #attempt(version: VersionRef): Promise<void> {
+  /** `disowned` is the problem of a node that has to leave its version, should no copy of this one be left. */
+  async #attempt(version: VersionRef, disowned?: WeightSyncError): Promise<void> {
     const { clock, tasks, changes, announcements, deletions, replica } = this.#needs
     const onBytes = (done: number, total: number): void => {
       this.transfer = { seq: version.seq, done, total }
@@ -147,7 +149,8 @@ export class Follower extends EventEmitter<{ progress: [done: number, total: num
         deletions.of(replica.model) === deletion &&
         error.code !== 'pending' &&
         (error.code !== 'unreachable' || this.#failures.has(version.id))
-      if (isNews && !(replica.isStranded && version.id === replica.headRef?.id)) replica.setProblem(error)
+      if (isNews && !(replica.isStranded && version.id === replica.headRef?.id))
+        replica.setProblem((hasCode(error, 'gone', 'unavailable') && disowned) || error)
     } finally {
       this.attempt = undefined
       this.transfer = null
