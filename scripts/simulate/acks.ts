@@ -20,12 +20,16 @@ export function watchAcks(
     const { line, isWhole } = lineOf(truth, published)
     const check = (peer: string, acked: Pick<Version, 'seq' | 'id'>): void => {
       const isSuch = ({ seq, id }: Version): boolean => seq >= acked.seq && !truth.isApart(id, acked)
-      // A stuck client may still hold an earlier version, from which its node has gone on to any other.
-      const hasIt = (member: Member): boolean =>
-        acked.id === published.id
-          ? servedSince(member).some(isSuch)
-          : member.servedOf(model).some(({ id }) => id === acked.id) &&
-            (servedSince(member).some(isSuch) || member.clientsAt.has(acked.id))
+      const hasIt = (member: Member): boolean => {
+        const isOnward = servedSince(member).some(isSuch)
+        if (acked.id === published.id) return isOnward
+        // The version is the slowest one's. That may be a stuck client, whose node's sinks have skipped it or left it.
+        const [wasServed, isClients] = [
+          member.servedOf(model).some(({ id }) => id === acked.id),
+          member.clientsAt.has(acked.id),
+        ]
+        return wasServed ? isOnward || isClients : isOnward && isClients
+      }
       journal.check(
         members.some((member) => member.peer === peer && hasIt(member)),
         'exact',

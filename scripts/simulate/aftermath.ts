@@ -155,11 +155,16 @@ export class Aftermath {
       const [best] = holders
         .flatMap(({ status }) => (status?.id ? status : []))
         .sort((a, b) => b.seq - a.seq || (String(a.id) < String(b.id) ? -1 : 1))
+      const hasLostHigher = holders.some(
+        ({ status }) => status?.problem?.code === 'damaged' && !status.id && (status.head?.seq ?? 0) > best?.seq,
+      )
       for (const { member, status } of holders) {
         const { id, seq = 0, head, ready, lag, problem, transfer } = status ?? {}
         // A fetch that is under way may yet bring a version that nobody reports any more.
         if (!problem && !transfer && (!best || (id === best.id && ready && lag === 0))) continue
         if (problem?.code === 'over_budget' && member.plan.isStarved) continue
+        // The version that it should change to is a higher head, which is lost.
+        if (id === best?.id && isDisowned({ member, status }) && hasLostHigher) continue
         if (problem?.code === 'over_budget' && member.plan.options.maxDisk) await this.#clearChannels()
         if (NO_COPY.includes(problem?.code ?? '') && this.#archiving?.hasLostHead(name, following, member)) continue
         // Its own head may be the best, and be lost.

@@ -188,6 +188,19 @@ test('a deleted model leaves the archive, and one that was away hears of that th
     ]).toEqual([undefined, []])
   }))
 
+test('a head that is reclaimed before its copy begins is no damage, and the next is copied', () =>
+  withArchive(DENSE, async ({ bucket, writer, publish, sleep }) => {
+    bucket.latencyMs = 2000
+    for (let step = 0; step < 40; step++) {
+      await publish(writer)
+      await writer.node.gc({ target: 0 })
+      await sleep(0.3)
+    }
+    await sleep(120)
+    expect(writer.node.status().problems.map(({ code }) => code)).not.toContain('damaged')
+    expect(archiveOf(writer)).toMatchObject({ problem: null, models: { m: { head: { seq: 41 }, lag: 0 } } })
+  }))
+
 test('what a killed writer left is removed a day later', () =>
   withArchive({}, async ({ bucket, writer, keys, publish, sleep }) => {
     await sleep(5)

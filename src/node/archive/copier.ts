@@ -136,6 +136,8 @@ export class Copier extends EventEmitter<{ copied: [head: VersionRecord] }> impl
     if (isBest) {
       await copy(this.#lackingFor(stock, head))
       if (!stock.route(idOf(head))) {
+        // A fast writer may have reclaimed it by now. The next pass takes the newer head.
+        if (this.#head !== head) return
         const message = `This node has no whole and signed copy of ${nameOf(head)} to archive. Publish a new version.`
         throw new WeightSyncError('damaged', message)
       }
