@@ -52,7 +52,8 @@ export class Aftermath {
     if (this.#world.truth.hasContributions)
       await this.#require('members differ after a last round', () => this.#behind())
     await this.#keepRevokedOut()
-    await this.#require('something is still held', () => this.#members.flatMap((member) => leaksOf(member)), 'bounded')
+    // Each by itself: members that keep trying for a lost version take turns at reserving room for it.
+    for (const member of this.#members) await this.#require('something is still held', () => leaksOf(member), 'bounded')
     if (isCluster) await this.#passThrough()
     if (isCluster) await this.#forgetTheGone()
     if (this.#archiving) await this.#require('the archive is behind', () => uncopiedBy(this.#members))
