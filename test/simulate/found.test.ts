@@ -1,4 +1,5 @@
 // Faults that seeds have found.
+
 import { createHash } from 'node:crypto'
 import { expect, test, vi } from 'vitest'
 import { KILL } from '../../scripts/simulate/machine/disk.js'
@@ -9,6 +10,7 @@ import { plainMember } from '../../scripts/simulate/plan.js'
 import { WeightSyncError } from '../../src/errors.js'
 import { Retirement } from '../../src/node/channels/retirement.js'
 import { WatchedLane } from '../../src/node/mesh/watched-lane.js'
+import { Replica } from '../../src/node/replica/replica.js'
 import { StoreRoom } from '../../src/node/upkeep/store-room.js'
 import { inWorld, isolate } from './story.js'
 
@@ -435,6 +437,21 @@ test('a joiner with no room for the older records begins its log at the snapshot
     const joiner = await join('reader', { maxDisk: 200_000 })
     await sleep(30)
     expect(statusOf(joiner)).toMatchObject({ seq: 105, problem: null })
+  }))
+
+test('a follower that rebuilds each version from its own whole copy still keeps room for a snapshot', () =>
+  inWorld({ bytes: 1500, density: 0.01 }, async ({ join, publish, sleep, statusOf }) => {
+    const owner = await join('writer')
+    await publish(owner)
+    const follower = await join('reader', { maxDisk: 200_000 })
+    await sleep(1)
+    await follower.stop()
+    for (let step = 0; step < 45; step++) await publish(owner)
+    const notLive = vi.spyOn(Replica.prototype, 'atHand', 'get').mockReturnValue(undefined)
+    await follower.start()
+    await sleep(60)
+    notLive.mockRestore()
+    expect(statusOf(follower)).toMatchObject({ seq: 46, problem: null })
   }))
 
 test('a pin keeps a snapshot, and not all the deltas before it, where those would fill the store', () =>

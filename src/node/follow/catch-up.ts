@@ -258,11 +258,13 @@ export class CatchUp {
     if (stepsBack) plan = cutShort(whole, 0)
     // The head or the roster may have changed while the plan was made.
     if (!this.#improves(this.#last)) return
+    const ownBase = history.head && history.baseOf(idOf(history.head))
+    const isNewCopy = plan.base && (plan.deltas.length === 0 || !ownBase || idOf(ownBase) !== idOf(plan.base))
     const reservation = room.reservation({
       purpose: `Fetching ${nameOf(endOf(plan))}`,
       incoming: { model, modelBytes },
-      // A whole copy frees the room of the one before it. But another model may take what a long route has counted on.
-      needsSnapshot: !plan.base || (plan === whole && !isOneStep),
+      // A new whole copy frees the room of the one before it. But another model may take what a long route counts on.
+      needsSnapshot: !isNewCopy || (plan === whole && !isOneStep),
     })
     const raw = new Set((plan.snapshot ?? plan.base)?.pieces.map(({ hash }) => hash))
     const fetch = { model, pieces: plan.pieces, suppliers: this.#suppliers, author, raw, onBytes, given: given?.pieces }
