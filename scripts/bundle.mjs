@@ -47,5 +47,6 @@ rmSync(`dist/${PARTS}`, { recursive: true, force: true })
 await bundle('src/node/runtime/worker')
 const taken = await bundle('src/cli/main')
 const packages = new Set(taken.flatMap((id) => /^.*node_modules[/\\](@[^/\\]+[/\\])?[^/\\]+/.exec(id)?.[0] ?? []))
-const notice = "The files in this folder include code of these packages, which are other people's work."
+const notice = `The files in this folder include code of these packages, which are other people's work.
+One that is published without its licence's text is used under the Apache License 2.0, whose text is below.`
 writeFileSync(`dist/${PARTS}/THIRD-PARTY.txt`, [notice, ...[...packages].sort().map(licenceOf)].join('\n\n'))
