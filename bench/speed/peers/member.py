@@ -1,4 +1,4 @@
-"""A member that is a Python program with torch tensors and a daemon of its own. bench/actions/member.ts has the calls."""
+"""A member in Python, with torch tensors and a daemon of its own. bench/actions/member.ts has the calls."""
 
 import os
 import re

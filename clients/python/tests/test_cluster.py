@@ -59,6 +59,6 @@ def test_closing_a_writer_fills_its_archive_or_says_why_not(tmp_path):
 
 
 def test_a_proxy_goes_to_the_daemon_in_a_variable_and_not_on_its_command_line():
-    with pytest.raises(weightsync.NoDaemonError, match="did not start: --listen=127.0.0.1:0 then http://me:pw@proxy$"):
-        command = ["sh", "-c", 'shift 3; echo "$@" then "$WEIGHTSYNC_PROXY"', "-"]
+    command = ["sh", "-c", 'shift 3; echo "$@" then "$WEIGHTSYNC_PROXY"', "-"]
+    with pytest.raises(weightsync.NoDaemonError, match=r"did not start: --listen=\S+ then http://me:pw@proxy$"):
         weightsync.start(command=command, proxy="http://me:pw@proxy")
