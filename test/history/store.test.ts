@@ -1,8 +1,11 @@
 import { expect, onTestFinished, test, vi } from 'vitest'
+import { readDataFolder } from '../../src/history/folder/data-folder.js'
 import { Files } from '../../src/history/folder/files.js'
 import { diskVolume, memoryVolume } from '../../src/history/folder/volume.js'
+import { idOf } from '../../src/history/records/record.js'
 import { Store } from '../../src/history/store/store.js'
-import { scratchDir } from '../support/nodes.js'
+import { scratchDir, startNode } from '../support/nodes.js'
+import { dense, publishAll, snapshotted } from './samples.js'
 
 test('a store over its default budget does not take stock for each piece', async () => {
   const store = await Store.open(new Files(memoryVolume()), { memory: { budget: 3_000_000, free: Infinity } })
@@ -39,4 +42,22 @@ test('unsent changes that were stored during a deletion go with the folder, and 
   await carried.drop()
   await carried.keep(unsent)
   expect(files.under('models')).toHaveLength(1)
+})
+
+test('a head rests on a snapshot whose version the log no longer has, also after a restart', async () => {
+  const dir = scratchDir()
+  const node = await startNode({ dir })
+  await publishAll(node.model('m'), 4, dense)
+  await snapshotted(dir, 3)
+  await node.stop()
+  const source = await Store.open(await readDataFolder(dir))
+  const [base, head] = await Promise.all([3, 4].map((seq) => source.history('m').branch.at(seq)))
+  const snapshot = source.history('m').retained.get(idOf(base)).snapshot.record
+
+  const volume = diskVolume(scratchDir())
+  const store = await Store.open(new Files(volume))
+  for (const { hash } of source.pieces.all()) await store.pieces.put(hash, await source.pieces.get(hash))
+  await store.history('m').commit({ records: [head], payloads: [head], snapshot, base })
+  for (const each of [store, await Store.open(new Files(volume))])
+    expect(each.history('m').route(idOf(head), { intact: true })?.base.seq).toBe(3)
 })

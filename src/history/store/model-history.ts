@@ -70,6 +70,8 @@ export interface Commit {
   /** Those whose own pieces are stored. */
   payloads: readonly VersionRecord[]
   snapshot?: SnapshotRecord
+  /** The version that `snapshot` is of. */
+  base?: VersionRecord
 }
 
 /** What the store holds of one model: its head, the records behind it, and which versions can still be rebuilt. */
@@ -217,7 +219,7 @@ export class ModelHistory {
   }
 
   /** Moves the head, durably. The caller has stored, and still claims, the pieces of `payloads` and `snapshot`. */
-  commit({ records, payloads, snapshot }: Commit): Promise<void> {
+  commit({ records, payloads, snapshot, base }: Commit): Promise<void> {
     return this.#queue.run(async () => {
       const [first] = records
       const head = records[records.length - 1]
@@ -232,7 +234,11 @@ export class ModelHistory {
       const joined = first.seq - 1 >= this.#floor && (await this.branch.at(first.seq - 1))
       const isJoined = joined && idOf(joined) === first.parent
       const floor = isJoined ? this.#floor : first.seq
-      await Promise.all([this.#pieces.sync(), this.log.add(records)])
+      // A route may begin below the new records, with ones that the log has given up since, for room.
+      const older = [...(snapshot && base ? [base] : []), ...payloads].filter(
+        (version) => version.seq < first.seq && !this.retained.has(idOf(version)),
+      )
+      await Promise.all([this.#pieces.sync(), this.log.add([...older, ...records])])
       if (snapshot) await this.#storeSnapshot(snapshot)
       const difference = payloads[0] && (await this.#differenceOf(payloads[0]))
       await this.#save({ head, floor }, payloads).catch(async (error: unknown) => {

@@ -103,7 +103,7 @@ export class Applier {
       const version = endOf(reached)
       const records = recordsUpTo(lineage, version)
       await replica.inTurn(async (turn) => {
-        const commit = { records, payloads: payloadsOf(reached), snapshot }
+        const commit = { records, payloads: payloadsOf(reached), snapshot, base }
         if (improves(version))
           await turn.advance({ ...commit, staged, reservation, fetchedBytes: transfer.takeCount() })
       })
