@@ -41,6 +41,7 @@ const command = new Command('npm run bench --')
   .addOption(choice('--systems <system...>', 'whom to measure', SYSTEMS))
   .addOption(choice('--links <link...>', 'all but loopback need root', LINKS))
   .option('--steps <count>', 'time at most so many steps in each run', Number)
+  .option('--warm <GiB>', 'touch so much free memory before each timing', Number, 0)
   .option('--python <path>', 'a Python that has bench/speed/requirements.txt (default: one made in .cache/bench-venv)')
   .option('--out <file>', 'results, which replace those of the same cases in it', '.cache/bench/results.json')
   .option('--plot <file>', 'draw the sparse step as SVG, with matplotlib')
@@ -52,6 +53,7 @@ const options = command.opts<
     Record<'device' | 'build' | 'out', string> &
     Partial<Record<'baseline' | 'python' | 'plot', string> & Record<'all' | 'gpu' | 'report', true>> & {
       parameters: number
+      warm: number
       steps?: number
     }
 >()
@@ -59,6 +61,7 @@ const { device, parameters, steps = Infinity } = options
 const checkouts: Record<string, string | undefined> = { weightsync: options.build, baseline: options.baseline }
 const python = (): string =>
   options.python ?? ownPython(options.all || options.plot ? 'requirements-all.txt' : 'requirements.txt')
+Stage.warmGiB = options.warm
 const results = readResults(options.out)
 
 const cases = options.parts.includes('actions') && !options.gpu ? chooseCases(options) : []

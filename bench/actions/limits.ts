@@ -77,7 +77,7 @@ export class Limits {
     for (const term of terms) {
       const limits: Limit[] = []
       for (const probe of [term].flat()) {
-        if (!this.#found[probe]) await stage.settle()
+        if (!this.#found[probe]) await stage.ready()
         this.#found[probe] ??= await this.#measure(probe, stage)
         limits.push({ ms: this.#found[probe], what: NAMES[probe] })
       }

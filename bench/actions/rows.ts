@@ -277,7 +277,6 @@ export const ROWS: Record<string, Row> = {
       const file = join(stage.newFolder(), 'model.safetensors')
       copyFileSync(model.file, file)
       const rsync = await startPair(stage, { system: 'rsync-whole', files: [file] })
-      await stage.settle()
       return { ...sample, limitMs: (await rsync(0))['rsync-whole'].ms, limit: 'whole-file rsync' }
     },
   },

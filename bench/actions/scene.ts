@@ -73,7 +73,7 @@ export class Scene {
       const replies = await Promise.all([this.owner, this.follower].map((party) => party.call('stall')))
       return Math.max(...replies.map(({ value }) => value ?? 0))
     }
-    await this.stage.settle()
+    await this.stage.ready()
     await stalls()
     const began = now()
     const ms = (await work())?.ms ?? now() - began

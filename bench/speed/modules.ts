@@ -102,7 +102,7 @@ export class ModulePair {
   readonly round: Contender = async (step) => {
     await this.daemons[0].call('PATCH', 'policy', { json: { quorum: 2 } })
     await Promise.all(this.#agents.map((agent, side) => agent.call('move', { start: 0, end: step + side })))
-    await this.#stage.settle()
+    await this.#stage.ready()
     const { seq: base } = (await this.daemons[0].status()).models[MODEL]
     const replies = await Promise.all(
       this.#agents.map((agent) =>
@@ -117,7 +117,7 @@ export class ModulePair {
   async #time(name: string, options = {}): Promise<Sample> {
     const [trainer, follower] = this.#agents
     const { place } = this.#stage
-    await this.#stage.settle()
+    await this.#stage.ready()
     const [sentBefore, usedBefore] = [place.sent(), processorMs(this.daemons)]
     const [received, { at, ...sent }] = await Promise.all([
       follower.call<Reply>('system', { name, method: 'receive' }),

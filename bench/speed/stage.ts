@@ -29,7 +29,12 @@ export function residentBytes({ pid }: Process, field: 'VmRSS' | 'VmHWM'): numbe
   return 1024 * Number(new RegExp(`${field}:\\s+(\\d+)`).exec(readFileSync(`/proc/${pid}/status`, 'utf8'))?.[1])
 }
 
+/** Writes to every page of so many GiB, and ends. */
+const TOUCH = 'Array.from({ length: process.argv[1] }, () => Buffer.alloc(2 ** 30, 1))'
+
 export class Stage {
+  /** GiB of free memory to touch before each timing. A virtual machine may have lent its free pages to its host. */
+  static warmGiB = 0
   readonly python: string
   readonly place: Place
   readonly link: Link
@@ -69,6 +74,12 @@ export class Stage {
       before = processorMs(this.#processes)
       execFileSync('sync', ['-f', SCRATCH])
     }
+  }
+
+  /** Call it right before a timing. */
+  async ready(): Promise<void> {
+    await this.settle()
+    if (Stage.warmGiB > 0) execFileSync(process.execPath, ['-e', TOUCH, String(Stage.warmGiB)])
   }
 
   /** Times the `count` steps that follow the last untimed one. The contenders change places at each step. */

@@ -53,6 +53,7 @@ export async function startPair(stage: Stage, setup: Setup): Promise<Contender> 
   await Promise.all([publisher.call('accept'), follower.call('connect', joining())])
   return async (step) => {
     await publisher.call('load', { file: setup.files[step % setup.files.length] })
+    await stage.ready()
     await Promise.all([publisher.call('prepare'), follower.call('prepare')])
     const before = place.sent()
     const [received, sent] = await Promise.all([follower.call<Reply>('receive'), publisher.call<Reply>('send')])
