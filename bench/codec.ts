@@ -76,5 +76,5 @@ const compressed = pieces.map((piece, i) => {
 })
 const sent = sum(compressed.map((bytes, i) => (bytes ?? pieces[i]).length))
 console.log(`A snapshot compresses to ${((100 * sent) / total).toFixed(1)}%`)
-time('compressPiece', total, pieces, compressPiece)
+time('compressPiece', total, pieces, (piece) => compressPiece(piece))
 time('decompressPiece', total, compressed, (bytes, i) => bytes && decompressPiece(bytes, pieces[i].length))

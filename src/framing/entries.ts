@@ -4,8 +4,8 @@ import { copyInto, own } from '../weights/memory/buffers.js'
 /** block u32 BE | codec u8 | length u24 BE */
 export const ENTRY_HEADER_BYTES = 8
 
-const PIECE_BYTES = 1024 * 1024
-/** For a model with millions of blocks. With its headers, such a piece can still travel compressed. */
+export const PIECE_BYTES = 1024 * 1024
+/** Each piece costs a request and a synced file. With its headers, such a piece can still travel compressed. */
 export const LARGE_PIECE_BYTES = 3.75 * PIECE_BYTES
 /** A tiny delta does not pay for the room of a whole piece. */
 const SMALL_BYTES = 1024
@@ -22,6 +22,10 @@ export interface Entry {
   codec: number
   bytes: Uint8Array
 }
+
+/** The size by which a payload that has a piece of this length was packed. */
+export const packedBy = (length: number): number =>
+  length > PIECE_BYTES + MAX_PIECE_ENTRIES * ENTRY_HEADER_BYTES ? LARGE_PIECE_BYTES : PIECE_BYTES
 
 export interface EntryHeader {
   block: number

@@ -1,5 +1,6 @@
 // Wires the parts that serve one model. assemble.ts calls it, and gives it what all models share.
 
+import type { Cut } from '../history/content/write-payload.js'
 import type { JobQueue } from '../job-queue.js'
 import { Copier } from './archive/copier.js'
 import type { DecisionCopier } from './archive/decision-copier.js'
@@ -15,7 +16,7 @@ import { Readiness } from './model/readiness.js'
 import type { ModelServices } from './model/services.js'
 import { Acks } from './publish/acks.js'
 import { Announcer } from './publish/announcer.js'
-import { type PreviewGrain, PreviewSender } from './publish/preview-sender.js'
+import { PreviewSender } from './publish/preview-sender.js'
 import { Publisher } from './publish/publisher.js'
 import { VersionMaker } from './publish/version-maker.js'
 import { assembleHolding, type Holding, type HoldingNeeds } from './replica/holding.js'
@@ -31,7 +32,7 @@ interface Shared
   extends Mesh,
     Omit<HoldingNeeds, 'tasks' | 'history' | 'coding' | 'fetchMissing'>,
     Omit<FollowNeeds, keyof Holding> {
-  previewGrain: PreviewGrain
+  previewGrain: Cut
   ruleMaker: RuleMaker
   policies: Policies
   snapshotQueue: JobQueue

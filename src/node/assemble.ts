@@ -90,6 +90,7 @@ export async function assemble(
   const store: Store = await Store.open(files, {
     maxBytes: options.maxDisk,
     listing: host.listing,
+    workers,
     memory: isInMemory ? memory : undefined,
     demand: {
       wasServedLately: (hash) => served.recipientOf(hash) !== undefined,
@@ -129,8 +130,8 @@ export async function assemble(
   const archive = host.bucket && new Archive(mesh, host.bucket)
   const decisionCopier = archive && new DecisionCopier({ ...members, archive })
   const suppliers = new Suppliers({ ...mesh, archive })
-  const transfers = new Transfers({ ...mesh, pieces, suppliers })
-  const pieceServer = new PieceServer({ ...mesh, pieces, served, transfers, maxUploads, maxUploadRate })
+  const transfers = new Transfers({ ...mesh, workers, pieces, suppliers })
+  const pieceServer = new PieceServer({ ...mesh, workers, pieces, served, transfers, maxUploads, maxUploadRate })
   const recordServer = new RecordServer({ authority, histories, served })
   const records = new RecordClient({ ...mesh, suppliers, archive })
   const announcements = new Announcements()
@@ -203,7 +204,7 @@ export async function assemble(
     }),
     receipt: ({ receipt }) => models.require(receipt.model).offers.take(receipt),
     preview: (body, { connection }) =>
-      models.find(body.model)?.previews.answer(body, connection.peer) ?? { wanted: false },
+      models.reported(body.model)?.previews.answer(body, connection.peer) ?? { wanted: false },
     round: ({ model }) => models.use(model, async ({ merger }) => merger.answerRound()),
   }
   const gate = new Gate({

@@ -1,4 +1,5 @@
 import type { PrivateKey } from '@libp2p/interface'
+import type { Cut } from '../history/content/write-payload.js'
 import type { DataFolder } from '../history/folder/data-folder.js'
 import type { Listing } from '../history/records/piece-list.js'
 import type { Sharing } from '../weights/memory/arrays.js'
@@ -6,7 +7,6 @@ import type { Workers } from '../weights/patch/jobs.js'
 import type { Bucket } from './archive/bucket.js'
 import type { Seed } from './follow/seeder.js'
 import type { Transport } from './mesh/transport.js'
-import type { PreviewGrain } from './publish/preview-sender.js'
 import type { Env } from './runtime/env.js'
 
 /** All that a node touches outside itself. It is real in create-node.ts, and simulated in the simulator. */
@@ -22,7 +22,7 @@ export interface Host {
   /** The node acks nothing until `daemonAttached` is called, since a mirror or an engine may not have it yet. */
   awaitsDaemon?: boolean
   /** For hosts whose models are all small. */
-  previewGrain?: PreviewGrain
+  previewGrain?: Cut
   /** By model. */
   seeds?: ReadonlyMap<string, Seed>
   /** The same. */

@@ -1,4 +1,4 @@
-// Deltas that followers take up before they are signed. The upload is held at an exact place by its source.
+// Versions that followers take up before they are signed. The upload is held at an exact place by its source.
 import { afterEach, expect, test, vi } from 'vitest'
 import { stepFrom } from '../../scripts/simulate/trainer.js'
 import { Previews } from '../../src/node/follow/previews.js'
@@ -113,6 +113,7 @@ test('a preview is declined from a reader, on another parent, out of order, or i
     const sound = {
       model: 'm',
       parent: story.statusOf(reader).id,
+      whole: null,
       preview: 1,
       from: 0,
       pieces: [piece],

@@ -113,6 +113,7 @@ const batching = (options = {}) =>
     window: 2,
     leastBytes: 0,
     leastJobBytes: 64,
+    leastDigestBytes: 0,
     ...options,
   })
 

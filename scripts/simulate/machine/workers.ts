@@ -12,5 +12,6 @@ export function simulatedWorkers(env: SimulatedEnv, threads = 1): Workers {
     window: threads,
     leastBytes: 0,
     leastJobBytes: 64,
+    leastDigestBytes: 0,
   })
 }

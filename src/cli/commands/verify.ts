@@ -7,6 +7,7 @@ import { attestedLayout, checkAttested, MAX_ATTESTATION_BYTES } from '../../hist
 import { type Verification, verifyFolder } from '../../history/verify/verify-folder.js'
 import { defaultMemory } from '../../node/runtime/env.js'
 import { systemEnv } from '../../node/runtime/system-env.js'
+import { defaultThreads, ThreadPool } from '../../node/runtime/thread-pool.js'
 import { nameVersion } from '../../node/sinks/sink.js'
 import { fileOf, filesOf, MAIN } from '../../weights/tensors/file-names.js'
 import { Layout } from '../../weights/tensors/layout.js'
@@ -37,14 +38,16 @@ function lines({ ok, model, version, counts, problems, repairable }: Verificatio
 async function verifyHistory({ dir, out, signal }: Context, model: string, options: VerifyOptions): Promise<void> {
   const onProgress = (done: number, total: number): void => out.progress({ phase: 'wait', done, total }, 'Rebuilding')
   const { from, to, attest, maxMemory = defaultMemory(systemEnv) } = options
+  const threads = new ThreadPool(defaultThreads(maxMemory))
   const { attestation, ...found } = await verifyFolder(dir, model, {
+    workers: threads.host().workers,
     from,
     to,
     maxMemory,
     attest: !!attest,
     signal,
     onProgress,
-  })
+  }).finally(() => threads.close())
   const report = lines(found)
   if (attest && attestation) {
     const bytes = Buffer.from(`${JSON.stringify(attestation, null, 2)}\n`)

@@ -3,7 +3,7 @@ import { hasCode, quote, WeightSyncError } from '../../errors.js'
 import { checksumOf, sumBlock, sumsAgree } from '../../weights/codecs/checksum.js'
 import * as format1 from '../../weights/format-1/xxh3.js'
 import { eachBlock, type Pacing } from '../../weights/pacing.js'
-import type { Block } from '../../weights/tensors/layout.js'
+import type { Block, Layout } from '../../weights/tensors/layout.js'
 import type { BlockSource, VersionSource } from '../../weights/tensors/source.js'
 import { nameOf, type SnapshotRecord, type VersionRecord } from '../records/model-records.js'
 import { idOf } from '../records/record.js'
@@ -69,24 +69,35 @@ export interface CheckedSource extends VersionSource {
   finish(): Promise<void>
 }
 
-/** `source` should give the weights of `version`, from the pieces of `blamed`. */
+/** Judges weights by their blocks, which should be those of `version`, from the pieces of `blamed`. */
+export function judgeOf(layout: Layout, version: VersionRecord, blamed: VersionRecord | SnapshotRecord = version) {
+  const kind = checksumIn(version)
+  const blockSums = new BigUint64Array(layout.blocks.length)
+  const signed = hasSums(version) ? blockSums : blockSums.slice()
+  return {
+    blockSums,
+    blame: blaming(blamed),
+    see({ index }: Block, bytes: Uint8Array, sum = sumBlock(bytes)): void {
+      blockSums[index] = sum
+      if (signed !== blockSums) signed[index] = kind.ofBlock(bytes)
+    },
+    check: (): void => checkChecksum(kind.ofModel(signed), version.checksum, nameOf(version)),
+  }
+}
+
 export function checked(
   source: BlockSource & Pick<CheckedSource, 'finish'>,
   version: VersionRecord,
-  blamed: VersionRecord | SnapshotRecord = version,
+  blamed?: SnapshotRecord,
 ): CheckedSource {
   const { layout } = source
-  const [kind, blame] = [checksumIn(version), blaming(blamed)]
-  const blockSums = new BigUint64Array(layout.blocks.length)
-  const signed = hasSums(version) ? blockSums : blockSums.slice()
-  const check = (): void => checkChecksum(kind.ofModel(signed), version.checksum, nameOf(version))
+  const { blockSums, blame, see, check } = judgeOf(layout, version, blamed)
   return {
     layout,
     blockSums,
     async readBlock(block) {
       const bytes = await source.readBlock(block).catch(blame)
-      blockSums[block.index] = sumBlock(bytes)
-      if (signed !== blockSums) signed[block.index] = kind.ofBlock(bytes)
+      see(block, bytes)
       return bytes
     },
     finish: () => source.finish().then(check).catch(blame),

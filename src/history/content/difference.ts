@@ -1,5 +1,6 @@
 // A whole version as a delta against another model's weights, and the way back from that to the version's own pieces.
 import { hasCode } from '../../errors.js'
+import { packedBy } from '../../framing/entries.js'
 import { decodeBlock } from '../../weights/codecs/block-codec.js'
 import { copyOf } from '../../weights/memory/buffers.js'
 import type { Coding } from '../../weights/patch/jobs.js'
@@ -66,16 +67,18 @@ export function withDifference(aligned: TensorSource, pieces: readonly PieceRef[
   return { layout: aligned.layout, readBlock }
 }
 
-/** Cuts weights into the pieces of a whole copy, and stores those that are `wanted`. Gives their hashes. */
+/** Cuts weights into the pieces of a whole copy, and stores those that are among the `signed`. Gives their hashes. */
 export async function writeWanted(
   source: BlockSource,
-  wanted: ReadonlySet<string>,
+  signed: readonly PieceRef[],
   reservation: Reservation,
   coding: Coding,
 ): Promise<string[]> {
+  const wanted = new Set(signed.map(({ hash }) => hash))
+  const pieceBytes = packedBy(signed.reduce((most, { size }) => Math.max(most, size), 0))
   const add: Reservation['add'] = async (bytes, hash = sha256(bytes)) =>
     wanted.has(hash) ? reservation.add(bytes, hash) : { hash, size: bytes.length }
-  const { pieces } = await writeWhole(source, { add }, coding)
+  const { pieces } = await writeWhole(source, { add }, { ...coding, pieceBytes })
   await reservation.flush()
   return pieces.flatMap(({ hash }) => (wanted.has(hash) ? hash : []))
 }

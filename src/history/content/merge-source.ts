@@ -80,12 +80,12 @@ export function mergeSource(
   const voters = sortBy(contributions, ({ record }) => idOf(record)).map((based) => ({
     base: based.base,
     weight: weightOf(based, carrying?.staleWeight ?? 1),
-    cursor: new EntryCursor(based.record.pieces, read, false),
+    cursor: new EntryCursor(based.record.pieces, read, 0),
   }))
   const excluded = excludedOwners(head.layout, rule.exclude)
   const buffers = excludedOwners(head.layout, carrying?.outer?.buffers ?? [])
   const marked = buffersOf(head.layout, carrying ?? {})
-  const carried = new EntryCursor(carrying?.from ?? [], read, false)
+  const carried = new EntryCursor(carrying?.from ?? [], read, 0)
   const stateHash = createHash('sha256')
   let hasState = false
   let mergedElements = 0

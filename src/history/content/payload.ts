@@ -22,22 +22,22 @@ export interface DirectedEntries<T extends Entries = EntryCursor> {
   isBack?: boolean
 }
 
-/** Hands out a payload's entries block by block, holding one piece and reading the next ahead. */
+/** Hands out a payload's entries block by block, holding one piece and reading so many ahead. */
 export class EntryCursor implements Entries {
   readonly #pieces: readonly PieceRef[]
   readonly #read: PieceReader
-  readonly #readAhead: boolean
+  readonly #readAhead: number
   readonly #more: (() => Promise<void>) | undefined
   #nextPiece = 0
   /** What is left of the list that is being gone through, last first. */
   #listed: PieceRef[] = []
   #piece: Uint8Array | undefined
-  #ahead: Promise<Uint8Array> | undefined
+  readonly #ahead = new Map<PieceRef, Promise<Uint8Array>>()
   #entries: Iterator<Entry> = [][Symbol.iterator]()
   #entry: Entry | undefined
 
   /** `more` is for a list that grows: it resolves once that is longer, or complete. */
-  constructor(pieces: readonly PieceRef[], read: PieceReader, readAhead = true, more?: () => Promise<void>) {
+  constructor(pieces: readonly PieceRef[], read: PieceReader, readAhead = 1, more?: () => Promise<void>) {
     this.#more = more
     this.#pieces = pieces
     this.#read = read
@@ -78,15 +78,24 @@ export class EntryCursor implements Entries {
         const piece = this.#listed.pop() ?? this.#pieces[this.#nextPiece]
         if (!piece) break
         if (piece === this.#pieces[this.#nextPiece]) this.#nextPiece++
-        this.#piece = await (this.#ahead ?? this.#read(piece))
+        this.#piece = await (this.#ahead.get(piece) ?? this.#read(piece))
+        this.#ahead.delete(piece)
         if (isList(piece)) this.#listed = decodePieceList(this.#piece, piece.lists).reverse()
         else this.#entries = decodeEntries(this.#piece)[Symbol.iterator]()
-        const following = this.#listed.at(-1) ?? this.#pieces[this.#nextPiece]
-        this.#ahead = following && this.#readAhead ? this.#read(following) : undefined
-        this.#ahead?.catch(() => {})
+        this.#readOn()
       }
     }
     return this.#entry
+  }
+
+  #readOn(): void {
+    for (let at = 0, listed = this.#listed.length; at < this.#readAhead; at++) {
+      const piece = at < listed ? this.#listed[listed - 1 - at] : this.#pieces[this.#nextPiece + at - listed]
+      if (!piece || this.#ahead.has(piece)) continue
+      const reading = this.#read(piece)
+      reading.catch(() => {})
+      this.#ahead.set(piece, reading)
+    }
   }
 }
 

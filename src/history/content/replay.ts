@@ -1,22 +1,22 @@
 // From stored pieces to a version's weights: patches along a path, arrays from a route, or a stream of blocks.
 import { WeightSyncError } from '../../errors.js'
 import { LARGE_PIECE_BYTES } from '../../framing/entries.js'
-import { RAW } from '../../weights/codecs/block-codec.js'
 import { checksumOf } from '../../weights/codecs/checksum.js'
 import type { Allocate } from '../../weights/memory/arrays.js'
 import { eachBlock } from '../../weights/pacing.js'
 import type { Coding } from '../../weights/patch/jobs.js'
-import { emptyWeights, sourceOfWeights, type Weights, writeRun } from '../../weights/patch/weights.js'
-import type { Block, Layout } from '../../weights/tensors/layout.js'
+import { emptyWeights, runIn, sourceOfWeights, type Weights, writeRun } from '../../weights/patch/weights.js'
+import type { Layout } from '../../weights/tensors/layout.js'
 import { blocksOf, type HeldSource, type PatchVisitor, scanOf } from '../../weights/tensors/source.js'
 import { allocate } from '../../weights/tensors/tensors.js'
 import { nameOf, type SnapshotRecord, type VersionRecord } from '../records/model-records.js'
 import { onward, type Path, type WholeRoute } from '../records/route.js'
 import type { PieceStore } from '../store/piece-store.js'
-import { blaming, type CheckedSource, checkChecksum, checked, hasSums } from './checks.js'
+import { blaming, type CheckedSource, checkChecksum, checked, hasSums, judgeOf } from './checks.js'
 import { eachPatch, withDeltas } from './delta.js'
 import { decodeLayout } from './layout-piece.js'
 import { type DirectedEntries, EntryCursor, type PieceReader } from './payload.js'
+import { FILL_AHEAD, fillFrom, type WholeCopy, wholeCopy } from './whole-copy.js'
 
 export function storedPieces(pieces: PieceStore): PieceReader {
   return async ({ hash }) => {
@@ -26,7 +26,10 @@ export function storedPieces(pieces: PieceStore): PieceReader {
   }
 }
 
-export async function readLayout(version: VersionRecord, read: PieceReader): Promise<Layout> {
+export async function readLayout(
+  version: Pick<VersionRecord, 'layout' | 'modelBytes'>,
+  read: PieceReader,
+): Promise<Layout> {
   return decodeLayout(await read(version.layout), version.modelBytes)
 }
 
@@ -36,7 +39,7 @@ export function entriesAlong(from: VersionRecord, { undone, done }: Path, read: 
   return deltas.map((delta, at) => {
     if (delta.layout.hash !== from.layout.hash || delta.modelBytes !== from.modelBytes)
       throw new WeightSyncError('bad_record', `The delta of ${nameOf(delta)} has another layout than its parent.`)
-    return { entries: new EntryCursor(delta.pieces, read, deltas.length === 1), isBack: at < undone.length }
+    return { entries: new EntryCursor(delta.pieces, read, deltas.length === 1 ? 1 : 0), isBack: at < undone.length }
   })
 }
 
@@ -72,18 +75,17 @@ export async function patchInPlace(
   return { ...weights, blockSums: await followPath(from, path, read, coding, (...run) => writeRun(weights, ...run)) }
 }
 
-export function wholeSource(
+function copyOn(
   { base, snapshot }: Omit<WholeRoute, 'deltas'>,
   layout: Layout,
   read: PieceReader,
-): CheckedSource {
-  const cursor = new EntryCursor(snapshot?.pieces ?? base.pieces, read)
-  const readBlock = async ({ index, length }: Block): Promise<Uint8Array> => {
-    const entry = await cursor.take(index)
-    if (entry?.codec === RAW && entry.bytes.length === length) return entry.bytes
-    throw new WeightSyncError('malformed', `The whole copy of ${nameOf(base)} lacks the raw bytes of block ${index}.`)
-  }
-  return checked({ layout, readBlock, finish: () => cursor.finish() }, base, snapshot)
+  ahead = 1,
+): WholeCopy {
+  return wholeCopy(layout, new EntryCursor((snapshot ?? base).pieces, read, ahead), nameOf(base))
+}
+
+export function wholeSource(route: Omit<WholeRoute, 'deltas'>, layout: Layout, read: PieceReader): CheckedSource {
+  return checked(copyOn(route, layout, read), route.base, route.snapshot)
 }
 
 /** Deltas that are still arriving may end early, and so does the route. */
@@ -110,13 +112,13 @@ export async function replay(
   into?: Weights,
 ): Promise<Weights> {
   const overall = overRoute(route, coding)
-  const source = wholeSource(route, into?.layout ?? (await readLayout(route.base, read)), read)
-  const empty = into ?? (await emptyWeights(source.layout, coding.allocate ?? ((spec) => allocate(spec)), coding))
-  let weights = { ...empty, blockSums: source.blockSums }
-  await eachBlock(source.layout, overall, async (block) =>
-    writeRun(weights, block, { values: await source.readBlock(block) }),
-  )
-  await source.finish()
+  const layout = into?.layout ?? (await readLayout(route.base, read))
+  const { blockSums, blame, see, check } = judgeOf(layout, route.base, route.snapshot)
+  const empty = into ?? (await emptyWeights(layout, coding.allocate ?? ((spec) => allocate(spec)), coding))
+  let weights: Weights = { ...empty, blockSums }
+  await fillFrom(copyOn(route, layout, read, FILL_AHEAD), (block) => runIn(empty, block), overall, see)
+    .then(check)
+    .catch(blame)
   for await (const delta of route.deltas) {
     overall.next()
     weights = await patchInPlace({ version: route.base, weights }, onward([delta]), read, overall)

@@ -1,5 +1,5 @@
 // From weights to pieces in the store.
-import { ENTRY_HEADER_BYTES, type Entry, LARGE_PIECE_BYTES, PiecePacker } from '../../framing/entries.js'
+import { ENTRY_HEADER_BYTES, type Entry, LARGE_PIECE_BYTES, PIECE_BYTES, PiecePacker } from '../../framing/entries.js'
 import { type ChangeFacts, RAW } from '../../weights/codecs/block-codec.js'
 import { release } from '../../weights/memory/buffers.js'
 import { timeSlicer } from '../../weights/pacing.js'
@@ -7,6 +7,7 @@ import type { EncodedRun } from '../../weights/patch/encode.js'
 import { type Coding, type Jobs, patchOf } from '../../weights/patch/jobs.js'
 import { Listing } from '../../weights/patch/listing.js'
 import { slicePatch } from '../../weights/patch/patch.js'
+import { sumAndPlace } from '../../weights/patch/whole-jobs.js'
 import { unitBytes } from '../../weights/tensors/dtypes.js'
 import { BLOCK_BYTES, type Block, type Layout, partOf, SPAN_BYTES } from '../../weights/tensors/layout.js'
 import {
@@ -32,12 +33,28 @@ export interface Written {
   blockSums: BigUint64Array
 }
 
-/** For a delta that others take up while it is being made. */
+/** A piece of a delta ends once it has so many bytes and covers so much of the model, or more. */
+export interface Cut {
+  bytes: number
+  covering: number
+}
+
+/** From this size on, a model's whole copies and dense deltas have large pieces. All members must agree. */
+const LARGE_PIECES_FROM = 256 * 2 ** 20
+/** A way along many deltas holds a piece of each in memory, and only sparse ones come in such numbers. */
+const SPARSE_CUT: Cut = { bytes: PIECE_BYTES, covering: 16 * 2 ** 20 }
+
+/** For a payload that others take up while it is being made. */
 export interface Streaming {
-  /** A piece ends once it has so many bytes and covers so much of the model, or more. */
-  cutAt: { bytes: number; covering: number }
+  cutAt: Cut
   /** In order, each once it has been handed to the store. */
   onPiece(piece: PieceRef): void
+}
+
+type Packing = Coding & {
+  streaming?: Streaming
+  /** To cut a whole copy as one that exists was cut. */
+  pieceBytes?: number
 }
 
 /** Packs entries, and stores each piece once a worker has hashed it. */
@@ -47,10 +64,12 @@ class PieceWriter {
   readonly #reservation: PieceSink
   readonly #digests: Jobs
   readonly #streaming: Streaming | undefined
+  readonly #cuts: Cut[]
   #covered = 0
 
-  constructor(layout: Layout, reservation: PieceSink, digests: Jobs, streaming: Streaming | undefined) {
-    this.#packer = new PiecePacker(layout.bytes > LARGE_MODEL_BYTES ? LARGE_PIECE_BYTES : undefined)
+  constructor({ bytes }: Layout, reservation: PieceSink, digests: Jobs, { streaming, pieceBytes }: Packing) {
+    this.#packer = new PiecePacker(pieceBytes ?? (bytes < LARGE_PIECES_FROM ? PIECE_BYTES : LARGE_PIECE_BYTES))
+    this.#cuts = [streaming?.cutAt ?? [], bytes > LARGE_MODEL_BYTES ? [] : SPARSE_CUT].flat()
     this.#streaming = streaming
     this.#reservation = reservation
     this.#digests = digests
@@ -61,9 +80,9 @@ class PieceWriter {
   }
 
   endRun({ length }: Block): Promise<unknown> | undefined {
-    const { bytes, covering } = this.#streaming?.cutAt ?? { bytes: Infinity, covering: Infinity }
     this.#covered += length
-    return this.#covered >= covering && this.#packer.openBytes >= bytes ? this.finish() : this.#digests.poll()
+    const isDue = ({ bytes, covering }: Cut): boolean => this.#covered >= covering && this.#packer.openBytes >= bytes
+    return this.#cuts.some(isDue) ? this.finish() : this.#digests.poll()
   }
 
   finish(): Promise<unknown> | undefined {
@@ -104,14 +123,14 @@ async function eachRun(source: BlockSource, takesPatches: boolean, coding: Codin
 async function pack(
   source: BlockSource,
   reservation: PieceSink,
-  coding: Coding & { streaming?: Streaming; takesPatches?: boolean },
+  coding: Packing & { takesPatches?: boolean },
   visit: (run: Block, patch: Patch, jobs: Jobs, writer: PieceWriter) => Promise<unknown>,
 ): Promise<PieceRef[]> {
   const { layout } = source
-  const { workers, streaming, takesPatches = false } = coding
+  const { workers, takesPatches = false } = coding
   let pieces: PieceRef[] = []
   await workers.run(layout.bytes, async (digests) => {
-    const writer = new PieceWriter(layout, reservation, digests, streaming)
+    const writer = new PieceWriter(layout, reservation, digests, coding)
     await workers.run(layout.bytes, (jobs) =>
       eachRun(source, takesPatches, coding, (run, patch) => visit(run, patch, jobs, writer).then(() => jobs.poll())),
     )
@@ -126,16 +145,16 @@ export function wholeBytes(layout: Layout): number {
   return Math.ceil(layout.bytes * 1.005) + layout.blocks.length * ENTRY_HEADER_BYTES
 }
 
-/** Stores every block raw. `visit` sees each span and its sums first, and may throw. */
+/** Stores every block raw, and copies each span to its place, if it has one. `visit` sees each span and its sums first, and may throw. */
 export async function writeWhole(
   source: BlockSource,
   reservation: PieceSink,
-  coding: Coding,
+  coding: Packing & { placeOf?(span: Block): Uint8Array },
   visit?: (span: Block, values: Uint8Array, sums: BigUint64Array) => unknown,
 ): Promise<Written> {
   const blockSums = new BigUint64Array(source.layout.blocks.length)
   const pieces = await pack(source, reservation, coding, (span, { values }, jobs, writer) =>
-    jobs.add({ kind: 'sum', bytes: values }, async (sums, _, { bytes }) => {
+    sumAndPlace(jobs, values, coding.placeOf?.(span), async (sums, bytes) => {
       blockSums.set(sums, span.index)
       await visit?.(span, bytes, sums)
       for (let at = 0; at < sums.length; at++) {
@@ -155,7 +174,7 @@ export async function writeDelta(
   base: TensorSource & Partial<Pick<VersionSource, 'blockSums'>>,
   source: BlockSource,
   reservation: PieceSink,
-  coding: Coding & { streaming?: Streaming },
+  coding: Packing,
   visit?: (run: Block, patch: Patch, facts: ChangeFacts) => unknown,
 ): Promise<Written> {
   const scan = scanOf(base)

@@ -6,7 +6,7 @@ const HASH_BYTES = 32
 const LISTING_BYTES = HASH_BYTES + 4
 export const MAX_LISTED_PIECES = Math.floor(MAX_PIECE_BYTES / LISTING_BYTES)
 
-/** A larger model has larger pieces, and its records name lists of them. */
+/** All the pieces of a larger model are large, and its records name lists of them. */
 export const LARGE_MODEL_BYTES = 2 ** 37
 
 /** When a record names lists in place of pieces. All members must agree, or their snapshots would differ. */

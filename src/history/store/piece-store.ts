@@ -1,6 +1,8 @@
 import { EventEmitter } from 'node:events'
 import { LRUCache } from 'lru-cache'
 import { release, share } from '../../weights/memory/buffers.js'
+import { INLINE_WORKERS, type Workers } from '../../weights/patch/jobs.js'
+import { digestOf } from '../../weights/patch/whole-jobs.js'
 import { type Files, footprint } from '../folder/files.js'
 import { type PieceRef, sizeOf } from '../records/model-records.js'
 import { decodePieceList, isList } from '../records/piece-list.js'
@@ -11,7 +13,6 @@ const CACHE_BYTES = 16 * 2 ** 20
 
 const pathOf = (hash: string): string => `pieces/${hash}`
 
-/** The one check that pieces from disk and from peers pass. */
 export function isPiece(bytes: Uint8Array, hash: string): boolean {
   return sha256(bytes) === hash
 }
@@ -24,6 +25,7 @@ interface PieceEvents {
 /** Pieces by their SHA-256, each stored once. One that nobody claims is an orphan, and may be reclaimed. */
 export class PieceStore extends EventEmitter<PieceEvents> {
   readonly #files: Files
+  readonly #workers: Workers
   readonly #claims = new Claims()
   /** The write or removal under way for a hash. */
   readonly #changing = new Map<string, Promise<void>>()
@@ -37,8 +39,9 @@ export class PieceStore extends EventEmitter<PieceEvents> {
     dispose: release,
   })
 
-  constructor(files: Files) {
+  constructor(files: Files, workers = INLINE_WORKERS) {
     super()
+    this.#workers = workers
     this.#files = files
   }
 
@@ -107,7 +110,7 @@ export class PieceStore extends EventEmitter<PieceEvents> {
     // A daemon may have added to the folder since a reader listed it.
     if (!this.has(hash) && !this.#files.readOnly) return undefined
     const bytes = await this.#read(hash)
-    if (bytes && (!this.#files.volume.durable || isPiece(bytes, hash))) {
+    if (bytes && (!this.#files.volume.durable || (await digestOf(this.#workers, bytes)) === hash)) {
       this.#remember(hash, bytes)
       return bytes
     }
@@ -128,7 +131,7 @@ export class PieceStore extends EventEmitter<PieceEvents> {
     }
   }
 
-  /** `bytes` have passed `isPiece`. They are durable after `sync`. */
+  /** `bytes` have been checked against the hash. They are durable after `sync`. */
   put(hash: string, bytes: Uint8Array): Promise<void> {
     this.#writing.set(hash, bytes)
     return this.#change(hash, async () => {

@@ -1,5 +1,6 @@
 import { formatBytes, WeightSyncError } from '../../errors.js'
 import { JobQueue } from '../../job-queue.js'
+import type { Workers } from '../../weights/patch/jobs.js'
 import { type Files, footprint, isDiskFull, sealedBytes } from '../folder/files.js'
 import { type PieceRef, payloadOf, sizeOf, type VersionRecord } from '../records/model-records.js'
 import { LISTING, type Listing } from '../records/piece-list.js'
@@ -28,6 +29,8 @@ export interface StoreOptions {
   memory?: { readonly budget: number; readonly free: number }
   demand?: Demand
   listing?: Listing
+  /** They check the pieces that are read. */
+  workers?: Workers
 }
 
 export interface ReservationOptions {
@@ -52,7 +55,7 @@ export class Store {
   private constructor(files: Files, options: StoreOptions) {
     const { demand = { wasServedLately: () => false, isVouched: () => true } } = options
     this.files = files
-    this.pieces = new PieceStore(files)
+    this.pieces = new PieceStore(files, options.workers)
     this.#options = options
     this.#reclaimer = new Reclaimer(files, this.pieces, this.#histories, demand)
   }

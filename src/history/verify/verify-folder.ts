@@ -1,7 +1,7 @@
 // Checks a data folder from its bytes alone, with no node.
 import { systemClock } from '../../clock.js'
 import { quote, WeightSyncError } from '../../errors.js'
-import { realCoding } from '../../weights/patch/jobs.js'
+import { realCoding, type Workers } from '../../weights/patch/jobs.js'
 import { scanOf } from '../../weights/tensors/source.js'
 import type { PieceReader } from '../content/payload.js'
 import { storedPieces } from '../content/replay.js'
@@ -25,6 +25,7 @@ export interface VerifyOptions {
   attest?: boolean
   /** A model that does not fit in this twice is rebuilt in temporary files. By default there is no limit. */
   maxMemory?: number
+  workers?: Workers
   signal?: AbortSignal
   /** In retained versions. */
   onProgress?: (done: number, total: number) => void
@@ -67,7 +68,7 @@ async function verifyOnce(
 ): Promise<Verification> {
   const files = await open()
   const membership = await files.readSealed<Membership>('membership')
-  const store = await Store.open(files)
+  const store = await Store.open(files, { workers: options.workers })
   const history = store.histories.get(model)
   if (!membership || !history?.head) {
     const held = [...store.histories.keys()].map(quote).join(', ') || 'none'
@@ -142,7 +143,7 @@ export async function verifyFiles(
     JSON.stringify(await (await open()).readSealed(`${modelFolder(model)}/head`))
   for (let attempt = 1; ; attempt++) {
     const before = await headFile()
-    const workspace = new Workspace(realCoding({ signal: options.signal }), options.maxMemory)
+    const workspace = new Workspace(realCoding({ signal: options.signal }, options.workers), options.maxMemory)
     const result = await verifyOnce(open, model, options, workspace).finally(() => workspace.close())
     // A running daemon may have changed the lists while they were being read, which is no damage.
     if (result.ok || attempt === ATTEMPTS || before === (await headFile())) return result

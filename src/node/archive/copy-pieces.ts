@@ -7,7 +7,7 @@ import type { Archive } from './archive.js'
 import { eachAtOnce } from './objects.js'
 import type { Stock } from './stock.js'
 
-/** Pieces of weights are smaller, and bounded by their number. Only a layout or a companion file is larger. */
+/** Their number bounds the memory of smaller pieces. Larger ones are counted. */
 const LARGE_PIECE = 2 * 2 ** 20
 
 /**
@@ -28,7 +28,7 @@ export async function copyPieces(
   let left = sizeOf([...lacking.values()])
   const copy = async (piece: PieceRef): Promise<void> => {
     const giveBack =
-      piece.size > LARGE_PIECE ? await inTransit.takeInTurn(piece.size, 'Archiving a file', tasks.signal) : undefined
+      piece.size > LARGE_PIECE ? await inTransit.takeInTurn(piece.size, 'Archiving a piece', tasks.signal) : undefined
     try {
       const bytes = deletions.covers(version) ? undefined : await pieces.get(piece.hash)
       if (!bytes) {

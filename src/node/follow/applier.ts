@@ -80,9 +80,11 @@ export class Applier {
   }
 
   /** Builds the weights aside, and makes live only the newest version that it reaches. */
-  async #rebuild(route: WholeRoute, { transfer, reservation, lineage, improves }: Arrival): Promise<void> {
+  async #rebuild(route: WholeRoute, arrival: Arrival): Promise<void> {
     const { replica, serving, holder } = this.#needs
+    const { transfer, reservation, lineage, improves, previewed } = arrival
     const { base, snapshot } = route
+    const ahead = previewed?.id === idOf(base) && !snapshot ? previewed : undefined
     let reached: WholeRoute = { ...route, deltas: [] }
     let shortfall: unknown
     async function* deltas(): AsyncIterable<VersionRecord> {
@@ -95,7 +97,7 @@ export class Applier {
       }
     }
     const stage = () => holder.stageRoute({ ...route, deltas: deltas() }, transfer.read, `Loading ${nameOf(base)}`)
-    const staged = serving.isApart ? undefined : await stagedIfRoom(holder, stage())
+    const staged = serving.isApart ? undefined : (ahead?.staged ?? (await stagedIfRoom(holder, stage())))
     try {
       if (!staged) reached = await this.#checkRoute(route, transfer)
       // A piece that was found damaged on the way is being stored again.
@@ -104,8 +106,8 @@ export class Applier {
       const records = recordsUpTo(lineage, version)
       await replica.inTurn(async (turn) => {
         const commit = { records, payloads: payloadsOf(reached), snapshot, base }
-        if (improves(version))
-          await turn.advance({ ...commit, staged, reservation, fetchedBytes: transfer.takeCount() })
+        const fetchedBytes = transfer.takeCount() + (ahead?.fetchedBytes ?? 0)
+        if (improves(version)) await turn.advance({ ...commit, staged, reservation, fetchedBytes })
       })
     } finally {
       staged?.discard()

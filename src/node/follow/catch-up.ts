@@ -74,10 +74,10 @@ export class CatchUp {
 
   /** Ends quietly if the head moves by other means meanwhile. */
   async run(): Promise<void> {
-    const { replica, serving, holder, previews } = this.#needs
+    const { deletions, replica, serving, holder, previews } = this.#needs
     try {
       await this.#aimAt(this.#target.version, this.#target.given?.version)
-      const [next] = this.#lineage.records
+      const next = this.#lineage.records.find((version) => !deletions.covers(version)) ?? this.#last
       const previewed = await previews.complete(next, { suppliers: this.#suppliers, onBytes: this.#target.onBytes })
       this.#previewed = previewed && { ...previewed, id: idOf(next) }
       await this.#shortCuts.lookForBase(this.#lineage.records)

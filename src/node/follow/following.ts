@@ -31,8 +31,8 @@ export interface Following extends FollowNeeds {
 }
 
 export function assembleFollowing(needs: FollowNeeds, seed: Seed | undefined): Following {
-  const previews = new Previews(needs)
   const seeder = seed && new Seeder(seed, needs.replica, needs.stopped)
+  const previews = new Previews(needs, seeder !== undefined)
   const follower = new Follower({ ...needs, applier: new Applier(needs), previews, seeder })
   return { ...needs, previews, follower, past: new PastFetch(needs) }
 }

@@ -1,19 +1,28 @@
 import { raceSignal } from 'race-signal'
 import { quote, WeightSyncError } from '../../errors.js'
+import { ENTRY_HEADER_BYTES } from '../../framing/entries.js'
 import { eachPatch } from '../../history/content/delta.js'
 import { EntryCursor } from '../../history/content/payload.js'
-import { wholeBytes } from '../../history/content/write-payload.js'
+import { readLayout } from '../../history/content/replay.js'
+import { FILL_AHEAD, fillFrom, wholeCopy } from '../../history/content/whole-copy.js'
 import { type PieceRef, sizeOf, type VersionRecord } from '../../history/records/model-records.js'
 import { idOf } from '../../history/records/record.js'
 import { checksumOf } from '../../weights/codecs/checksum.js'
+import type { Coding } from '../../weights/patch/jobs.js'
+import { BLOCK_BYTES, MAX_TENSORS } from '../../weights/tensors/layout.js'
 import type { Loaded, Staged, Staging } from '../replica/holder.js'
 import { sharedController, withSignals } from '../runtime/waiting.js'
 import type { Transfer } from '../transfer/transfer.js'
 import type { FollowNeeds } from './following.js'
 
+/** What is known of a version before its pieces. */
+export interface Subject extends Pick<VersionRecord, 'layout' | 'modelBytes'> {
+  /** What a delta changes. A whole copy has none. */
+  base?: Loaded
+}
+
 /** What a preview has done toward its version. Its pieces are in the store. */
-export interface Previewed {
-  base: Loaded
+export interface Previewed extends Pick<Subject, 'base'> {
   /** Proved to give the version's weights. There is none if memory was short. */
   staged: Staged | undefined
   fetchedBytes: number
@@ -25,8 +34,14 @@ export interface Adoption {
   onBytes(done: number, total: number): void
 }
 
+interface Stage {
+  staging: Staging
+  /** Gives the sums of the result. */
+  fill(entries: EntryCursor, coding: Coding): Promise<BigUint64Array>
+}
+
 /**
- * A delta that its author has yet to sign, fetched and staged as its pieces are told of. It commits nothing, and takes
+ * A version that its author has yet to sign, fetched and staged as its pieces are told of. It commits nothing, and takes
  * only room that is to spare. If it fails, the version is followed as any other.
  */
 export class Preview {
@@ -34,23 +49,25 @@ export class Preview {
   readonly ended: Promise<void>
   readonly author: string
   readonly #needs: FollowNeeds
-  readonly #base: Loaded
+  readonly #subject: Subject
   readonly #stop = sharedController()
   readonly #outcome = Promise.withResolvers<Previewed | undefined>()
   readonly #told: PieceRef[] = []
   /** Those of them that are being fetched. */
   readonly #admitted: PieceRef[] = []
+  /** The hashes of those that are asked for compressed. */
+  readonly #raw = new Set<string>()
   #news = Promise.withResolvers<void>()
   #signed: (Adoption & { version: VersionRecord }) | undefined
 
-  constructor(needs: FollowNeeds, base: Loaded, author: string) {
+  constructor(needs: FollowNeeds, subject: Subject, author: string) {
     this.#needs = needs
-    this.#base = base
+    this.#subject = subject
     this.author = author
     this.ended = withSignals([needs.stopped, this.#stop.signal], (signal) => this.#run(signal))
       .catch(() => this.drop())
       // Those of a version that was signed are wanted anyway.
-      .then(() => (this.#signed ? undefined : needs.pieces.removeOrphans(this.#admitted.map(({ hash }) => hash))))
+      .then(() => (this.#signed ? undefined : needs.pieces.removeOrphans(this.#hashes)))
   }
 
   get isDropped(): boolean {
@@ -61,22 +78,23 @@ export class Preview {
     return this.#signed !== undefined
   }
 
-  /** A delta is never larger than its model, nor has more pieces than that has blocks. */
+  /** A delta is never larger than its model, nor has more pieces than that has blocks. A whole copy has fewer still. */
   extend(from: number, pieces: readonly PieceRef[]): void {
-    const { layout } = this.#base.source
+    const { base, modelBytes } = this.#subject
+    const blocks = base?.source.layout.blocks.length ?? MAX_TENSORS + modelBytes / BLOCK_BYTES
     const all = [...this.#told, ...pieces]
-    if (from !== this.#told.length || all.length > layout.blocks.length || sizeOf(all) > wholeBytes(layout)) this.drop()
+    const isTooLarge = all.length > blocks || sizeOf(all) > modelBytes + blocks * ENTRY_HEADER_BYTES
+    if (from !== this.#told.length || isTooLarge) this.drop()
     else this.#tell(pieces)
   }
 
   /** For a version whose signature has been checked. Nothing, if this is not its preview, or has failed. */
   complete(version: VersionRecord, adoption: Adoption): Promise<Previewed | undefined> {
-    const base = this.#base.version
+    const { base, layout, modelBytes } = this.#subject
     const isItsPreview =
-      version.delta &&
-      version.parent === idOf(base) &&
-      version.layout.hash === base.layout.hash &&
-      version.modelBytes === base.modelBytes &&
+      (base ? version.delta && version.parent === idOf(base.version) : !version.delta) &&
+      version.layout.hash === layout.hash &&
+      version.modelBytes === modelBytes &&
       this.#told.every(({ hash, size }, at) => version.pieces[at]?.hash === hash && version.pieces[at].size === size)
     if (!isItsPreview || this.#signed) {
       this.drop()
@@ -92,8 +110,13 @@ export class Preview {
     this.#stop.abort(new WeightSyncError('aborted', 'The preview was dropped.'))
   }
 
+  get #hashes(): string[] {
+    return [this.#subject.layout, ...this.#admitted].map(({ hash }) => hash)
+  }
+
   #tell(pieces: readonly PieceRef[]): void {
     for (const piece of pieces) this.#told.push(piece)
+    for (const { hash } of this.#subject.base ? [] : pieces) this.#raw.add(hash)
     this.#notify()
   }
 
@@ -103,63 +126,97 @@ export class Preview {
   }
 
   async #run(signal: AbortSignal): Promise<void> {
-    const { room, transfers, holder } = this.#needs
-    const { model, modelBytes } = this.#base.version
+    const { room, transfers, holder, replica } = this.#needs
+    const { model } = replica
+    const { base, modelBytes } = this.#subject
     const purpose = `Fetching a preview of ${quote(model)}`
     const plan = {
-      ...{ model, pieces: [], author: this.author },
+      ...{ model, pieces: [], author: this.author, raw: this.#raw },
       suppliers: () => this.#signed?.suppliers() ?? [this.author],
       onBytes: (done: number, total: number) => this.#signed?.onBytes(done, total),
     }
     const work = async (transfer: Transfer): Promise<void> => {
+      if (!base && !(await this.#admit(transfer, [this.#subject.layout], modelBytes))) return
       // Even the densest step then leaves room for another.
-      const mayStage = holder.fitsBeside(2 * modelBytes)
-      const staging = mayStage && holder.live === this.#base ? await holder.stageDelta(purpose) : undefined
+      const stage = holder.fitsBeside(2 * modelBytes) ? await this.#prepare(transfer, purpose) : undefined
       const orDrop = (part: Promise<void>): Promise<void> => part.catch(() => this.drop())
       try {
         await Promise.all([
           orDrop(this.#fetch(transfer, signal)),
-          staging && orDrop(this.#stage(transfer, staging, signal)),
+          stage && orDrop(this.#stage(transfer, stage, signal)),
         ])
         signal.throwIfAborted()
-        this.#outcome.resolve({ base: this.#base, staged: staging, fetchedBytes: transfer.takeCount() })
+        this.#outcome.resolve({ base, staged: stage?.staging, fetchedBytes: transfer.takeCount() })
         // Its claim on the pieces, and what it has staged, last until it is dropped.
         await raceSignal(new Promise(() => {}), signal)
       } finally {
-        staging?.discard()
+        stage?.staging.discard()
       }
     }
-    await transfers.run(plan, room.reservation({ purpose, needsSnapshot: true }), work, signal)
+    const intent = base ? { needsSnapshot: true } : { needsSnapshot: false, incoming: { model, modelBytes } }
+    await transfers.run(plan, room.reservation({ purpose, ...intent }), work, signal).finally(() => this.drop())
   }
 
   get #isAllAdmitted(): boolean {
     return this.isSigned && this.#admitted.length === this.#told.length
   }
 
-  async #fetch(transfer: Transfer, signal: AbortSignal): Promise<void> {
+  /** Begins to fetch them, if there is room to spare for them and for so many bytes to come. */
+  async #admit(transfer: Transfer, more: PieceRef[], toCome = 0): Promise<boolean> {
     const { room, pieces } = this.#needs
+    const fits = await room.fits(pieces.roomFor(more) + toCome, this.#subject.modelBytes)
+    if (fits) await transfer.fetch(more)
+    return fits
+  }
+
+  async #fetch(transfer: Transfer, signal: AbortSignal): Promise<void> {
     while (!this.#isAllAdmitted) {
       const more = this.#told.slice(this.#admitted.length)
       if (more.length === 0) await raceSignal(this.#news.promise, signal)
       else {
-        if (!(await room.fits(pieces.roomFor(more), this.#base.version.modelBytes))) return this.drop()
-        await transfer.fetch(more)
+        if (!(await this.#admit(transfer, more))) return this.drop()
         for (const piece of more) this.#admitted.push(piece)
         this.#notify()
       }
     }
-    await transfer.stored(this.#admitted)
+    await transfer.stored([this.#subject.layout, ...this.#admitted])
   }
 
-  async #stage(transfer: Transfer, staging: Staging, signal: AbortSignal): Promise<void> {
+  async #prepare(transfer: Transfer, purpose: string): Promise<Stage | undefined> {
+    const { holder } = this.#needs
+    const { base } = this.#subject
+    if (base) {
+      if (holder.live !== base) return undefined
+      const staging = await holder.stageDelta(purpose)
+      return { staging, fill: (entries, coding) => eachPatch(base.source, [{ entries }], coding, staging.put) }
+    }
+    if (holder.live?.place === 'disk') return undefined
+    const layout = await readLayout(this.#subject, transfer.read)
+    const staging = await holder.stageWhole(layout, purpose)
+    const { placeOf } = staging
+    // Other work may have taken the memory meanwhile.
+    if (!placeOf) return void staging.discard()
+    const fill: Stage['fill'] = async (entries, coding) => {
+      const sums = new BigUint64Array(layout.blocks.length)
+      await fillFrom(wholeCopy(layout, entries, 'a preview'), placeOf, coding, ({ index }, _, sum) => {
+        sums[index] = sum
+      })
+      return sums
+    }
+    return { staging, fill }
+  }
+
+  async #stage(transfer: Transfer, { staging, fill }: Stage, signal: AbortSignal): Promise<void> {
     const { clock, workers } = this.#needs
-    const coding = { clock, workers, signal }
     const more = async (): Promise<void> => {
       const { length } = this.#admitted
       while (this.#admitted.length === length && !this.#isAllAdmitted) await raceSignal(this.#news.promise, signal)
     }
-    const entries = new EntryCursor(this.#admitted, transfer.read, true, more)
-    const sums = await eachPatch(this.#base.source, [{ entries }], coding, staging.put)
+    const sums = await fill(new EntryCursor(this.#admitted, transfer.read, FILL_AHEAD, more), {
+      clock,
+      workers,
+      signal,
+    })
     if (checksumOf(sums) === this.#signed?.version.checksum) await staging.prepare(sums)
     else this.drop()
   }

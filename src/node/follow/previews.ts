@@ -1,8 +1,7 @@
 import type { VersionRecord } from '../../history/records/model-records.js'
-import { idOf } from '../../history/records/record.js'
 import type { Answer, Request } from '../mesh/messages.js'
 import type { FollowNeeds } from './following.js'
-import { type Adoption, Preview, type Previewed } from './preview.js'
+import { type Adoption, Preview, type Previewed, type Subject } from './preview.js'
 
 /** An author that says nothing for this long has died, or been cut off. */
 const SILENCE_MS = 30_000
@@ -10,21 +9,23 @@ const SILENCE_MS = 30_000
 /** Keeps at most one preview of a model, and only while it could become the next version. */
 export class Previews {
   readonly #needs: FollowNeeds
+  readonly #hasSeed: boolean
   #held: { preview: Preview; number: number } | undefined
   #cancelDeadline: (() => void) | undefined
 
-  constructor(needs: FollowNeeds) {
+  constructor(needs: FollowNeeds, hasSeed: boolean) {
     this.#needs = needs
+    this.#hasSeed = hasSeed
     // One that is signed ends when its catch-up does.
     needs.replica.on('stored', () => this.#held?.preview.isSigned || this.drop())
   }
 
-  answer({ parent, preview: number, from, pieces, abandoned }: Request<'preview'>, author: string): Answer<'preview'> {
+  answer(request: Request<'preview'>, author: string): Answer<'preview'> {
     const { clock, tasks, noticeboard, replica } = this.#needs
-    const { current } = replica
+    const { preview: number, from, pieces, abandoned } = request
     const held = this.#held?.preview.isDropped ? undefined : this.#held
-    const isUsable = noticeboard.roleOf(author) === 'writer' && current && idOf(current.version) === parent
-    if (!isUsable || replica.isHalted || (held && (held.preview.author !== author || held.preview.isSigned)))
+    const subject = noticeboard.roleOf(author) === 'writer' && this.#subjectOf(request)
+    if (!subject || replica.isHalted || (held && (held.preview.author !== author || held.preview.isSigned)))
       return { wanted: false }
     if (abandoned || (held?.number !== number && from > 0)) {
       if (held?.number === number) this.drop()
@@ -32,7 +33,7 @@ export class Previews {
     }
     if (held?.number !== number) {
       this.drop()
-      this.#held = { preview: new Preview(this.#needs, current, author), number }
+      this.#held = { preview: new Preview(this.#needs, subject, author), number }
       tasks.spawn(this.#held.preview.ended)
     }
     const { preview } = this.#held as { preview: Preview }
@@ -54,5 +55,14 @@ export class Previews {
     this.#cancelDeadline?.()
     this.#held.preview.drop()
     this.#held = undefined
+  }
+
+  /** Nothing, unless the version would be the next to go live here. A seed may spare a first one most of its pieces. */
+  #subjectOf({ parent, whole }: Request<'preview'>): Subject | undefined {
+    const { serving, replica } = this.#needs
+    const { current, headRef } = replica
+    if (serving.isApart || (headRef?.id ?? null) !== parent) return undefined
+    if (whole) return headRef || !this.#hasSeed ? whole : undefined
+    return current && { layout: current.version.layout, modelBytes: current.version.modelBytes, base: current }
   }
 }

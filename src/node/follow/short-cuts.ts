@@ -167,12 +167,11 @@ export class ShortCuts {
     expected = signed,
   ): Promise<string[]> {
     const { clock, workers, stopped, pieces } = this.#needs
-    const wanted = new Set(signed.map(({ hash }) => hash))
     const reservation = this.#reservation(version)
     this.#claims.push(pieces.claim(signed))
     try {
       await reservation.expect(expected)
-      return await writeWanted(source, wanted, reservation, { clock, workers, signal: stopped })
+      return await writeWanted(source, signed, reservation, { clock, workers, signal: stopped })
     } finally {
       await reservation.release()
     }

@@ -97,7 +97,10 @@ export const MESSAGES = {
   preview: {
     request: z.object({
       model: nameField,
-      parent: hashField,
+      /** Its author's head. */
+      parent: hashField.nullable(),
+      /** What a delta shares with its parent, and a whole copy has to tell. */
+      whole: z.object({ layout: pieceField, modelBytes: countField }).nullable(),
       /** Tells its author's previews apart. */
       preview: countField,
       /** How many of its pieces come before these. */

@@ -1,5 +1,4 @@
 // A proposal's weights, into the store as pieces and into the holder as the next version.
-import { encodeLayout } from '../../history/content/layout-piece.js'
 import {
   type Streaming,
   type Written,
@@ -21,7 +20,7 @@ import type { Proposal } from './proposal.js'
  */
 const SNAPSHOT_AFTER = { share: 1 / 2, bytes: 256 * 1024, leastBytes: 2622, leastShare: 1 / 250 }
 
-export type Content = Pick<VersionRecord, 'delta' | 'pieces' | 'layout'> & Pick<Written, 'blockSums'>
+export type Content = Pick<VersionRecord, 'delta' | 'pieces'> & Pick<Written, 'blockSums'>
 
 export interface Destination {
   reservation: Reservation
@@ -57,7 +56,6 @@ export async function encodeDelta(
   const movement = Math.min(Number.MAX_VALUE, Math.sqrt(sumSquares)) || 0
   return {
     ...written,
-    layout: version.layout,
     delta: { changed, movement, run: isDue ? 0 : run, runBytes: isDue ? 0 : runBytes },
   }
 }
@@ -69,9 +67,10 @@ export async function encodeWhole(
 ): Promise<Content> {
   await reservation.reserve(wholeBytes(source.layout))
   const guard = finiteGuard(allowNonFinite ? undefined : parent)
-  const written = await writeWhole(source, reservation, coding, async (span, values) => {
-    await staging?.put(span, { values })
+  const placeOf = staging?.placeOf
+  const written = await writeWhole(source, reservation, { ...coding, placeOf }, async (span, values) => {
+    if (!placeOf) await staging?.put(span, { values })
     if (parent && hasNonFinite(span.tensor.dtype, values)) await guard(span.tensor.name)
   })
-  return { ...written, layout: await reservation.add(encodeLayout(source.layout)), delta: null }
+  return { ...written, delta: null }
 }

@@ -1,39 +1,41 @@
-import type { Streaming } from '../../history/content/write-payload.js'
-import type { PieceRef, VersionRecord } from '../../history/records/model-records.js'
+import type { Cut, Streaming } from '../../history/content/write-payload.js'
+import type { PieceRef } from '../../history/records/model-records.js'
 import { idOf } from '../../history/records/record.js'
 import type { Link } from '../mesh/link.js'
-import { MAX_KEYS } from '../mesh/messages.js'
+import { MAX_KEYS, type Request } from '../mesh/messages.js'
 import type { Holding } from '../replica/holding.js'
 
 /** A sparse delta is cut into at most so many more pieces. Each costs both sides a file. */
 const SHARES = 16
 
-/** The least of a model that a piece covers, and of its own size, when it is cut short for a preview's sake. */
-export interface PreviewGrain {
-  covering: number
-  bytes: number
-}
+/** The least that a piece of a delta has when it is cut short for a preview's sake. A smaller model has no previews. */
+export const PREVIEW_GRAIN: Cut = { covering: 32 * 2 ** 20, bytes: 128 * 1024 }
 
-export const PREVIEW_GRAIN: PreviewGrain = { covering: 32 * 2 ** 20, bytes: 128 * 1024 }
+type Facts = Pick<Request<'preview'>, 'model' | 'parent' | 'whole' | 'preview'>
 
 interface PreviewSenderNeeds extends Holding {
-  previewGrain: PreviewGrain
+  previewGrain: Cut
 }
 
-/** A delta that is being made. */
-class SentPreview implements Streaming {
-  readonly cutAt: PreviewGrain
+/** A version that is being made. */
+export class SentPreview implements Streaming {
+  readonly cutAt: Cut
   readonly #needs: PreviewSenderNeeds
-  readonly #facts: { model: string; parent: string; preview: number }
+  readonly #facts: Facts
   readonly #pieces: PieceRef[] = []
   readonly #listeners = new Map<Link, { told: number; isBusy: boolean }>()
   #state: 'open' | 'signed' | 'abandoned' = 'open'
 
-  constructor(needs: PreviewSenderNeeds, parent: VersionRecord) {
-    const { previewGrain, env } = needs
-    this.cutAt = { ...previewGrain, covering: Math.max(previewGrain.covering, parent.modelBytes / SHARES) }
+  constructor(needs: PreviewSenderNeeds, modelBytes: number, layout: PieceRef | undefined) {
+    const { previewGrain, env, history } = needs
+    this.cutAt = { ...previewGrain, covering: Math.max(previewGrain.covering, modelBytes / SHARES) }
     this.#needs = needs
-    this.#facts = { model: parent.model, parent: idOf(parent), preview: Math.floor(env.random() * 2 ** 32) }
+    this.#facts = {
+      model: history.model,
+      parent: history.head ? idOf(history.head) : null,
+      whole: layout ? { layout, modelBytes } : null,
+      preview: Math.floor(env.random() * 2 ** 32),
+    }
   }
 
   onPiece(piece: PieceRef): void {
@@ -50,7 +52,8 @@ class SentPreview implements Streaming {
     const { tasks, links, noticeboard } = this.#needs
     const { model, parent } = this.#facts
     for (const link of this.#state === 'open' ? links.all() : []) {
-      const isReady = noticeboard.positionOf(link.peer, model)?.head?.id === parent
+      const head = noticeboard.positionOf(link.peer, model)?.head?.id ?? null
+      const isReady = head === parent && noticeboard.follows(link.peer, model)
       if (isReady && !this.#listeners.has(link)) this.#listeners.set(link, { told: 0, isBusy: false })
     }
     for (const [link, listener] of this.#listeners) if (!listener.isBusy) tasks.spawn(this.#tell(link, listener))
@@ -71,7 +74,7 @@ class SentPreview implements Streaming {
   }
 }
 
-/** Tells the neighbours that are up to date of a delta's pieces while it is being made. follow/previews.ts hears it. */
+/** Tells the neighbours that are up to date of a version's pieces while it is being made. follow/previews.ts hears it. */
 export class PreviewSender {
   readonly #needs: PreviewSenderNeeds
 
@@ -79,8 +82,11 @@ export class PreviewSender {
     this.#needs = needs
   }
 
-  /** Nothing for a small model. Where pieces are cut must not depend on who is listening. */
-  begin(parent: VersionRecord): SentPreview | undefined {
-    return parent.modelBytes > this.#needs.previewGrain.covering ? new SentPreview(this.#needs, parent) : undefined
+  /**
+   * Of the version after the head: a delta, or with the piece of its `layout` a whole copy. Nothing for a small model.
+   * Where pieces are cut must not depend on who is listening.
+   */
+  begin(modelBytes: number, layout?: PieceRef): SentPreview | undefined {
+    return modelBytes > this.#needs.previewGrain.covering ? new SentPreview(this.#needs, modelBytes, layout) : undefined
   }
 }

@@ -23,7 +23,7 @@ import { type Content, encodeDelta, encodeWhole } from './encode.js'
 import { checkExpected, checkSize } from './guards.js'
 import { storeFiles } from './next-files.js'
 import { lackOf, requireLayoutOf, standInFor } from './predecessor.js'
-import type { PreviewSender } from './preview-sender.js'
+import type { PreviewSender, SentPreview } from './preview-sender.js'
 import type { Proposal, Propose } from './proposal.js'
 
 export interface MakeOptions extends Pick<Pacing, 'onBytes'> {
@@ -116,9 +116,9 @@ export class VersionMaker {
     const purpose = `Publishing a version of ${quote(model)}`
     const incoming = { model, modelBytes: layout.bytes }
     const reservation = room.reservation({ purpose, incoming, needsSnapshot: !!parent && !proposal.freesRoom })
-    // A follower could not tell from lists that the version has the pieces of its preview.
-    const preview =
-      parent && !reservation.mayList(layout.bytes) && !proposal.recodes ? sender.begin(parent.version) : undefined
+    // A follower could not tell from lists that the version has the pieces of its preview. With a base it needs fewer.
+    const hasPreview = ahead.length === 0 && !reservation.mayList(layout.bytes) && !proposal.recodes && !proposal.base
+    let preview: SentPreview | undefined
     let staging: Staging | undefined
     try {
       checkSize(layout)
@@ -127,7 +127,9 @@ export class VersionMaker {
         reservation,
         read: stored.reader(signal),
       })
-      if (parent && !pieces.has(parent.version.layout.hash)) await reservation.add(encodeLayout(layout))
+      const isStored = parent && pieces.has(parent.version.layout.hash)
+      const layoutPiece = isStored ? parent.version.layout : await reservation.add(encodeLayout(layout))
+      if (hasPreview) preview = sender.begin(layout.bytes, parent ? undefined : layoutPiece)
       if (!serving.isApart) staging = await (parent ? holder.stageDelta(purpose) : holder.stageWhole(layout, purpose))
       const destination = { reservation, staging, coding: { clock, workers, signal, onBytes, streaming: preview } }
       const { blockSums, ...content } = await (parent
@@ -144,6 +146,7 @@ export class VersionMaker {
       invariant(!parent || (head && idOf(parent.version) === idOf(head)), 'a delta is made against its parent')
       const version = await this.#sign(proposal, last, follows, {
         ...content,
+        layout: layoutPiece,
         pieces: completion?.pieces ?? named,
         base,
         after,
@@ -195,7 +198,8 @@ export class VersionMaker {
     proposal: Proposal,
     head: VersionRecord | undefined,
     follows: VersionRef | undefined,
-    content: Omit<Content, 'blockSums'> & Pick<VersionRecord, 'base' | 'after' | 'files' | 'modelBytes' | 'checksum'>,
+    content: Omit<Content, 'blockSums'> &
+      Pick<VersionRecord, 'layout' | 'base' | 'after' | 'files' | 'modelBytes' | 'checksum'>,
   ): Promise<VersionRecord> {
     const { clock, identity, replica } = this.#needs
     const { model } = replica

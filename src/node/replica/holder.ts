@@ -44,6 +44,8 @@ export interface Staged {
 
 export interface Staging extends Staged {
   put: PatchVisitor
+  /** Where a run's bytes may be written in place of being put, if all of them go to new arrays. */
+  placeOf?(run: Block): Uint8Array
   /** Call it once all has been put. It does all that is left which could be refused for want of room. */
   prepare(blockSums: BigUint64Array): Promise<void>
 }

@@ -8,7 +8,7 @@ import type { Allocate } from '../../weights/memory/arrays.js'
 import type { Allowance, MemoryLedger } from '../../weights/memory/ledger.js'
 import type { Coding } from '../../weights/patch/jobs.js'
 import { Update } from '../../weights/patch/update.js'
-import { emptyWeights, sourceOfWeights, tensorsOf, type Weights, writeRun } from '../../weights/patch/weights.js'
+import { emptyWeights, runIn, sourceOfWeights, tensorsOf, type Weights, writeRun } from '../../weights/patch/weights.js'
 import type { TypedArray } from '../../weights/tensors/dtypes.js'
 import type { Layout } from '../../weights/tensors/layout.js'
 import { ArrayLeases } from './array-leases.js'
@@ -145,6 +145,7 @@ export class MemoryHolder implements Holder {
     return {
       ...staged,
       put: (run, patch) => writeRun(weights, run, patch),
+      placeOf: (run) => runIn(weights, run),
       prepare: async (sums) => weights.blockSums.set(sums),
     }
   }

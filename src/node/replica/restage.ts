@@ -26,7 +26,12 @@ function filling(layout: Layout, copySpan: CopySpan, whole: Staging, pacing: Pac
       await breathe()
     }
   }
-  return { ...whole, put: fill, prepare: (sums) => fill().then(() => whole.prepare(sums)) }
+  return {
+    commit: whole.commit,
+    discard: whole.discard,
+    put: fill,
+    prepare: (sums) => fill().then(() => whole.prepare(sums)),
+  }
 }
 
 export function restaged({ source }: Loaded, whole: Staging, pacing: Pacing): Staging {

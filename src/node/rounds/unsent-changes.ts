@@ -61,7 +61,7 @@ export class UnsentChanges {
           ...buffersOf(source.layout, version, marks),
         ]),
         unsent: new EntryCursor(before?.pieces ?? [], read),
-        returned: fates.returned.map(({ record }) => new EntryCursor(record.pieces, read, false)),
+        returned: fates.returned.map(({ record }) => new EntryCursor(record.pieces, read, 0)),
       },
       async keep(sent, unsent, reservation) {
         const earlier = before?.sent.find(({ work }) => work === sent.work)

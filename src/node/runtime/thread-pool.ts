@@ -40,16 +40,16 @@ export class ThreadPool {
   host(isDaemon = false): { workers: Workers; sharing?: Sharing } {
     const sharing = { collect: () => this.#collect(), mayReuse: isDaemon }
     if (this.#threads === 1) return { workers: INLINE_WORKERS, ...(isDaemon && { sharing }) }
-    const batching = new BatchingWorkers({
+    const workers = new BatchingWorkers({
       send: (request) => this.#send(request),
       window: this.#threads * BATCHES_PER_THREAD,
       batchBytes: BATCH_BYTES,
-      leastBytes: MIB / 2,
+      // A smaller model is done before a thread has started. The pieces of a large one are just over it.
+      leastBytes: 3 * MIB,
       leastJobBytes: MIB / 64,
+      leastDigestBytes: MIB / 2,
     })
-    // A model that fits in half a batch is done before a thread has started.
-    const run: Workers['run'] = (bytes, work) => (bytes < BATCH_BYTES / 2 ? INLINE_WORKERS : batching).run(bytes, work)
-    return { workers: { run }, sharing }
+    return { workers, sharing }
   }
 
   async close(): Promise<void> {

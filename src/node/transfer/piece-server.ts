@@ -5,9 +5,11 @@ import type { PieceStore } from '../../history/store/piece-store.js'
 import { JobQueue } from '../../job-queue.js'
 import type { Pace } from '../../streams/bounded-stream.js'
 import type { Reply } from '../../streams/handler.js'
-import { compressPiece } from '../../weights/codecs/link-codec.js'
+import { MAX_COMPRESSED_PIECE_BYTES } from '../../weights/codecs/link-codec.js'
 import { release, share } from '../../weights/memory/buffers.js'
 import type { MemoryPool } from '../../weights/memory/ledger.js'
+import type { Workers } from '../../weights/patch/jobs.js'
+import { compressed } from '../../weights/patch/whole-jobs.js'
 import { Upload } from '../mesh/answers.js'
 import type { Answer, Request } from '../mesh/messages.js'
 import type { Transport } from '../mesh/transport.js'
@@ -20,12 +22,13 @@ const DEFAULT_UPLOADS = 8
 const QUEUE_MS = 2000
 /** A rate cap is not split finer than this, or each upload would seem to have stalled. */
 const LEAST_BYTES_PER_S = 16 * 1024
-/** Pieces of weights are smaller, and bounded by the slots. Only a layout or a companion file is larger. */
+/** The slots bound the memory of smaller pieces. Larger ones are counted. */
 const LARGE_PIECE = 2 * 2 ** 20
 
 interface PieceServerNeeds {
   clock: Clock
   stopped: AbortSignal
+  workers: Workers
   pieces: PieceStore
   served: ServedPieces
   inTransit: MemoryPool
@@ -56,7 +59,7 @@ export class PieceServer {
     { hash, patient, compress }: Request<'piece'>,
     to: string,
   ): Promise<Answer<'piece'> | Upload<'piece'>> {
-    const { pieces, served } = this.#needs
+    const { workers, pieces, served } = this.#needs
     const size = pieces.sizeOf(hash) ?? pieces.beingWritten(hash)?.length
     if (size === undefined) return { answer: 'gone' }
     const isElsewhere = (): boolean => patient && (served.recipientOf(hash) ?? to) !== to
@@ -70,7 +73,7 @@ export class PieceServer {
       const early = pieces.beingWritten(hash)
       const bytes = early ? share(early) : await pieces.get(hash)
       if (!bytes) return { answer: 'gone' }
-      const packed = compress && size <= LARGE_PIECE ? compressPiece(bytes) : undefined
+      const packed = compress && size <= MAX_COMPRESSED_PIECE_BYTES ? await compressed(workers, bytes) : undefined
       if (packed) release(bytes)
       const sent = packed ?? bytes
       upload = new Upload({ answer: packed ? 'compressed' : 'raw' }, { tail: [sent], ...this.#sending(sent, leave) })

@@ -5,9 +5,10 @@ import type { PieceRef } from '../../history/records/model-records.js'
 import { bare, isList } from '../../history/records/piece-list.js'
 import { isPiece, type PieceStore } from '../../history/store/piece-store.js'
 import type { Reservation } from '../../history/store/reservation.js'
-import { decompressPiece } from '../../weights/codecs/link-codec.js'
 import { release, share } from '../../weights/memory/buffers.js'
 import type { MemoryPool } from '../../weights/memory/ledger.js'
+import type { Workers } from '../../weights/patch/jobs.js'
+import { decompressed, digestOf } from '../../weights/patch/whole-jobs.js'
 import type { Neighbours } from '../mesh/neighbours.js'
 import { type Source, Sources, type SourcesNeeds, type Supply } from './piece-sources.js'
 import { type PieceState, STILL_MS, schedule, WINDOW } from './schedule.js'
@@ -32,6 +33,7 @@ export interface TransferPlan extends Supply {
 }
 
 export interface TransferNeeds extends SourcesNeeds {
+  workers: Workers
   pieces: PieceStore
   inTransit: MemoryPool
   suppliers: Suppliers
@@ -260,7 +262,7 @@ export class Transfer {
 
   /** Resolves once the piece is stored, or did not come. It never rejects. */
   async #ask(source: Source, wanted: Wanted, patient: boolean): Promise<void> {
-    const { env, suppliers } = this.#needs
+    const { env, workers, suppliers } = this.#needs
     const { hash, size } = wanted.piece
     const compress = this.#plan.raw?.has(this.#listOf.get(hash) ?? hash) ?? false
     const askedAt = env.now()
@@ -275,8 +277,9 @@ export class Transfer {
       } else if (body.answer === 'elsewhere') wanted.elsewhere = true
       else if (body.answer === 'busy') this.#rest(source)
       else {
-        const bytes = body.answer === 'raw' ? tail : decompressPiece(tail, size)
-        if (bytes.length !== size || !isPiece(bytes, hash))
+        const [bytes, digest] =
+          body.answer === 'raw' ? [tail, await digestOf(workers, tail)] : await decompressed(workers, tail, size)
+        if (bytes.length !== size || digest !== hash)
           throw new WeightSyncError('bad_hash', `It sent a piece that does not match its hash, ${hash.slice(0, 12)}.`)
         if (wanted.state === 'asked' && this.#wanted.get(hash) === wanted) {
           this.#credit(source, wanted, env.now() - askedAt, among)

@@ -46,7 +46,7 @@ export function copyInto(target: Uint8Array, source: Uint8Array): void {
 
 /** In memory of its own, which is not shared. */
 export function copyOf(bytes: Uint8Array): Uint8Array {
-  const copy = new Uint8Array(bytes.length)
+  const copy = new Uint8Array(Buffer.allocUnsafeSlow(bytes.length).buffer)
   copyInto(copy, bytes)
   return copy
 }

@@ -11,6 +11,8 @@ export interface BatchingOptions {
   leastBytes: number
   /** Nor is a smaller job, or one that takes longer to copy than to do, unless it has to wait its turn behind others anyway. */
   leastJobBytes: number
+  /** Somebody may be waiting for a piece, and a shorter one is hashed sooner than a thread would get to it. */
+  leastDigestBytes: number
 }
 
 /** The batches' shared memory. It is made on demand, and kept, since no thread could say when it would be freed. */
@@ -54,11 +56,10 @@ class Run implements Jobs {
   }
 
   async add<J extends Job>(job: J, use?: Use<J>): Promise<unknown> {
-    const { batchBytes, window, leastBytes, leastJobBytes } = this.#options
+    const { batchBytes, window, leastJobBytes, leastDigestBytes } = this.#options
     const room = roomFor(job)
     const isIdle = !this.#open && this.#sent.length === 0
-    // Somebody may be waiting for a piece, and a short one is hashed sooner than a thread would get to it.
-    const least = job.kind === 'digest' ? leastBytes : Math.max(leastJobBytes, copiedBytes(job) / 2)
+    const least = job.kind === 'digest' ? leastDigestBytes : Math.max(leastJobBytes, copiedBytes(job) / 2)
     const isSmall = isIdle && workOf(job) < least
     // Another thread would write to a copy. The order of writes does not matter.
     if (isSmall || (job.kind === 'scatter' && !isShared(job.base))) return this.#inline.add(job, use)

@@ -1,7 +1,8 @@
 // The work on runs and pieces that takes a processor's time, and the seam behind which other threads can do it.
 import { hash } from 'node:crypto'
 import { sumBlocks } from '../codecs/checksum.js'
-import { own, release } from '../memory/buffers.js'
+import { compressPiece, decompressPiece } from '../codecs/link-codec.js'
+import { copyInto, own, release } from '../memory/buffers.js'
 import { type Pacing, realPacing } from '../pacing.js'
 import { type DType, unitBytes } from '../tensors/dtypes.js'
 import { type CodedRun, decodePatch, decodeWhole } from './decode.js'
@@ -26,11 +27,20 @@ const KINDS = {
   decodeWhole,
   /** The output gets the values that the patch would replace. */
   gather: (job: WithPatch, values: Uint8Array) => gather(job.base, unitBytes(job.dtype), { ...patchOf(job), values }),
-  /** The one job that writes to weights. */
+  /** The one job that writes to live weights. */
   scatter: (job: WithPatch) => scatter(job.base, unitBytes(job.dtype), patchOf(job)),
-  sum: ({ bytes }: Bytes) => sumBlocks(bytes),
+  /** It also copies the bytes `into` shared memory, if given any. */
+  sum: ({ bytes, into }: Bytes & { into?: Uint8Array }) => {
+    if (into) copyInto(into, bytes)
+    return sumBlocks(bytes)
+  },
   /** SHA-256. */
   digest: ({ bytes }: Bytes) => hash('sha256', bytes),
+  /** Gives the length of the output, if there is any. */
+  compress: ({ bytes }: Bytes, output: Uint8Array) => compressPiece(bytes, output)?.length,
+  /** Gives the SHA-256 of the output. */
+  decompress: ({ bytes, size }: Bytes & { size: number }, output: Uint8Array) =>
+    hash('sha256', decompressPiece(bytes, size, output)),
 }
 type Kinds = typeof KINDS
 
@@ -43,7 +53,8 @@ export function outputBytes(job: Job): number {
   if (job.kind === 'compare' || job.kind === 'decodeWhole') return job.base.length
   if (job.kind === 'encode') return codedBytes(job.base.length, job.indices.length, unitBytes(job.dtype))
   if (job.kind === 'decodePatch') return Listing.bytes(job.most, unitBytes(job.dtype))
-  return job.kind === 'gather' ? job.bytes.length : 0
+  if (job.kind === 'decompress') return job.size
+  return job.kind === 'gather' || job.kind === 'compress' ? job.bytes.length : 0
 }
 
 /** A change that is listed takes about as long as a pass over so many bytes. */
@@ -52,6 +63,7 @@ const BYTES_PER_CHANGE = 64
 /** In bytes of a pass. */
 export function workOf(job: Job): number {
   if ('indices' in job) return job.indices.length * BYTES_PER_CHANGE
+  if (job.kind === 'decompress') return job.size
   return job.kind === 'decodePatch' ? job.most * BYTES_PER_CHANGE : ((job as CodedRun).base ?? job.bytes).length
 }
 
@@ -108,6 +120,6 @@ export interface Coding extends Pacing {
 }
 
 /** For work outside a node. */
-export function realCoding(options: Omit<Pacing, 'clock'> = {}): Coding {
-  return { ...realPacing(options), workers: INLINE_WORKERS }
+export function realCoding(options: Omit<Pacing, 'clock'> = {}, workers = INLINE_WORKERS): Coding {
+  return { ...realPacing(options), workers }
 }

@@ -53,7 +53,7 @@ async function sampleMessages() {
     receipt: [{ receipt }, {}],
     round: [{ model }, { base: head, quorum: 2, contributions, missing: [MESH], closesAt: 1 }],
     preview: [
-      { model, parent: head.id, preview: 1, from: 0, pieces: version.pieces, abandoned: false },
+      { model, parent: head.id, whole: null, preview: 1, from: 0, pieces: version.pieces, abandoned: false },
       { wanted: true },
     ],
     forward: [{ to: MESH, hops: 2, type: MESSAGE_TYPES.round }, {}],
