@@ -16,8 +16,8 @@ const XOR = 6
 
 /** The share of its units up to which a change is kept as a list of them, and is not tried in the dense codec. */
 export const FEW = 1 / 8
-/** Up to this share it is tried as steps. */
-const MOST = 3 / 4
+/** Up to this share it is tried as steps. Past it, the dense codec is the shorter for real training steps. */
+const MOST = 1 / 2
 /** A scaled block cannot be undone, so it is used only where that saves much. */
 const SCALED_FROM = { share: 1 / 2, bytes: BLOCK_BYTES / 4 }
 
