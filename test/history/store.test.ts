@@ -57,7 +57,10 @@ test('a head rests on a snapshot whose version the log no longer has, also after
   const volume = diskVolume(scratchDir())
   const store = await Store.open(new Files(volume))
   for (const { hash } of source.pieces.all()) await store.pieces.put(hash, await source.pieces.get(hash))
-  await store.history('m').commit({ records: [head], payloads: [head], snapshot, base })
+  const [history, commit] = [store.history('m'), { records: [head], route: { base, snapshot, deltas: [head] } }]
+  const withBase = history.bytesToCommit({ ...commit, records: [base, head] })
+  expect(history.bytesToCommit(commit)).toBe(withBase)
+  await history.commit(commit)
   for (const each of [store, await Store.open(new Files(volume))])
     expect(each.history('m').route(idOf(head), { intact: true })?.base.seq).toBe(3)
 })

@@ -7,6 +7,7 @@ import { diskVolume } from '../../src/history/folder/volume.js'
 import { upgraded } from '../../src/history/format-1/records.js'
 import { refOf } from '../../src/history/records/model-records.js'
 import { canonicalBytes, Signer } from '../../src/history/records/record.js'
+import { stepTo } from '../../src/history/records/route.js'
 import { Store } from '../../src/history/store/store.js'
 import { verifyFiles, verifyFolder } from '../../src/history/verify/verify-folder.js'
 import { scratchDir, startNode } from '../support/nodes.js'
@@ -22,7 +23,7 @@ async function verifyRewrittenMerge(change) {
   const body = { ...merge, ...changes, author: peerIdFromPrivateKey(by).toString(), signature: undefined }
   const signature = changes.signature ?? Buffer.from(await by.sign(canonicalBytes(body))).toString('base64url')
   const record = upgraded({ ...body, signature })
-  await history.commit({ records: [record], payloads: [record] })
+  await history.commit({ records: [record], route: stepTo(record) })
   return verifyFolder(dir, 'policy', { from: 101, attest: true })
 }
 

@@ -31,7 +31,7 @@ export async function takePlanes(
   return planes
 }
 
-/** A bare loop is ten times as quick as `some`. */
+/** A bare loop, since it runs over every element of a merge. */
 export function hasAny(plane: Float32Array): boolean {
   for (let i = 0; i < plane.length; i++) if (plane[i] !== 0) return true
   return false

@@ -48,6 +48,10 @@ export function* routesBack(waypoints: Iterable<Waypoint>, atHand?: string): Gen
   }
 }
 
+/** By the version's own pieces alone. */
+export const stepTo = (version: VersionRecord): Route =>
+  version.delta ? { base: undefined, deltas: [version] } : { base: version, deltas: [] }
+
 export function endOf({ base, deltas }: Route): VersionRecord {
   return deltas.at(-1) ?? (base as VersionRecord)
 }

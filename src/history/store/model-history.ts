@@ -13,7 +13,7 @@ import {
 } from '../records/model-records.js'
 import { decodePieceList } from '../records/piece-list.js'
 import { idOf } from '../records/record.js'
-import { type Route, routesBack, type Waypoint, type WholeRoute } from '../records/route.js'
+import { payloadsOf, type Route, routesBack, type Waypoint, type WholeRoute } from '../records/route.js'
 import { Branch } from './branch.js'
 import { ContributionBox } from './contribution-box.js'
 import type { PieceStore } from './piece-store.js'
@@ -67,11 +67,8 @@ export interface RouteFilter {
 export interface Commit {
   /** Without a gap, oldest first, up to the new head. */
   records: readonly VersionRecord[]
-  /** Those whose own pieces are stored. */
-  payloads: readonly VersionRecord[]
-  snapshot?: SnapshotRecord
-  /** The version that `snapshot` is of. */
-  base?: VersionRecord
+  /** The way to it whose pieces are stored. It may begin below `records`. */
+  route: Route
 }
 
 /** What the store holds of one model: its head, the records behind it, and which versions can still be rebuilt. */
@@ -195,8 +192,8 @@ export class ModelHistory {
 
   /** The same commit, without the oldest of the records that only tell of the past, if they would crowd the store. */
   withinShare(commit: Commit, budget: number): Commit {
-    const { records, payloads, snapshot } = commit
-    let first = Math.max(0, (snapshot?.version.seq ?? payloads[0].seq) - records[0].seq)
+    const { records, route } = commit
+    let first = Math.max(0, (route.base ?? route.deltas[0]).seq - records[0].seq)
     for (let left = budget * PAST_SHARE; first > 0; first--) {
       left -= lineBytes(records[first - 1])
       if (left < 0) break
@@ -205,7 +202,8 @@ export class ModelHistory {
   }
 
   /** The most that a commit adds to the store, beside its pieces. */
-  bytesToCommit({ records, snapshot }: Commit): number {
+  bytesToCommit(commit: Commit): number {
+    const [records, { snapshot }] = [this.#toLog(commit), commit.route]
     const headFile = sealedRecordBytes(records[records.length - 1]) - (this.head ? sealedRecordBytes(this.head) : 0)
     return this.bytesOfRecords(records) + Math.max(0, headFile) + (snapshot ? this.bytesOfSnapshot(snapshot) : 0)
   }
@@ -218,8 +216,10 @@ export class ModelHistory {
     return footprint(this.#files.volume, sealedRecordBytes(snapshot))
   }
 
-  /** Moves the head, durably. The caller has stored, and still claims, the pieces of `payloads` and `snapshot`. */
-  commit({ records, payloads, snapshot, base }: Commit): Promise<void> {
+  /** Moves the head, durably. The caller has stored, and still claims, the pieces of the route. */
+  commit(commit: Commit): Promise<void> {
+    const { records, route } = commit
+    const payloads = payloadsOf(route)
     return this.#queue.run(async () => {
       const [first] = records
       const head = records[records.length - 1]
@@ -227,19 +227,11 @@ export class ModelHistory {
         records.every(({ parent }, index) => index === 0 || parent === idOf(records[index - 1])),
         'the records of a commit follow one another',
       )
-      invariant(
-        snapshot || !payloads[0].delta || this.baseOf(payloads[0].parent ?? ''),
-        'a new head can be rebuilt from the store',
-      )
+      invariant(route.base || this.baseOf(payloads[0].parent ?? ''), 'a new head can be rebuilt from the store')
       const joined = first.seq - 1 >= this.#floor && (await this.branch.at(first.seq - 1))
       const isJoined = joined && idOf(joined) === first.parent
       const floor = isJoined ? this.#floor : first.seq
-      // A route may begin below the new records, with ones that the log has given up since, for room.
-      const older = [...(snapshot && base ? [base] : []), ...payloads].filter(
-        (version) => version.seq < first.seq && !this.retained.has(idOf(version)),
-      )
-      await Promise.all([this.#pieces.sync(), this.log.add([...older, ...records])])
-      if (snapshot) await this.#storeSnapshot(snapshot)
+      await this.#storeRecords(commit)
       const difference = payloads[0] && (await this.#differenceOf(payloads[0]))
       await this.#save({ head, floor }, payloads).catch(async (error: unknown) => {
         await this.#takeBack(head, payloads)
@@ -254,12 +246,11 @@ export class ModelHistory {
   }
 
   /** As `commit`, but the head stays where it is. */
-  retain({ records, payloads, snapshot }: Commit): Promise<void> {
+  retain(commit: Commit): Promise<void> {
     return this.#queue.run(async () => {
-      await Promise.all([this.#pieces.sync(), this.log.add(records)])
-      if (snapshot) await this.#storeSnapshot(snapshot)
+      await this.#storeRecords(commit)
       // The file may name them even if saving fails.
-      for (const version of payloads) this.#retainPayload(version)
+      for (const version of payloadsOf(commit.route)) this.#retainPayload(version)
       await this.#save({})
     })
   }
@@ -294,11 +285,12 @@ export class ModelHistory {
     })
   }
 
-  /** Adds a snapshot of a version in the log, or replaces the one that it has. The caller claims the pieces. */
+  /** Adds or replaces a version's snapshot, unless the version has left the log meanwhile. The caller claims the pieces. */
   addSnapshot(snapshot: SnapshotRecord): Promise<void> {
     return this.#queue.run(async () => {
       await this.#pieces.sync()
-      await this.#storeSnapshot(snapshot)
+      const version = await this.record(snapshot.version)
+      if (version) await this.#storeSnapshot(version, snapshot)
     })
   }
 
@@ -308,7 +300,7 @@ export class ModelHistory {
       const hashesOf = (record?: SnapshotRecord): string => String(record?.pieces.map(({ hash }) => hash))
       if (hashesOf(this.snapshots.get(snapshot.version.id)) !== hashesOf(snapshot)) return false
       const version = this.retained.get(snapshot.version.id)?.version as VersionRecord
-      await this.#storeSnapshot(snapshot).finally(this.#pieces.claim(payloadOf(version, snapshot.pieces)))
+      await this.#storeSnapshot(version, snapshot).finally(this.#pieces.claim(payloadOf(version, snapshot.pieces)))
       return true
     })
   }
@@ -476,9 +468,20 @@ export class ModelHistory {
     await this.contributions.load(noteDamage)
   }
 
-  async #storeSnapshot(snapshot: SnapshotRecord): Promise<void> {
-    const version = await this.record(snapshot.version)
-    if (!version) return
+  /** The log may have given up the records with which the route begins, for room. */
+  #toLog({ records, route: { base, deltas } }: Commit): VersionRecord[] {
+    const isLacking = (version: VersionRecord): boolean =>
+      version.seq < records[0].seq && !this.retained.has(idOf(version))
+    return [...[base ?? [], deltas].flat().filter(isLacking), ...records]
+  }
+
+  async #storeRecords(commit: Commit): Promise<void> {
+    const { base, snapshot } = commit.route
+    await Promise.all([this.#pieces.sync(), this.log.add(this.#toLog(commit))])
+    if (base && snapshot) await this.#storeSnapshot(base, snapshot)
+  }
+
+  async #storeSnapshot(version: VersionRecord, snapshot: SnapshotRecord): Promise<void> {
     await this.#files.writeSealed(`${this.#folder}/snapshots/${snapshot.version.id}`, snapshot)
     this.#retainSnapshot(version, snapshot)
   }

@@ -2,7 +2,7 @@ import { hasCode } from '../../errors.js'
 import { routeBytes, streamRoute } from '../../history/content/replay.js'
 import { nameOf, payloadOf, type VersionRecord } from '../../history/records/model-records.js'
 import { idOf } from '../../history/records/record.js'
-import { endOf, onward, payloadsOf, piecesOf, type Route, type WholeRoute } from '../../history/records/route.js'
+import { endOf, onward, piecesOf, type Route, stepTo, type WholeRoute } from '../../history/records/route.js'
 import type { Reservation } from '../../history/store/reservation.js'
 import { eachBlock } from '../../weights/pacing.js'
 import { stagedIfRoom, stagePath } from '../replica/loading.js'
@@ -68,7 +68,7 @@ export class Applier {
       await transfer.stored(payloadOf(version))
       await turn.advance({
         records: [version],
-        payloads: [version],
+        route: stepTo(version),
         staged,
         reservation,
         fetchedBytes: transfer.takeCount() + (ahead?.fetchedBytes ?? 0),
@@ -105,9 +105,8 @@ export class Applier {
       const version = endOf(reached)
       const records = recordsUpTo(lineage, version)
       await replica.inTurn(async (turn) => {
-        const commit = { records, payloads: payloadsOf(reached), snapshot, base }
         const fetchedBytes = transfer.takeCount() + (ahead?.fetchedBytes ?? 0)
-        if (improves(version)) await turn.advance({ ...commit, staged, reservation, fetchedBytes })
+        if (improves(version)) await turn.advance({ records, route: reached, staged, reservation, fetchedBytes })
       })
     } finally {
       staged?.discard()

@@ -9,7 +9,7 @@ import {
   type VersionRef,
 } from '../../history/records/model-records.js'
 import { idOf } from '../../history/records/record.js'
-import { endOf, payloadsOf } from '../../history/records/route.js'
+import { endOf } from '../../history/records/route.js'
 import { type Applier, recordsUpTo } from './applier.js'
 import { improves } from './choose-head.js'
 import { cutShort, type FetchPlan, fetchPlans, firstStep } from './fetch-plan.js'
@@ -247,10 +247,10 @@ export class CatchUp {
     const lineage = this.#lineage.records.filter(({ seq }) => !this.#skipsPast || seq >= (whole.base?.seq ?? 0))
     const fits = (plan: FetchPlan): Promise<boolean> => {
       const records = plan.base ? recordsUpTo(lineage, endOf(plan)) : plan.deltas
-      const commit = { records, payloads: payloadsOf(plan), snapshot: plan.snapshot }
+      const bytes = pieces.roomFor(plan.pieces) + history.bytesToCommit({ records, route: plan })
       // Those that an earlier try has left need no room, and so must not count as room either.
       const letGo = pieces.claim(plan.pieces)
-      return room.fits(pieces.roomFor(plan.pieces) + history.bytesToCommit(commit), modelBytes).finally(letGo)
+      return room.fits(bytes, modelBytes).finally(letGo)
     }
     let plan = isOneStep || (await fits(whole)) ? whole : firstStep(whole, this.#improves)
     // With no room for both branches, it leaves the one that has lost, for the whole copy on which the other rests.

@@ -110,15 +110,15 @@ export class Follower extends EventEmitter<{ progress: [done: number, total: num
     const { atHand } = replica
     // The owner names no cut-off on the former writer's own word, so the others refuse what only that one has.
     const isDisowned = atHand && (own.cutOff || (atHand.author === peer && !authority.mayBeHead(atHand)))
-    const disowned = isDisowned ? cutOffError(atHand) : undefined
+    const disowned = isDisowned ? atHand : undefined
     if (!choice) {
-      if (atHand) replica.setProblem(disowned)
+      if (atHand) replica.setProblem(disowned && cutOffError(disowned))
     } else if ('waitMs' in choice) this.#following.within(choice.waitMs)
     else await this.#attempt(choice.head, disowned)
   }
 
-  /** `disowned` is the problem of a node that has to leave its version, should no copy of this one be left. */
-  async #attempt(version: VersionRef, disowned?: WeightSyncError): Promise<void> {
+  /** `disowned` is a version that the node has to leave. That is its problem, should no copy of this one be left. */
+  async #attempt(version: VersionRef, disowned?: VersionRecord): Promise<void> {
     const { clock, tasks, changes, announcements, deletions, replica } = this.#needs
     const onBytes = (done: number, total: number): void => {
       this.transfer = { seq: version.seq, done, total }
@@ -150,7 +150,7 @@ export class Follower extends EventEmitter<{ progress: [done: number, total: num
         error.code !== 'pending' &&
         (error.code !== 'unreachable' || this.#failures.has(version.id))
       if (isNews && !(replica.isStranded && version.id === replica.headRef?.id))
-        replica.setProblem((hasCode(error, 'gone', 'unavailable') && disowned) || error)
+        replica.setProblem(disowned && hasCode(error, 'gone', 'unavailable') ? cutOffError(disowned) : error)
     } finally {
       this.attempt = undefined
       this.transfer = null

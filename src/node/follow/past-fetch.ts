@@ -2,7 +2,7 @@ import { hasCode, WeightSyncError } from '../../errors.js'
 import { falseRecordOf } from '../../history/content/checks.js'
 import { routeBytes, streamRoute } from '../../history/content/replay.js'
 import { describe, nameOf, parentOf, type VersionRecord, type VersionRef } from '../../history/records/model-records.js'
-import { payloadsOf, type WholeRoute } from '../../history/records/route.js'
+import type { WholeRoute } from '../../history/records/route.js'
 import { eachBlock } from '../../weights/pacing.js'
 import { type FetchPlan, fetchPlans } from './fetch-plan.js'
 import type { FollowNeeds } from './following.js'
@@ -68,7 +68,7 @@ export class PastFetch {
     const purpose = `Fetching ${nameOf(version)}`
     const reservation = room.reservation({ purpose, incoming: { model, modelBytes }, needsSnapshot: true })
     const raw = new Set((plan.snapshot ?? plan.base).pieces.map(({ hash }) => hash))
-    const commit = { records: [plan.base, ...plan.deltas], payloads: payloadsOf(plan), snapshot: plan.snapshot }
+    const commit = { records: [plan.base, ...plan.deltas], route: plan }
     return transfers.run(
       { model, pieces: plan.pieces, suppliers, raw, direct: true },
       reservation,

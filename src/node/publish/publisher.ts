@@ -145,7 +145,7 @@ export class Publisher {
       afterwards,
     }: { rereadable: boolean; maxLag?: number; isUnread?(): boolean; afterwards?(): void },
   ): Promise<Published> {
-    const { clock, identity, memory, replica, serving, clients, follower, maker, acks } = this.#needs
+    const { clock, identity, replica, follower, maker, acks } = this.#needs
     const { signal, expect, newLayout, onProgress } = options
     identity.requireRole('writer', 'publish')
     identity.requireFollowed(replica.model)
@@ -158,16 +158,7 @@ export class Publisher {
       maker.make(propose, { signal, expect, newLayout, rereadable, onBytes, ahead: () => follower.ahead })
     const version = await make().catch(async (error: unknown) => {
       if (!lacksMemory(error) || !(rereadable || isUnread?.())) throw error
-      // A copy that is being fetched holds memory only until it has had its turn.
-      const { attempt } = follower
-      await this.#wait(CATCH_UP_MS, () => !attempt || follower.attempt !== attempt, signal)
-      // So does other work that is under way, such as a merge of another model.
-      const [held, shortfall] = [memory.promisedBytes, Number((error as WeightSyncError).details.shortfall)]
-      if (!attempt && held >= shortfall)
-        await this.#wait(OTHER_WORK_MS, () => memory.promisedBytes <= held - shortfall, signal)
-      // And so does a client or a mirror that is still reading an earlier version.
-      const isRead = (): boolean => !!clients.failure || clients.slowest?.seq === serving.live?.version.seq
-      if (clients.hasAny) await this.#wait(OTHER_WORK_MS, isRead, signal)
+      await this.#waitForMemory(Number((error as WeightSyncError).details.shortfall), signal)
       return make()
     })
     afterwards?.()
@@ -178,6 +169,20 @@ export class Publisher {
       unexpected: [],
       superseded: replica.takeLost(),
     }
+  }
+
+  /**
+   * Memory comes back by itself from a copy that is being fetched, from other work that is under way, such as a merge
+   * of another model, and from a client or a mirror that is still reading an earlier version.
+   */
+  #waitForMemory(shortfall: number, signal: AbortSignal): Promise<void> {
+    const { memory, serving, clients, follower } = this.#needs
+    const [{ attempt }, enough] = [follower, memory.promisedBytes - shortfall]
+    const hasEnded = (): boolean =>
+      attempt ? follower.attempt !== attempt : enough < 0 || memory.promisedBytes <= enough
+    const isRead = (): boolean =>
+      !clients.hasAny || !!clients.failure || clients.slowest?.seq === serving.live?.version.seq
+    return this.#wait(attempt ? CATCH_UP_MS : OTHER_WORK_MS, () => hasEnded() && isRead(), signal)
   }
 
   /** A version built on a head that is about to be overtaken would lose. A head that cannot be had is not waited for. */

@@ -11,6 +11,7 @@ import {
   versionSchema,
 } from '../../history/records/model-records.js'
 import { checkForm, idOf } from '../../history/records/record.js'
+import { stepTo } from '../../history/records/route.js'
 import type { Selector } from '../../history/store/branch.js'
 import type { Reservation } from '../../history/store/reservation.js'
 import { checksumOf } from '../../weights/codecs/checksum.js'
@@ -156,7 +157,7 @@ export class VersionMaker {
       })
       await turn.advance({
         records: [...ahead, version],
-        payloads: [version],
+        route: stepTo(version),
         staged: staging,
         reservation,
         fetchedBytes: 0,

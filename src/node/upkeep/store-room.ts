@@ -75,7 +75,8 @@ export class StoreRoom implements Room {
     const { store } = this.#needs
     const all = this.#needs.snapshots()
     for (const snapshots of all) await snapshots.makeDue()
-    for (const snapshots of all.toSorted((a, b) => (b.bestCut()?.gain ?? 0) - (a.bestCut()?.gain ?? 0))) {
+    const ranked = all.map((snapshots) => ({ snapshots, gain: snapshots.bestCut()?.gain ?? 0 }))
+    for (const { snapshots } of ranked.sort((a, b) => b.gain - a.gain)) {
       const isReplaced = !needsSnapshot && snapshots.model === incoming?.model
       const tried = new Set<VersionRecord>()
       for (let cut = snapshots.bestCut(); cut && !tried.has(cut.version); cut = snapshots.bestCut()) {
