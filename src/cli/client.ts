@@ -30,7 +30,7 @@ function fromJson({ code, message, details }: ErrorJson): WeightSyncError {
   return new WeightSyncError(isErrorCode(code) ? code : 'internal', message, { details })
 }
 
-function lost({ dir, signal }: Target, cause: unknown): unknown {
+async function lost({ dir, signal }: Target, cause: unknown): Promise<unknown> {
   if (signal.aborted) return signal.reason
   if (cause instanceof WeightSyncError) return cause
   if ((cause as NodeJS.ErrnoException)?.syscall === 'connect') return noDaemon(dir, cause)
@@ -83,7 +83,7 @@ async function exchange<T>(
   const uploaded = body && upload(request, body)
   if (!body) request.end(json === undefined ? undefined : toJson(json))
   try {
-    const response = await replied.catch((error) => Promise.reject(lost(target, error)))
+    const response = await replied.catch(async (error) => Promise.reject(await lost(target, error)))
     return await (response.statusCode === 200 ? read(response) : readReply<never>(target, response))
   } catch (error) {
     request.destroy()
@@ -116,9 +116,9 @@ async function readReply<T>(target: Target, response: IncomingMessage, onProgres
       if (line.event === 'progress') onProgress(line)
     }
   } catch (error) {
-    throw lost(target, error)
+    throw await lost(target, error)
   }
-  throw lost(target, undefined)
+  throw await lost(target, undefined)
 }
 
 /** `route` is a method and a path after `/v1/`, as in `GET status`. */

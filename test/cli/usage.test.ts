@@ -2,6 +2,7 @@ import { existsSync, readFileSync, writeFileSync } from 'node:fs'
 import { join } from 'node:path'
 import { expect, test } from 'vitest'
 import { cli, LOOPBACK, scratch, spawnCli } from '../support/daemon.js'
+import { scratchDir, startNode } from '../support/nodes.js'
 
 test('every command has examples, and the manual names every flag', async () => {
   const manual = readFileSync(new URL('../../docs/cli.md', import.meta.url), 'utf8')
@@ -58,5 +59,13 @@ test('no daemon is a failure, in words and in JSON, also after a crash left its 
     code: 1,
     json: { error: { code: 'no_daemon', retryable: true } },
     stderr: expect.stringContaining('weightsync run'),
+  })
+})
+
+test('a folder whose node does not listen yet is not said to have none', async () => {
+  const dir = scratchDir()
+  await startNode({ dir })
+  expect(await cli('--dir', dir, '--json', 'status')).toMatchObject({
+    json: { error: { code: 'no_daemon', message: expect.stringContaining('If a daemon is starting') } },
   })
 })

@@ -11,9 +11,9 @@ afterEach(() => vi.restoreAllMocks())
 const MODEL = { bytes: 200_000 }
 
 /** A step whose last tensor comes only once `go` is called, or fails with what `go` is given. */
-async function heldStep(world, owner) {
+async function heldStep(world, owner, whole?) {
   const model = owner.node.model('m')
-  const weights = stepFrom((await model.draft()).tensors, 0.5, world.random)
+  const weights = whole ?? stepFrom((await model.draft()).tensors, 0.5, world.random)
   const source = sourceOfTensors(weights)
   const gate = Promise.withResolvers()
   const read = async (name, ...range) => {
@@ -21,7 +21,9 @@ async function heldStep(world, owner) {
     return source.read(name, ...range)
   }
   const metadata = { tag: world.truth.willPublish(weights) }
-  const outcome = model.publishFrom({ layout: source.layout, read }, { metadata }).catch((error) => error)
+  const outcome = model
+    .publishFrom({ layout: source.layout, read }, { metadata, newLayout: !!whole })
+    .catch((error) => error)
   await world.timeline.sleep(2000)
   return { outcome, go: (error?) => (error ? gate.reject(error) : gate.resolve()) }
 }
@@ -58,6 +60,55 @@ test.each([1, 2])(
       expect([usage(reader).memory, staged.mock.calls.length]).toEqual([before.memory, 2])
     }),
 )
+
+const LARGE = { bytes: 3_000_000 }
+
+test.each([
+  ['a first version', 1, false],
+  ['a first version, on threads', 3, false],
+  ['a new layout', 1, true],
+])('a follower fetches and stages a whole copy while it is being made: %s', (_, threads, hasHead) =>
+  inWorld(LARGE, async ({ world, users, join, publish, sleep, statusOf }) => {
+    const [owner, reader] = [await join('writer'), await join('reader', { threads })]
+    if (hasHead) await publish(owner)
+    await sleep(5)
+    const [before, [trainer]] = [usage(reader), users.trainers]
+    if (hasHead) trainer.changeLayout()
+    const replayed = vi.spyOn(MemoryHolder.prototype, 'stageRoute')
+    const events = []
+    reader.node.addEventListener('version', ({ detail }) => events.push(detail))
+    const { received } = reader.node.status().traffic
+    const { outcome, go } = await heldStep(world, owner, trainer.step())
+    expect(usage(reader).store - before.store).toBeGreaterThan(2 ** 20)
+    expect(events).toEqual([])
+    go()
+    const { id, modelBytes } = await outcome
+    await sleep(5)
+    expect(statusOf(reader)).toMatchObject({ id, problem: null })
+    expect([events.length, replayed.mock.calls.length, usage(reader).memory]).toEqual([1, 0, modelBytes])
+    expect(events[0].fetchedBytes).toBeGreaterThan(modelBytes / 2)
+    expect(reader.node.status().traffic.received - received).toBeLessThan(modelBytes)
+  }),
+)
+
+test('a first version that is abandoned leaves nothing, and a follower without room to spare waits for the next', () =>
+  inWorld(LARGE, async ({ world, users, join, publish, sleep, statusOf }) => {
+    const [owner, reader] = [await join('writer'), await join('reader')]
+    const tight = await join('reader', { maxDisk: 1.5 * LARGE.bytes })
+    await sleep(5)
+    const before = usage(reader)
+    const { outcome, go } = await heldStep(world, owner, users.trainers[0].step())
+    expect([reader, tight].map((member) => usage(member).store > 2 ** 20)).toEqual([true, false])
+    go(new Error('The trainer has died.'))
+    await outcome
+    await sleep(5)
+    expect(usage(reader).memory).toBe(before.memory)
+    expect(usage(reader).store - before.store).toBeLessThan(10_000)
+    expect(reader.node.status().models).toEqual({})
+    const { id } = await publish(owner)
+    await sleep(5)
+    expect([reader, tight].map((member) => statusOf(member).id)).toEqual([id, id])
+  }))
 
 test('an abandoned preview gives its room back at once, and one whose author has died within a minute', () =>
   inWorld(MODEL, async (story) => {

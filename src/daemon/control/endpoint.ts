@@ -1,4 +1,5 @@
 // Where the control API listens, and how a client finds it.
+
 import { randomBytes } from 'node:crypto'
 import {
   chmod,
@@ -17,6 +18,7 @@ import type { Server } from 'node:net'
 import { tmpdir } from 'node:os'
 import { dirname, join, resolve } from 'node:path'
 import { quote, WeightSyncError } from '../../errors.js'
+import { isLocked } from '../../history/folder/socket-lock.js'
 
 const ENDPOINT_FILE = 'control.json'
 const SOCKET_FILE = 'control.sock'
@@ -30,8 +32,11 @@ export interface Endpoint {
 
 const fits = (path: string): boolean => Buffer.byteLength(path) <= MAX_SOCKET_PATH
 
-export function noDaemon(dir: string, cause?: unknown): WeightSyncError {
-  const message = `No daemon is running on ${quote(dir)}. Start one with "weightsync run", or name its folder with --dir.`
+/** A daemon has its folder from its start, and listens only once it has joined and loaded its models. */
+export async function noDaemon(dir: string, cause?: unknown): Promise<WeightSyncError> {
+  const message = (await isLocked(dir))
+    ? `A node has ${quote(dir)}, but takes no commands yet. If a daemon is starting there, try again once its log says that it is ready. A node inside a program takes none.`
+    : `No daemon is running on ${quote(dir)}. Start one with "weightsync run", or name its folder with --dir.`
   return new WeightSyncError('no_daemon', message, { cause })
 }
 
@@ -46,7 +51,7 @@ export async function findEndpoint(dir: string): Promise<Endpoint> {
     if ((await stat(path)).uid !== (await stat(file)).uid) throw new Error('The socket belongs to another user.')
     return { socket: path, token }
   } catch (cause) {
-    if ((cause as NodeJS.ErrnoException).code !== 'EACCES') throw noDaemon(dir, cause)
+    if ((cause as NodeJS.ErrnoException).code !== 'EACCES') throw await noDaemon(dir, cause)
     throw new WeightSyncError(
       'forbidden',
       `${quote(dir)} belongs to another user. Run this as the daemon's user, or use the folder of its --readers.`,

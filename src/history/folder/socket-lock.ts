@@ -29,6 +29,13 @@ function answers(path: string): Promise<boolean> {
   })
 }
 
+/** Whether a node on this machine has the folder. It says no where it cannot tell. */
+export async function isLocked(dir: string): Promise<boolean> {
+  const paths = (await readdir(dir).catch(() => [])).filter(isLockFile).map((name) => join(dir, name))
+  const reachable = paths.filter((path) => Buffer.byteLength(path) <= MAX_SOCKET_PATH)
+  return (await Promise.all(reachable.map(answers))).includes(true)
+}
+
 /**
  * Each contender listens on a socket of its own in the folder, then looks for another's that answers. The kernel
  * silences a dead process's socket, so nothing is ever stale, in containers that share the folder too. `id` is unique.
