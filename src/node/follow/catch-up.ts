@@ -78,7 +78,9 @@ export class CatchUp {
     try {
       await this.#aimAt(this.#target.version, this.#target.given?.version)
       const next = this.#lineage.records.find((version) => !deletions.covers(version)) ?? this.#last
-      const previewed = await previews.complete(next, { suppliers: this.#suppliers, onBytes: this.#target.onBytes })
+      const previewed = await previews
+        .complete(next, { suppliers: this.#suppliers, onBytes: this.#target.onBytes })
+        ?.catch((error: WeightSyncError) => Promise.reject(this.#cannotFetch(error)))
       this.#previewed = previewed && { ...previewed, id: idOf(next) }
       await this.#shortCuts.lookForBase(this.#lineage.records)
       for (let detours = 0; this.#improves(this.#last); ) {
@@ -279,14 +281,16 @@ export class CatchUp {
     )
   }
 
+  #cannotFetch({ code, message }: WeightSyncError): WeightSyncError {
+    return new WeightSyncError(code, `Cannot fetch ${nameOf(this.#last)}. ${message} ${REMEDY}`)
+  }
+
   /** Throws, unless another route may do better. */
   #learnFrom(error: unknown, plan: FetchPlan, detours: number): false {
     const falseRecord = falseRecordOf(error)
     const isLost = hasCode(error, 'gone', 'unavailable')
     if (!isLost && !falseRecord && !hasCode(error, 'over_budget', 'disk_full')) throw error
-    this.#failure ??= isLost
-      ? new WeightSyncError(error.code, `Cannot fetch ${nameOf(this.#last)}. ${error.message} ${REMEDY}`)
-      : error
+    this.#failure ??= isLost ? this.#cannotFetch(error) : error
     if (isLost || falseRecord) this.#gone.add(falseRecord ?? String((error as WeightSyncError).details.hash))
     else this.#tooLarge.add(keyOf(plan))
     // With nobody to ask, another route would fare no better.

@@ -1,25 +1,17 @@
 import { raceSignal } from 'race-signal'
-import { quote, WeightSyncError } from '../../errors.js'
+import { hasCode, quote, WeightSyncError } from '../../errors.js'
 import { ENTRY_HEADER_BYTES } from '../../framing/entries.js'
-import { eachPatch } from '../../history/content/delta.js'
 import { EntryCursor } from '../../history/content/payload.js'
-import { readLayout } from '../../history/content/replay.js'
-import { FILL_AHEAD, fillFrom, wholeCopy } from '../../history/content/whole-copy.js'
+import { FILL_AHEAD } from '../../history/content/whole-copy.js'
 import { type PieceRef, sizeOf, type VersionRecord } from '../../history/records/model-records.js'
 import { idOf } from '../../history/records/record.js'
 import { checksumOf } from '../../weights/codecs/checksum.js'
-import type { Coding } from '../../weights/patch/jobs.js'
 import { BLOCK_BYTES, MAX_TENSORS } from '../../weights/tensors/layout.js'
-import type { Loaded, Staged, Staging } from '../replica/holder.js'
+import type { Staged } from '../replica/holder.js'
 import { sharedController, withSignals } from '../runtime/waiting.js'
 import type { Transfer } from '../transfer/transfer.js'
 import type { FollowNeeds } from './following.js'
-
-/** What is known of a version before its pieces. */
-export interface Subject extends Pick<VersionRecord, 'layout' | 'modelBytes'> {
-  /** What a delta changes. A whole copy has none. */
-  base?: Loaded
-}
+import { type Stage, type Subject, stageFor } from './preview-stage.js'
 
 /** What a preview has done toward its version. Its pieces are in the store. */
 export interface Previewed extends Pick<Subject, 'base'> {
@@ -32,12 +24,6 @@ export interface Previewed extends Pick<Subject, 'base'> {
 export interface Adoption {
   suppliers(): string[]
   onBytes(done: number, total: number): void
-}
-
-interface Stage {
-  staging: Staging
-  /** Gives the sums of the result. */
-  fill(entries: EntryCursor, coding: Coding): Promise<BigUint64Array>
 }
 
 /**
@@ -55,8 +41,6 @@ export class Preview {
   readonly #told: PieceRef[] = []
   /** Those of them that are being fetched. */
   readonly #admitted: PieceRef[] = []
-  /** The hashes of those that are asked for compressed. */
-  readonly #raw = new Set<string>()
   #news = Promise.withResolvers<void>()
   #signed: (Adoption & { version: VersionRecord }) | undefined
 
@@ -65,7 +49,7 @@ export class Preview {
     this.#subject = subject
     this.author = author
     this.ended = withSignals([needs.stopped, this.#stop.signal], (signal) => this.#run(signal))
-      .catch(() => this.drop())
+      .catch((error: unknown) => this.#fail(error))
       // Those of a version that was signed are wanted anyway.
       .then(() => (this.#signed ? undefined : needs.pieces.removeOrphans(this.#hashes)))
   }
@@ -88,7 +72,7 @@ export class Preview {
     else this.#tell(pieces)
   }
 
-  /** For a version whose signature has been checked. Nothing, if this is not its preview, or has failed. */
+  /** For a version whose signature has been checked. Nothing, if this is not its preview, or is of no use. */
   complete(version: VersionRecord, adoption: Adoption): Promise<Previewed | undefined> {
     const { base, layout, modelBytes } = this.#subject
     const isItsPreview =
@@ -110,13 +94,18 @@ export class Preview {
     this.#stop.abort(new WeightSyncError('aborted', 'The preview was dropped.'))
   }
 
+  /** Once it is signed, it has waited for all who could supply it, and another transfer would only wait as long again. */
+  #fail(error: unknown): void {
+    if (this.#signed && hasCode(error, 'unavailable')) this.#outcome.reject(error)
+    this.drop()
+  }
+
   get #hashes(): string[] {
     return [this.#subject.layout, ...this.#admitted].map(({ hash }) => hash)
   }
 
   #tell(pieces: readonly PieceRef[]): void {
     for (const piece of pieces) this.#told.push(piece)
-    for (const { hash } of this.#subject.base ? [] : pieces) this.#raw.add(hash)
     this.#notify()
   }
 
@@ -131,15 +120,14 @@ export class Preview {
     const { base, modelBytes } = this.#subject
     const purpose = `Fetching a preview of ${quote(model)}`
     const plan = {
-      ...{ model, pieces: [], author: this.author, raw: this.#raw },
+      ...{ model, pieces: [], author: this.author, raw: { has: () => !base } },
       suppliers: () => this.#signed?.suppliers() ?? [this.author],
       onBytes: (done: number, total: number) => this.#signed?.onBytes(done, total),
     }
     const work = async (transfer: Transfer): Promise<void> => {
       if (!base && !(await this.#admit(transfer, [this.#subject.layout], modelBytes))) return
-      // Even the densest step then leaves room for another.
-      const stage = holder.fitsBeside(2 * modelBytes) ? await this.#prepare(transfer, purpose) : undefined
-      const orDrop = (part: Promise<void>): Promise<void> => part.catch(() => this.drop())
+      const stage = await stageFor(this.#subject, holder, transfer.read, purpose)
+      const orDrop = (part: Promise<void>): Promise<void> => part.catch((error: unknown) => this.#fail(error))
       try {
         await Promise.all([
           orDrop(this.#fetch(transfer, signal)),
@@ -182,41 +170,14 @@ export class Preview {
     await transfer.stored([this.#subject.layout, ...this.#admitted])
   }
 
-  async #prepare(transfer: Transfer, purpose: string): Promise<Stage | undefined> {
-    const { holder } = this.#needs
-    const { base } = this.#subject
-    if (base) {
-      if (holder.live !== base) return undefined
-      const staging = await holder.stageDelta(purpose)
-      return { staging, fill: (entries, coding) => eachPatch(base.source, [{ entries }], coding, staging.put) }
-    }
-    if (holder.live?.place === 'disk') return undefined
-    const layout = await readLayout(this.#subject, transfer.read)
-    const staging = await holder.stageWhole(layout, purpose)
-    const { placeOf } = staging
-    // Other work may have taken the memory meanwhile.
-    if (!placeOf) return void staging.discard()
-    const fill: Stage['fill'] = async (entries, coding) => {
-      const sums = new BigUint64Array(layout.blocks.length)
-      await fillFrom(wholeCopy(layout, entries, 'a preview'), placeOf, coding, ({ index }, _, sum) => {
-        sums[index] = sum
-      })
-      return sums
-    }
-    return { staging, fill }
-  }
-
   async #stage(transfer: Transfer, { staging, fill }: Stage, signal: AbortSignal): Promise<void> {
     const { clock, workers } = this.#needs
     const more = async (): Promise<void> => {
       const { length } = this.#admitted
       while (this.#admitted.length === length && !this.#isAllAdmitted) await raceSignal(this.#news.promise, signal)
     }
-    const sums = await fill(new EntryCursor(this.#admitted, transfer.read, FILL_AHEAD, more), {
-      clock,
-      workers,
-      signal,
-    })
+    const entries = new EntryCursor(this.#admitted, transfer.read, FILL_AHEAD, more)
+    const sums = await fill(entries, { clock, workers, signal })
     if (checksumOf(sums) === this.#signed?.version.checksum) await staging.prepare(sums)
     else this.drop()
   }

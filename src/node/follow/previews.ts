@@ -1,7 +1,8 @@
 import type { VersionRecord } from '../../history/records/model-records.js'
 import type { Answer, Request } from '../mesh/messages.js'
 import type { FollowNeeds } from './following.js'
-import { type Adoption, Preview, type Previewed, type Subject } from './preview.js'
+import { type Adoption, Preview, type Previewed } from './preview.js'
+import type { Subject } from './preview-stage.js'
 
 /** An author that says nothing for this long has died, or been cut off. */
 const SILENCE_MS = 30_000

@@ -25,7 +25,7 @@ export interface TransferPlan extends Supply {
   /** Pieces that came unasked, not yet checked. */
   given?: ReadonlyMap<string, Uint8Array>
   /** Pieces of a whole copy, which are asked for compressed. That costs about what sending the difference would. */
-  raw?: ReadonlySet<string>
+  raw?: Pick<ReadonlySet<string>, 'has'>
   /** What an earlier transfer has fetched toward the same version. */
   fetchedBytes?: number
   /** Counts what is in the store, and would survive a restart. */
