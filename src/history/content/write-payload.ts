@@ -145,7 +145,10 @@ export function wholeBytes(layout: Layout): number {
   return Math.ceil(layout.bytes * 1.005) + layout.blocks.length * ENTRY_HEADER_BYTES
 }
 
-/** Stores every block raw, and copies each span to its place, if it has one. `visit` sees each span and its sums first, and may throw. */
+/**
+ * Stores every block raw, and copies each span to its place, if it has one. `visit` sees each span and its sums before
+ * it is stored, and may throw.
+ */
 export async function writeWhole(
   source: BlockSource,
   reservation: PieceSink,
