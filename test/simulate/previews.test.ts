@@ -3,6 +3,7 @@ import { afterEach, expect, test, vi } from 'vitest'
 import { stepFrom } from '../../scripts/simulate/trainer.js'
 import { Previews } from '../../src/node/follow/previews.js'
 import { MemoryHolder } from '../../src/node/replica/memory-holder.js'
+import { PieceServer } from '../../src/node/transfer/piece-server.js'
 import { sourceOfTensors } from '../../src/weights/tensors/tensors.js'
 import { inWorld } from './story.js'
 
@@ -108,6 +109,24 @@ test('a first version that is abandoned leaves nothing, and a follower without r
     const { id } = await publish(owner)
     await sleep(5)
     expect([reader, tight].map((member) => statusOf(member).id)).toEqual([id, id])
+  }))
+
+test('a signed preview whose author dies leaves no transfer in the status, however slow the disk', () =>
+  inWorld(MODEL, async (story) => {
+    const { owner, reader } = await pair(story)
+    const { delay } = reader.machine.disk
+    const slow = (operation) => (operation === 'write' ? story.sleep(20) : delay(operation))
+    reader.machine.disk.delay = slow
+    const { outcome, go } = await heldStep(story.world, owner)
+    vi.spyOn(PieceServer.prototype, 'answerPiece').mockResolvedValue({ answer: 'busy' })
+    go()
+    await outcome
+    await story.sleep(1)
+    expect(story.statusOf(reader).transfer).toMatchObject({ seq: 2 })
+    owner.machine.kill()
+    reader.machine.disk.delay = delay
+    await story.sleep(120)
+    expect(story.statusOf(reader)).toMatchObject({ seq: 1, transfer: null })
   }))
 
 test('an abandoned preview gives its room back at once, and one whose author has died within a minute', () =>

@@ -41,6 +41,7 @@ export class Preview {
   readonly #told: PieceRef[] = []
   /** Those of them that are being fetched. */
   readonly #admitted: PieceRef[] = []
+  #loss: unknown
   #news = Promise.withResolvers<void>()
   #signed: (Adoption & { version: VersionRecord }) | undefined
 
@@ -86,7 +87,8 @@ export class Preview {
     }
     this.#signed = { ...adoption, version }
     this.#tell(version.pieces.slice(this.#told.length))
-    return Promise.race([this.#outcome.promise, this.ended.then(() => undefined)])
+    const failed = this.ended.then(() => (this.#loss ? Promise.reject(this.#loss) : undefined))
+    return Promise.race([this.#outcome.promise, failed])
   }
 
   /** Also for one that has served its purpose. */
@@ -96,7 +98,7 @@ export class Preview {
 
   /** Once it is signed, it has waited for all who could supply it, and another transfer would only wait as long again. */
   #fail(error: unknown): void {
-    if (this.#signed && hasCode(error, 'unavailable')) this.#outcome.reject(error)
+    if (this.#signed && hasCode(error, 'unavailable')) this.#loss = error
     this.drop()
   }
 
